@@ -1,0 +1,57 @@
+"""Chat templates, in the dialect of Jinja that transformers defines."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..errors import Error
+
+
+def render(source: str, variables: Mapping[str, Any]) -> str:
+    try:
+        return _compile(source).render(variables)
+    except TemplateSyntaxError as error:
+        raise Error(f"the chat template is invalid at line {error.lineno}: {error.message}") from error
+    except Exception as error:  # A template is a program, and can fail as any program does.
+        raise Error(f"the chat template failed: {error}") from error
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> Template:
+    # Sandboxed because templates come with downloaded models.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    return environment.from_string(source)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

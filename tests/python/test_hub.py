@@ -1,0 +1,166 @@
+"""Resolving model names, with the real Hub client and a small stand-in for the Hub."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import are_progress_bars_disabled
+
+from expertly.errors import Error
+from expertly.hub import resolve
+
+COMMIT = "1" * 40
+INDEX = "model.safetensors.index.json"
+CONFIGS = {"config.json", "generation_config.json", "hf_quant_config.json"}
+TEXT = {"tokenizer.json", "tiktoken.model", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
+SHARDS = {"model-1.safetensors", "model-[2].safetensors"}
+UNWANTED = {
+    "README.md",
+    "modeling.py",
+    "pytorch_model.bin",
+    "consolidated.safetensors",
+    "consolidated.safetensors.index.json",
+    "original/config.json",
+    "original/model.safetensors",
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        if "org/gated/resolve" in path:
+            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif "org/unknown" in path:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/resolve/" in path:
+            data = files[path.partition(f"{COMMIT}/")[2]]
+            self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()})
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in files.items()
+            ]
+            self.reply(200, json.dumps(tree).encode(), {})
+        else:
+            info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            self.reply(200, json.dumps(info).encode(), {})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files = {name: name.encode() for name in CONFIGS | TEXT | SHARDS | UNWANTED}
+        server.files[INDEX] = json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def names(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_local_paths_are_returned_as_they_are(tmp_path):
+    config, link = tmp_path / "tiny.json", tmp_path / "link"
+    config.write_text("{}")
+    link.symlink_to(tmp_path)
+    assert resolve(str(link)) == link
+    assert resolve(config, weights=False) == config
+    with pytest.raises(Error, match=r"tiny\.json' is a file"):
+        resolve(config)
+
+
+@pytest.mark.parametrize("name", ["", "./absent", "/absent/model", "a/b/c", "x" * 5000], ids=lambda s: s[:20])
+def test_missing_folder(name):
+    with pytest.raises(Error, match="does not exist"):
+        resolve(name)
+
+
+def test_downloads_only_what_is_needed():
+    assert names(resolve("org/model", weights=False)) == CONFIGS
+    folder = resolve("org/model")
+    assert names(folder) == CONFIGS | TEXT | SHARDS | {INDEX}
+    assert resolve(folder) == folder
+
+
+def test_a_single_weight_file(hub):
+    del hub.files[INDEX]
+    hub.files["model.safetensors"] = b"weights"
+    assert names(resolve("org/model")) == CONFIGS | TEXT | {"model.safetensors"}
+
+
+def test_offline_mode(monkeypatch):
+    folder = resolve("org/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve("org/model") == resolve("org/model", weights=False) == folder
+    (folder / "model-1.safetensors").unlink()
+    for name in ("org/model", "org/other"):
+        with pytest.raises(Error, match=f"{name}.*not fully cached"):
+            resolve(name)
+
+
+def test_no_network(hub):
+    folder = resolve("org/model")
+    hub.shutdown()
+    hub.server_close()
+    assert resolve("org/model") == folder
+    with pytest.raises(Error, match=r"org/other.*cannot be downloaded"):
+        resolve("org/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("org/unknown", "neither a folder nor"), ("org/gated", "gated")]
+)
+def test_refused_repositories(name, message):
+    with pytest.raises(Error, match=f"'{name}' is {message}"):
+        resolve(name)
+
+
+@pytest.mark.parametrize(
+    ("absent", "named"),
+    [("config.json", "config.json"), ("model-1.safetensors", "model-1"), (INDEX, "model.safetensors")],
+)
+def test_incomplete_repositories(hub, absent, named):
+    del hub.files[absent]
+    with pytest.raises(Error, match=f"has no {named}"):
+        resolve("org/model")
+
+
+@pytest.mark.parametrize("index", [b"{", b"{}", b'{"weight_map": []}', b'{"weight_map": {"a": 1}}'])
+def test_damaged_index(hub, index):
+    hub.files[INDEX] = index
+    with pytest.raises(Error, match=INDEX):
+        resolve("org/model")
+
+
+def test_no_progress_bars_unless_asked_for_and_downloading(capfd):
+    before = are_progress_bars_disabled()
+    resolve("org/model", progress=False)
+    resolve("org/model", progress=True)
+    assert capfd.readouterr() == ("", "")
+    assert are_progress_bars_disabled() == before
