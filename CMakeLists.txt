@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.26)
+project(expertly VERSION 0.1.0 LANGUAGES CXX)
+
+set(EXPERTLY_CUDA AUTO CACHE STRING "Build the GPU backend: AUTO, ON or OFF")
+option(EXPERTLY_PYTHON "Build the Python extension" ${SKBUILD})
+option(EXPERTLY_TESTS "Build the C++ tests and benchmarks" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/backends/cpu/*.cpp)
+list(FILTER sources EXCLUDE REGEX "_cuda\\.cpp$")
+add_library(expertly STATIC ${sources})
+target_include_directories(expertly PUBLIC include src)
+target_link_libraries(expertly PUBLIC fmt::fmt
+                      PRIVATE hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+# Without contraction, the CPU quantises to the same bits as a GPU, whatever its instruction set.
+target_compile_options(expertly PUBLIC
+                       $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off>)
+# The kernels keep vectors in arrays, which scalable vectors do not allow.
+target_compile_definitions(expertly PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+
+if(EXPERTLY_HAS_CUDA)
+  expertly_add_gpu_backends(expertly)
+else()
+  target_sources(expertly PRIVATE src/core/runtime_no_cuda.cpp src/backends/hopper/absent.cpp)
+endif()
+
+if(EXPERTLY_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(EXPERTLY_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,133 @@
+// Times the experts in each tile form, beside the form that the cost model picks.
+//
+//   tile_forms [FORMAT ...]
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+#include <random>
+
+#include "backends/hopper/gemm.h"
+#include "core/check.h"
+#include "core/memory.h"
+#include "ops/encode.h"
+
+namespace expertly {
+namespace {
+
+constexpr Device kGpu{0};
+
+struct LayerShape {
+  const char* name;
+  int hidden, inner, experts, top_k;
+};
+
+constexpr LayerShape kShapes[] = {{"deepseek-v2-lite", 2048, 1408, 64, 6},
+                                  {"qwen3-30b-a3b", 2048, 768, 128, 8},
+                                  {"deepseek-v3", 7168, 2048, 256, 8},
+                                  {"mixtral-8x7b", 4096, 14336, 8, 2}};
+constexpr int kTokenCounts[] = {1, 8, 64, 256, 512, 1024, 4096, 16384};
+
+class Bench {
+ public:
+  Bench(const LayerShape& shape, Format format) : shape_(shape) {
+    op_ = {random_weights({format, shape.experts, 2, shape.inner, shape.hidden}),
+           random_weights({format, shape.experts, 1, shape.hidden, shape.inner}), Activation::swiglu(), shape.top_k};
+  }
+
+  void report(int tokens) {
+    op_.tokens = tokens;
+    op_.x = random_matrix(tokens, shape_.hidden, 1);
+    op_.y = random_matrix(tokens, shape_.hidden, 1);
+    op_.weights = upload(std::vector<float>(op_.pairs(), 0.1F));
+    // Several routings, so that one call's experts are not the next call's L2 hits.
+    std::vector<const int*> routings(tokens <= 64 ? 16 : 2);
+    for (const int*& ids : routings) ids = upload(random_ids(tokens));
+
+    fmt::print("{:18} {:6} {:6}", shape_.name, name_of(op_.up.format), tokens);
+    for (const hopper::Form form : hopper::kForms) fmt::print(" {:10.1f}", microseconds(hopper::backend_with(form), routings));
+    fmt::print(" {:10.1f}\n", microseconds(hopper_backend(), routings));
+  }
+
+ private:
+  std::byte* allocate(size_t bytes) { return memory_.emplace_back(kGpu, bytes).data(); }
+
+  template <class T>
+  const T* upload(const std::vector<T>& values) {
+    std::byte* to = allocate(values.size() * sizeof(T));
+    runtime_.copy(to, values.data(), values.size() * sizeof(T), stream_.get());
+    return reinterpret_cast<const T*>(to);
+  }
+
+  bf16* random_matrix(int rows, int cols, float deviation) {
+    auto* values = reinterpret_cast<bf16*>(allocate(sizeof(bf16) * rows * cols));
+    hopper_backend().run(FillRandom{values, rows, cols, 0, deviation, generator_()}, stream_.get());
+    return values;
+  }
+
+  Weights random_weights(const Weights& shape) {
+    Carver measure;
+    shape.place(measure);
+    Carver memory(allocate(measure.used()));
+    const Weights weights = shape.place(memory);
+    const Source source{random_matrix(shape.rows, shape.cols, 0.02F), DType::bf16, shape.cols};
+    const float* amax = upload(std::vector{0.04F});
+    for (int i = 0; i < shape.experts * shape.parts; ++i) {
+      hopper_backend().run(encode_job(source, weights.matrix(0, i), amax), stream_.get());
+    }
+    return weights;
+  }
+
+  std::vector<int> random_ids(int tokens) {
+    std::vector<int> experts(shape_.experts);
+    std::iota(experts.begin(), experts.end(), 0);
+    std::vector<int> ids;
+    for (int t = 0; t < tokens; ++t) std::ranges::sample(experts, std::back_inserter(ids), shape_.top_k, generator_);
+    return ids;
+  }
+
+  double microseconds(const Backend& backend, const std::vector<const int*>& routings) {
+    const Memory scratch(kGpu, backend.scratch_bytes(op_));
+    const auto replay = runtime_.capture(stream_.get(), [&] {
+      for (const int* ids : routings) {
+        op_.ids = ids;
+        backend.run(op_, {stream_.get(), scratch.data()});
+      }
+    });
+    const auto time = [&](int replays) {
+      const auto start = std::chrono::steady_clock::now();
+      for (int i = 0; i < replays; ++i) replay();
+      runtime_.synchronize(stream_.get());
+      return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / replays;
+    };
+    constexpr double kMicrosecondsToSpend = 30e3;
+    return time(static_cast<int>(kMicrosecondsToSpend / time(1)) + 1) / static_cast<double>(routings.size());
+  }
+
+  LayerShape shape_;
+  Runtime& runtime_ = Runtime::of(kGpu);
+  Handle entered_ = runtime_.enter();
+  Handle stream_ = runtime_.create_stream();
+  std::mt19937 generator_;
+  std::vector<Memory> memory_;
+  ExpertsOp op_;
+};
+
+}  // namespace
+}  // namespace expertly
+
+int main(int argc, char** argv) try {
+  using namespace expertly;
+  fmt::print("{}: microseconds a call\n{:32} {:>10} {:>10} {:>10} {:>10}\n", Runtime::of(Device::parse("cuda")).hardware(), "",
+             "streaming", "medium", "large", "chosen");
+  std::vector<std::string> formats(argv + 1, argv + argc);
+  if (formats.empty()) formats = {"bf16", "fp8"};
+  for (const std::string& format : formats) {
+    for (const LayerShape& shape : kShapes) {
+      Bench bench(shape, parse_format(format));
+      for (const int tokens : kTokenCounts) bench.report(tokens);
+    }
+  }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "error: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,12 @@
+#!/bin/sh
+# Runs an nvcc command, and fails if ptxas spilled registers, serialised wgmma or ignored setmaxnreg.
+# ptxas only mentions these in passing, and each can halve a kernel's speed.
+report=$("$@" 2>&1)
+status=$?
+faults=$(printf '%s\n' "$report" | grep -B1 -E 'Potential Performance Loss|setmaxnreg.*ignored| [1-9][0-9]* bytes spill')
+printf '%s\n' "$report" | grep -vE '^ptxas info|bytes stack frame|^$'
+if [ -n "$faults" ]; then
+  printf 'error: a kernel would run slowly:\n%s\n' "$faults"
+  exit 1
+fi
+exit $status

@@ -1,0 +1,98 @@
+#include "ops/backend.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/products.h"
+#include "core/parallel.h"
+#include "core/team.h"
+#include "ops/rope.h"
+#include "ops/route.h"
+#include "ops/sample.h"
+
+namespace expertly {
+namespace {
+
+void normalize_token(const NormOp& op, int64_t token) {
+  const bf16* x = op.x + (op.token_ids ? op.token_ids[token] : token) * op.x_stride;
+  float* stream = op.residual ? op.residual + token * op.width : nullptr;
+  const auto value = [&](int i) { return stream ? stream[i] : static_cast<float>(x[i]); };
+  double squares = 0;
+  for (int i = 0; i < op.width; ++i) {
+    if (stream) stream[i] = static_cast<float>(x[i]) * op.x_scale + (op.token_ids ? 0 : stream[i]);
+    squares += static_cast<double>(value(i)) * value(i);
+  }
+  const auto inverse_rms = static_cast<float>(1 / std::sqrt(squares / op.width + op.eps));
+  for (int i = 0; i < op.width; ++i) op.y[token * op.y_stride + i] = bf16(value(i) * inverse_rms * op.weight[i]);
+}
+
+class CpuBackend final : public Backend {
+ public:
+  std::string_view name() const override { return "cpu"; }
+
+  std::string why_not(const Weights& /*weights*/) const override { return {}; }
+  std::string why_not(const AttentionOp& /*op*/) const override { return {}; }
+
+  size_t scratch_bytes(const LinearOp& op) const override { return cpu::linear_scratch_bytes(op); }
+  size_t scratch_bytes(const ExpertsOp& op) const override { return cpu::experts_scratch_bytes(op); }
+  size_t scratch_bytes(const AttentionOp& /*op*/) const override { return 0; }
+
+  size_t scratch_bytes(const RouteOp& op) const override {
+    Carver scratch;
+    const LinearOp product = router_product(op, scratch);
+    return scratch.used() + scratch_bytes(product);
+  }
+
+  void run(const LinearOp& op, Context context) const override { cpu::linear(op, context.scratch); }
+  void run(const ExpertsOp& op, Context context) const override { cpu::experts(op, context.scratch); }
+
+  void run(const RouteOp& op, Context context) const override {
+    Carver scratch(context.scratch);
+    const LinearOp product = router_product(op, scratch);
+    cpu::linear(product, scratch.rest());
+    parallel_for(op.tokens, [&](int64_t token) {
+      std::array<uint32_t, size_t{3} * Routing::kMaxExperts> words;
+      route_token(SoloTeam{}, op, static_cast<const float*>(product.y), token, words.data());
+    });
+  }
+
+  void run(const NormOp& op, Context /*context*/) const override {
+    parallel_for(op.tokens, [&](int64_t token) { normalize_token(op, token); });
+  }
+
+  void run(const RopeOp& op, Context /*context*/) const override {
+    parallel_for(op.batch.tokens, [&](int64_t token) {
+      for (int head = 0; head < rope_heads(op); ++head) rope_head(SoloTeam{}, op, token, head);
+    });
+  }
+
+  void run(const AttentionOp& op, Context /*context*/) const override {
+    const Batch& batch = op.batch;
+    parallel_for(int64_t{op.heads} * batch.tokens, [&](int64_t task) {
+      const auto token = static_cast<int>(task % batch.tokens);
+      const auto sequence = std::upper_bound(batch.token_starts, batch.token_starts + batch.sequences, token) - batch.token_starts - 1;
+      cpu::attend_head(op, static_cast<int>(sequence), token, static_cast<int>(task / batch.tokens));
+    });
+  }
+
+  void run(const SampleOp& op, Context /*context*/) const override {
+    parallel_for(op.rows, [&](int64_t row) {
+      SampleHistogram histogram;
+      op.samples[row] = RowSampler(SoloTeam{}, op, row, histogram).sample();
+    });
+  }
+
+  void run(const Job& job, Stream /*stream*/) const override {
+    std::visit([](const auto& work) { parallel_for(work.tasks(), [&](int64_t task) { work(SoloTeam{}, task); }); }, job);
+  }
+};
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend;
+  return backend;
+}
+
+}  // namespace expertly

@@ -1,0 +1,26 @@
+// The vectorised inner loops. Highway compiles them for several instruction sets and picks one at run time.
+#pragma once
+
+#include "ops/ops.h"
+
+namespace expertly::cpu {
+
+constexpr int kMaxLanes = 16;
+constexpr int kPanelRows = 32;
+constexpr int kPanelTokens = 64;
+
+// Some rows of one matrix times some tokens. Each token is float32, padded with zeros to kMaxLanes.
+struct Panel {
+  Weights matrix;
+  int first_row, rows;
+  const float* const* x;
+  int tokens;
+};
+using PanelSums = float[kPanelTokens][kPanelRows];
+
+// Every sum takes the same order, however many rows and tokens the panel has.
+void multiply_panel(const Panel& panel, PanelSums& sums);
+
+void attend_head(const AttentionOp& op, int sequence, int token, int head);
+
+}  // namespace expertly::cpu

@@ -1,0 +1,192 @@
+#include "backends/cpu/products.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backends/cpu/kernels.h"
+#include "core/parallel.h"
+#include "ops/formulas.h"
+
+namespace expertly::cpu {
+namespace {
+
+// Experts take this many tokens at a time, which bounds the scratch.
+constexpr int kSliceTokens = 2048;
+
+// Rows of floats, each padded with zeros as multiply_panel wants.
+struct FloatRows {
+  int cols;
+  int64_t stride;
+  float* data;
+
+  FloatRows(Carver& scratch, int64_t rows, int width)
+      : cols(width), stride(round_up(width, kMaxLanes)), data(scratch.take<float>(rows * stride)) {}
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  void pad(int64_t row) const { std::fill((*this)[row] + cols, (*this)[row + 1], 0.0F); }
+
+  void fill(int64_t row, const bf16* from) const {
+    std::transform(from, from + cols, (*this)[row], [](bf16 value) { return static_cast<float>(value); });
+    pad(row);
+  }
+};
+
+// Up to kPanelTokens tokens of one expert.
+struct TokenTile {
+  int expert, first, tokens;
+};
+
+struct ScaledInput {
+  const float* values;
+  float scale;
+};
+
+// Calls store(token, row, value) for one panel of the tile's outputs. input(token) gives a ScaledInput.
+template <class Input, class Store>
+void multiply_tile(const Weights& weights, const Activation& activation, const TokenTile& tile, int panel, const Input& input,
+                   const Store& store) {
+  const float* x[kPanelTokens];
+  for (int t = 0; t < tile.tokens; ++t) x[t] = input(tile.first + t).values;
+  const int first_row = panel * kPanelRows;
+  const int rows = std::min(kPanelRows, weights.rows - first_row);
+
+  PanelSums sums[2];
+  for (int part = 0; part < weights.parts; ++part) {
+    const Weights matrix = weights.matrix(tile.expert, part);
+    multiply_panel({matrix, first_row, rows, x, tile.tokens}, sums[part]);
+    for (int t = 0; t < tile.tokens; ++t) {
+      const float scale = input(tile.first + t).scale;
+      for (int r = 0; r < rows; ++r) sums[part][t][r] = sums[part][t][r] * scale + (matrix.bias ? matrix.bias[first_row + r] : 0);
+    }
+  }
+  const PanelSums& up = sums[weights.parts - 1];
+  with_activation(activation, [&](const auto& apply) {
+    for (int t = 0; t < tile.tokens; ++t) {
+      for (int r = 0; r < rows; ++r) store(tile.first + t, first_row + r, apply(sums[0][t][r], up[t][r]));
+    }
+  });
+}
+
+struct ExpertBuffers {
+  int64_t tokens, pairs;
+  int* starts;  // of each expert's rows
+  int* pair_of_row;
+  int* row_of_pair;
+  TokenTile* tiles;
+  FloatRows inputs, inner, outputs;
+
+  ExpertBuffers(Carver& scratch, const ExpertsOp& op)
+      : tokens(std::min(op.tokens, kSliceTokens)),
+        pairs(tokens * op.top_k),
+        starts(scratch.take<int>(op.up.experts + 1)),
+        pair_of_row(scratch.take<int>(pairs)),
+        row_of_pair(scratch.take<int>(pairs)),
+        tiles(scratch.take<TokenTile>(pairs / kPanelTokens + op.up.experts)),
+        inputs(scratch, tokens, op.up.cols),
+        inner(scratch, pairs, op.up.rows),
+        outputs(scratch, pairs, op.down.rows) {}
+};
+
+// Returns the number of tiles.
+int sort_by_expert(const int* ids, int pairs, int experts, const ExpertBuffers& buffers) {
+  const auto in_range = [&](int id) { return id >= 0 && id < experts; };
+  int* starts = buffers.starts;
+  std::fill_n(starts, experts + 1, 0);
+  for (int pair = 0; pair < pairs; ++pair) {
+    if (in_range(ids[pair])) ++starts[ids[pair] + 1];
+  }
+  std::partial_sum(starts, starts + experts + 1, starts);
+
+  int tiles = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    for (int first = starts[expert]; first < starts[expert + 1]; first += kPanelTokens) {
+      buffers.tiles[tiles++] = {expert, first, std::min(kPanelTokens, starts[expert + 1] - first)};
+    }
+  }
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int row = in_range(ids[pair]) ? starts[ids[pair]]++ : -1;
+    buffers.row_of_pair[pair] = row;
+    if (row < 0) continue;
+    buffers.pair_of_row[row] = pair;
+    buffers.inner.pad(row);
+  }
+  return tiles;
+}
+
+void run_slice(const ExpertsOp& op, int64_t first_token, int tokens, const ExpertBuffers& buffers) {
+  const float* weights = op.weights + first_token * op.top_k;
+  const int64_t tiles = sort_by_expert(op.ids + first_token * op.top_k, tokens * op.top_k, op.up.experts, buffers);
+  parallel_for(tokens, [&](int64_t t) { buffers.inputs.fill(t, op.x + (first_token + t) * op.up.cols); });
+
+  const auto multiply = [&](const Weights& stack, const Activation& activation, const auto& input, const FloatRows& to) {
+    const int panels = ceil_div(stack.rows, kPanelRows);
+    parallel_for(tiles * panels, [&](int64_t task) {
+      multiply_tile(stack, activation, buffers.tiles[task / panels], static_cast<int>(task % panels), input,
+                    [&](int row, int output, float value) { to[row][output] = value; });
+    });
+  };
+  const auto token_of = [&](int row) {
+    const int pair = buffers.pair_of_row[row];
+    return ScaledInput{buffers.inputs[pair / op.top_k], op.weight_on_input ? weights[pair] : 1};
+  };
+  multiply(op.up, op.activation, token_of, buffers.inner);
+  multiply(op.down, {}, [&](int row) { return ScaledInput{buffers.inner[row], 1}; }, buffers.outputs);
+
+  const int width = op.down.rows;
+  parallel_for(tokens, [&](int64_t t) {
+    float* sums = buffers.inputs[t];  // free by now
+    std::fill_n(sums, width, 0.0F);
+    for (int64_t pair = t * op.top_k; pair < (t + 1) * op.top_k; ++pair) {
+      if (buffers.row_of_pair[pair] < 0) continue;
+      const float* output = buffers.outputs[buffers.row_of_pair[pair]];
+      const float weight = op.weight_on_input ? 1 : weights[pair];
+      for (int i = 0; i < width; ++i) sums[i] += weight * output[i];
+    }
+    const int64_t token = first_token + t;
+    const float gate = op.shared_gate ? op.shared_gate[token] : 1;
+    for (int i = 0; i < width; ++i) {
+      op.y[token * width + i] = bf16(op.shared ? sums[i] + gate * static_cast<float>(op.shared[token * width + i]) : sums[i]);
+    }
+  });
+}
+
+}  // namespace
+
+size_t linear_scratch_bytes(const LinearOp& op) {
+  return carved_size<FloatRows>(int64_t{op.weights.experts} * op.tokens, op.weights.cols);
+}
+
+void linear(const LinearOp& op, std::byte* scratch) {
+  const int64_t matrices = op.weights.experts;
+  Carver carver(scratch);
+  const FloatRows inputs(carver, matrices * op.tokens, op.weights.cols);
+  parallel_for(matrices * op.tokens, [&](int64_t row) {
+    const int64_t token = row % op.tokens;
+    inputs.fill(row, op.x + (op.x_rows ? op.x_rows[token] : token) * op.x_stride + row / op.tokens * op.x_step);
+  });
+
+  const int panels = ceil_div(op.weights.rows, kPanelRows);
+  const int tiles = ceil_div(op.tokens, kPanelTokens);
+  parallel_for(matrices * tiles * panels, [&](int64_t task) {
+    const int64_t matrix = task / panels / tiles;
+    const int first = static_cast<int>(task / panels % tiles) * kPanelTokens;
+    multiply_tile(
+        op.weights, op.activation, {static_cast<int>(matrix), first, std::min(kPanelTokens, op.tokens - first)},
+        static_cast<int>(task % panels), [&](int token) { return ScaledInput{inputs[matrix * op.tokens + token], op.scale}; },
+        [&](int token, int output, float value) {
+          store_float(op.y, op.y_dtype, token * op.y_stride + matrix * op.y_step + output, value);
+        });
+  });
+}
+
+size_t experts_scratch_bytes(const ExpertsOp& op) { return carved_size<ExpertBuffers>(op); }
+
+void experts(const ExpertsOp& op, std::byte* scratch) {
+  Carver carver(scratch);
+  const ExpertBuffers buffers(carver, op);
+  for (int first = 0; first < op.tokens; first += kSliceTokens) {
+    run_slice(op, first, std::min(kSliceTokens, op.tokens - first), buffers);
+  }
+}
+
+}  // namespace expertly::cpu

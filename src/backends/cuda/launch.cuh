@@ -1,0 +1,49 @@
+// Programmatic dependent launch. A kernel may start while those before it still run, so it touches
+// nothing that they write, or read, until await_predecessors() has returned.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/cuda_api.h"
+#include "expertly/tensor.h"
+
+namespace expertly::gpu {
+
+__device__ __forceinline__ void await_predecessors() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void admit_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The first line of a kernel that has nothing to do early.
+__device__ __forceinline__ void take_turn() {
+  admit_successor();
+  await_predecessors();
+}
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+template <class... Params, class... Args>
+void launch(void (*kernel)(Params...), const Grid& grid, Stream stream, const Args&... args) {
+  if (grid.blocks.x == 0) return;
+  if (grid.shared_bytes > (size_t{48} << 10)) {
+    EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes)));
+  }
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes, static_cast<cudaStream_t>(stream), &early, 1};
+  EX_CUDA(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+}  // namespace expertly::gpu

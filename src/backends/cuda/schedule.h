@@ -1,0 +1,82 @@
+// Which tile of a grouped product is which. A tile is a few of one expert's tokens by a few of its rows.
+#pragma once
+
+#include "core/common.h"
+
+namespace expertly::gpu {
+
+// Up to kTiles neighbouring token tiles of one expert. Within a band, token tiles change fastest, so the
+// blocks that run at one time share a few weight tiles and a few token tiles in L2.
+struct alignas(16) Band {
+  static constexpr int kTiles = 8;
+
+  int expert, first_token, tokens;
+  int first_token_tile;  // counted over all experts
+
+  // The band that holds an expert's token tile `index`, given the band of all its tokens.
+  EX_HD Band part(int index, int tile_tokens) const {
+    const int first = index / kTiles * kTiles;
+    return {expert, first_token + first * tile_tokens, lesser(tokens - first * tile_tokens, kTiles * tile_tokens),
+            first_token_tile + first};
+  }
+};
+
+// Tokens sorted by expert, as sort_by_expert leaves them in device memory.
+struct SortedTokens {
+  Band* bands = nullptr;  // one entry for each token tile
+  int* token_tiles = nullptr;
+};
+
+struct Tile {
+  int expert, first_token, tokens;
+  int row_tile;
+};
+
+struct Schedule {
+  SortedTokens sorted;  // with none, every expert takes all `tokens`
+  int tokens;
+  int experts;
+  int row_tiles;
+  int tile_tokens;
+  int token_step;  // a tile costs as much as its tokens rounded up to this
+
+  EX_HD int tiles() const {
+    return row_tiles * (sorted.bands ? read(sorted.token_tiles) : experts * ceil_div(tokens, tile_tokens));
+  }
+
+  EX_HD Tile tile(int index) const {
+    const Band band = band_of(index / row_tiles);
+    const int token_tiles = ceil_div(band.tokens, tile_tokens);
+    const int within = index - band.first_token_tile * row_tiles;
+    const int share = round_up(ceil_div(band.tokens, token_tiles), token_step);
+    const int skipped = within % token_tiles * share;
+    return {band.expert, band.first_token + skipped, lesser(share, band.tokens - skipped), within / token_tiles};
+  }
+
+  // The fewest blocks that finish in as many rounds as all of them would, so that no round is thin.
+  EX_HD static int busy_blocks(int tiles, int blocks) { return tiles > 0 ? ceil_div(tiles, ceil_div(tiles, blocks)) : 0; }
+
+ private:
+  EX_HD Band band_of(int token_tile) const {
+    if (sorted.bands) {
+      const Band& band = sorted.bands[token_tile];
+      return {read(&band.expert), read(&band.first_token), read(&band.tokens), read(&band.first_token_tile)};
+    }
+    const int each = ceil_div(tokens, tile_tokens);
+    const int expert = token_tile / each;
+    return Band{expert, 0, tokens, expert * each}.part(token_tile % each, tile_tokens);
+  }
+
+  // A kernel that starts early could find an earlier layer's table in L1.
+  EX_HD static int read(const int* address) {
+#ifdef __CUDA_ARCH__
+    int value;
+    asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+    return value;
+#else
+    return *address;
+#endif
+  }
+};
+
+}  // namespace expertly::gpu

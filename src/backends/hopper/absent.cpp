@@ -1,0 +1,9 @@
+#include "core/check.h"
+#include "core/runtime.h"
+#include "ops/backend.h"
+
+namespace expertly {
+
+const Backend& hopper_backend() { fail("the hopper backend is not available: {}", why_no_gpu(0)); }
+
+}  // namespace expertly

@@ -1,0 +1,76 @@
+// The grouped GEMM: persistent thread blocks, each with one warpgroup that loads and one or two that
+// multiply. A dense layer is the case of one expert.
+#include "backends/hopper/gemm.h"
+
+#include "backends/hopper/epilogue.cuh"
+#include "backends/hopper/loader.cuh"
+
+namespace expertly::hopper {
+namespace {
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, C::kResidents) gemm_kernel(const __grid_constant__ GemmParams params) {
+  extern __shared__ __align__(1024) uint8_t gemm_memory[];
+  auto& shared = *reinterpret_cast<typename C::Shared*>(gemm_memory);
+  // The shuffle tells the compiler that the roles below are uniform.
+  const int warp = __shfl_sync(gpu::kAllLanes, static_cast<int>(threadIdx.x) / 32, 0);
+
+  if (threadIdx.x == 0) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&params.map) : "memory");
+    for (int stage = 0; stage < C::kStages; ++stage) {
+      shared.full[stage].init(kGroupThreads + 1);
+      shared.empty[stage].init(4 * C::kGroups);
+    }
+    cuda::ptx::fence_proxy_async();
+  }
+  __syncthreads();
+  // Admitting the successor only after the sort is what lets the second product read the table early.
+  if (params.schedule.sorted.bands && !params.gemm.sorted_earlier) gpu::await_predecessors();
+  gpu::admit_successor();
+
+  constexpr int kLoaderRegisters = C::kFp8 ? 40 : 56;
+  constexpr int kMultiplierRegisters = C::kFp8 ? 232 : 224;
+  if (warp >= 4 * C::kGroups) {
+    if constexpr (C::kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
+    Loader<C>(params, shared).run();
+  } else {
+    if constexpr (C::kGroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMultiplierRegisters));
+    const Seat seat{warp / 4, warp % 4, static_cast<int>(threadIdx.x) % 32};
+    Cursor<C::kStages> cursor;
+    for_own_tiles(params.schedule, [&](const gpu::Tile& tile) {
+      gpu::await_predecessors();
+      typename C::Sums sums = {};
+      multiply_tile<C>(params, shared, cursor, seat, tile.tokens, sums);
+      Epilogue<C>(params.gemm, tile, seat).finish(shared, sums);
+    });
+  }
+}
+
+template <class C>
+void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
+  const Weights& weights = gemm.weights;
+  const gpu::Schedule schedule{gemm.sorted, gemm.tokens,  weights.experts, ceil_div(weights.rows * weights.parts, C::kRows),
+                             tile_tokens, C::kTokenStep};
+  const bool routed = gemm.sorted.bands != nullptr;
+  const int64_t most_tiles = routed ? int64_t{gemm.tokens} * schedule.row_tiles : schedule.tiles();
+  const GemmParams params{map_weights(weights, C::kShape), gemm, schedule,
+                          ceil_div(weights.cols, C::kBlocks * block_cols(C::kFormat)),
+                          gemm.tokens <= tile_tokens * (routed ? weights.experts : 1)};
+  const dim3 blocks(lesser<int64_t>(most_tiles, multiprocessor_count() * C::kResidents));
+  gpu::launch(gemm_kernel<C>, {blocks, C::kThreads, sizeof(typename C::Shared)}, stream, params);
+}
+
+}  // namespace
+
+template <Format kFormat>
+void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) {
+  switch (static_cast<Form>(tiling.id)) {
+    case Form::streaming: return launch_as<Config<kFormat, Form::streaming>>(gemm, tiling.tile_tokens, stream);
+    case Form::medium: return launch_as<Config<kFormat, Form::medium>>(gemm, tiling.tile_tokens, stream);
+    case Form::large: return launch_as<Config<kFormat, Form::large>>(gemm, tiling.tile_tokens, stream);
+  }
+}
+
+template void launch_gemm<Format::EX_GEMM_FORMAT>(const gpu::Gemm&, const gpu::Tiling&, Stream);
+
+}  // namespace expertly::hopper

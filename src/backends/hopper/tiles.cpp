@@ -1,0 +1,51 @@
+#include "backends/hopper/tiles.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace expertly::hopper {
+namespace {
+
+// An SM's rates, in cycles and bytes. bench/tile_forms.cpp shows how well they choose.
+constexpr double kMemoryBytesPerCycle = 16;  // its share of HBM
+constexpr double kCacheBytesPerCycle = 40;
+constexpr double kNarrowestWidth = 32;  // below this, wgmma waits for its A operand
+constexpr double kCyclesToStoreSum = 1.0 / 24;
+
+double estimate_cycles(const Weights& weights, Form form, int tokens, bool routed, int multiprocessors) {
+  const TileShape shape = tile_shape(weights.format, form);
+  const double experts = weights.experts;
+  const double active = routed ? experts * (1 - std::pow(1 - 1 / experts, tokens)) : experts;
+  const double each = routed ? tokens / active : tokens;
+  // Routed counts scatter by about their square root, which rounds the steps of the ceiling off.
+  const double scatter = routed ? std::sqrt(each) : 0;
+  double token_tiles = 0;
+  for (const double deviations : {-1.3, -0.5, 0.0, 0.5, 1.3}) {
+    token_tiles += std::max(1.0, std::ceil((each + deviations * scatter) / shape.tokens)) / 5;
+  }
+  const double width = each / token_tiles;
+
+  const double blocks = ceil_div(weights.cols, block_cols(weights.format));
+  const double matrix_bytes = static_cast<double>(weights.bytes_of_rows(weights.rows)) * weights.parts;
+  const double row_tiles = ceil_div(weights.rows * weights.parts, shape.rows());
+  const double multiply = blocks * shape.rows() / 64 * 2 * std::max(width + shape.token_step / 2.0, kNarrowestWidth);
+  const double fetch = (matrix_bytes / row_tiles + blocks * width * kBlockBytes) / kCacheBytesPerCycle;
+  const double tile = std::max(multiply, fetch) + shape.rows() * width * kCyclesToStoreSum;
+
+  const double compute = std::ceil(active * token_tiles * row_tiles / multiprocessors) * tile;
+  const double memory = active * matrix_bytes / (kMemoryBytesPerCycle * multiprocessors);
+  // The two overlap, but not perfectly.
+  return std::max(compute, memory) + 0.25 * std::min(compute, memory);
+}
+
+}  // namespace
+
+Form choose_form(std::span<const Weights> products, int tokens, bool routed, int multiprocessors) {
+  return std::ranges::min(kForms, {}, [&](Form form) {
+    double cycles = 0;
+    for (const Weights& weights : products) cycles += estimate_cycles(weights, form, tokens, routed, multiprocessors);
+    return cycles;
+  });
+}
+
+}  // namespace expertly::hopper

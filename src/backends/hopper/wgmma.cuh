@@ -1,0 +1,109 @@
+// A thin wrapper of wgmma: a warpgroup's 64 x N product, with A and B both K-major.
+#pragma once
+
+#include "backends/cuda/ptx.cuh"
+
+namespace expertly::hopper {
+
+// A tile of 128-byte rows under the 128-byte swizzle, at a multiple of 1024 in shared memory.
+struct SharedTile {
+  uint64_t descriptor;
+
+  __device__ explicit SharedTile(const void* tile)
+      : descriptor(1ULL << 62 | uint64_t{1024 / 16} << 32 | 1 << 16 | (gpu::shared_address(tile) & 0x3FFFF) / 16) {}
+
+  // One instruction takes 32 bytes of each row.
+  __device__ uint64_t step(int index) const { return descriptor + 2 * index; }
+};
+
+// Keeps the compiler from moving a use of these registers across a fence or a wait.
+template <int kCount>
+__device__ __forceinline__ void pin(float* sums) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// Issues the instructions of `issue` as one batch, and waits for them.
+template <int kWidth, class Issue>
+__device__ __forceinline__ void wgmma_batch(float* sums, const Issue& issue) {
+  pin<kWidth / 2>(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  issue();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin<kWidth / 2>(sums);
+}
+
+// In each 8 columns j, a thread holds d[4j], d[4j + 1] of row lane / 4 in its warp's 16 rows, and
+// d[4j + 2], d[4j + 3] of the row 8 below, at columns 2 * (lane % 4) and the next.
+template <int kWidth>
+struct Wgmma;
+
+// Inline PTX must spell out each register, so the lists are built up here.
+// clang-format off
+#define EX_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define EX_NAMES4 "%0, %1, %2, %3"
+#define EX_NAMES8 EX_NAMES4 ", %4, %5, %6, %7"
+#define EX_NAMES12 EX_NAMES8 ", %8, %9, %10, %11"
+#define EX_NAMES16 EX_NAMES12 ", %12, %13, %14, %15"
+#define EX_NAMES24 EX_NAMES16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define EX_NAMES32 EX_NAMES24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define EX_NAMES40 EX_NAMES32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define EX_NAMES48 EX_NAMES40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define EX_NAMES56 EX_NAMES48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define EX_NAMES64 EX_NAMES56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define EX_NAMES80 EX_NAMES64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define EX_NAMES96 EX_NAMES80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define EX_NAMES112 EX_NAMES96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define EX_NAMES128 EX_NAMES112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define EX_SUMS4 EX_D4(0)
+#define EX_SUMS8 EX_SUMS4, EX_D4(4)
+#define EX_SUMS12 EX_SUMS8, EX_D4(8)
+#define EX_SUMS16 EX_SUMS12, EX_D4(12)
+#define EX_SUMS24 EX_SUMS16, EX_D4(16), EX_D4(20)
+#define EX_SUMS32 EX_SUMS24, EX_D4(24), EX_D4(28)
+#define EX_SUMS40 EX_SUMS32, EX_D4(32), EX_D4(36)
+#define EX_SUMS48 EX_SUMS40, EX_D4(40), EX_D4(44)
+#define EX_SUMS56 EX_SUMS48, EX_D4(48), EX_D4(52)
+#define EX_SUMS64 EX_SUMS56, EX_D4(56), EX_D4(60)
+#define EX_SUMS80 EX_SUMS64, EX_D4(64), EX_D4(68), EX_D4(72), EX_D4(76)
+#define EX_SUMS96 EX_SUMS80, EX_D4(80), EX_D4(84), EX_D4(88), EX_D4(92)
+#define EX_SUMS112 EX_SUMS96, EX_D4(96), EX_D4(100), EX_D4(104), EX_D4(108)
+#define EX_SUMS128 EX_SUMS112, EX_D4(112), EX_D4(116), EX_D4(120), EX_D4(124)
+
+#define EX_WGMMA(N, COUNT, P, Q, R, S, T)                                                                  \
+  template <>                                                                                              \
+  struct Wgmma<N> {                                                                                        \
+    __device__ static void bf16(float* d, uint64_t a, uint64_t b) {                                        \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" EX_NAMES##COUNT "}, "      \
+                   "%" #P ", %" #Q ", 1, 1, 1, 0, 0;" : EX_SUMS##COUNT : "l"(a), "l"(b));                  \
+    }                                                                                                      \
+    __device__ static void bf16(float* d, const uint32_t (&a)[4], uint64_t b) {                            \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" EX_NAMES##COUNT "}, "      \
+                   "{%" #P ", %" #Q ", %" #R ", %" #S "}, %" #T ", 1, 1, 1, 0;"                            \
+                   : EX_SUMS##COUNT : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                 \
+    }                                                                                                      \
+    __device__ static void fp8(float* d, uint64_t a, uint64_t b, bool add) {                               \
+      asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #R ", 0;"                                        \
+                   "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" EX_NAMES##COUNT "}, "      \
+                   "%" #P ", %" #Q ", add, 1, 1; }" : EX_SUMS##COUNT : "l"(a), "l"(b), "r"(int{add}));     \
+    }                                                                                                      \
+  }
+
+EX_WGMMA(8, 4, 4, 5, 6, 7, 8);
+EX_WGMMA(16, 8, 8, 9, 10, 11, 12);
+EX_WGMMA(24, 12, 12, 13, 14, 15, 16);
+EX_WGMMA(32, 16, 16, 17, 18, 19, 20);
+EX_WGMMA(48, 24, 24, 25, 26, 27, 28);
+EX_WGMMA(64, 32, 32, 33, 34, 35, 36);
+EX_WGMMA(80, 40, 40, 41, 42, 43, 44);
+EX_WGMMA(96, 48, 48, 49, 50, 51, 52);
+EX_WGMMA(112, 56, 56, 57, 58, 59, 60);
+EX_WGMMA(128, 64, 64, 65, 66, 67, 68);
+EX_WGMMA(160, 80, 80, 81, 82, 83, 84);
+EX_WGMMA(192, 96, 96, 97, 98, 99, 100);
+EX_WGMMA(224, 112, 112, 113, 114, 115, 116);
+EX_WGMMA(256, 128, 128, 129, 130, 131, 132);
+// clang-format on
+
+}  // namespace expertly::hopper

@@ -1,0 +1,135 @@
+// Weight matrices as values: a format, a shape and three pointers.
+#pragma once
+
+#include "core/carver.h"
+#include "expertly/format.h"
+#include "formats/numbers.h"
+
+namespace expertly {
+
+constexpr int kScaleBlock = 128;
+
+EX_HD constexpr bool has_block_scales(Format f) { return f == Format::fp8 || f == Format::fp8_ue8m0; }
+EX_HD constexpr bool has_matrix_scale(Format f) { return f == Format::fp8_tensor || f == Format::nvfp4; }
+EX_HD constexpr bool has_row_scales(Format f) { return f == Format::fp8_channel || has_matrix_scale(f); }
+EX_HD constexpr bool is_fp8(Format f) { return f >= Format::fp8 && f <= Format::fp8_tensor; }
+EX_HD constexpr bool is_four_bit(Format f) { return f >= Format::nvfp4 && f <= Format::int4; }
+EX_HD constexpr bool is_quantized(Format f) { return is_fp8(f) || is_four_bit(f); }
+
+// The dtype of an unquantised format's elements.
+EX_HD constexpr DType plain_dtype(Format f) {
+  return f == Format::f32 ? DType::f32 : f == Format::f16 ? DType::f16 : DType::bf16;
+}
+
+// Four-bit matrices are stored as strips of 8 rows, and a strip as atoms of 64 columns that hold their
+// own scales, so that one copy fetches both:
+//
+//   atom   = codes[2 groups][8 rows][16 bytes], scales[8 rows][4 bytes; 2 for MXFP4]
+//   group  = 32 columns as 8 half-words; nibble j of half-word h is column 8j + h
+//
+// With that order, a tensor-core thread's fragments are one 32-bit word of the group.
+struct Atom {
+  static constexpr int kRows = 8;
+  static constexpr int kCols = 64;
+  static constexpr int kGroupCols = 32;
+  static constexpr int kGroupBytes = 16;
+  static constexpr int kCodeBytes = 256;
+
+  EX_HD static constexpr int scale_cols(Format f) { return f == Format::nvfp4 ? 16 : 32; }
+  EX_HD static constexpr int scale_size(Format f) { return f == Format::int4 ? 2 : 1; }
+  EX_HD static constexpr int row_scale_bytes(Format f) { return kCols / scale_cols(f) * scale_size(f); }
+  EX_HD static constexpr int bytes(Format f) { return kCodeBytes + kRows * row_scale_bytes(f); }
+  EX_HD static constexpr DType scale_dtype(Format f) {
+    return f == Format::nvfp4 ? DType::e4m3 : f == Format::mxfp4 ? DType::e8m0 : DType::bf16;
+  }
+};
+
+struct alignas(16) NibbleGroup {
+  uint16_t halves[8];
+
+  EX_HD uint32_t get(int col) const { return (halves[col % 8] >> (col / 8 * 4)) & 15; }
+  EX_HD void set(int col, uint32_t code) { halves[col % 8] |= static_cast<uint16_t>(code << (col / 8 * 4)); }
+};
+
+// A stack of [rows, cols] matrices, for y = W x: `parts` of them (gate, then up) for each expert.
+struct Weights {
+  Format format = Format::bf16;
+  int experts = 1;
+  int parts = 1;
+  int rows = 0;
+  int cols = 0;
+  std::byte* codes = nullptr;
+  float* scales = nullptr;  // of each block, or of each row: a matrix's one scale is repeated
+  float* bias = nullptr;    // of each row, or null
+
+  // Takes room for this format and shape.
+  Weights place(Carver& memory, bool with_bias = false) const;
+
+  // A slice of rows may start only at a multiple of this.
+  EX_HD int row_granule() const { return has_block_scales(format) ? kScaleBlock : Atom::kRows; }
+
+  EX_HD int64_t bytes_of_rows(int64_t count) const {
+    if (is_four_bit(format)) return ceil_div(count, Atom::kRows) * ceil_div(cols, Atom::kCols) * Atom::bytes(format);
+    const int element = is_fp8(format) ? 1 : format == Format::bf16 || format == Format::f16 ? 2 : 4;
+    return count * cols * element;
+  }
+
+  EX_HD int64_t scales_of_rows(int64_t count) const {
+    if (has_block_scales(format)) return ceil_div(count, kScaleBlock) * ceil_div(cols, kScaleBlock);
+    return has_row_scales(format) ? count : 0;
+  }
+
+  EX_HD Weights matrix(int expert, int part = 0) const {
+    const int64_t index = int64_t{expert} * parts + part;
+    return view(rows, index * bytes_of_rows(rows), index * scales_of_rows(rows), index * rows);
+  }
+
+  // The rest is for a single matrix.
+
+  EX_HD Weights slice(int first, int count) const {
+    return view(count, bytes_of_rows(first), scales_of_rows(first), first);
+  }
+
+  EX_HD float& block_scale(int row, int col) const {
+    return scales[row / kScaleBlock * ceil_div(cols, kScaleBlock) + col / kScaleBlock];
+  }
+
+  EX_HD uint8_t* fp8_codes(int row) const { return reinterpret_cast<uint8_t*>(codes) + int64_t{row} * cols; }
+
+  EX_HD std::byte* atom(int row, int col) const {
+    return codes + bytes_of_rows(row - row % Atom::kRows) + col / Atom::kCols * Atom::bytes(format);
+  }
+
+  EX_HD NibbleGroup& group(int row, int col) const {
+    auto* groups = reinterpret_cast<NibbleGroup*>(atom(row, col));
+    return groups[col % Atom::kCols / Atom::kGroupCols * Atom::kRows + row % Atom::kRows];
+  }
+
+  EX_HD uint8_t* group_scale(int row, int col) const {
+    return reinterpret_cast<uint8_t*>(atom(row, col)) + Atom::kCodeBytes +
+           row % Atom::kRows * Atom::row_scale_bytes(format) +
+           col % Atom::kCols / Atom::scale_cols(format) * Atom::scale_size(format);
+  }
+
+  // The meaning of every format. Kernels decode faster, and must agree with this.
+  EX_HD float at(int row, int col) const {
+    const int64_t index = int64_t{row} * cols + col;
+    if (format == Format::bf16_pair) {
+      const int64_t high = index + int64_t{row} * cols;
+      return load_float(codes, DType::bf16, high) + load_float(codes, DType::bf16, high + cols);
+    }
+    if (!is_quantized(format)) return load_float(codes, plain_dtype(format), index);
+    const float outer = has_block_scales(format) ? block_scale(row, col) : has_row_scales(format) ? scales[row] : 1;
+    if (is_fp8(format)) return from_e4m3(fp8_codes(row)[col]) * outer;
+    const uint32_t code = group(row, col).get(col % Atom::kGroupCols);
+    const float value = format == Format::int4 ? static_cast<float>(code) - 8 : from_e2m1(code);
+    return value * load_float(group_scale(row, col), Atom::scale_dtype(format), 0) * outer;
+  }
+
+ private:
+  EX_HD Weights view(int count, int64_t code_offset, int64_t scale_offset, int64_t bias_offset) const {
+    return {format, 1, 1, count, cols, codes + code_offset, scales + scale_offset, bias ? bias + bias_offset : nullptr};
+  }
+};
+
+}  // namespace expertly

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "formats/quantize.h"
+#include "formats/transfer.h"
+#include "ops/ops.h"
+#include "ops/row_jobs.h"
+
+namespace expertly {
+
+using Job = std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes, StoreGroupScales,
+                         Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows>;
+
+// Where an operation runs, and the memory that it may overwrite (aligned as by a Carver).
+struct Context {
+  Stream stream = nullptr;
+  std::byte* scratch = nullptr;
+};
+
+// The operations on one kind of hardware. They allocate no device memory and never wait for the stream,
+// so a CUDA graph can hold them. A token's result never depends on the other tokens, except in attention
+// without batch_invariant.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string_view name() const = 0;
+
+  // Empty if the backend can do it. Only formats and sizes are read.
+  virtual std::string why_not(const Weights& weights) const = 0;
+  virtual std::string why_not(const AttentionOp& op) const = 0;
+
+  // Enough for this many tokens or fewer. Only formats and sizes are read.
+  virtual size_t scratch_bytes(const LinearOp& op) const = 0;
+  virtual size_t scratch_bytes(const RouteOp& op) const = 0;
+  virtual size_t scratch_bytes(const ExpertsOp& op) const = 0;
+  virtual size_t scratch_bytes(const AttentionOp& op) const = 0;
+
+  virtual void run(const LinearOp& op, Context context) const = 0;
+  virtual void run(const RouteOp& op, Context context) const = 0;
+  virtual void run(const ExpertsOp& op, Context context) const = 0;
+  virtual void run(const NormOp& op, Context context) const = 0;
+  virtual void run(const RopeOp& op, Context context) const = 0;
+  virtual void run(const AttentionOp& op, Context context) const = 0;
+  virtual void run(const SampleOp& op, Context context) const = 0;
+  virtual void run(const Job& job, Stream stream) const = 0;
+};
+
+const Backend& cpu_backend();
+const Backend& hopper_backend();
+
+}  // namespace expertly

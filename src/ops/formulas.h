@@ -1,0 +1,64 @@
+// The scalar formulas that every backend shares.
+#pragma once
+
+#include "ops/ops.h"
+
+namespace expertly {
+
+// On a GPU these two use the fast units, whose error is far below BF16's rounding.
+EX_HD float quick_sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + __expf(-x));
+#else
+  return 1 / (1 + expf(-x));
+#endif
+}
+
+EX_HD float quick_tanh(float x) {
+#ifdef __CUDA_ARCH__
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanhf(x);
+#endif
+}
+
+// Calls body(f), where f(gate, up) is the activation, so that the choice stays out of the caller's loop.
+// Comparisons, not fminf and fmaxf, do the clamping: a NaN must stay visible.
+template <class Body>
+EX_HD void with_activation(const Activation& a, const Body& body) {
+  using Kind = Activation::Kind;
+  switch (a.kind) {
+    case Kind::identity: return body([](float, float up) { return up; });
+    case Kind::relu2: return body([](float, float up) { return up < 0 ? 0 : up * up; });
+    case Kind::swiglu:
+      return body([&](float gate, float up) {
+        gate = lesser(gate, a.limit);
+        return gate * quick_sigmoid(a.alpha * gate) * (greater(lesser(up, a.limit), -a.limit) + a.up_offset);
+      });
+    case Kind::geglu:
+      return body([](float gate, float up) { return 0.5F * gate * (1 + erff(gate * 0.70710678F)) * up; });
+    case Kind::geglu_tanh:
+      return body([](float gate, float up) {
+        return gate * quick_sigmoid(1.59576912F * fmaf(0.044715F * gate * gate, gate, gate)) * up;
+      });
+    case Kind::situ:
+      return body([&, over_beta = 1 / a.beta, over_linear = 1 / a.linear_beta](float gate, float up) {
+        const float capped_up = over_linear > 0 ? a.linear_beta * quick_tanh(up * over_linear) : up;
+        return a.beta * quick_tanh(gate * over_beta) * quick_sigmoid(gate) * capped_up;
+      });
+  }
+}
+
+// An integer that sorts as the float does, with NaN lowest but above 0, which callers use for "none".
+EX_HD uint32_t sort_key(float x) {
+  const auto word = bits_as<uint32_t>(x + 0.0F);  // adding zero turns -0 into 0
+  if ((word & 0x7FFFFFFFU) > 0x7F800000U) return 1;
+  return word >> 31 ? ~word : word | 0x80000000U;
+}
+
+// Ranks candidates by key, and then by the lower index, so that one integer maximum picks the winner.
+EX_HD uint64_t candidate(uint32_t key, int index) { return uint64_t{key} << 32 | ~static_cast<uint32_t>(index); }
+EX_HD int index_of(uint64_t candidate) { return static_cast<int>(~static_cast<uint32_t>(candidate)); }
+
+}  // namespace expertly

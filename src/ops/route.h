@@ -1,0 +1,104 @@
+// One token's routing, for a team of any size.
+#pragma once
+
+#include "ops/formulas.h"
+
+namespace expertly {
+
+EX_HD float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+// Words of working memory that route_token needs.
+EX_HD int route_words(const RouteOp& op) { return 2 * op.experts + op.rule.groups; }
+
+// The router as an ordinary BF16 matrix, whose outputs 2e and 2e + 1 add up to logit e.
+inline LinearOp router_product(const RouteOp& op, Carver& scratch) {
+  const Weights halves{.rows = 2 * op.router.rows, .cols = op.router.cols, .codes = op.router.codes};
+  auto* products = scratch.take<float>(static_cast<size_t>(op.tokens) * halves.rows);
+  return {halves, op.tokens, op.x, halves.cols, products, halves.rows, DType::f32};
+}
+
+// Zeroes the keys of the experts outside the best groups. choice(e) is expert e's biased score.
+template <class Team, class Choice>
+EX_HD void drop_weak_groups(Team team, const RouteOp& op, const Choice& choice, uint32_t* keys, uint32_t* group_keys) {
+  const Routing& rule = op.rule;
+  const int group_size = op.experts / rule.groups;
+  team.sync();
+  for (int group = team.rank(); group < rule.groups; group += team.size()) {
+    float best = -INFINITY;
+    float second = -INFINITY;
+    for (int e = group * group_size; e < (group + 1) * group_size; ++e) {
+      const float value = choice(e);
+      second = fmaxf(second, fminf(best, value));
+      best = fmaxf(best, value);
+    }
+    group_keys[group] = sort_key(rule.group_score == Routing::GroupScore::max ? best : best + second);
+  }
+  team.sync();
+  for (int e = team.rank(); e < op.experts; e += team.size()) {
+    const uint64_t own = candidate(group_keys[e / group_size], e / group_size);
+    int ahead = 0;
+    for (int group = 0; group < rule.groups; ++group) ahead += candidate(group_keys[group], group) > own;
+    if (ahead >= rule.top_groups) keys[e] = 0;
+  }
+}
+
+template <class Team>
+EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, int64_t token, uint32_t* words) {
+  const Routing& rule = op.rule;
+  const float* products = all_products + token * 2 * op.router.rows;
+  uint32_t* keys = words;
+  uint32_t* stored = words + op.experts;  // first the logits, then the scores
+  const auto value = [&](int e) { return bits_as<float>(stored[e]); };
+  const auto correction = [&](int e) { return op.correction_bias ? op.correction_bias[e] : 0; };
+
+  float top = -INFINITY;
+  float largest_correction = 0;
+  for (int e = team.rank(); e < op.experts; e += team.size()) {
+    float logit = products[2 * e] + products[2 * e + 1] + (op.logit_bias ? op.logit_bias[e] : 0);
+    if (rule.soft_cap > 0) logit = rule.soft_cap * tanhf(logit / rule.soft_cap);
+    stored[e] = bits_as<uint32_t>(logit);
+    top = fmaxf(top, logit);
+    largest_correction = fmaxf(largest_correction, fabsf(correction(e)));
+  }
+  const bool corrected = team.max(largest_correction) > 0;
+
+  float total = 0;
+  if (rule.scoring == Routing::Scoring::softmax) {
+    top = team.max(top);
+    for (int e = team.rank(); e < op.experts; e += team.size()) total += expf(value(e) - top);
+    total = team.sum(total);
+  }
+  for (int e = team.rank(); e < op.experts; e += team.size()) {
+    const float logit = value(e);
+    const float score = rule.scoring == Routing::Scoring::softmax   ? expf(logit - top) / total
+                        : rule.scoring == Routing::Scoring::sigmoid ? sigmoid(logit)
+                                                                    : sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+    stored[e] = bits_as<uint32_t>(score);
+    // Every score rises with its logit, and logits stay apart where scores saturate.
+    keys[e] = sort_key(corrected ? score + correction(e) : logit);
+  }
+  if (rule.top_groups < rule.groups) {
+    drop_weak_groups(team, op, [&](int e) { return value(e) + correction(e); }, keys, words + 2 * op.experts);
+  }
+  team.sync();
+
+  int* ids = op.ids + token * rule.top_k;
+  float chosen_total = 0;
+  for (int slot = 0; slot < rule.top_k; ++slot) {
+    uint64_t best = 0;
+    for (int e = team.rank(); e < op.experts; e += team.size()) best = greater(best, candidate(keys[e], e));
+    const int winner = index_of(team.max(best));
+    if (winner % team.size() == team.rank()) keys[winner] = 0;
+    if (slot % team.size() == team.rank()) ids[slot] = winner;
+    chosen_total += value(winner);
+  }
+  for (int slot = team.rank(); slot < rule.top_k; slot += team.size()) {
+    const float score = value(ids[slot]);
+    op.weights[token * rule.top_k + slot] = rule.scale * (rule.normalize ? score / (chosen_total + 1e-20F) : score);
+  }
+  if (op.router.rows > op.experts && team.rank() == 0) {
+    op.shared_gate[token] = sigmoid(products[2 * op.experts] + products[2 * op.experts + 1]);
+  }
+}
+
+}  // namespace expertly

@@ -1,0 +1,7 @@
+file(GLOB test_sources CONFIGURE_DEPENDS */*.cpp)
+add_executable(expertly_tests ${test_sources})
+target_include_directories(expertly_tests PRIVATE .)
+target_link_libraries(expertly_tests PRIVATE expertly hwy::hwy GTest::gmock_main)
+target_compile_options(expertly_tests PRIVATE -O1)
+target_compile_definitions(expertly_tests PRIVATE EX_HAS_CUDA=$<BOOL:${EXPERTLY_HAS_CUDA}>)
+add_test(NAME expertly_tests COMMAND expertly_tests)
