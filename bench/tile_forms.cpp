@@ -31,7 +31,8 @@ class Bench {
  public:
   Bench(const LayerShape& shape, Format format) : shape_(shape) {
     op_ = {random_weights({format, shape.experts, 2, shape.inner, shape.hidden}),
-           random_weights({format, shape.experts, 1, shape.hidden, shape.inner}), Activation::swiglu(), shape.top_k};
+           random_weights({format, shape.experts, 1, shape.hidden, shape.inner}), Activation::swiglu(),
+           shape.top_k};
   }
 
   void report(int tokens) {
@@ -44,7 +45,8 @@ class Bench {
     for (const int*& ids : routings) ids = upload(random_ids(tokens));
 
     fmt::print("{:18} {:6} {:6}", shape_.name, name_of(op_.up.format), tokens);
-    for (const hopper::Form form : hopper::kForms) fmt::print(" {:10.1f}", microseconds(hopper::backend_with(form), routings));
+    for (const hopper::Form form : hopper::kForms)
+      fmt::print(" {:10.1f}", microseconds(hopper::backend_with(form), routings));
     fmt::print(" {:10.1f}\n", microseconds(hopper_backend(), routings));
   }
 
@@ -81,7 +83,8 @@ class Bench {
     std::vector<int> experts(shape_.experts);
     std::iota(experts.begin(), experts.end(), 0);
     std::vector<int> ids;
-    for (int t = 0; t < tokens; ++t) std::ranges::sample(experts, std::back_inserter(ids), shape_.top_k, generator_);
+    for (int t = 0; t < tokens; ++t)
+      std::ranges::sample(experts, std::back_inserter(ids), shape_.top_k, generator_);
     return ids;
   }
 
@@ -97,7 +100,8 @@ class Bench {
       const auto start = std::chrono::steady_clock::now();
       for (int i = 0; i < replays; ++i) replay();
       runtime_.synchronize(stream_.get());
-      return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / replays;
+      return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
+             replays;
     };
     constexpr double kMicrosecondsToSpend = 30e3;
     return time(static_cast<int>(kMicrosecondsToSpend / time(1)) + 1) / static_cast<double>(routings.size());
@@ -117,8 +121,8 @@ class Bench {
 
 int main(int argc, char** argv) try {
   using namespace expertly;
-  fmt::print("{}: microseconds a call\n{:32} {:>10} {:>10} {:>10} {:>10}\n", Runtime::of(Device::parse("cuda")).hardware(), "",
-             "streaming", "medium", "large", "chosen");
+  fmt::print("{}: microseconds a call\n{:32} {:>10} {:>10} {:>10} {:>10}\n",
+             Runtime::of(Device::parse("cuda")).hardware(), "", "streaming", "medium", "large", "chosen");
   std::vector<std::string> formats(argv + 1, argv + argc);
   if (formats.empty()) formats = {"bf16", "fp8"};
   for (const std::string& format : formats) {

@@ -17,7 +17,7 @@ enum class Format : uint8_t {
   int4,         // -8..7, a BF16 scale for each 32 weights
   f16,          // f16 and f32 serve vectors, and tensors borrowed on the CPU
   f32,
-  bf16_pair,    // a BF16 value plus a BF16 remainder: float32 routers on tensor cores
+  bf16_pair,  // a BF16 value plus a BF16 remainder: float32 routers on tensor cores
 };
 
 std::string_view name_of(Format format);

@@ -5,12 +5,12 @@
 namespace expertly {
 
 // Cuts one block of memory into arrays. With no block it only measures, so the code that lays memory
-// out is also the code that sizes it.
+// out is also the code that sizes it; its pointers are then not null, but not usable.
 class Carver {
  public:
   static constexpr size_t kAlignment = 256;
 
-  explicit Carver(void* block = nullptr) : start_(reinterpret_cast<uintptr_t>(block)) {}
+  explicit Carver(void* block = nullptr) : start_(block ? reinterpret_cast<uintptr_t>(block) : kAlignment) {}
 
   template <class T>
   T* take(size_t count) {

@@ -17,8 +17,8 @@ int multiprocessor_count();
 
 #define EX_CUDA(call) ::expertly::check_cuda(call, #call)
 
-#define EX_DRIVER(function)                                                                     \
-  ([] {                                                                                         \
+#define EX_DRIVER(function)                                                                      \
+  ([] {                                                                                          \
     static const auto found = reinterpret_cast<decltype(&(function))>(driver_symbol(#function)); \
-    return found;                                                                               \
+    return found;                                                                                \
   }())

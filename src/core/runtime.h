@@ -39,6 +39,7 @@ class Runtime {
   virtual void copy(void* to, const void* from, size_t bytes, Stream stream) const = 0;
   virtual void zero(void* to, size_t bytes, Stream stream) const = 0;
   virtual void synchronize(Stream stream) const = 0;
+  virtual void synchronize_all() const = 0;
 
   // Returns a function that waits for the work that the stream holds now.
   virtual std::function<void()> mark(Stream stream) const = 0;

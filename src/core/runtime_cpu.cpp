@@ -70,6 +70,7 @@ class CpuRuntime final : public Runtime {
   void zero(void* to, size_t bytes, Stream /*stream*/) const override { std::memset(to, 0, bytes); }
 
   void synchronize(Stream /*stream*/) const override {}
+  void synchronize_all() const override {}
 
   std::function<void()> mark(Stream /*stream*/) const override {
     return [] {};

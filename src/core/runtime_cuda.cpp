@@ -118,6 +118,8 @@ class CudaRuntime final : public Runtime {
 
   void synchronize(Stream stream) const override { EX_CUDA(cudaStreamSynchronize(native(stream))); }
 
+  void synchronize_all() const override { EX_CUDA(cudaDeviceSynchronize()); }
+
   std::function<void()> mark(Stream stream) const override {
     cudaEvent_t event = nullptr;
     EX_CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));

@@ -24,7 +24,9 @@ struct SoloTeam {
   }
 
   // Atomic, also across teams. raise() takes a maximum of values that are not negative.
-  static void add(uint64_t* total, uint64_t value) { std::atomic_ref(*total).fetch_add(value, std::memory_order_relaxed); }
+  static void add(uint64_t* total, uint64_t value) {
+    std::atomic_ref(*total).fetch_add(value, std::memory_order_relaxed);
+  }
   static void raise(float* maximum, float value) {
     const std::atomic_ref shared(*maximum);
     for (float seen = shared.load(); seen < value && !shared.compare_exchange_weak(seen, value);) {

@@ -17,10 +17,14 @@ struct Source {
   int64_t row_stride = 0;
   int64_t col_stride = 1;
 
-  EX_HD float at(int64_t row, int64_t col) const { return load_float(data, dtype, row * row_stride + col * col_stride); }
+  EX_HD float at(int64_t row, int64_t col) const {
+    return load_float(data, dtype, row * row_stride + col * col_stride);
+  }
 
   EX_HD const uint8_t* bytes(int64_t row, int64_t col) const {
-    const int size = dtype == DType::f32 || dtype == DType::i32 ? 4 : dtype == DType::bf16 || dtype == DType::f16 ? 2 : 1;
+    const int size = dtype == DType::f32 || dtype == DType::i32    ? 4
+                     : dtype == DType::bf16 || dtype == DType::f16 ? 2
+                                                                   : 1;
     return static_cast<const uint8_t*>(data) + (row * row_stride + col * col_stride) * size;
   }
 
@@ -30,7 +34,8 @@ struct Source {
       bf16 values[8];
     };
     const uint8_t* first = bytes(row, col);
-    if (dtype == DType::bf16 && col_stride == 1 && col + 8 <= cols && reinterpret_cast<uintptr_t>(first) % 16 == 0) {
+    if (dtype == DType::bf16 && col_stride == 1 && col + 8 <= cols &&
+        reinterpret_cast<uintptr_t>(first) % 16 == 0) {
       const Eight eight = *reinterpret_cast<const Eight*>(first);
       EX_UNROLL for (int i = 0; i < 8; ++i) values[i] = static_cast<float>(eight.values[i]);
     } else {
@@ -88,8 +93,12 @@ struct Strips {
   static constexpr int kHeight = 8;
   static constexpr int kWidth = 1024;
 
-  EX_HD static int64_t count(int rows, int cols) { return int64_t{ceil_div(rows, kHeight)} * ceil_div(cols, kWidth); }
-  EX_HD static Patch patch(int rows, int cols, int64_t index) { return Patch::of(rows, cols, kHeight, kWidth, index); }
+  EX_HD static int64_t count(int rows, int cols) {
+    return int64_t{ceil_div(rows, kHeight)} * ceil_div(cols, kWidth);
+  }
+  EX_HD static Patch patch(int rows, int cols, int64_t index) {
+    return Patch::of(rows, cols, kHeight, kWidth, index);
+  }
 };
 
 }  // namespace expertly

@@ -61,11 +61,13 @@ struct MiniFloat {
   EX_HD static uint32_t encode(float x, float largest) {
     const float magnitude = lesser(fabsf(x), largest);
     const auto word = bits_as<uint32_t>(magnitude);
-    const uint32_t normal = ((word + (1U << (kDropped - 1)) - 1 + ((word >> kDropped) & 1)) >> kDropped) - kRebias;
+    const uint32_t normal =
+        ((word + (1U << (kDropped - 1)) - 1 + ((word >> kDropped) & 1)) >> kDropped) - kRebias;
     // Adding a number whose last place is one subnormal step makes the hardware round.
     const float carrier = power_of_two(24 - kBias - kMantissaBits);
     const uint32_t subnormal = bits_as<uint32_t>(magnitude + carrier) - bits_as<uint32_t>(carrier);
-    return (magnitude < power_of_two(1 - kBias) ? subnormal : normal) | (bits_as<uint32_t>(x) >> 31) << kSignBit;
+    return (magnitude < power_of_two(1 - kBias) ? subnormal : normal) | (bits_as<uint32_t>(x) >> 31)
+                                                                            << kSignBit;
   }
 };
 
@@ -87,7 +89,8 @@ EX_HD float from_f16(uint16_t code) {
 
 EX_HD uint16_t to_f16(float x) {
   const bool nan = (bits_as<uint32_t>(x) & 0x7FFFFFFFU) > 0x7F800000U;
-  return nan ? 0x7FFF : static_cast<uint16_t>(MiniFloat<5, 10>::encode(x, 65536));  // 65536 is infinity's code
+  return nan ? 0x7FFF
+             : static_cast<uint16_t>(MiniFloat<5, 10>::encode(x, 65536));  // 65536 is infinity's code
 }
 
 EX_HD float load_float(const void* array, DType dtype, int64_t index) {

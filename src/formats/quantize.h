@@ -53,10 +53,11 @@ struct QuantizeFp8 {
 
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    const Patch patch = has_block_scales(to.format) ? Patch::of(to.rows, to.cols, kScaleBlock, kScaleBlock, task)
-                                                    : Patch::of(to.rows, to.cols, 1, to.cols, task);
-    const float scale =
-        fp8_scale(to.format, has_matrix_scale(to.format) ? *amax : largest_magnitude(team, from, patch, alarm));
+    const Patch patch = has_block_scales(to.format)
+                            ? Patch::of(to.rows, to.cols, kScaleBlock, kScaleBlock, task)
+                            : Patch::of(to.rows, to.cols, 1, to.cols, task);
+    const float scale = fp8_scale(
+        to.format, has_matrix_scale(to.format) ? *amax : largest_magnitude(team, from, patch, alarm));
     if (team.rank() == 0) to.scales[task] = scale;
     patch.cover<8>(team, [&](int row, int col) {
       float values[8];
@@ -111,7 +112,8 @@ struct QuantizeFourBit {
       const float global = greater(*amax, 1e-30F) / (kE2m1Max * kE4m3Max);
       if (col == 0) to.scales[row] = global;
       EX_UNROLL for (int half = 0; half < 2; ++half) {
-        const uint8_t code = greater<uint8_t>(to_e4m3((half ? second_amax : first_amax) / (kE2m1Max * global)), 1);
+        const uint8_t code =
+            greater<uint8_t>(to_e4m3((half ? second_amax : first_amax) / (kE2m1Max * global)), 1);
         stored[half] = code;
         steps[half] = from_e4m3(code) * global;
       }
@@ -159,7 +161,8 @@ struct Resmooth {
     const float old_scale = weights.scales[task];
     if (old_scale > 0 && old_scale == ceil_to_power_of_two(old_scale)) return;
     const Source codes{weights.codes, DType::e4m3, weights.cols};
-    const float scale = fp8_scale(Format::fp8_ue8m0, largest_magnitude(team, codes, patch, {}) * fabsf(old_scale));
+    const float scale =
+        fp8_scale(Format::fp8_ue8m0, largest_magnitude(team, codes, patch, {}) * fabsf(old_scale));
     patch.cover<1>(team, [&](int row, int col) {
       uint8_t& code = weights.fp8_codes(row)[col];
       code = to_e4m3(from_e4m3(code) * old_scale / scale);

@@ -124,7 +124,8 @@ struct Absorb {
       if (feature < keys.cols) {
         store_float(keys.matrix(head).codes, DType::bf16, col * keys.cols + feature, from.at(row, col));
       } else {
-        store_float(values.matrix(head).codes, DType::bf16, (feature - keys.cols) * values.cols + col, from.at(row, col));
+        store_float(values.matrix(head).codes, DType::bf16, (feature - keys.cols) * values.cols + col,
+                    from.at(row, col));
       }
     });
   }
@@ -170,7 +171,8 @@ struct Checksum {
   EX_HD void operator()(Team team, int64_t task) const {
     const int64_t end = lesser(bytes, (task + 1) * kTaskBytes);
     uint64_t total = 0;
-    for (int64_t at = task * kTaskBytes + int64_t{team.rank()} * 8; at < end; at += int64_t{team.size()} * 8) {
+    for (int64_t at = task * kTaskBytes + int64_t{team.rank()} * 8; at < end;
+         at += int64_t{team.size()} * 8) {
       uint64_t word = 0;
       EX_UNROLL for (int i = 0; i < 8; ++i) {
         if (at + i < end) word |= uint64_t{static_cast<const uint8_t*>(data)[at + i]} << (8 * i);

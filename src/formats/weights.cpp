@@ -9,8 +9,9 @@
 namespace expertly {
 namespace {
 
-constexpr std::array<std::string_view, 11> kNames = {
-    "bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "int4", "f16", "f32", "bf16-pair"};
+constexpr std::array<std::string_view, 11> kNames = {"bf16",       "fp8",   "fp8-ue8m0", "fp8-channel",
+                                                     "fp8-tensor", "nvfp4", "mxfp4",     "int4",
+                                                     "f16",        "f32",   "bf16-pair"};
 
 }  // namespace
 
@@ -19,7 +20,8 @@ std::string_view name_of(Format format) { return kNames.at(static_cast<size_t>(f
 Format parse_format(std::string_view name) {
   const auto offered = std::span(kNames).first(static_cast<size_t>(Format::int4) + 1);
   const auto found = std::ranges::find(offered, name);
-  EX_CHECK(found != offered.end(), "unknown weight format '{}': use one of {}", name, fmt::join(offered, ", "));
+  EX_CHECK(found != offered.end(), "unknown weight format '{}': use one of {}", name,
+           fmt::join(offered, ", "));
   return static_cast<Format>(found - offered.begin());
 }
 

@@ -69,7 +69,8 @@ struct Weights {
   EX_HD int row_granule() const { return has_block_scales(format) ? kScaleBlock : Atom::kRows; }
 
   EX_HD int64_t bytes_of_rows(int64_t count) const {
-    if (is_four_bit(format)) return ceil_div(count, Atom::kRows) * ceil_div(cols, Atom::kCols) * Atom::bytes(format);
+    if (is_four_bit(format))
+      return ceil_div(count, Atom::kRows) * ceil_div(cols, Atom::kCols) * Atom::bytes(format);
     const int element = is_fp8(format) ? 1 : format == Format::bf16 || format == Format::f16 ? 2 : 4;
     return count * cols * element;
   }
@@ -119,7 +120,9 @@ struct Weights {
       return load_float(codes, DType::bf16, high) + load_float(codes, DType::bf16, high + cols);
     }
     if (!is_quantized(format)) return load_float(codes, plain_dtype(format), index);
-    const float outer = has_block_scales(format) ? block_scale(row, col) : has_row_scales(format) ? scales[row] : 1;
+    const float outer = has_block_scales(format) ? block_scale(row, col)
+                        : has_row_scales(format) ? scales[row]
+                                                 : 1;
     if (is_fp8(format)) return from_e4m3(fp8_codes(row)[col]) * outer;
     const uint32_t code = group(row, col).get(col % Atom::kGroupCols);
     const float value = format == Format::int4 ? static_cast<float>(code) - 8 : from_e2m1(code);
@@ -128,7 +131,14 @@ struct Weights {
 
  private:
   EX_HD Weights view(int count, int64_t code_offset, int64_t scale_offset, int64_t bias_offset) const {
-    return {format, 1, 1, count, cols, codes + code_offset, scales + scale_offset, bias ? bias + bias_offset : nullptr};
+    return {format,
+            1,
+            1,
+            count,
+            cols,
+            codes + code_offset,
+            scales + scale_offset,
+            bias ? bias + bias_offset : nullptr};
   }
 };
 

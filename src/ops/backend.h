@@ -11,8 +11,8 @@
 
 namespace expertly {
 
-using Job = std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes, StoreGroupScales,
-                         Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows>;
+using Job = std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes,
+                         StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows>;
 
 // Where an operation runs, and the memory that it may overwrite (aligned as by a Carver).
 struct Context {

@@ -58,7 +58,9 @@ EX_HD uint32_t sort_key(float x) {
 }
 
 // Ranks candidates by key, and then by the lower index, so that one integer maximum picks the winner.
-EX_HD uint64_t candidate(uint32_t key, int index) { return uint64_t{key} << 32 | ~static_cast<uint32_t>(index); }
+EX_HD uint64_t candidate(uint32_t key, int index) {
+  return uint64_t{key} << 32 | ~static_cast<uint32_t>(index);
+}
 EX_HD int index_of(uint64_t candidate) { return static_cast<int>(~static_cast<uint32_t>(candidate)); }
 
 }  // namespace expertly

@@ -19,7 +19,8 @@ inline LinearOp router_product(const RouteOp& op, Carver& scratch) {
 
 // Zeroes the keys of the experts outside the best groups. choice(e) is expert e's biased score.
 template <class Team, class Choice>
-EX_HD void drop_weak_groups(Team team, const RouteOp& op, const Choice& choice, uint32_t* keys, uint32_t* group_keys) {
+EX_HD void drop_weak_groups(Team team, const RouteOp& op, const Choice& choice, uint32_t* keys,
+                            uint32_t* group_keys) {
   const Routing& rule = op.rule;
   const int group_size = op.experts / rule.groups;
   team.sync();
@@ -43,7 +44,8 @@ EX_HD void drop_weak_groups(Team team, const RouteOp& op, const Choice& choice, 
 }
 
 template <class Team>
-EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, int64_t token, uint32_t* words) {
+EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, int64_t token,
+                       uint32_t* words) {
   const Routing& rule = op.rule;
   const float* products = all_products + token * 2 * op.router.rows;
   uint32_t* keys = words;
@@ -70,9 +72,10 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
   }
   for (int e = team.rank(); e < op.experts; e += team.size()) {
     const float logit = value(e);
-    const float score = rule.scoring == Routing::Scoring::softmax   ? expf(logit - top) / total
-                        : rule.scoring == Routing::Scoring::sigmoid ? sigmoid(logit)
-                                                                    : sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+    const float score = rule.scoring == Routing::Scoring::softmax ? expf(logit - top) / total
+                        : rule.scoring == Routing::Scoring::sigmoid
+                            ? sigmoid(logit)
+                            : sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
     stored[e] = bits_as<uint32_t>(score);
     // Every score rises with its logit, and logits stay apart where scores saturate.
     keys[e] = sort_key(corrected ? score + correction(e) : logit);
@@ -94,7 +97,8 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
   }
   for (int slot = team.rank(); slot < rule.top_k; slot += team.size()) {
     const float score = value(ids[slot]);
-    op.weights[token * rule.top_k + slot] = rule.scale * (rule.normalize ? score / (chosen_total + 1e-20F) : score);
+    op.weights[token * rule.top_k + slot] =
+        rule.scale * (rule.normalize ? score / (chosen_total + 1e-20F) : score);
   }
   if (op.router.rows > op.experts && team.rank() == 0) {
     op.shared_gate[token] = sigmoid(products[2 * op.experts] + products[2 * op.experts + 1]);

@@ -17,7 +17,8 @@ struct WeighInputs {
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
     Strips::patch(pairs, cols, task).cover<1>(team, [&](int pair, int col) {
-      y[int64_t{pair} * cols + col] = bf16(weights[pair] * static_cast<float>(x[int64_t{pair / top_k} * cols + col]));
+      y[int64_t{pair} * cols + col] =
+          bf16(weights[pair] * static_cast<float>(x[int64_t{pair / top_k} * cols + col]));
     });
   }
 };

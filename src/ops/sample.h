@@ -19,7 +19,11 @@ template <class Team>
 class RowSampler {
  public:
   EX_HD RowSampler(Team team, const SampleOp& op, int64_t row, SampleHistogram& histogram)
-      : team_(team), logits_(op.logits + row * op.vocab), vocab_(op.vocab), rule_(op.rules[row]), histogram_(histogram) {}
+      : team_(team),
+        logits_(op.logits + row * op.vocab),
+        vocab_(op.vocab),
+        rule_(op.rules[row]),
+        histogram_(histogram) {}
 
   EX_HD Sample sample() {
     uint64_t best = 0;
@@ -47,7 +51,8 @@ class RowSampler {
     constexpr int kLoads = 8;  // in flight at once
     for (int first = team_.rank(); first < vocab_; first += kLoads * team_.size()) {
       float logits[kLoads];
-      EX_UNROLL for (int i = 0; i < kLoads; ++i) logits[i] = logits_[lesser(first + i * team_.size(), vocab_ - 1)];
+      EX_UNROLL for (int i = 0; i < kLoads; ++i) logits[i] =
+          logits_[lesser(first + i * team_.size(), vocab_ - 1)];
       EX_UNROLL for (int i = 0; i < kLoads; ++i) {
         if (first + i * team_.size() < vocab_) body(first + i * team_.size(), logits[i]);
       }
@@ -86,7 +91,8 @@ class RowSampler {
       team_.sync();
       for (int run = team_.rank(); run < kRuns; run += team_.size()) {
         uint64_t sum = 0;
-        for (int i = 0; i < Histogram::kBinsPerRun; ++i) sum += histogram_.bins[run * Histogram::kBinsPerRun + i];
+        for (int i = 0; i < Histogram::kBinsPerRun; ++i)
+          sum += histogram_.bins[run * Histogram::kBinsPerRun + i];
         histogram_.runs[run] = sum;
       }
       team_.sync();
@@ -112,7 +118,9 @@ class RowSampler {
       limit = cut_off(limit, [](float) { return uint64_t{1}; }, [&](uint64_t) { return rule_.top_k; });
     }
     if (rule_.top_p < 1) {
-      const auto share = [&](uint64_t total) { return static_cast<uint64_t>(static_cast<double>(total) * rule_.top_p); };
+      const auto share = [&](uint64_t total) {
+        return static_cast<uint64_t>(static_cast<double>(total) * rule_.top_p);
+      };
       limit = cut_off(limit, [](float nats) { return mass(-nats); }, share);
     }
     const uint64_t stream = mix_bits(rule_.seed) + (static_cast<uint64_t>(rule_.position) << 32);
@@ -120,7 +128,8 @@ class RowSampler {
     each_candidate(limit, [&](int token, float nats, uint32_t) {
       // Small values of `uniform` decide the winner, and a float holds those finely.
       const float uniform = (static_cast<float>(mix_bits(stream + token) >> 24) + 0.5F) * 0x1p-40F;
-      best = greater(best, candidate(sort_key(-nats - logf(-log1pf(-lesser(uniform, 0x1.fffffep-1F)))), token));
+      best =
+          greater(best, candidate(sort_key(-nats - logf(-log1pf(-lesser(uniform, 0x1.fffffep-1F)))), token));
     });
     return index_of(team_.max(best));
   }

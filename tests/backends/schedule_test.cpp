@@ -30,13 +30,16 @@ TEST(Schedule, CoversSortedTokensExactlyOnce) {
     std::vector<int> expert_of_token;
     std::vector<Band> bands;
     for (int expert = 0; expert < 6; ++expert) {
-      const Band all{expert, static_cast<int>(expert_of_token.size()), below(1 << below(13)), static_cast<int>(bands.size())};
-      for (int tile = 0; tile < ceil_div(all.tokens, tile_tokens); ++tile) bands.push_back(all.part(tile, tile_tokens));
+      const Band all{expert, static_cast<int>(expert_of_token.size()), below(1 << below(13)),
+                     static_cast<int>(bands.size())};
+      for (int tile = 0; tile < ceil_div(all.tokens, tile_tokens); ++tile)
+        bands.push_back(all.part(tile, tile_tokens));
       expert_of_token.insert(expert_of_token.end(), all.tokens, expert);
     }
     int token_tiles = static_cast<int>(bands.size());
     bands.emplace_back();
-    check_cover({{bands.data(), &token_tiles}, 0, 6, 1 + below(5), tile_tokens, 8 << below(3)}, expert_of_token);
+    check_cover({{bands.data(), &token_tiles}, 0, 6, 1 + below(5), tile_tokens, 8 << below(3)},
+                expert_of_token);
   }
 }
 

@@ -32,7 +32,8 @@ TEST(Numbers, E4m3FollowsItsDefinition) {
 
 TEST(Numbers, E2m1FollowsItsDefinition) {
   constexpr std::array kMagnitudes = {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
-  for (uint32_t code = 0; code < 16; ++code) EXPECT_EQ(from_e2m1(code), kMagnitudes.at(code % 8) * (code < 8 ? 1.0F : -1.0F));
+  for (uint32_t code = 0; code < 16; ++code)
+    EXPECT_EQ(from_e2m1(code), kMagnitudes.at(code % 8) * (code < 8 ? 1.0F : -1.0F));
   EXPECT_EQ(to_e2m1(100), 7);
   check_rounding(7, from_e2m1, to_e2m1);
 }
@@ -52,7 +53,9 @@ TEST(Numbers, HalfPrecisionRoundsToEven) {
 
 TEST(Numbers, Bf16RoundsToEven) {
   EXPECT_TRUE(std::isnan(static_cast<float>(bf16(bits_as<float>(0x7F800001U)))));
-  check_rounding(0x7E00, [](uint32_t code) { return bits_as<float>(code << 16); }, [](float x) -> uint32_t { return bf16(x).bits; });
+  check_rounding(
+      0x7E00, [](uint32_t code) { return bits_as<float>(code << 16); },
+      [](float x) -> uint32_t { return bf16(x).bits; });
 }
 
 }  // namespace

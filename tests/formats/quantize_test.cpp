@@ -10,7 +10,10 @@ TEST_P(Quantize, StaysWithinEachFormatsError) {
   const Vector values = random(size_t{200} * 1184, 0.02);
   for (const Format format : kStoredFormats) {
     const Vector decoded = encode({.format = format, .rows = 200, .cols = 1184}, values).decoded[0][0].values;
-    const double limit = format == Format::bf16 ? 0 : is_fp8(format) ? 0.028 : format == Format::mxfp4 ? 0.115 : 0.1;
+    const double limit = format == Format::bf16    ? 0
+                         : is_fp8(format)          ? 0.028
+                         : format == Format::mxfp4 ? 0.115
+                                                   : 0.1;
     EXPECT_LE(reference::relative_error(decoded, values), limit) << name_of(format);
   }
 }
@@ -29,7 +32,9 @@ TEST_P(Quantize, GivesTheSameBytesAsTheCpu) {
     cpu_backend().run(Measure{source, 130, 352, &amax, {}}, nullptr);
     cpu_backend().run(encode_job(source, shape.place(memory), &amax), nullptr);
     const Weights actual = encode(shape, {values.begin(), values.end()}).weights;
-    EXPECT_EQ(download(actual.codes, measure.used()), std::vector(expected.data(), expected.data() + measure.used())) << name_of(format);
+    EXPECT_EQ(download(actual.codes, measure.used()),
+              std::vector(expected.data(), expected.data() + measure.used()))
+        << name_of(format);
   }
 }
 
@@ -53,7 +58,8 @@ TEST_P(Quantize, ResmoothingMakesPowersOfTwoAndIsIdempotent) {
   run_job(Resmooth{before.weights});
   const Vector once = decode(before.weights).decoded[0][0].values;
   EXPECT_LT(reference::relative_error(once, before.decoded[0][0].values), 0.03);
-  for (const double scale : read(before.weights.scales, 6)) EXPECT_EQ(scale, std::exp2(std::round(std::log2(scale))));
+  for (const double scale : read(before.weights.scales, 6))
+    EXPECT_EQ(scale, std::exp2(std::round(std::log2(scale))));
   run_job(Resmooth{before.weights});
   EXPECT_EQ(decode(before.weights).decoded[0][0].values, once);
 }

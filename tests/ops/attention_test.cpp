@@ -26,7 +26,8 @@ class Attention : public BackendTest {
   // Scatters the sequences over shuffled pages of a cache whose other entries are NaN.
   AttentionOp prepare(const Heads& heads, const std::vector<Span>& spans) {
     std::vector<int> page_starts = {0};
-    for (const Span& span : spans) page_starts.push_back(page_starts.back() + ceil_div(span.length, kPageTokens));
+    for (const Span& span : spans)
+      page_starts.push_back(page_starts.back() + ceil_div(span.length, kPageTokens));
     std::vector<int> pages(page_starts.back());
     std::iota(pages.begin(), pages.end(), 0);
     std::ranges::shuffle(pages, generator_);
@@ -38,17 +39,19 @@ class Attention : public BackendTest {
     entries_.assign(spans.size(), {});
     for (size_t s = 0; s < spans.size(); ++s) {
       for (int position = 0; position < spans[s].length; ++position) {
-        const int slot = pages[page_starts[s] + position / kPageTokens] * kPageTokens + position % kPageTokens;
+        const int slot =
+            pages[page_starts[s] + position / kPageTokens] * kPageTokens + position % kPageTokens;
         for (int head = 0; head < heads.kv; ++head) {
-          std::ranges::copy(cast_to<bf16>(entries_[s].emplace_back(random(cache.width))), cache.entry(slot, head));
+          std::ranges::copy(cast_to<bf16>(entries_[s].emplace_back(random(cache.width))),
+                            cache.entry(slot, head));
         }
         if (position >= spans[s].length - spans[s].tokens) positions.push_back(position);
       }
       token_starts.push_back(static_cast<int>(positions.size()));
     }
     queries_ = random(positions.size() * heads.query * heads.key_width);
-    return {.batch = {token_starts.back(), static_cast<int>(spans.size()), upload(positions), nullptr, upload(token_starts),
-                      upload(page_starts), upload(pages)},
+    return {.batch = {token_starts.back(), static_cast<int>(spans.size()), upload(positions), nullptr,
+                      upload(token_starts), upload(page_starts), upload(pages)},
             .cache = {upload(stored), cache.heads, cache.width},
             .heads = heads.query,
             .key_width = heads.key_width,
@@ -79,8 +82,8 @@ class Attention : public BackendTest {
           keys.push_back(slice(entry, 0, heads.key_width));
           values.push_back(slice(entry, heads.value_column, heads.value_width));
         }
-        append(expected, reference::attend(slice(queries_, row * heads.key_width, heads.key_width), keys, values, op.scale,
-                                           sinks.empty() ? -INFINITY : sinks[head]));
+        append(expected, reference::attend(slice(queries_, row * heads.key_width, heads.key_width), keys,
+                                           values, op.scale, sinks.empty() ? -INFINITY : sinks[head]));
       }
     }
     EXPECT_LT(reference::relative_error(read(op.y, expected.size()), expected), 0.005);

@@ -23,8 +23,8 @@ struct Tokens {
 
 class Experts : public BackendTest {
  protected:
-  Layer random_layer(Format format, int experts, int hidden, int inner, Activation activation = Activation::swiglu(),
-                     bool with_bias = false) {
+  Layer random_layer(Format format, int experts, int hidden, int inner,
+                     Activation activation = Activation::swiglu(), bool with_bias = false) {
     return {random_weights({format, experts, activation.gated() ? 2 : 1, inner, hidden}, with_bias),
             random_weights({format, experts, 1, hidden, inner}, with_bias), activation};
   }
@@ -40,7 +40,8 @@ class Experts : public BackendTest {
       first[2 * kMatrix * e + kMatrix] = up;
       second[kMatrix * e] = outputs[e];
     }
-    return {encode({format, experts, 2, 128, 128}, first), encode({format, experts, 1, 128, 128}, second), Activation::swiglu()};
+    return {encode({format, experts, 2, 128, 128}, first), encode({format, experts, 1, 128, 128}, second),
+            Activation::swiglu()};
   }
 
   static Tokens probe_tokens(int count, const std::vector<int>& ids, const Vector& weights) {
@@ -57,14 +58,22 @@ class Experts : public BackendTest {
   Tokens random_tokens(const Layer& layer, int count, int top_k) {
     const size_t pairs = static_cast<size_t>(count) * top_k;
     Tokens tokens{top_k, random(static_cast<size_t>(count) * layer.up.weights.cols), {}, random(pairs)};
-    for (size_t i = 0; i < pairs; ++i) tokens.ids.push_back(random_int(0, random_int(0, layer.up.weights.experts - 1)));
+    for (size_t i = 0; i < pairs; ++i)
+      tokens.ids.push_back(random_int(0, random_int(0, layer.up.weights.experts - 1)));
     return tokens;
   }
 
   ExpertsOp op_for(const Layer& layer, const Tokens& tokens) {
-    return {layer.up.weights, layer.down.weights, layer.activation, tokens.top_k, layer.weight_on_input,
-            static_cast<int>(tokens.ids.size()) / tokens.top_k, upload(cast_to<bf16>(tokens.x)), upload(tokens.ids),
-            upload(cast_to<float>(tokens.weights)), unwritten<bf16>(tokens.x.size())};
+    return {layer.up.weights,
+            layer.down.weights,
+            layer.activation,
+            tokens.top_k,
+            layer.weight_on_input,
+            static_cast<int>(tokens.ids.size()) / tokens.top_k,
+            upload(cast_to<bf16>(tokens.x)),
+            upload(tokens.ids),
+            upload(cast_to<float>(tokens.weights)),
+            unwritten<bf16>(tokens.x.size())};
   }
 
   Vector outputs(const Layer& layer, const Tokens& tokens, int scratch_fill = 0xFF) {
@@ -81,9 +90,12 @@ class Experts : public BackendTest {
       const int id = tokens.ids[pair];
       Vector x = slice(tokens.x, first, hidden);
       for (double& value : x) value *= layer.weight_on_input ? tokens.weights[pair] : 1;
-      const Vector inner = reference::linear(layer.up.decoded[id], layer.activation, x, fp8 && is_fp8(layer.up.weights.format));
-      const Vector output = reference::linear(layer.down.decoded[id], {}, inner, fp8 && is_fp8(layer.down.weights.format));
-      for (int i = 0; i < hidden; ++i) y[first + i] += output[i] * (layer.weight_on_input ? 1 : tokens.weights[pair]);
+      const Vector inner = reference::linear(layer.up.decoded[id], layer.activation, x,
+                                             fp8 && is_fp8(layer.up.weights.format));
+      const Vector output =
+          reference::linear(layer.down.decoded[id], {}, inner, fp8 && is_fp8(layer.down.weights.format));
+      for (int i = 0; i < hidden; ++i)
+        y[first + i] += output[i] * (layer.weight_on_input ? 1 : tokens.weights[pair]);
     }
     return y;
   }
@@ -109,7 +121,8 @@ TEST_P(Experts, MatchTheReferenceInEveryFormat) {
 
 TEST_P(Experts, HonourBiasesActivationsAndWeightsOnTheInput) {
   for (const Format format : kStoredFormats) {
-    for (const Activation& activation : {Activation::gpt_oss(1), Activation::relu2(), Activation::situ(4, 25)}) {
+    for (const Activation& activation :
+         {Activation::gpt_oss(1), Activation::relu2(), Activation::situ(4, 25)}) {
       Layer layer = random_layer(format, 3, 96, 160, activation, true);
       layer.weight_on_input = activation.kind == Activation::Kind::situ;
       check(layer, 40, 2);
@@ -168,14 +181,18 @@ TEST_P(Experts, NeverReadUnusedExperts) {
 
 TEST_P(Experts, TakeNoTokensWithNullPointers) {
   const Layer layer = probe({1}, Format::fp8);
-  EXPECT_NO_THROW(backend().run(ExpertsOp{layer.up.weights, layer.down.weights, layer.activation, 1}, Context{}));
+  EXPECT_NO_THROW(
+      backend().run(ExpertsOp{layer.up.weights, layer.down.weights, layer.activation, 1}, Context{}));
 }
 
 TEST_P(Experts, GiveATokenTheSameBitsWhateverSurroundsIt) {
   for (const Format format : {Format::bf16, Format::fp8, Format::nvfp4}) {
     const Layer layer = random_layer(format, 4, 192, 192);
     Tokens tokens = random_tokens(layer, 129, 3);
-    const Tokens first{3, slice(tokens.x, 0, 192), {tokens.ids.begin(), tokens.ids.begin() + 3}, slice(tokens.weights, 0, 3)};
+    const Tokens first{3,
+                       slice(tokens.x, 0, 192),
+                       {tokens.ids.begin(), tokens.ids.begin() + 3},
+                       slice(tokens.weights, 0, 3)};
     const Vector alone = outputs(layer, first, 0);
     EXPECT_EQ(outputs(layer, first, 0xFF), alone);
     for (const double padding : {0.0, 1e30, double{NAN}}) {

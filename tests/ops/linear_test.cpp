@@ -9,24 +9,32 @@ namespace {
 class Linear : public BackendTest {
  protected:
   template <class Out = bf16>
-  Vector multiply(const Backend& on, const Weights& weights, const Vector& x, const Activation& activation = {}) {
+  Vector multiply(const Backend& on, const Weights& weights, const Vector& x,
+                  const Activation& activation = {}) {
     const int tokens = static_cast<int>(x.size()) / weights.cols;
     Out* y = unwritten<Out>(static_cast<size_t>(tokens) * weights.rows);
-    const LinearOp op{weights, tokens, upload(cast_to<bf16>(x)), weights.cols, y, weights.rows,
-                      sizeof(Out) == 4 ? DType::f32 : DType::bf16, activation};
+    const LinearOp op{weights,
+                      tokens,
+                      upload(cast_to<bf16>(x)),
+                      weights.cols,
+                      y,
+                      weights.rows,
+                      sizeof(Out) == 4 ? DType::f32 : DType::bf16,
+                      activation};
     on.run(op, {nullptr, allocate(on.scratch_bytes(op))});
     return read(y, static_cast<size_t>(tokens) * weights.rows);
   }
 
   void check(const TestWeights& matrix, int tokens, const Activation& activation = {}) {
     const Weights& weights = matrix.weights;
-    SCOPED_TRACE(fmt::format("{}, {} tokens, {} x {}, activation {}", name_of(weights.format), tokens, weights.rows,
-                             weights.cols, static_cast<int>(activation.kind)));
+    SCOPED_TRACE(fmt::format("{}, {} tokens, {} x {}, activation {}", name_of(weights.format), tokens,
+                             weights.rows, weights.cols, static_cast<int>(activation.kind)));
     const Vector x = random(static_cast<size_t>(tokens) * weights.cols, 2);
     Vector expected;
     for (int64_t t = 0; t < tokens; ++t) {
-      append(expected, reference::linear(matrix.decoded[0], activation, slice(x, t * weights.cols, weights.cols),
-                                         rounds_to_fp8(weights.format)));
+      append(expected,
+             reference::linear(matrix.decoded[0], activation, slice(x, t * weights.cols, weights.cols),
+                               rounds_to_fp8(weights.format)));
     }
     EXPECT_LT(reference::relative_error(multiply(backend(), weights, x, activation), expected), 0.01);
   }
@@ -35,7 +43,8 @@ class Linear : public BackendTest {
 TEST_P(Linear, MatchesTheReferenceAtEveryWidthOfTile) {
   for (const Format format : kStoredFormats) {
     const TestWeights matrix = random_weights({.format = format, .rows = 296, .cols = 320});
-    for (const int tokens : {1, 9, 24, 32, 33, 64, 80, 96, 111, 128, 150, 190, 220, 256, 300}) check(matrix, tokens);
+    for (const int tokens : {1, 9, 24, 32, 33, 64, 80, 96, 111, 128, 150, 190, 220, 256, 300})
+      check(matrix, tokens);
   }
 }
 
@@ -49,13 +58,14 @@ TEST_P(Linear, TakesRaggedShapesAndBiases) {
 }
 
 TEST_P(Linear, HonoursEveryActivationInEveryFormat) {
-  const Activation activations[] = {Activation::swiglu(),     Activation::swiglu(1),   Activation::gpt_oss(2),
-                                    Activation::geglu(),      Activation::relu2(),     Activation::situ(1.5, 2),
-                                    Activation::situ(2),      {Activation::Kind::geglu_tanh}};
+  const Activation activations[] = {
+      Activation::swiglu(), Activation::swiglu(1),    Activation::gpt_oss(2), Activation::geglu(),
+      Activation::relu2(),  Activation::situ(1.5, 2), Activation::situ(2),    {Activation::Kind::geglu_tanh}};
   for (const Format format : kStoredFormats) {
     const TestWeights gated = random_weights({.format = format, .parts = 2, .rows = 200, .cols = 192}, true);
     const TestWeights plain = random_weights({.format = format, .rows = 200, .cols = 192}, true);
-    for (const Activation& activation : activations) check(activation.gated() ? gated : plain, random_int(1, 140), activation);
+    for (const Activation& activation : activations)
+      check(activation.gated() ? gated : plain, random_int(1, 140), activation);
   }
 }
 
@@ -65,12 +75,15 @@ TEST_P(Linear, GathersRowsAndScalesFloatOutputs) {
     const Vector x = random(size_t{10} * 80);
     const std::vector<int> rows = {7, 0, 7, 9};
     auto* y = unwritten<float>(size_t{4} * 259);
-    run(LinearOp{matrix.weights, 4, upload(cast_to<bf16>(x)), 80, y, 259, DType::f32, {}, 0.25F, upload(rows)});
+    run(LinearOp{
+        matrix.weights, 4, upload(cast_to<bf16>(x)), 80, y, 259, DType::f32, {}, 0.25F, upload(rows)});
     Vector expected;
     for (const int64_t row : rows) {
-      append(expected, reference::linear(matrix.decoded[0], {}, slice(x, row * 80, 64), rounds_to_fp8(format), 0.25));
+      append(expected,
+             reference::linear(matrix.decoded[0], {}, slice(x, row * 80, 64), rounds_to_fp8(format), 0.25));
     }
-    EXPECT_LT(reference::relative_error(read(y, expected.size()), expected), rounds_to_fp8(format) ? 0.01 : 1e-5);
+    EXPECT_LT(reference::relative_error(read(y, expected.size()), expected),
+              rounds_to_fp8(format) ? 0.01 : 1e-5);
   }
 }
 
@@ -80,8 +93,14 @@ TEST_P(Linear, MultipliesEachHeadByItsOwnMatrix) {
   const TestWeights stack = random_weights({.experts = kHeads, .rows = 136, .cols = 48});
   const Vector x = random(kTokens * kHeads * 64);
   bf16* y = upload(cast_to<bf16>(Vector(kTokens * kHeads * 144)));
-  run(LinearOp{.weights = stack.weights, .tokens = kTokens, .x = upload(cast_to<bf16>(x)), .x_stride = kHeads * 64,
-               .y = y, .y_stride = kHeads * 144, .x_step = 64, .y_step = 144});
+  run(LinearOp{.weights = stack.weights,
+               .tokens = kTokens,
+               .x = upload(cast_to<bf16>(x)),
+               .x_stride = kHeads * 64,
+               .y = y,
+               .y_stride = kHeads * 144,
+               .x_step = 64,
+               .y_step = 144});
   Vector expected;
   for (int64_t i = 0; i < kTokens * kHeads; ++i) {
     append(expected, reference::linear(stack.decoded[i % kHeads], {}, slice(x, i * 64, 48)));
@@ -97,7 +116,9 @@ TEST_P(Linear, ATokenGetsTheSameBitsAloneAsInABatch) {
     const Vector together = multiply<float>(backend(), weights, x);
     const Backend& usual = device_.is_gpu() ? hopper_backend() : cpu_backend();
     for (const int64_t token : {0, 157, 299}) {
-      EXPECT_EQ(multiply<float>(usual, weights, slice(x, token * 704, 704)), slice(together, token * 136, 136)) << name_of(format);
+      EXPECT_EQ(multiply<float>(usual, weights, slice(x, token * 704, 704)),
+                slice(together, token * 136, 136))
+          << name_of(format);
     }
   }
 }
@@ -127,7 +148,8 @@ TEST_P(Linear, DecodesEveryCodeWithEveryScale) {
     const Vector decoded = decode(weights).decoded[0][0].values;
     const Vector read_back = multiply<float>(backend(), weights, identity);
     for (size_t i = 0; i < decoded.size(); ++i) {
-      ASSERT_EQ(read_back[i % kCols * rows + i / kCols], 448 * decoded[i]) << name_of(format) << ", weight " << i;
+      ASSERT_EQ(read_back[i % kCols * rows + i / kCols], 448 * decoded[i])
+          << name_of(format) << ", weight " << i;
     }
   }
 }
@@ -147,7 +169,8 @@ TEST_P(CpuLinear, IsRightWithEveryInstructionSet) {
       const TestWeights matrix = random_weights({.format = format, .rows = 37, .cols = 166});
       for (const int tokens : {3, 23}) check(matrix, tokens);
     }
-    for (const Format format : {Format::f16, Format::f32}) check(random_weights({.format = format, .rows = 9, .cols = 37}), 3);
+    for (const Format format : {Format::f16, Format::f32})
+      check(random_weights({.format = format, .rows = 9, .cols = 37}), 3);
   }
 }
 

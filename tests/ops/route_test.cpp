@@ -65,7 +65,9 @@ TEST_P(Route, MatchesTheReferenceUnderRandomRules) {
 
 TEST_P(Route, GivesThePublishedWeights) {
   const Vector logits = {2, 1, 0.5, 0, -1, -2};
-  const auto near = [](double first, double second) { return Pointwise(DoubleNear(1e-5), Vector{first, second}); };
+  const auto near = [](double first, double second) {
+    return Pointwise(DoubleNear(1e-5), Vector{first, second});
+  };
   EXPECT_THAT(route({.top_k = 2}, logits).weights, near(0.557275, 0.205010));
   EXPECT_THAT(route({.top_k = 2, .normalize = true}, logits).weights, near(0.731059, 0.268941));
   EXPECT_THAT(route({2, Scoring::sigmoid, true}, logits).weights, near(0.546449, 0.453551));
@@ -74,13 +76,15 @@ TEST_P(Route, GivesThePublishedWeights) {
 
 TEST_P(Route, BreaksTiesTowardsTheLowerIndex) {
   EXPECT_THAT(route({.top_k = 2}, {1, 3, 3, 3}).ids, ElementsAre(1, 2));
-  EXPECT_THAT(route({.top_k = 2, .groups = 4, .top_groups = 1}, {0, 0, 1, 0, 0, 1, 1, 1}).ids, ElementsAre(2, 3));
+  EXPECT_THAT(route({.top_k = 2, .groups = 4, .top_groups = 1}, {0, 0, 1, 0, 0, 1, 1, 1}).ids,
+              ElementsAre(2, 3));
   const std::vector<int> ids = route({.top_k = 8}, Vector(384), {}, {}, Vector(4096, 1)).ids;
   for (size_t i = 0; i < ids.size(); ++i) ASSERT_EQ(ids[i], i % 8);
 }
 
 TEST_P(Route, NeverPicksFromADroppedGroup) {
-  const reference::Choice choice = route({2, Scoring::sigmoid, true, 1, 2, 1, GroupScore::top2_sum}, Vector(4), {-1, -1.1, -2, -2.1});
+  const reference::Choice choice =
+      route({2, Scoring::sigmoid, true, 1, 2, 1, GroupScore::top2_sum}, Vector(4), {-1, -1.1, -2, -2.1});
   EXPECT_THAT(choice.ids, ElementsAre(0, 1));
   EXPECT_THAT(choice.weights, ElementsAre(0.5, 0.5));
 }

@@ -15,7 +15,8 @@ class Sampling : public BackendTest {
       append(repeated, logits);
       rules.push_back(rule);
     }
-    const SampleOp op{rows, static_cast<int>(logits.size()), upload(cast_to<float>(repeated)), upload(rules), unwritten<Sample>(rows)};
+    const SampleOp op{rows, static_cast<int>(logits.size()), upload(cast_to<float>(repeated)), upload(rules),
+                      unwritten<Sample>(rows)};
     run(op);
     return download(op.samples, rows);
   }
@@ -33,19 +34,22 @@ TEST_P(Sampling, GreedyTakesTheFirstOfTheLikeliest) {
   logits[7] = -INFINITY;
   const Sample sample = draw(logits, {})[0];
   EXPECT_EQ(sample.token, 30000);
-  EXPECT_NEAR(sample.logprob, std::log(reference::sampling_distribution(logits, {.temperature = 1})[30000]), 1e-4);
+  EXPECT_NEAR(sample.logprob, std::log(reference::sampling_distribution(logits, {.temperature = 1})[30000]),
+              1e-4);
 }
 
 TEST_P(Sampling, DrawsFollowTheTruncatedSoftmax) {
   constexpr int kDraws = 3000;
   const Vector logits = distinct_logits(50);
-  for (const SampleRule& rule : {SampleRule{1}, {0.5, 1, 0, 0, 1}, {2, 1, 5, 0, 2}, {1.5, 0.8, 0, 0, 3}, {3, 0.6, 20, 0, 4}}) {
+  for (const SampleRule& rule :
+       {SampleRule{1}, {0.5, 1, 0, 0, 1}, {2, 1, 5, 0, 2}, {1.5, 0.8, 0, 0, 3}, {3, 0.6, 20, 0, 4}}) {
     Vector counts(logits.size());
     for (const Sample& sample : draw(logits, rule, kDraws)) ++counts.at(sample.token);
     const Vector expected = reference::sampling_distribution(logits, rule);
     for (size_t token = 0; token < logits.size(); ++token) {
       const double mean = kDraws * expected[token];
-      EXPECT_NEAR(counts[token], mean, mean > 0 ? 4 * std::sqrt(mean) + 2 : 0) << "seed " << rule.seed << ", token " << token;
+      EXPECT_NEAR(counts[token], mean, mean > 0 ? 4 * std::sqrt(mean) + 2 : 0)
+          << "seed " << rule.seed << ", token " << token;
     }
   }
 }

@@ -71,7 +71,8 @@ TestWeights BackendTest::decode(const Weights& weights) {
   for (int index = 0; index < weights.experts * weights.parts; ++index) {
     const Weights matrix = host.matrix(0, index);
     reference::Matrix& decoded = result.decoded[index / weights.parts].emplace_back(matrix.rows, matrix.cols);
-    for (int i = 0; i < matrix.rows * matrix.cols; ++i) decoded.values.push_back(matrix.at(i / matrix.cols, i % matrix.cols));
+    for (int i = 0; i < matrix.rows * matrix.cols; ++i)
+      decoded.values.push_back(matrix.at(i / matrix.cols, i % matrix.cols));
     if (matrix.bias) decoded.bias.assign(matrix.bias, matrix.bias + matrix.rows);
   }
   return result;
@@ -96,7 +97,8 @@ TestWeights BackendTest::random_weights(const Weights& shape, bool with_bias) {
   Vector values = random(rows * shape.cols, 1 / std::sqrt(shape.cols));
   for (size_t i = 0; i < values.size(); ++i) {
     const size_t row = i / shape.cols;
-    values[i] *= 0.5 + static_cast<double>(mix_bits(row / 128 * 1000 + i % shape.cols / 128) % 8 + row % 3) / 6;
+    values[i] *=
+        0.5 + static_cast<double>(mix_bits(row / 128 * 1000 + i % shape.cols / 128) % 8 + row % 3) / 6;
   }
   return encode(shape, values, with_bias ? random(rows, 0.5) : Vector{});
 }

@@ -14,8 +14,9 @@ namespace expertly::testing {
 
 using reference::Vector;
 
-constexpr Format kStoredFormats[] = {Format::bf16,       Format::fp8,   Format::fp8_ue8m0, Format::fp8_channel,
-                                     Format::fp8_tensor, Format::nvfp4, Format::mxfp4,     Format::int4};
+constexpr Format kStoredFormats[] = {Format::bf16,        Format::fp8,        Format::fp8_ue8m0,
+                                     Format::fp8_channel, Format::fp8_tensor, Format::nvfp4,
+                                     Format::mxfp4,       Format::int4};
 
 // Weights on the device, and what they decode to.
 struct TestWeights {
@@ -35,7 +36,9 @@ inline Vector slice(const Vector& values, int64_t first, int64_t count) {
   return {values.begin() + first, values.begin() + first + count};
 }
 
-inline void append(Vector& values, const Vector& more) { values.insert(values.end(), more.begin(), more.end()); }
+inline void append(Vector& values, const Vector& more) {
+  values.insert(values.end(), more.begin(), more.end());
+}
 
 // The parameter is "cpu", "hopper", or "hopper_" and the tile form to force.
 class BackendTest : public ::testing::TestWithParam<std::string> {
@@ -106,10 +109,11 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
 
 inline auto backend_name(const ::testing::TestParamInfo<std::string>& info) { return info.param; }
 
-#define EX_ON_EVERY_BACKEND(Suite) INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("cpu", "hopper"), backend_name)
+#define EX_ON_EVERY_BACKEND(Suite) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("cpu", "hopper"), backend_name)
 
-#define EX_ON_EVERY_TILE_FORM(Suite)                                                                                \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("cpu", "hopper_streaming", "hopper_medium", "hopper_large"), \
-                           backend_name)
+#define EX_ON_EVERY_TILE_FORM(Suite) \
+  INSTANTIATE_TEST_SUITE_P(          \
+      , Suite, ::testing::Values("cpu", "hopper_streaming", "hopper_medium", "hopper_large"), backend_name)
 
 }  // namespace expertly::testing

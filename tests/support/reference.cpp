@@ -11,7 +11,9 @@ namespace {
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double sum(const Vector& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
-double dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
 
 Vector softmax(Vector logits) {
   const double top = std::ranges::max(logits);
@@ -53,7 +55,8 @@ double activate(const Activation& a, double gate, double up) {
     case Kind::relu2: return std::pow(std::max(up, 0.0), 2);
     case Kind::geglu: return gate * (1 + std::erf(gate / std::numbers::sqrt2)) / 2 * up;
     case Kind::geglu_tanh:
-      return gate * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * std::pow(gate, 3)))) / 2 * up;
+      return gate * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * std::pow(gate, 3)))) /
+             2 * up;
     case Kind::situ:
       return a.beta * std::tanh(gate / a.beta) * sigmoid(gate) *
              (std::isinf(a.linear_beta) ? up : a.linear_beta * std::tanh(up / a.linear_beta));
@@ -66,7 +69,8 @@ double activate(const Activation& a, double gate, double up) {
 Vector linear(const Parts& parts, const Activation& activation, Vector x, bool fp8, double scale) {
   if (fp8) round_to_fp8(x);
   const auto product = [&](const Matrix& matrix, int row) {
-    const double total = std::inner_product(x.begin(), x.end(), matrix.values.begin() + int64_t{row} * matrix.cols, 0.0);
+    const double total =
+        std::inner_product(x.begin(), x.end(), matrix.values.begin() + int64_t{row} * matrix.cols, 0.0);
     return total * scale + (matrix.bias.empty() ? 0 : matrix.bias[row]);
   };
   Vector y(parts[0].rows);
@@ -77,11 +81,13 @@ Vector linear(const Parts& parts, const Activation& activation, Vector x, bool f
 }
 
 Choice route(const Routing& rule, Vector logits, const Vector& correction) {
-  for (double& logit : logits) logit = rule.soft_cap > 0 ? rule.soft_cap * std::tanh(logit / rule.soft_cap) : logit;
+  for (double& logit : logits)
+    logit = rule.soft_cap > 0 ? rule.soft_cap * std::tanh(logit / rule.soft_cap) : logit;
   Vector scores = softmax(logits);
   if (rule.scoring == Routing::Scoring::sigmoid) std::ranges::transform(logits, scores.begin(), sigmoid);
   if (rule.scoring == Routing::Scoring::sqrt_softplus) {
-    std::ranges::transform(logits, scores.begin(), [](double z) { return std::sqrt(std::log1p(std::exp(z))); });
+    std::ranges::transform(logits, scores.begin(),
+                           [](double z) { return std::sqrt(std::log1p(std::exp(z))); });
   }
   Vector ranking = scores;
   for (size_t e = 0; e < correction.size(); ++e) ranking[e] += correction[e];
@@ -91,7 +97,8 @@ Choice route(const Routing& rule, Vector logits, const Vector& correction) {
   for (int group = 0; group < rule.groups; ++group) {
     Vector members(ranking.begin() + group * size, ranking.begin() + (group + 1) * size);
     std::ranges::sort(members, std::greater());
-    group_scores.push_back(rule.group_score == Routing::GroupScore::max ? members[0] : members[0] + members[1]);
+    group_scores.push_back(rule.group_score == Routing::GroupScore::max ? members[0]
+                                                                        : members[0] + members[1]);
   }
   const std::vector<int> groups = descending(group_scores);
   for (int rank = rule.top_groups; rank < rule.groups; ++rank) {
@@ -124,7 +131,8 @@ Vector rotate(Vector x, const Vector& frequencies, int position, bool interleave
   return x;
 }
 
-Vector attend(const Vector& query, const std::vector<Vector>& keys, const std::vector<Vector>& values, double scale, double sink) {
+Vector attend(const Vector& query, const std::vector<Vector>& keys, const std::vector<Vector>& values,
+              double scale, double sink) {
   Vector logits;
   for (const Vector& key : keys) logits.push_back(scale * dot(query, key));
   logits.push_back(sink);

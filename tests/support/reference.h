@@ -31,7 +31,8 @@ Choice route(const Routing& rule, Vector logits, const Vector& correction);
 
 Vector rms_norm(Vector x, const Vector& weight, double eps);
 Vector rotate(Vector x, const Vector& frequencies, int position, bool interleaved, double amplitude);
-Vector attend(const Vector& query, const std::vector<Vector>& keys, const std::vector<Vector>& values, double scale, double sink);
+Vector attend(const Vector& query, const std::vector<Vector>& keys, const std::vector<Vector>& values,
+              double scale, double sink);
 
 // The probability of drawing each token.
 Vector sampling_distribution(const Vector& logits, const SampleRule& rule);

@@ -19,7 +19,8 @@ constexpr Floats kFloats;
 constexpr int kLanes = static_cast<int>(hn::MaxLanes(kFloats));
 
 HWY_INLINE hn::Vec<Floats> load(const bf16* from) {
-  return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<hwy::bfloat16_t, Floats>(), reinterpret_cast<const hwy::bfloat16_t*>(from)));
+  return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<hwy::bfloat16_t, Floats>(),
+                                          reinterpret_cast<const hwy::bfloat16_t*>(from)));
 }
 
 HWY_INLINE float dot(const bf16* a, const bf16* b, int width) {
@@ -34,7 +35,8 @@ HWY_INLINE float dot(const bf16* a, const bf16* b, int width) {
 HWY_INLINE void add_scaled(float* sums, const bf16* values, float weight, int width) {
   int i = 0;
   for (; i + kLanes <= width; i += kLanes) {
-    hn::StoreU(hn::MulAdd(hn::Set(kFloats, weight), load(values + i), hn::LoadU(kFloats, sums + i)), kFloats, sums + i);
+    hn::StoreU(hn::MulAdd(hn::Set(kFloats, weight), load(values + i), hn::LoadU(kFloats, sums + i)), kFloats,
+               sums + i);
   }
   for (; i < width; ++i) sums[i] += weight * static_cast<float>(values[i]);
 }
@@ -47,7 +49,9 @@ void attend_head(const AttentionOp& op, int sequence, int token, int head) {
   const int end = op.batch.positions[token] + 1;
   const int first = op.window > 0 ? std::max(end - op.window, 0) : 0;
   const int64_t place = int64_t{token} * op.heads + head;
-  const auto entry = [&](int key) { return op.cache.entry(pages[key / kPageTokens] * kPageTokens + key % kPageTokens, kv_head); };
+  const auto entry = [&](int key) {
+    return op.cache.entry(pages[key / kPageTokens] * kPageTokens + key % kPageTokens, kv_head);
+  };
 
   thread_local std::vector<float> memory;
   memory.assign(op.value_width + end - first, 0);

@@ -24,7 +24,8 @@ void normalize_token(const NormOp& op, int64_t token) {
     squares += static_cast<double>(value(i)) * value(i);
   }
   const auto inverse_rms = static_cast<float>(1 / std::sqrt(squares / op.width + op.eps));
-  for (int i = 0; i < op.width; ++i) op.y[token * op.y_stride + i] = bf16(value(i) * inverse_rms * op.weight[i]);
+  for (int i = 0; i < op.width; ++i)
+    op.y[token * op.y_stride + i] = bf16(value(i) * inverse_rms * op.weight[i]);
 }
 
 class CpuBackend final : public Backend {
@@ -71,7 +72,9 @@ class CpuBackend final : public Backend {
     const Batch& batch = op.batch;
     parallel_for(int64_t{op.heads} * batch.tokens, [&](int64_t task) {
       const auto token = static_cast<int>(task % batch.tokens);
-      const auto sequence = std::upper_bound(batch.token_starts, batch.token_starts + batch.sequences, token) - batch.token_starts - 1;
+      const auto sequence =
+          std::upper_bound(batch.token_starts, batch.token_starts + batch.sequences, token) -
+          batch.token_starts - 1;
       cpu::attend_head(op, static_cast<int>(sequence), token, static_cast<int>(task / batch.tokens));
     });
   }
@@ -84,7 +87,9 @@ class CpuBackend final : public Backend {
   }
 
   void run(const Job& job, Stream /*stream*/) const override {
-    std::visit([](const auto& work) { parallel_for(work.tasks(), [&](int64_t task) { work(SoloTeam{}, task); }); }, job);
+    std::visit(
+        [](const auto& work) { parallel_for(work.tasks(), [&](int64_t task) { work(SoloTeam{}, task); }); },
+        job);
   }
 };
 

@@ -51,8 +51,8 @@ struct Fp8Row {
 
   static Fp8Row of(const Weights& matrix, int row) {
     const bool blocks = has_block_scales(matrix.format);
-    return {reinterpret_cast<const int8_t*>(matrix.fp8_codes(row)), blocks ? &matrix.block_scale(row, 0) : matrix.scales + row,
-            blocks ? -1 : 0};
+    return {reinterpret_cast<const int8_t*>(matrix.fp8_codes(row)),
+            blocks ? &matrix.block_scale(row, 0) : matrix.scales + row, blocks ? -1 : 0};
   }
 
   // Moved into a float16, an E4M3 reads as 2^-8 of itself, subnormals included.
@@ -61,7 +61,8 @@ struct Fp8Row {
     const auto widened = hn::PromoteTo(halves, hn::LoadU(hn::Rebind<int8_t, Floats>(), codes + col));
     const auto moved = hn::And(hn::ShiftLeft<7>(widened), hn::Set(halves, static_cast<int16_t>(0xBF80)));
     const Vector values = hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), moved));
-    return hn::Mul(values, hn::Set(kFloats, 256 * scales[static_cast<unsigned>(col) / kScaleBlock & block_mask]));
+    return hn::Mul(values,
+                   hn::Set(kFloats, 256 * scales[static_cast<unsigned>(col) / kScaleBlock & block_mask]));
   }
 };
 
@@ -108,9 +109,11 @@ struct FourBitRow {
         tabulate<uint32_t, Atom::kGroupCols>([](uint32_t col) { return col % 8 * 2 + col / 16; }),
         tabulate<uint32_t, Atom::kGroupCols>([](uint32_t col) { return col / 8 % 2 * 4; }),
         tabulate<uint8_t, 16>([](uint32_t code) {
-          return kFormat == Format::int4 ? 2 * static_cast<int>(code) - 16 : static_cast<int>(2 * from_e2m1(code));
+          return kFormat == Format::int4 ? 2 * static_cast<int>(code) - 16
+                                         : static_cast<int>(2 * from_e2m1(code));
         }),
-        tabulate<float, 256>([](uint8_t code) { return kFormat == Format::nvfp4 ? from_e4m3(code) : from_e8m0(code); })};
+        tabulate<float, 256>(
+            [](uint8_t code) { return kFormat == Format::nvfp4 ? from_e4m3(code) : from_e8m0(code); })};
     return {&tables, reinterpret_cast<const uint8_t*>(&matrix.group(row, 0)), matrix.group_scale(row, 0),
             (has_row_scales(kFormat) ? matrix.scales[row] : 1) / 2};
   }
@@ -120,14 +123,18 @@ struct FourBitRow {
     const hn::Repartition<uint8_t, Floats> bytes;
     const auto col = static_cast<size_t>(signed_col);
     const size_t atom = col / Atom::kCols * Atom::bytes(kFormat);
-    const auto group = hn::LoadDup128(bytes, codes + atom + col / Atom::kGroupCols % 2 * Atom::kRows * Atom::kGroupBytes);
+    const auto group =
+        hn::LoadDup128(bytes, codes + atom + col / Atom::kGroupCols % 2 * Atom::kRows * Atom::kGroupBytes);
     const auto picked = hn::TableLookupBytes(group, hn::LoadU(words, &tables->bytes[col % Atom::kGroupCols]));
-    const auto nibbles = hn::And(hn::Shr(picked, hn::LoadU(words, &tables->shifts[col % Atom::kGroupCols])), hn::Set(words, 15));
+    const auto nibbles = hn::And(hn::Shr(picked, hn::LoadU(words, &tables->shifts[col % Atom::kGroupCols])),
+                                 hn::Set(words, 15));
     const auto looked_up = hn::TableLookupBytes(hn::LoadDup128(bytes, tables->values.data()), nibbles);
-    const auto doubled = hn::ShiftRight<24>(hn::ShiftLeft<24>(hn::BitCast(hn::RebindToSigned<Floats>(), looked_up)));
+    const auto doubled =
+        hn::ShiftRight<24>(hn::ShiftLeft<24>(hn::BitCast(hn::RebindToSigned<Floats>(), looked_up)));
 
     const size_t index = col % Atom::kCols / Atom::scale_cols(kFormat);
-    const float scale = kFormat == Format::int4 ? load_float(scales + atom, DType::bf16, index) : tables->scales[scales[atom + index]];
+    const float scale = kFormat == Format::int4 ? load_float(scales + atom, DType::bf16, index)
+                                                : tables->scales[scales[atom + index]];
     return hn::Mul(hn::ConvertTo(kFloats, doubled), hn::Set(kFloats, scale * row_scale));
   }
 };
@@ -137,18 +144,21 @@ template <class Row>
 using Rows = std::array<Row, kTileRows>;
 
 template <int kTokens, class Row>
-HWY_INLINE void accumulate(const Rows<Row>& rows, const float* const* x, int col, Vector (&sums)[kTileRows][kTokens]) {
+HWY_INLINE void accumulate(const Rows<Row>& rows, const float* const* x, int col,
+                           Vector (&sums)[kTileRows][kTokens]) {
 #pragma GCC unroll 4
   for (int r = 0; r < kTileRows; ++r) {
     const Vector weights = rows[r].load(col);
 #pragma GCC unroll 4
-    for (int t = 0; t < kTokens; ++t) sums[r][t] = hn::MulAdd(weights, hn::LoadU(kFloats, x[t] + col), sums[r][t]);
+    for (int t = 0; t < kTokens; ++t)
+      sums[r][t] = hn::MulAdd(weights, hn::LoadU(kFloats, x[t] + col), sums[r][t]);
   }
 }
 
 // `ends` holds the last, partial vector of each row.
 template <int kTokens, class Row>
-HWY_NOINLINE void multiply_tokens(const Rows<Row>& rows, const float* ends, const Panel& panel, int first_token, float* out) {
+HWY_NOINLINE void multiply_tokens(const Rows<Row>& rows, const float* ends, const Panel& panel,
+                                  int first_token, float* out) {
   const int cols = panel.matrix.cols;
   const int whole = cols / kLanes * kLanes;
   for (; first_token + kTokens <= panel.tokens; first_token += kTokens) {
@@ -163,7 +173,8 @@ HWY_NOINLINE void multiply_tokens(const Rows<Row>& rows, const float* ends, cons
       const int r = i / kTokens;
       const int t = i % kTokens;
       Vector sum = sums[r][t];
-      if (whole < cols) sum = hn::MulAdd(hn::LoadU(kFloats, ends + r * kLanes), hn::LoadU(kFloats, x[t] + whole), sum);
+      if (whole < cols)
+        sum = hn::MulAdd(hn::LoadU(kFloats, ends + r * kLanes), hn::LoadU(kFloats, x[t] + whole), sum);
       out[(first_token + t) * kPanelRows + r] = hn::GetLane(hn::SumOfLanes(kFloats, sum));
     }
   }
@@ -194,7 +205,8 @@ void multiply_as(const Panel& panel, PanelSums& sums) {
       continue;
     }
     Rows<PlainRow<float>> floats;
-    auto* to = reinterpret_cast<float*>(round_up(reinterpret_cast<uintptr_t>(decoded.data()), kMaxLanes * sizeof(float)));
+    auto* to = reinterpret_cast<float*>(
+        round_up(reinterpret_cast<uintptr_t>(decoded.data()), kMaxLanes * sizeof(float)));
     for (int r = 0; r < kTileRows; ++r, to += whole) {
       for (int col = 0; col < whole; col += kLanes) hn::Store(rows[r].load(col), kFloats, to + col);
       floats[r] = {to};
@@ -226,7 +238,9 @@ namespace expertly::cpu {
 
 HWY_EXPORT(multiply_panel);
 
-void multiply_panel(const Panel& panel, PanelSums& sums) { HWY_DYNAMIC_DISPATCH(multiply_panel)(panel, sums); }
+void multiply_panel(const Panel& panel, PanelSums& sums) {
+  HWY_DYNAMIC_DISPATCH(multiply_panel)(panel, sums);
+}
 
 }  // namespace expertly::cpu
 #endif

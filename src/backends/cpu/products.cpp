@@ -43,8 +43,8 @@ struct ScaledInput {
 
 // Calls store(token, row, value) for one panel of the tile's outputs. input(token) gives a ScaledInput.
 template <class Input, class Store>
-void multiply_tile(const Weights& weights, const Activation& activation, const TokenTile& tile, int panel, const Input& input,
-                   const Store& store) {
+void multiply_tile(const Weights& weights, const Activation& activation, const TokenTile& tile, int panel,
+                   const Input& input, const Store& store) {
   const float* x[kPanelTokens];
   for (int t = 0; t < tile.tokens; ++t) x[t] = input(tile.first + t).values;
   const int first_row = panel * kPanelRows;
@@ -56,7 +56,8 @@ void multiply_tile(const Weights& weights, const Activation& activation, const T
     multiply_panel({matrix, first_row, rows, x, tile.tokens}, sums[part]);
     for (int t = 0; t < tile.tokens; ++t) {
       const float scale = input(tile.first + t).scale;
-      for (int r = 0; r < rows; ++r) sums[part][t][r] = sums[part][t][r] * scale + (matrix.bias ? matrix.bias[first_row + r] : 0);
+      for (int r = 0; r < rows; ++r)
+        sums[part][t][r] = sums[part][t][r] * scale + (matrix.bias ? matrix.bias[first_row + r] : 0);
     }
   }
   const PanelSums& up = sums[weights.parts - 1];
@@ -115,10 +116,12 @@ int sort_by_expert(const int* ids, int pairs, int experts, const ExpertBuffers& 
 
 void run_slice(const ExpertsOp& op, int64_t first_token, int tokens, const ExpertBuffers& buffers) {
   const float* weights = op.weights + first_token * op.top_k;
-  const int64_t tiles = sort_by_expert(op.ids + first_token * op.top_k, tokens * op.top_k, op.up.experts, buffers);
+  const int64_t tiles =
+      sort_by_expert(op.ids + first_token * op.top_k, tokens * op.top_k, op.up.experts, buffers);
   parallel_for(tokens, [&](int64_t t) { buffers.inputs.fill(t, op.x + (first_token + t) * op.up.cols); });
 
-  const auto multiply = [&](const Weights& stack, const Activation& activation, const auto& input, const FloatRows& to) {
+  const auto multiply = [&](const Weights& stack, const Activation& activation, const auto& input,
+                            const FloatRows& to) {
     const int panels = ceil_div(stack.rows, kPanelRows);
     parallel_for(tiles * panels, [&](int64_t task) {
       multiply_tile(stack, activation, buffers.tiles[task / panels], static_cast<int>(task % panels), input,
@@ -145,7 +148,8 @@ void run_slice(const ExpertsOp& op, int64_t first_token, int tokens, const Exper
     const int64_t token = first_token + t;
     const float gate = op.shared_gate ? op.shared_gate[token] : 1;
     for (int i = 0; i < width; ++i) {
-      op.y[token * width + i] = bf16(op.shared ? sums[i] + gate * static_cast<float>(op.shared[token * width + i]) : sums[i]);
+      op.y[token * width + i] =
+          bf16(op.shared ? sums[i] + gate * static_cast<float>(op.shared[token * width + i]) : sums[i]);
     }
   });
 }
@@ -162,7 +166,8 @@ void linear(const LinearOp& op, std::byte* scratch) {
   const FloatRows inputs(carver, matrices * op.tokens, op.weights.cols);
   parallel_for(matrices * op.tokens, [&](int64_t row) {
     const int64_t token = row % op.tokens;
-    inputs.fill(row, op.x + (op.x_rows ? op.x_rows[token] : token) * op.x_stride + row / op.tokens * op.x_step);
+    inputs.fill(row,
+                op.x + (op.x_rows ? op.x_rows[token] : token) * op.x_stride + row / op.tokens * op.x_step);
   });
 
   const int panels = ceil_div(op.weights.rows, kPanelRows);
@@ -171,8 +176,10 @@ void linear(const LinearOp& op, std::byte* scratch) {
     const int64_t matrix = task / panels / tiles;
     const int first = static_cast<int>(task / panels % tiles) * kPanelTokens;
     multiply_tile(
-        op.weights, op.activation, {static_cast<int>(matrix), first, std::min(kPanelTokens, op.tokens - first)},
-        static_cast<int>(task % panels), [&](int token) { return ScaledInput{inputs[matrix * op.tokens + token], op.scale}; },
+        op.weights, op.activation,
+        {static_cast<int>(matrix), first, std::min(kPanelTokens, op.tokens - first)},
+        static_cast<int>(task % panels),
+        [&](int token) { return ScaledInput{inputs[matrix * op.tokens + token], op.scale}; },
         [&](int token, int output, float value) {
           store_float(op.y, op.y_dtype, token * op.y_stride + matrix * op.y_step + output, value);
         });

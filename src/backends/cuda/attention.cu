@@ -35,13 +35,15 @@ __global__ void __launch_bounds__(kAttentionThreads)
   }
   float sum = 0;
 #pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) sum = fmaf(__shfl_sync(kAllLanes, own_share, split), values[split], sum);
+  for (int split = 0; split < kMaxSplits; ++split)
+    sum = fmaf(__shfl_sync(kAllLanes, own_share, split), values[split], sum);
   if (col < width) y[blockIdx.x * width + col] = bf16(sum);
 }
 
 template <class Shape>
 void launch_blocks(const AttentionOp& op, int row_blocks, const AttentionSplits& splits, Stream stream) {
-  const Grid grid{dim3(row_blocks, op.cache.heads, splits.count), kAttentionThreads, sizeof(typename Shape::Shared)};
+  const Grid grid{dim3(row_blocks, op.cache.heads, splits.count), kAttentionThreads,
+                  sizeof(typename Shape::Shared)};
   launch(attention_kernel<Shape>, grid, stream, op, splits);
 }
 
@@ -51,16 +53,19 @@ void attend_as(const AttentionOp& op, Context context) {
   const int group = op.heads / op.cache.heads;
   if (batch.tokens > batch.sequences) {
     using Shape = AttentionShape<kKey, kValue, kValueInKey, kPromptTiles>;
-    return launch_blocks<Shape>(op, batch.tokens * group / Shape::kRows + batch.sequences, {1, nullptr, nullptr}, context.stream);
+    return launch_blocks<Shape>(op, batch.tokens * group / Shape::kRows + batch.sequences,
+                                {1, nullptr, nullptr}, context.stream);
   }
 
   using Shape = AttentionShape<kKey, kValue, kValueInKey, kDecodeRows / 16>;
   const int row_blocks = batch.sequences * ceil_div(group, kDecodeRows);
-  const int resident = multiprocessor_count() * static_cast<int>((size_t{224} << 10) / sizeof(typename Shape::Shared));
+  const int resident =
+      multiprocessor_count() * static_cast<int>((size_t{224} << 10) / sizeof(typename Shape::Shared));
   const int wanted = lesser(resident, kMaxSplitBlocks) / (row_blocks * op.cache.heads);
   Carver scratch(context.scratch);
   const SplitBuffers buffers(scratch, op);
-  const AttentionSplits splits{op.batch_invariant ? 1 : greater(lesser(wanted, kMaxSplits), 1), buffers.values, buffers.log_sums};
+  const AttentionSplits splits{op.batch_invariant ? 1 : greater(lesser(wanted, kMaxSplits), 1),
+                               buffers.values, buffers.log_sums};
   launch_blocks<Shape>(op, row_blocks, splits, context.stream);
   if (splits.count > 1) {
     const dim3 blocks(batch.tokens * op.heads, ceil_div(op.value_width, kAttentionThreads));

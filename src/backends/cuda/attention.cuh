@@ -60,20 +60,23 @@ struct QueryRows {
     }
     tile -= first_tile(sequence);
     const int first_token = batch.token_starts[sequence];
-    return {sequence, first_token, tile * block_rows, (batch.token_starts[sequence + 1] - first_token) * group};
+    return {sequence, first_token, tile * block_rows,
+            (batch.token_starts[sequence + 1] - first_token) * group};
   }
 };
 
 // Copies `rows` rows of `width` elements into a kRows by kWidth array, and zeroes the rest of it.
 template <int kRows, int kWidth, int kPitch, class RowAddress>
-__device__ __forceinline__ void fetch_rows(bf16 (*to)[kPitch], int to_column, int rows, int width, const RowAddress& address) {
+__device__ __forceinline__ void fetch_rows(bf16 (*to)[kPitch], int to_column, int rows, int width,
+                                           const RowAddress& address) {
   constexpr int kLanes = 8;
   for (int row = static_cast<int>(threadIdx.x) / kLanes; row < kRows; row += kAttentionThreads / kLanes) {
     const bf16* from = address(min(row, rows - 1));
 #pragma unroll
     for (int start = 0; start < kWidth; start += 8 * kLanes) {
       const int col = start + static_cast<int>(threadIdx.x) % kLanes * 8;
-      copy16_async(shared_address(&to[row][to_column + col]), from + (col < width ? col : 0), row < rows && col < width);
+      copy16_async(shared_address(&to[row][to_column + col]), from + (col < width ? col : 0),
+                   row < rows && col < width);
     }
   }
 }
@@ -97,7 +100,9 @@ __global__ void __launch_bounds__(kAttentionThreads)
   if (rows <= 0) return;
   const int first_position = op.batch.positions[block.first_token];
   const int* pages = op.batch.pages + op.batch.page_starts[block.sequence];
-  const auto position_of = [&](int row) { return first_position + (block.first_row + min(row, rows - 1)) / group; };
+  const auto position_of = [&](int row) {
+    return first_position + (block.first_row + min(row, rows - 1)) / group;
+  };
   const auto head_of = [&](int row) { return kv_head * group + (block.first_row + row) % group; };
   const auto place_of = [&](int row) {
     return int64_t{block.first_token + (block.first_row + row) / group} * op.heads + head_of(row);
@@ -118,13 +123,15 @@ __global__ void __launch_bounds__(kAttentionThreads)
     fetch_rows<kPageTokens, Shape::kKeyWidth>(shared.pages[page % 2], 0, filled, op.key_width,
                                               [&](int key) { return entries + key * op.cache.width; });
     if constexpr (Shape::kValueColumn > 0) {
-      fetch_rows<kPageTokens, Shape::kValueWidth>(shared.pages[page % 2], Shape::kValueColumn, filled, op.value_width,
-                                                  [&](int key) { return entries + key * op.cache.width + op.value_column; });
+      fetch_rows<kPageTokens, Shape::kValueWidth>(
+          shared.pages[page % 2], Shape::kValueColumn, filled, op.value_width,
+          [&](int key) { return entries + key * op.cache.width + op.value_column; });
     }
   };
   if (first_page < end_page) {
-    fetch_rows<Shape::kRows, Shape::kKeyWidth>(shared.queries, 0, rows, op.key_width,
-                                               [&](int row) { return op.queries + place_of(row) * op.key_width; });
+    fetch_rows<Shape::kRows, Shape::kKeyWidth>(shared.queries, 0, rows, op.key_width, [&](int row) {
+      return op.queries + place_of(row) * op.key_width;
+    });
     fetch_page(first_page);
   }
 
@@ -197,7 +204,8 @@ __global__ void __launch_bounds__(kAttentionThreads)
           const float first = exp2f(scores[tile][i][2 * half] - origin);
           const float second = exp2f(scores[tile][i][2 * half + 1] - origin);
           page_sum += first + second;
-          *reinterpret_cast<uint32_t*>(&shared.probabilities[own_row(tile, half)][own_key + 8 * i]) = pack_bf16(first, second);
+          *reinterpret_cast<uint32_t*>(&shared.probabilities[own_row(tile, half)][own_key + 8 * i]) =
+              pack_bf16(first, second);
         }
         sums[tile][half] = fmaf(sums[tile][half], decay, page_sum);
 #pragma unroll
@@ -219,7 +227,9 @@ __global__ void __launch_bounds__(kAttentionThreads)
 #pragma unroll
       for (int col = 0; col < kWarpColumns; col += 16) {
         uint32_t value[4];
-        load_matrices_transposed(value, &entries[key + lane % 16][Shape::kValueColumn + warp * kWarpColumns + col + lane / 16 * 8]);
+        load_matrices_transposed(
+            value,
+            &entries[key + lane % 16][Shape::kValueColumn + warp * kWarpColumns + col + lane / 16 * 8]);
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           mma_16x8x16(outputs[tile][col / 8], weights[tile], value[0], value[1]);
@@ -243,7 +253,8 @@ __global__ void __launch_bounds__(kAttentionThreads)
     const float4 seen = shared.by_warp[own_row(tile, half)];
     const float sum = (seen.x + seen.y) + (seen.z + seen.w);
     const int64_t place = int64_t{split} * op.batch.tokens * op.heads + place_of(own_row(tile, half));
-    if (splits.count > 1 && warp == 0 && lane % 4 == 0) splits.log_sums[place] = tops[tile][half] + log2f(sum);
+    if (splits.count > 1 && warp == 0 && lane % 4 == 0)
+      splits.log_sums[place] = tops[tile][half] + log2f(sum);
     if (sum == 0) continue;  // an empty split
     const float inverse = 1 / sum;
 #pragma unroll

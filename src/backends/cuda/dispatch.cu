@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
   for (int start = thread; start < op.pairs; start += kLoads * kSortThreads) {
     int ids[kLoads];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) ids[i] = start + i * kSortThreads < op.pairs ? op.ids[start + i * kSortThreads] : -1;
+    for (int i = 0; i < kLoads; ++i)
+      ids[i] = start + i * kSortThreads < op.pairs ? op.ids[start + i * kSortThreads] : -1;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       if (in_range(ids[i])) atomicAdd((start + i * kSortThreads < first ? earlier : later) + ids[i], 1);
@@ -123,7 +124,8 @@ void quantize_rows(const QuantizeOp& op, Stream stream) {
 }
 
 void combine_experts(const ExpertsOp& op, const bf16* outputs, const int* rows, Stream stream) {
-  launch(combine_kernel, {dim3(op.tokens * ceil_div(op.down.rows, 8 * kThreads)), kThreads}, stream, op, outputs, rows);
+  launch(combine_kernel, {dim3(op.tokens * ceil_div(op.down.rows, 8 * kThreads)), kThreads}, stream, op,
+         outputs, rows);
 }
 
 }  // namespace expertly::gpu

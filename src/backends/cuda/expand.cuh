@@ -48,7 +48,9 @@ class RowExpander {
   __device__ static __nv_bfloat162 pair(uint32_t bits) {
     return __nv_bfloat162_raw{static_cast<uint16_t>(bits), static_cast<uint16_t>(bits >> 16)};
   }
-  __device__ static __nv_bfloat162 both(__nv_bfloat162 two, int half) { return half ? __high2bfloat162(two) : __low2bfloat162(two); }
+  __device__ static __nv_bfloat162 both(__nv_bfloat162 two, int half) {
+    return half ? __high2bfloat162(two) : __low2bfloat162(two);
+  }
 
   template <int kExponent>
   __device__ static __nv_bfloat162 power() {
@@ -60,15 +62,18 @@ class RowExpander {
 
 // A warp's 16 rows by 64 columns, from an atom of each of two strips, as four A fragments.
 template <Format kFormat>
-__device__ __forceinline__ void expand_atoms(const uint8_t* upper, const uint8_t* lower, uint32_t (&fragments)[4][4]) {
+__device__ __forceinline__ void expand_atoms(const uint8_t* upper, const uint8_t* lower,
+                                             uint32_t (&fragments)[4][4]) {
   const int lane = static_cast<int>(threadIdx.x) % 32;
   uint32_t words[4];  // [strip][group]
   load_matrices(words, (lane < 16 ? upper : lower) + lane % 16 * Atom::kGroupBytes);
 #pragma unroll
   for (int strip = 0; strip < 2; ++strip) {
-    const RowExpander<kFormat> row((strip ? lower : upper) + Atom::kCodeBytes + lane / 4 * Atom::row_scale_bytes(kFormat));
+    const RowExpander<kFormat> row((strip ? lower : upper) + Atom::kCodeBytes +
+                                   lane / 4 * Atom::row_scale_bytes(kFormat));
 #pragma unroll
-    for (int i = 0; i < 8; ++i) fragments[i / 2][i % 2 * 2 + strip] = row.expand(words[2 * strip + i / 4], i / 4, i % 4);
+    for (int i = 0; i < 8; ++i)
+      fragments[i / 2][i % 2 * 2 + strip] = row.expand(words[2 * strip + i / 4], i / 4, i % 4);
   }
 }
 

@@ -59,7 +59,8 @@ std::string GpuBackend::why_not(const Weights& weights) const {
   }
   const int multiple = is_fp8(weights.format) ? 16 : 8;
   if (weights.cols % multiple != 0) {
-    return fmt::format("a {} matrix has {} columns, which is not a multiple of {}", name_of(weights.format), weights.cols, multiple);
+    return fmt::format("a {} matrix has {} columns, which is not a multiple of {}", name_of(weights.format),
+                       weights.cols, multiple);
   }
   if (weights.experts * weights.parts > 1 && weights.rows % 8 != 0) {
     return fmt::format("a stack of matrices has {} rows in each, which is not a multiple of 8", weights.rows);
@@ -69,13 +70,17 @@ std::string GpuBackend::why_not(const Weights& weights) const {
 
 std::string GpuBackend::why_not(const AttentionOp& op) const {
   const bool latent = op.value_column == 0;
-  const bool fits = latent ? op.key_width <= 576 && op.value_width <= 512 : greater(op.key_width, op.value_width) <= 256;
+  const bool fits =
+      latent ? op.key_width <= 576 && op.value_width <= 512 : greater(op.key_width, op.value_width) <= 256;
   if (fits && op.key_width % 8 == 0 && op.value_width % 8 == 0) return {};
-  return fmt::format("attention has keys of width {} and values of width {}; both must be multiples of 8, up to {}",
-                     op.key_width, op.value_width, latent ? "576 and 512" : "256");
+  return fmt::format(
+      "attention has keys of width {} and values of width {}; both must be multiples of 8, up to {}",
+      op.key_width, op.value_width, latent ? "576 and 512" : "256");
 }
 
-size_t GpuBackend::scratch_bytes(const LinearOp& op) const { return carved_size<Fp8Tokens>(op.weights, op.tokens); }
+size_t GpuBackend::scratch_bytes(const LinearOp& op) const {
+  return carved_size<Fp8Tokens>(op.weights, op.tokens);
+}
 
 size_t GpuBackend::scratch_bytes(const ExpertsOp& op) const { return carved_size<ExpertBuffers>(op); }
 
@@ -92,7 +97,12 @@ void GpuBackend::run(const LinearOp& op, Context context) const {
   EX_CHECK(!fp8.needed || op.x_step == 0, "a product by heads needs weights that are not FP8");
   Gemm::Input x = fp8.prepare(op.x, op.x_stride, op.x_rows, op.tokens, context.stream);
   x.step = op.x_step;
-  multiply({op.weights, op.activation, op.scale, op.tokens, x, {op.y, op.y_dtype, op.y_stride, nullptr, op.y_step}},
+  multiply({op.weights,
+            op.activation,
+            op.scale,
+            op.tokens,
+            x,
+            {op.y, op.y_dtype, op.y_stride, nullptr, op.y_step}},
            choose_tiling({&op.weights, 1}, op.tokens, false), context.stream);
 }
 
@@ -112,11 +122,13 @@ void GpuBackend::run(const ExpertsOp& op, Context context) const {
   const Tiling tiling = choose_tiling(std::array{op.up, op.down}, pairs, true);
 
   const int pairs_per_input = op.weight_on_input ? 1 : op.top_k;
-  if (op.weight_on_input) run_job(WeighInputs{op.x, op.weights, op.top_k, pairs, op.up.cols, buffers.weighted}, stream);
-  Gemm::Input x = buffers.fp8_inputs.prepare(op.weight_on_input ? buffers.weighted : op.x, op.up.cols, nullptr,
-                                             pairs / pairs_per_input, stream);
+  if (op.weight_on_input)
+    run_job(WeighInputs{op.x, op.weights, op.top_k, pairs, op.up.cols, buffers.weighted}, stream);
+  Gemm::Input x = buffers.fp8_inputs.prepare(op.weight_on_input ? buffers.weighted : op.x, op.up.cols,
+                                             nullptr, pairs / pairs_per_input, stream);
   x.rows = buffers.sources;
-  sort_by_expert({op.ids, pairs, op.up.experts, pairs_per_input, tiling.tile_tokens, buffers.sources, buffers.rows, buffers.sorted},
+  sort_by_expert({op.ids, pairs, op.up.experts, pairs_per_input, tiling.tile_tokens, buffers.sources,
+                  buffers.rows, buffers.sorted},
                  stream);
 
   const Fp8Tokens& fp8 = buffers.fp8_inner;
@@ -126,8 +138,15 @@ void GpuBackend::run(const ExpertsOp& op, Context context) const {
   multiply({op.up, op.activation, 1, pairs, x, inner, buffers.sorted}, tiling, stream);
 
   x = requantize ? fp8.input() : fp8.prepare(buffers.inner, op.up.rows, nullptr, pairs, stream);
-  multiply({op.down, {}, 1, pairs, x, {buffers.outputs, DType::bf16, op.down.rows, nullptr, 0}, buffers.sorted, true}, tiling,
-           stream);
+  multiply({op.down,
+            {},
+            1,
+            pairs,
+            x,
+            {buffers.outputs, DType::bf16, op.down.rows, nullptr, 0},
+            buffers.sorted,
+            true},
+           tiling, stream);
   combine_experts(op, buffers.outputs, buffers.rows, stream);
 }
 

@@ -18,7 +18,10 @@ __global__ void __launch_bounds__(kThreads) job_kernel(const __grid_constant__ W
 
 void run_job(const Job& job, Stream stream) {
   std::visit(
-      [&]<class Work>(const Work& work) { launch(job_kernel<Work>, {dim3(work.tasks()), kThreads}, stream, work); }, job);
+      [&]<class Work>(const Work& work) {
+        launch(job_kernel<Work>, {dim3(work.tasks()), kThreads}, stream, work);
+      },
+      job);
 }
 
 }  // namespace expertly::gpu

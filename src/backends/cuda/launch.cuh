@@ -37,12 +37,14 @@ template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Grid& grid, Stream stream, const Args&... args) {
   if (grid.blocks.x == 0) return;
   if (grid.shared_bytes > (size_t{48} << 10)) {
-    EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes)));
+    EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 static_cast<int>(grid.shared_bytes)));
   }
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes, static_cast<cudaStream_t>(stream), &early, 1};
+  const cudaLaunchConfig_t config{
+      grid.blocks, dim3(grid.threads), grid.shared_bytes, static_cast<cudaStream_t>(stream), &early, 1};
   EX_CUDA(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

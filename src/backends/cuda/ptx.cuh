@@ -13,11 +13,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 // Where `valid` is false, these read nothing and write zeros.
 __device__ __forceinline__ void copy16_async(uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 __device__ __forceinline__ void copy4_async(uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid ? 4 : 0) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid ? 4 : 0)
+               : "memory");
 }
 
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -37,16 +39,21 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&to)[4], cons
                : "memory");
 }
 
-__device__ __forceinline__ void mma_16x8x16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma_16x8x16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
+                                            uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-__device__ __forceinline__ uint32_t word_of(__nv_bfloat162 pair) { return reinterpret_cast<const uint32_t&>(pair); }
+__device__ __forceinline__ uint32_t word_of(__nv_bfloat162 pair) {
+  return reinterpret_cast<const uint32_t&>(pair);
+}
 
-__device__ __forceinline__ uint32_t pack_bf16(float low, float high) { return word_of(__floats2bfloat162_rn(low, high)); }
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  return word_of(__floats2bfloat162_rn(low, high));
+}
 
 // Eight BF16 values in one aligned access.
 __device__ __forceinline__ void load_bf16x8(const bf16* from, float* values) {
@@ -60,7 +67,8 @@ __device__ __forceinline__ void load_bf16x8(const bf16* from, float* values) {
 }
 
 __device__ __forceinline__ void store_bf16x8(bf16* to, const float (&v)[8]) {
-  *reinterpret_cast<uint4*>(to) = {pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7])};
+  *reinterpret_cast<uint4*>(to) = {pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]),
+                                   pack_bf16(v[6], v[7])};
 }
 
 }  // namespace expertly::gpu

@@ -31,7 +31,9 @@ __device__ __forceinline__ Quantized quantize_group(const bf16* own, bool valid)
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float* four = values + 4 * i;
-    words[i] = __nv_fp8x4_e4m3(float4{four[0] * inverse, four[1] * inverse, four[2] * inverse, four[3] * inverse}).__x;
+    words[i] =
+        __nv_fp8x4_e4m3(float4{four[0] * inverse, four[1] * inverse, four[2] * inverse, four[3] * inverse})
+            .__x;
   }
   return {{words[0], words[1], words[2], words[3]}, amax * (1 / kE4m3Max)};
 }

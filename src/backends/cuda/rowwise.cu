@@ -16,7 +16,8 @@ constexpr int kSampleThreads = 1024;
 
 __device__ int64_t warp_in_grid() { return int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; }
 
-__global__ void __launch_bounds__(32 * kWarps) route_kernel(const __grid_constant__ RouteOp op, const float* products) {
+__global__ void __launch_bounds__(32 * kWarps)
+    route_kernel(const __grid_constant__ RouteOp op, const float* products) {
   extern __shared__ uint32_t words[];
   take_turn();
   if (warp_in_grid() >= op.tokens) return;
@@ -87,7 +88,9 @@ void rotate(const RopeOp& op, Stream stream) {
   launch(rope_kernel, {dim3(op.batch.tokens, ceil_div(rope_heads(op), kWarps)), 32 * kWarps}, stream, op);
 }
 
-void sample(const SampleOp& op, Stream stream) { launch(sample_kernel, {dim3(op.rows), kSampleThreads}, stream, op); }
+void sample(const SampleOp& op, Stream stream) {
+  launch(sample_kernel, {dim3(op.rows), kSampleThreads}, stream, op);
+}
 
 void normalize(const NormOp& op, Stream stream) {
   launch(norm_kernel, {dim3(op.tokens), lesser(round_up(op.width / 8, 32), kNormThreads)}, stream, op);

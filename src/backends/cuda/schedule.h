@@ -16,8 +16,8 @@ struct alignas(16) Band {
   // The band that holds an expert's token tile `index`, given the band of all its tokens.
   EX_HD Band part(int index, int tile_tokens) const {
     const int first = index / kTiles * kTiles;
-    return {expert, first_token + first * tile_tokens, lesser(tokens - first * tile_tokens, kTiles * tile_tokens),
-            first_token_tile + first};
+    return {expert, first_token + first * tile_tokens,
+            lesser(tokens - first * tile_tokens, kTiles * tile_tokens), first_token_tile + first};
   }
 };
 
@@ -50,11 +50,14 @@ struct Schedule {
     const int within = index - band.first_token_tile * row_tiles;
     const int share = round_up(ceil_div(band.tokens, token_tiles), token_step);
     const int skipped = within % token_tiles * share;
-    return {band.expert, band.first_token + skipped, lesser(share, band.tokens - skipped), within / token_tiles};
+    return {band.expert, band.first_token + skipped, lesser(share, band.tokens - skipped),
+            within / token_tiles};
   }
 
   // The fewest blocks that finish in as many rounds as all of them would, so that no round is thin.
-  EX_HD static int busy_blocks(int tiles, int blocks) { return tiles > 0 ? ceil_div(tiles, ceil_div(tiles, blocks)) : 0; }
+  EX_HD static int busy_blocks(int tiles, int blocks) {
+    return tiles > 0 ? ceil_div(tiles, ceil_div(tiles, blocks)) : 0;
+  }
 
  private:
   EX_HD Band band_of(int token_tile) const {

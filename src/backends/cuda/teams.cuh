@@ -35,7 +35,8 @@ struct WarpTeam {
   __device__ static float max(float value) { return max_of_lanes<32>(value); }
   __device__ static uint64_t max(uint64_t value) {
     const uint32_t high = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(value >> 32));
-    return uint64_t{high} << 32 | __reduce_max_sync(kAllLanes, value >> 32 == high ? static_cast<uint32_t>(value) : 0U);
+    return uint64_t{high} << 32 |
+           __reduce_max_sync(kAllLanes, value >> 32 == high ? static_cast<uint32_t>(value) : 0U);
   }
   template <class T>
   __device__ static T sum(T value) {

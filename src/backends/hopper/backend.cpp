@@ -19,8 +19,10 @@ class HopperBackend final : public gpu::GpuBackend {
     const Form form = form_ ? *form_ : choose_form(products, tokens, routed, multiprocessor_count());
     const Weights& first = products.front();
     int tile_tokens = tile_shape(first.format, form).tokens;
-    for (const Weights& weights : products) tile_tokens = lesser(tile_tokens, tile_shape(weights.format, form).tokens);
-    return {static_cast<int>(form), tile_tokens, tile_shape(first.format, form).rows() == 2 * kScaleBlock && first.parts == 2};
+    for (const Weights& weights : products)
+      tile_tokens = lesser(tile_tokens, tile_shape(weights.format, form).tokens);
+    return {static_cast<int>(form), tile_tokens,
+            tile_shape(first.format, form).rows() == 2 * kScaleBlock && first.parts == 2};
   }
 
   void multiply(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) const override {
@@ -40,7 +42,8 @@ class HopperBackend final : public gpu::GpuBackend {
 }  // namespace
 
 const Backend& backend_with(Form form) {
-  static const std::array backends = {HopperBackend(Form::streaming), HopperBackend(Form::medium), HopperBackend(Form::large)};
+  static const std::array backends = {HopperBackend(Form::streaming), HopperBackend(Form::medium),
+                                      HopperBackend(Form::large)};
   return backends.at(static_cast<size_t>(form));
 }
 

@@ -48,7 +48,8 @@ class Epilogue {
       const int half = i % 2;
       const int matrix = tile_.expert * weights.parts + (gated_ ? half : 0);
       const int row = matrix * weights.rows + min(own_output(pass, half), weights.rows - 1);
-      const float scale = gemm_.scale * gpu::expansion_factor(C::kFormat) * (has_row_scales(weights.format) ? weights.scales[row] : 1);
+      const float scale = gemm_.scale * gpu::expansion_factor(C::kFormat) *
+                          (has_row_scales(weights.format) ? weights.scales[row] : 1);
       const float bias = weights.bias ? weights.bias[row] : 0;
 #pragma unroll
       for (int j = 0; j < 2 * kColumnGroups; ++j) {
@@ -114,7 +115,8 @@ class Epilogue {
     }
   }
 
-  __device__ __forceinline__ void store_staged(typename C::Shared& shared, const typename C::Sums& sums) const {
+  __device__ __forceinline__ void store_staged(typename C::Shared& shared,
+                                               const typename C::Sums& sums) const {
 #pragma unroll
     for (int first = 0; first < C::kTokens; first += C::kChunk) {
       if (first >= tile_.tokens) break;
@@ -141,7 +143,8 @@ class Epilogue {
 
   // 8 outputs by 32 tokens. Lane t names where token t's 8 outputs go.
   __device__ __forceinline__ static void store_transposed(bf16* row, const float* sums) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(gpu::shared_address(row)),
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     gpu::shared_address(row)),
                  "r"(gpu::pack_bf16(sums[0], sums[1])), "r"(gpu::pack_bf16(sums[4], sums[5])),
                  "r"(gpu::pack_bf16(sums[8], sums[9])), "r"(gpu::pack_bf16(sums[12], sums[13]))
                  : "memory");
@@ -167,11 +170,14 @@ class Epilogue {
     const int offset = seat_.lane % gpu::kQuantizeLanes * 16;
     const int output = C::first_output(gemm_, tile_) + offset;
     const bool valid = token < tokens && output < gemm_.weights.rows;
-    const gpu::Quantized result = gpu::quantize_group(&shared.outputs[offset / 64][token][offset % 64], valid);
+    const gpu::Quantized result =
+        gpu::quantize_group(&shared.outputs[offset / 64][token][offset % 64], valid);
     if (!valid) return;
-    *reinterpret_cast<uint4*>(static_cast<uint8_t*>(gemm_.y.data) + place(first + token, output)) = result.codes;
+    *reinterpret_cast<uint4*>(static_cast<uint8_t*>(gemm_.y.data) + place(first + token, output)) =
+        result.codes;
     const int64_t row = tile_.first_token + first + token;
-    if (offset == 0) gemm_.y.scales[row * ceil_div(gemm_.weights.rows, kScaleBlock) + tile_.row_tile] = result.scale;
+    if (offset == 0)
+      gemm_.y.scales[row * ceil_div(gemm_.weights.rows, kScaleBlock) + tile_.row_tile] = result.scale;
   }
 
   const gpu::Gemm& gemm_;

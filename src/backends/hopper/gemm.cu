@@ -9,7 +9,8 @@ namespace expertly::hopper {
 namespace {
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kResidents) gemm_kernel(const __grid_constant__ GemmParams params) {
+__global__ void __launch_bounds__(C::kThreads, C::kResidents)
+    gemm_kernel(const __grid_constant__ GemmParams params) {
   extern __shared__ __align__(1024) uint8_t gemm_memory[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(gemm_memory);
   // The shuffle tells the compiler that the roles below are uniform.
@@ -34,7 +35,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidents) gemm_kernel(const 
     if constexpr (C::kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
     Loader<C>(params, shared).run();
   } else {
-    if constexpr (C::kGroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMultiplierRegisters));
+    if constexpr (C::kGroups > 1)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMultiplierRegisters));
     const Seat seat{warp / 4, warp % 4, static_cast<int>(threadIdx.x) % 32};
     Cursor<C::kStages> cursor;
     for_own_tiles(params.schedule, [&](const gpu::Tile& tile) {
@@ -49,8 +51,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidents) gemm_kernel(const 
 template <class C>
 void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
   const Weights& weights = gemm.weights;
-  const gpu::Schedule schedule{gemm.sorted, gemm.tokens,  weights.experts, ceil_div(weights.rows * weights.parts, C::kRows),
-                             tile_tokens, C::kTokenStep};
+  const gpu::Schedule schedule{gemm.sorted,     gemm.tokens,
+                               weights.experts, ceil_div(weights.rows * weights.parts, C::kRows),
+                               tile_tokens,     C::kTokenStep};
   const bool routed = gemm.sorted.bands != nullptr;
   const int64_t most_tiles = routed ? int64_t{gemm.tokens} * schedule.row_tiles : schedule.tiles();
   const GemmParams params{map_weights(weights, C::kShape), gemm, schedule,
@@ -65,7 +68,8 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
 template <Format kFormat>
 void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) {
   switch (static_cast<Form>(tiling.id)) {
-    case Form::streaming: return launch_as<Config<kFormat, Form::streaming>>(gemm, tiling.tile_tokens, stream);
+    case Form::streaming:
+      return launch_as<Config<kFormat, Form::streaming>>(gemm, tiling.tile_tokens, stream);
     case Form::medium: return launch_as<Config<kFormat, Form::medium>>(gemm, tiling.tile_tokens, stream);
     case Form::large: return launch_as<Config<kFormat, Form::large>>(gemm, tiling.tile_tokens, stream);
   }

@@ -10,7 +10,8 @@ namespace expertly::hopper {
 template <class C>
 class Loader {
  public:
-  __device__ Loader(const GemmParams& params, typename C::Shared& shared) : params_(params), shared_(shared) {}
+  __device__ Loader(const GemmParams& params, typename C::Shared& shared)
+      : params_(params), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
     Cursor<C::kStages> cursor;
@@ -62,8 +63,8 @@ class Loader {
             "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
             "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(
                 gpu::shared_address(shared_.weights[stage] + box * (C::kWeightBytes / kBoxes))),
-            "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(by_strips ? 0 : row),
-            "r"(0), "r"(by_strips ? row / Atom::kRows : 0), "r"(tile.expert),
+            "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)),
+            "r"(by_strips ? 0 : row), "r"(0), "r"(by_strips ? row / Atom::kRows : 0), "r"(tile.expert),
             "r"(gpu::shared_address(&shared_.full[stage])), "l"(policy)
             : "memory");
       }
@@ -77,8 +78,9 @@ class Loader {
       const int row_block = row / kScaleBlock + (gated ? 0 : scale % 2);
       const int matrix = tile.expert * weights.parts + (gated ? scale % 2 : 0);
       const bool valid = block < scale_blocks() && row_block < row_blocks;
-      gpu::copy4_async(gpu::shared_address(&shared_.weight_scales[stage][scale / 2][scale % 2]),
-                       weights.scales + (valid ? (matrix * row_blocks + row_block) * scale_blocks() + block : 0), valid);
+      gpu::copy4_async(
+          gpu::shared_address(&shared_.weight_scales[stage][scale / 2][scale % 2]),
+          weights.scales + (valid ? (matrix * row_blocks + row_block) * scale_blocks() + block : 0), valid);
     }
   }
 
@@ -91,7 +93,8 @@ class Loader {
     const auto stride = static_cast<uint32_t>(x.stride / kElementsIn16);
     const auto start = static_cast<uint32_t>(tile.expert * x.step / kElementsIn16);
 #pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) offsets_[i] = source_row(i * kTokensAtOnce + thread() / kLanes) * stride + start;
+    for (int i = 0; i < kOwnTokens; ++i)
+      offsets_[i] = source_row(i * kTokensAtOnce + thread() / kLanes) * stride + start;
     if constexpr (C::kFp8) scale_offset_ = source_row(thread() % C::kTokens) * scale_blocks();
   }
 
@@ -108,7 +111,8 @@ class Loader {
       const uint32_t to = gpu::shared_address(&shared_.tokens[stage][block][token][swizzled]);
 #pragma unroll
       for (int i = 0; i < kOwnTokens; ++i) {
-        if (i * kTokensAtOnce + token < tile.tokens) gpu::copy16_async(to + i * kTokensAtOnce * kBlockBytes, from + offsets_[i], valid);
+        if (i * kTokensAtOnce + token < tile.tokens)
+          gpu::copy16_async(to + i * kTokensAtOnce * kBlockBytes, from + offsets_[i], valid);
       }
     }
     if constexpr (C::kFp8) {

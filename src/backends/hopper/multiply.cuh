@@ -16,12 +16,14 @@ struct Seat {
 };
 
 template <class C>
-__device__ __forceinline__ SharedTile weight_slab(const typename C::Shared& shared, int stage, int block, int slab) {
+__device__ __forceinline__ SharedTile weight_slab(const typename C::Shared& shared, int stage, int block,
+                                                  int slab) {
   return SharedTile(shared.weights[stage] + (block * C::kRows + 64 * slab) * kBlockBytes);
 }
 
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_bf16(const typename C::Shared& shared, int stage, Seat seat, float* sums) {
+__device__ __forceinline__ void multiply_bf16(const typename C::Shared& shared, int stage, Seat seat,
+                                              float* sums) {
   wgmma_batch<kWidth>(sums, [&] {
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
@@ -34,16 +36,19 @@ __device__ __forceinline__ void multiply_bf16(const typename C::Shared& shared, 
 }
 
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shared, int stage, Seat seat, float* sums) {
+__device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shared, int stage, Seat seat,
+                                                  float* sums) {
   constexpr int kAtomBytes = Atom::bytes(C::kFormat);
   constexpr int kStripBytes = C::kBlocks * kAtomBytes;
   const uint8_t* upper = shared.weights[stage] + 2 * (4 * seat.group + seat.warp) * kStripBytes;
   uint32_t fragments[C::kBlocks][kStepsInBlock][4];
 #pragma unroll
   for (int block = 0; block < C::kBlocks; ++block) {
-    gpu::expand_atoms<C::kFormat>(upper + block * kAtomBytes, upper + kStripBytes + block * kAtomBytes, fragments[block]);
+    gpu::expand_atoms<C::kFormat>(upper + block * kAtomBytes, upper + kStripBytes + block * kAtomBytes,
+                                  fragments[block]);
 #pragma unroll
-    for (int i = 0; i < 4 * kStepsInBlock; ++i) asm volatile("" : "+r"(fragments[block][i / 4][i % 4])::"memory");
+    for (int i = 0; i < 4 * kStepsInBlock; ++i)
+      asm volatile("" : "+r"(fragments[block][i / 4][i % 4])::"memory");
   }
   wgmma_batch<kWidth>(sums, [&] {
 #pragma unroll
@@ -57,8 +62,8 @@ __device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shar
 
 // Each block of 128 columns has its own scales, so it is summed apart and then added in float32.
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_fp8(const Weights& matrix, const typename C::Shared& shared, int stage, Seat seat,
-                                             typename C::Sums& sums) {
+__device__ __forceinline__ void multiply_fp8(const Weights& matrix, const typename C::Shared& shared,
+                                             int stage, Seat seat, typename C::Sums& sums) {
   const int row_block = seat.group * C::kPasses * 64 / kScaleBlock;
   const bool gated = matrix.parts > 1;
 #pragma unroll
@@ -66,7 +71,8 @@ __device__ __forceinline__ void multiply_fp8(const Weights& matrix, const typena
     const float* weight_scales = shared.weight_scales[stage][block];
     const float upper = has_block_scales(matrix.format) ? weight_scales[gated ? 0 : row_block] : 1;
     const float lower = has_block_scales(matrix.format) ? weight_scales[gated ? 1 : row_block] : 1;
-    const auto* token_scales = reinterpret_cast<const float2*>(shared.token_scales[stage][block]) + seat.lane % 4;
+    const auto* token_scales =
+        reinterpret_cast<const float2*>(shared.token_scales[stage][block]) + seat.lane % 4;
     const SharedTile tokens(shared.tokens[stage][block]);
 #pragma unroll
     for (int pass = 0; pass < C::kPasses; ++pass) {
@@ -74,7 +80,8 @@ __device__ __forceinline__ void multiply_fp8(const Weights& matrix, const typena
       float partial[kWidth / 2];
       wgmma_batch<kWidth>(partial, [&] {
 #pragma unroll
-        for (int k = 0; k < kStepsInBlock; ++k) Wgmma<kWidth>::fp8(partial, weights.step(k), tokens.step(k), k > 0);
+        for (int k = 0; k < kStepsInBlock; ++k)
+          Wgmma<kWidth>::fp8(partial, weights.step(k), tokens.step(k), k > 0);
       });
 #pragma unroll
       for (int j = 0; j < kWidth / 8; ++j) {
@@ -91,10 +98,12 @@ __device__ __forceinline__ void multiply_fp8(const Weights& matrix, const typena
 
 // All of a tile's stages, with the narrowest instruction that holds its tokens.
 template <class C, int kWidth = C::kTokens>
-__device__ __forceinline__ void multiply_tile(const GemmParams& params, typename C::Shared& shared, Cursor<C::kStages>& cursor,
-                                              Seat seat, int tokens, typename C::Sums& sums) {
+__device__ __forceinline__ void multiply_tile(const GemmParams& params, typename C::Shared& shared,
+                                              Cursor<C::kStages>& cursor, Seat seat, int tokens,
+                                              typename C::Sums& sums) {
   if constexpr (kWidth > C::kTokenStep) {
-    if (tokens <= kWidth - C::kTokenStep) return multiply_tile<C, kWidth - C::kTokenStep>(params, shared, cursor, seat, tokens, sums);
+    if (tokens <= kWidth - C::kTokenStep)
+      return multiply_tile<C, kWidth - C::kTokenStep>(params, shared, cursor, seat, tokens, sums);
   }
 #pragma unroll 1
   for (int step = 0; step < params.steps; ++step, cursor.advance()) {

@@ -19,7 +19,8 @@ class Barrier {
   __device__ void arrive() { cuda::ptx::mbarrier_arrive(&word_); }
 
   __device__ void arrive_expecting(uint32_t bytes) {
-    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta, cuda::ptx::space_shared, &word_, bytes);
+    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                         cuda::ptx::space_shared, &word_, bytes);
   }
 
   // Arrives once this thread's cp.async copies have landed.
@@ -73,7 +74,8 @@ struct Config {
 
   static constexpr bool kFp8 = is_fp8(kFormat);
   static constexpr bool kFourBit = is_four_bit(kFormat);
-  static constexpr int kWeightBytes = kBlocks * (kFourBit ? kRows / Atom::kRows * Atom::bytes(kFormat) : kRows * kBlockBytes);
+  static constexpr int kWeightBytes =
+      kBlocks * (kFourBit ? kRows / Atom::kRows * Atom::bytes(kFormat) : kRows * kBlockBytes);
 
   // Large tiles pass through shared memory on their way out, this many tokens at a time.
   static constexpr bool kStaged = kForm != Form::streaming;

@@ -28,7 +28,8 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
   const double blocks = ceil_div(weights.cols, block_cols(weights.format));
   const double matrix_bytes = static_cast<double>(weights.bytes_of_rows(weights.rows)) * weights.parts;
   const double row_tiles = ceil_div(weights.rows * weights.parts, shape.rows());
-  const double multiply = blocks * shape.rows() / 64 * 2 * std::max(width + shape.token_step / 2.0, kNarrowestWidth);
+  const double multiply =
+      blocks * shape.rows() / 64 * 2 * std::max(width + shape.token_step / 2.0, kNarrowestWidth);
   const double fetch = (matrix_bytes / row_tiles + blocks * width * kBlockBytes) / kCacheBytesPerCycle;
   const double tile = std::max(multiply, fetch) + shape.rows() * width * kCyclesToStoreSum;
 
@@ -43,7 +44,8 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
 Form choose_form(std::span<const Weights> products, int tokens, bool routed, int multiprocessors) {
   return std::ranges::min(kForms, {}, [&](Form form) {
     double cycles = 0;
-    for (const Weights& weights : products) cycles += estimate_cycles(weights, form, tokens, routed, multiprocessors);
+    for (const Weights& weights : products)
+      cycles += estimate_cycles(weights, form, tokens, routed, multiprocessors);
     return cycles;
   });
 }

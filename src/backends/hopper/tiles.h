@@ -36,8 +36,10 @@ constexpr TileShape tile_shape(Format format, Form form) {
   const bool four_bit = is_four_bit(format);
   if (form == Form::streaming) return {1, 1, 32, 8, four_bit ? 4 : 2, 4, 2};
   if (form == Form::medium) return {2, 1, 128, 32, four_bit ? 2 : 1, four_bit ? 5 : 6, 1};
-  // FP8 needs a second set of sums, which limits its width; 256 rows also give it 128 gated outputs to rescale.
-  return is_fp8(format) ? TileShape{2, 2, 128, 16, 1, 4, 1} : TileShape{2, 1, 256, 32, 1, four_bit ? 5 : 4, 1};
+  // FP8 needs a second set of sums, which limits its width; 256 rows also give it 128 gated outputs to
+  // rescale.
+  return is_fp8(format) ? TileShape{2, 2, 128, 16, 1, 4, 1}
+                        : TileShape{2, 1, 256, 32, 1, four_bit ? 5 : 4, 1};
 }
 
 // The form that should run a chain of products soonest.

@@ -17,21 +17,24 @@ CUtensorMap map_weights(const Weights& weights, const TileShape& shape) {
   const auto rows = static_cast<uint32_t>(weights.rows);
   const auto tile_rows = static_cast<uint32_t>(shape.rows());
 
-  const std::array<uint64_t, 5> sizes = {four_bit ? line_bytes / 8 : line_bytes, by_strips ? strip_lines : rows, parts,
-                                         by_strips ? ceil_div(rows, Atom::kRows) : 1, static_cast<uint64_t>(weights.experts)};
-  const std::array<uint64_t, 4> strides = {line_bytes, matrix_bytes, line_bytes * strip_lines, matrix_bytes * parts};
-  const std::array<uint32_t, 5> box = {static_cast<uint32_t>(mapped_block_size(weights.format) * (four_bit ? shape.blocks : 1)),
-                                       by_strips ? strip_lines : tile_rows, parts,
-                                       by_strips ? tile_rows / (Atom::kRows * parts) : 1, 1};
+  const std::array<uint64_t, 5> sizes = {
+      four_bit ? line_bytes / 8 : line_bytes, by_strips ? strip_lines : rows, parts,
+      by_strips ? ceil_div(rows, Atom::kRows) : 1, static_cast<uint64_t>(weights.experts)};
+  const std::array<uint64_t, 4> strides = {line_bytes, matrix_bytes, line_bytes * strip_lines,
+                                           matrix_bytes * parts};
+  const std::array<uint32_t, 5> box = {
+      static_cast<uint32_t>(mapped_block_size(weights.format) * (four_bit ? shape.blocks : 1)),
+      by_strips ? strip_lines : tile_rows, parts, by_strips ? tile_rows / (Atom::kRows * parts) : 1, 1};
   constexpr std::array<uint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
 
   CUtensorMap map{};
-  check_cuda(EX_DRIVER(cuTensorMapEncodeTiled)(
-                 &map, four_bit ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT8, sizes.size(), weights.codes,
-                 sizes.data(), strides.data(), box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 four_bit ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-             "cuTensorMapEncodeTiled");
+  check_cuda(
+      EX_DRIVER(cuTensorMapEncodeTiled)(
+          &map, four_bit ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT8, sizes.size(),
+          weights.codes, sizes.data(), strides.data(), box.data(), kEveryElement.data(),
+          CU_TENSOR_MAP_INTERLEAVE_NONE, four_bit ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+          CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "cuTensorMapEncodeTiled");
   return map;
 }
 

@@ -12,9 +12,13 @@ namespace expertly::hopper {
 CUtensorMap map_weights(const Weights& weights, const TileShape& shape);
 
 // Whether a tile's first row goes on the strip axis rather than the row axis.
-EX_HD bool mapped_by_strips(const Weights& weights) { return weights.parts > 1 || is_four_bit(weights.format); }
+EX_HD bool mapped_by_strips(const Weights& weights) {
+  return weights.parts > 1 || is_four_bit(weights.format);
+}
 
 // The column axis counts bytes, or for four-bit atoms 8-byte words, so that a box stays within 256.
-EX_HD constexpr int mapped_block_size(Format format) { return is_four_bit(format) ? Atom::bytes(format) / 8 : kBlockBytes; }
+EX_HD constexpr int mapped_block_size(Format format) {
+  return is_four_bit(format) ? Atom::bytes(format) / 8 : kBlockBytes;
+}
 
 }  // namespace expertly::hopper

@@ -10,7 +10,8 @@ struct SharedTile {
   uint64_t descriptor;
 
   __device__ explicit SharedTile(const void* tile)
-      : descriptor(1ULL << 62 | uint64_t{1024 / 16} << 32 | 1 << 16 | (gpu::shared_address(tile) & 0x3FFFF) / 16) {}
+      : descriptor(1ULL << 62 | uint64_t{1024 / 16} << 32 | 1 << 16 |
+                   (gpu::shared_address(tile) & 0x3FFFF) / 16) {}
 
   // One instruction takes 32 bytes of each row.
   __device__ uint64_t step(int index) const { return descriptor + 2 * index; }

@@ -1,0 +1,93 @@
+// The MoE layer as a library.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+
+#include "expertly/activation.h"
+#include "expertly/error.h"
+#include "expertly/format.h"
+#include "expertly/refit.h"
+#include "expertly/routing.h"
+
+namespace expertly {
+
+struct MoeSpec {
+  int num_experts = 0;
+  int hidden_size = 0;
+  int intermediate_size = 0;
+  Routing routing{};
+  Activation activation = Activation::swiglu();
+  bool expert_bias = false;
+  bool has_router = true;     // without one, only experts() works
+  int shared_size = 0;        // the shared expert's width, or 0 for none
+  bool shared_gate = false;   // it is weighted by sigmoid(shared_expert_gate x)
+  int latent_size = 0;        // if positive, the routed experts work at this width, between two projections
+  float latent_norm_eps = 0;  // if positive, their sum is RMS-normalised before the second
+  // How fused float tensors arrive. Shape cannot tell: the matrices may be square.
+  bool fused_transposed = false;   // [experts, in, out]
+  bool fused_interleaved = false;  // gate and up alternate
+};
+
+struct MoeOptions {
+  // Float weights are converted to this as they load. By default: BF16, or the checkpoint's own formats.
+  std::optional<Format> weight_format{};
+  std::string backend = "auto";
+  std::string device = "auto";
+};
+
+// Memory on the layer's device that a call may overwrite, aligned to 256 bytes. It belongs to one stream
+// at a time, and any number of layers may share it.
+struct Workspace {
+  void* data = nullptr;
+  size_t bytes = 0;
+  Stream stream = nullptr;
+};
+
+// Calls allocate nothing and never wait, so a CUDA graph can capture them. A token's result has the same
+// bits in any batch. x and y are [tokens, hidden_size] in float32, float16 or BF16; x may have any
+// strides. ids (int32) and weights (float32) are [tokens, top_k].
+class Moe {
+ public:
+  struct State;
+  explicit Moe(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  const MoeSpec& spec() const;
+  Device device() const;
+  std::string_view backend() const;
+  size_t weight_bytes() const;
+
+  // A refit of one bucket, whose coverage is checked before anything is written.
+  void load_weights(std::span<const NamedTensor> tensors, bool allow_partial_loading = false);
+  Refit refit(bool partial = false);
+  int64_t weight_version() const;
+  std::map<std::string, uint64_t> checksums() const;
+
+  size_t scratch_bytes(int64_t max_tokens) const;
+  void forward(const Tensor& x, const Tensor& y, Workspace workspace) const;
+  void route(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace) const;
+  // The routed experts alone. Ids outside [0, num_experts) contribute nothing.
+  void experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,
+               Workspace workspace) const;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+Moe create_moe(const MoeSpec& spec, const MoeOptions& options = {});
+Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& options = {});
+
+// Experts whose weights stay in the caller's contiguous tensors: BF16, or on the CPU any float dtype.
+struct BorrowedExperts {
+  Tensor gate_up;  // [experts, 2 * intermediate, hidden], gate half first; half that without a gate
+  Tensor down;     // [experts, hidden, intermediate]
+  Activation activation = Activation::swiglu();
+  std::optional<Tensor> gate_up_bias{}, down_bias{};  // float32 [experts, rows]
+
+  size_t scratch_bytes(int64_t max_tokens, int top_k) const;
+  void run(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,
+           Workspace workspace) const;
+};
+
+}  // namespace expertly

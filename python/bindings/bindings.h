@@ -1,0 +1,34 @@
+// expertly._core mirrors the C++ interface. The Python package adds text, arrays and locking.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "expertly/llm.h"
+
+namespace expertly::python {
+
+namespace nb = nanobind;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_tensors(nb::module_& module);
+void bind_moe(nb::module_& module);
+void bind_llm(nb::module_& module);
+
+// A NumPy array that owns `values`.
+template <class T>
+nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
+  auto* owned = new std::vector<T>(std::move(values));
+  return {owned->data(), shape,
+          nb::capsule(owned, [](void* vector) noexcept { delete static_cast<std::vector<T>*>(vector); })};
+}
+
+}  // namespace expertly::python

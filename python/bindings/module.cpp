@@ -1,0 +1,23 @@
+#include "bindings.h"
+
+NB_MODULE(_core, module) {
+  using namespace expertly::python;
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    const auto raise = [](std::string_view message) {
+      // Names from a damaged file need not be UTF-8.
+      const auto text = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+      PyErr_SetObject(nb::module_::import_("expertly.errors").attr("Error").ptr(), text.ptr());
+    };
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const expertly::Error& error) {
+      raise(error.what());
+    } catch (const std::bad_alloc&) {
+      raise("out of host memory");
+    }
+  });
+  bind_tensors(module);
+  bind_moe(module);
+  bind_llm(module);
+}

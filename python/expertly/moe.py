@@ -1,0 +1,194 @@
+"""The MoE layer as a library."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from expertly import _core, arrays, hub
+from expertly.arrays import Array, NamedArrays
+from expertly.errors import Error
+from expertly.options import Activation, Routing, SwiGLU, filled, whole
+from expertly.options import weight_format as parse_format
+from expertly.refit import Refit
+
+
+class MoE:
+    """One layer, from create_moe or load_moe. Inputs are [..., hidden_size]; NumPy or PyTorch."""
+
+    def __init__(self, native: _core.Moe) -> None:
+        self._native = native
+        self._lock = threading.RLock()
+        self.device: str = native.device
+        self.backend: str = native.backend
+        self.num_experts: int = native.spec.num_experts
+        self.hidden_size: int = native.spec.hidden_size
+        self.intermediate_size: int = native.spec.intermediate_size
+        self.top_k: int = native.spec.routing.top_k
+        self.weight_bytes: int = native.weight_bytes
+
+    def load_weights(self, tensors: NamedArrays, allow_partial_loading: bool = False) -> None:
+        """Copies tensors in, converting floats to the layer's format. Nothing is written if one is wrong."""
+        views, _alive = arrays.named_views(tensors)
+        with self._lock:
+            self._native.load_weights(views, bool(allow_partial_loading))
+
+    def refit(self, partial: bool = False) -> Refit:
+        with self._lock:
+            return Refit(self._native.refit(bool(partial)), self._lock)
+
+    @property
+    def weight_version(self) -> int:
+        return self._native.weight_version
+
+    def checksums(self) -> dict[str, int]:
+        with self._lock:
+            return self._native.checksums()
+
+    def scratch_bytes(self, max_tokens: int) -> int:
+        return self._native.scratch_bytes(whole("max_tokens", max_tokens))
+
+    def reserve(self, max_tokens: int) -> None:
+        """Takes scratch now, for the current stream, so that later calls find it waiting. Layers share it."""
+        torch = sys.modules.get("torch") if self.device != "cpu" else None
+        arrays.workspace(
+            torch and torch.empty(0, device=self.device), self.device, self.scratch_bytes(max_tokens)
+        )
+
+    def __call__(self, x: Array, out: Array | None = None) -> Array:
+        rows = self._rows("x", x, self.hidden_size)
+        out = self._output(x, out)
+        self._run(self._native.forward, {"x": rows}, {"out": out.reshape(rows.shape)})
+        return out
+
+    def route(self, x: Array) -> tuple[Array, Array]:
+        """Each token's experts, best first (int32), and their weights (float32)."""
+        rows = self._rows("x", x, self.hidden_size)
+        ids, weights = (arrays.empty(x, (len(rows), self.top_k), dtype) for dtype in ("int32", "float32"))
+        self._run(self._native.route, {"x": rows}, {"ids": ids, "weights": weights})
+        shape = (*x.shape[:-1], self.top_k)
+        return ids.reshape(shape), weights.reshape(shape)
+
+    def experts(self, x: Array, ids: Array, weights: Array, out: Array | None = None) -> Array:
+        """The routed experts alone. An id outside [0, num_experts) contributes nothing."""
+        rows = self._rows("x", x, self.hidden_size)
+        ids, weights = arrays.routing_arrays(ids, weights, self.num_experts)
+        inputs = {"x": rows, "ids": self._rows("ids", ids, self.top_k)}
+        inputs["weights"] = self._rows("weights", weights, self.top_k)
+        out = self._output(x, out)
+        self._run(self._native.experts, inputs, {"out": out.reshape(rows.shape)})
+        return out
+
+    @staticmethod
+    def _rows(name: str, array: Array, width: int) -> Array:
+        arrays.require_array(name, array)
+        if array.ndim == 0 or array.shape[-1] != width:
+            raise Error(f"{name} has shape {list(array.shape)}, and must be [tokens, {width}]")
+        if arrays.is_torch(array) and array.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise Error(f"{name} requires gradients, and the layer computes none: use torch.no_grad()")
+        return array.reshape(math.prod(array.shape[:-1]), width)
+
+    @staticmethod
+    def _output(x: Array, out: Array | None) -> Array:
+        if out is None:
+            return arrays.empty(x, x.shape)
+        arrays.require_array("out", out)
+        if tuple(out.shape) != tuple(x.shape):
+            raise Error(f"out has shape {list(out.shape)}, and must be {list(x.shape)}")
+        if not (
+            out.is_contiguous() if arrays.is_torch(out) else out.flags.c_contiguous and out.flags.writeable
+        ):
+            raise Error("out must be contiguous and writable")
+        return out
+
+    def _run(self, method: Callable[..., None], inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+        x = inputs["x"]
+        named = inputs | outputs
+        workspace, _alive = arrays.workspace(x, self.device, self._native.scratch_bytes(len(x)))
+        with self._lock:
+            if self.device == "cpu" or not all(isinstance(array, np.ndarray) for array in named.values()):
+                method(*(arrays.view(name, array) for name, array in named.items()), workspace)
+                return
+            # NumPy arrays make the trip to the GPU and back.
+            blocks = {name: _core.Memory(self.device, array.nbytes) for name, array in named.items()}
+            twins = {
+                name: _core.Tensor.at(
+                    blocks[name].address, arrays.dtype_name(array), array.shape, self.device
+                )
+                for name, array in named.items()
+            }
+            for name, array in inputs.items():
+                whole_array = np.ascontiguousarray(array)
+                _core.copy(twins[name], arrays.view(name, whole_array))
+            method(*twins.values(), workspace)
+            for name, array in outputs.items():
+                _core.copy(arrays.view(name, array), twins[name])
+
+
+def _options(weight_format: str | None, backend: str, device: object) -> _core.MoeOptions:
+    return filled(
+        _core.MoeOptions(), weight_format=parse_format(weight_format), backend=backend, device=str(device)
+    )
+
+
+def create_moe(
+    num_experts: int,
+    hidden_size: int,
+    intermediate_size: int,
+    routing: Routing,
+    activation: Activation = SwiGLU(),  # noqa: B008, RUF100
+    weight_format: str = "bf16",
+    backend: str = "auto",
+    device: str = "auto",
+    batch_invariant: bool = False,
+    *,
+    expert_bias: bool = False,
+    has_router: bool = True,
+    shared_size: int = 0,
+    shared_gate: bool = False,
+    latent_size: int = 0,
+    latent_norm_eps: float = 0.0,
+    fused_transposed: bool = False,
+    fused_interleaved: bool = False,
+) -> MoE:
+    """A layer with no weights yet. Every backend is batch-invariant, whether that is asked for or not."""
+    if not isinstance(routing, Routing):
+        raise Error(f"routing is {routing!r}, and must be an expertly.Routing")
+    if not isinstance(activation, Activation):
+        raise Error(f"activation is {activation!r}, and must be expertly's SwiGLU, GeGLU, ReLU2 or SiTU")
+    spec = filled(
+        _core.MoeSpec(),
+        num_experts=num_experts,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
+        routing=routing.native(),
+        activation=activation.native(),
+        expert_bias=expert_bias,
+        has_router=has_router,
+        shared_size=shared_size,
+        shared_gate=shared_gate,
+        latent_size=latent_size,
+        latent_norm_eps=latent_norm_eps,
+        fused_transposed=fused_transposed,
+        fused_interleaved=fused_interleaved,
+    )
+    return MoE(_core.create_moe(spec, _options(weight_format, backend, device)))
+
+
+def load_moe(
+    model: str | os.PathLike[str],
+    layer: int,
+    weight_format: str | None = None,
+    backend: str = "auto",
+    device: str = "auto",
+    batch_invariant: bool = False,
+) -> MoE:
+    """One layer's MoE block from a checkpoint, in its stored formats unless `weight_format` says otherwise."""
+    return MoE(
+        _core.load_moe(hub.resolve(model), whole("layer", layer), _options(weight_format, backend, device))
+    )

@@ -1,0 +1,159 @@
+"""Routing, activation and sampling as plain values, and their translation for the C++ core."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, TypeVar
+
+import numpy as np
+
+from expertly import _core
+from expertly.errors import Error
+
+Native = TypeVar("Native")
+Choice = TypeVar("Choice", bound=Enum)
+
+
+def filled(native: Native, **fields: Any) -> Native:
+    """Sets a C++ struct's fields, and names the one whose value does not fit its type."""
+    for name, value in fields.items():
+        try:
+            setattr(native, name, value.item() if isinstance(value, np.generic) else value)
+        except TypeError:
+            raise Error(f"{name} cannot be {value!r}") from None
+    return native
+
+
+def whole(name: str, value: Any, bits: int = 32) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise Error(f"{name} is {value!r}, and must be a whole number") from None
+    if abs(number) >= 1 << (bits - 1):
+        raise Error(f"{name} {number} is out of range")
+    return number
+
+
+def weight_format(name: str | None) -> _core.Format | None:
+    return None if name is None else _core.parse_format(str(name))
+
+
+def _choice(name: str, value: str, choices: type[Choice]) -> Choice:
+    try:
+        return choices[str(value).replace("-", "_").replace("sqrtsoftplus", "sqrt_softplus")]
+    except KeyError:
+        raise Error(f"unknown {name} {value!r}: use one of {', '.join(choices.__members__)}") from None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token picks its experts. docs/layer.md gives each family's rule."""
+
+    top_k: int
+    scoring: str = "softmax"  # or "sigmoid", "sqrt_softplus"
+    normalize: bool = False  # with softmax, this is softmax after top-k
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    group_score: str | None = None  # "max" or "top2_sum"; by default "max" only with softmax
+    logit_bias: bool = False
+    soft_cap: float | None = None
+    weight_on_input: bool = False
+
+    def native(self) -> _core.Routing:
+        group_score = self.group_score or ("max" if self.scoring == "softmax" else "top2_sum")
+        converted = {
+            "scoring": _choice("scoring", self.scoring, _core.Scoring),
+            "group_score": _choice("group_score", group_score, _core.GroupScore),
+            "soft_cap": self.soft_cap or 0.0,
+        }
+        return filled(_core.Routing(), **(vars(self) | converted))
+
+
+def _activation(kind: _core.ActivationKind, **fields: float | None) -> _core.Activation:
+    bounded = {name: math.inf if value is None else value for name, value in fields.items()}
+    return filled(_core.Activation(), kind=kind, **bounded)
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """g * sigmoid(alpha * g) * (u + up_offset), with g at most `limit` and u within it."""
+
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+    @classmethod
+    def gpt_oss(cls, limit: float = 7.0) -> SwiGLU:
+        return cls(limit, alpha=1.702, up_offset=1.0)
+
+    def native(self) -> _core.Activation:
+        return _activation(_core.ActivationKind.swiglu, **vars(self))
+
+
+@dataclass(frozen=True)
+class GeGLU:
+    """gelu(g) * u, with the exact GELU or its tanh approximation."""
+
+    approximate: bool = False
+
+    def native(self) -> _core.Activation:
+        kinds = _core.ActivationKind
+        return _activation(kinds.geglu_tanh if self.approximate else kinds.geglu)
+
+
+@dataclass(frozen=True)
+class ReLU2:
+    """max(u, 0) ** 2. The experts have no gate."""
+
+    def native(self) -> _core.Activation:
+        return _activation(_core.ActivationKind.relu2)
+
+
+@dataclass(frozen=True)
+class SiTU:
+    """beta * tanh(g / beta) * sigmoid(g) * linear_beta * tanh(u / linear_beta); u itself with no linear_beta."""
+
+    beta: float = 1.0
+    linear_beta: float | None = None
+
+    def native(self) -> _core.Activation:
+        return _activation(_core.ActivationKind.situ, **vars(self))
+
+
+Activation = SwiGLU | GeGLU | ReLU2 | SiTU
+
+
+@dataclass
+class SamplingParams:
+    """Temperature applies first, then top-k, then top-p. Temperature 0 takes the likeliest token."""
+
+    max_tokens: int = 64
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = field(default_factory=list)
+    ignore_eos: bool = False
+    logprobs: int | None = None  # 0 for the sampled tokens' own; more adds that many alternatives
+    return_experts: bool = False
+    stop_token_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        self.native().validate()
+        self.stop_strings()
+
+    def stop_strings(self) -> list[str]:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
+            raise Error(f"stop is {self.stop!r}, and must be a list of strings that are not empty")
+        return list(stop)
+
+    def native(self) -> _core.SamplingParams:
+        fields = {name: value for name, value in vars(self).items() if name not in ("stop", "logprobs")}
+        fields["seed"] = None if self.seed is None else whole("seed", self.seed, bits=65) % 2**64
+        return filled(_core.SamplingParams(), top_logprobs=whole("logprobs", self.logprobs or 0), **fields)

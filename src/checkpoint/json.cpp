@@ -1,0 +1,134 @@
+#include "checkpoint/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/file.h"
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+using Value = nlohmann::json;
+
+// The parser does not recurse, but printing and copying do.
+void check_depth(const Value& value, int depth, const std::string& origin) {  // NOLINT(misc-no-recursion)
+  if (!value.is_structured()) return;
+  EX_CHECK(depth < Json::kMaxDepth, "{} nests deeper than {} levels", origin, Json::kMaxDepth);
+  for (const Value& child : value) check_depth(child, depth + 1, origin);
+}
+
+std::string printable(std::string text) {
+  std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
+  return text.substr(0, 200);
+}
+
+}  // namespace
+
+Json Json::parse(std::string_view text, const std::string& origin) {
+  EX_CHECK(!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF"), "{} is UTF-16: save it as UTF-8",
+           origin);
+  auto value = std::make_shared<Value>();
+  try {
+    *value = Value::parse(text);
+  } catch (const Value::exception& error) {
+    const std::string_view what = error.what();
+    fail("{} is not valid JSON: {}", origin, printable(std::string(what.substr(what.find(']') + 2))));
+  }
+  EX_CHECK(value->is_object(), "{} must hold a JSON object, and holds a {}", origin, value->type_name());
+  check_depth(*value, 0, origin);
+  return {std::move(value), origin};
+}
+
+Json Json::read(const std::filesystem::path& path) {
+  const File file(path);
+  EX_CHECK(file.size() <= kMaxBytes, "{} has {} bytes, and the limit is {}", file.name(), file.size(),
+           kMaxBytes);
+  std::string text(file.size(), 0);
+  file.read(0, text.size(), text.data());
+  return parse(text, file.name());
+}
+
+std::vector<std::string> Json::keys() const {
+  std::vector<std::string> names;
+  for (const auto& item : value_->items()) names.push_back(item.key());
+  return names;
+}
+
+std::pair<const Value*, std::string> Json::find(const Key& key) const {
+  for (const std::string& spelling : key.spellings) {
+    const auto found = value_->find(spelling);
+    if (found != value_->end() && !found->is_null()) return {&*found, spelling};
+  }
+  return {nullptr, key.spellings.front()};
+}
+
+void Json::reject(const Key& key, std::string_view wanted) const {
+  const auto [value, name] = find(key);
+  EX_CHECK(value, "{}: '{}' is missing; it must be {}", origin_, name, wanted);
+  fail("{}: '{}' is {}; it must be {}", origin_, name, printable(value->dump()), wanted);
+}
+
+template <class T, class Accept>
+T Json::get(const Key& key, std::optional<T> fallback, std::string_view wanted, const Accept& accept) const {
+  const Value* value = find(key).first;
+  if (!value && fallback) return *fallback;
+  if (!value || !accept(*value)) reject(key, wanted);
+  return value->get<T>();
+}
+
+template <class T, class Accept>
+std::vector<T> Json::list(const Key& key, std::string_view wanted, const Accept& accept) const {
+  const Value* value = find(key).first;
+  std::vector<T> items;
+  if (!value) return items;
+  if (value->is_object()) reject(key, wanted);
+  for (const Value& item : *value) {
+    if (!accept(item)) reject(key, wanted);
+    items.push_back(item.get<T>());
+  }
+  return items;
+}
+
+Json Json::object(const Key& key) const {
+  const auto [value, name] = find(key);
+  const std::string origin = fmt::format("{}, in '{}'", origin_, name);
+  if (!value) return {std::make_shared<Value>(Value::object()), origin};
+  if (!value->is_object()) reject(key, "an object");
+  return {{value_, value}, origin};
+}
+
+int Json::count(const Key& key, std::optional<int> fallback, int least) const {
+  return get(key, fallback, fmt::format("a whole number from {} to {}", least, kMaxCount),
+             [&](const Value& value) {
+               const double number = value.is_number() ? value.get<double>() : -1;
+               return number >= least && number <= kMaxCount && number == std::floor(number);
+             });
+}
+
+double Json::number(const Key& key, std::optional<double> fallback) const {
+  return get(key, fallback, "a number", [](const Value& value) { return value.is_number(); });
+}
+
+double Json::positive(const Key& key, std::optional<double> fallback) const {
+  return get(key, fallback, "a positive number",
+             [](const Value& value) { return value.is_number() && value.get<double>() > 0; });
+}
+
+bool Json::flag(const Key& key, bool fallback) const {
+  return get<bool>(key, fallback, "true or false", [](const Value& value) { return value.is_boolean(); });
+}
+
+std::string Json::text(const Key& key, std::optional<std::string> fallback) const {
+  return get(key, std::move(fallback), "a string", [](const Value& value) { return value.is_string(); });
+}
+
+std::vector<int64_t> Json::integers(const Key& key) const {
+  return list<int64_t>(key, "a list of whole numbers",
+                       [](const Value& value) { return value.is_number_integer(); });
+}
+
+std::vector<std::string> Json::texts(const Key& key) const {
+  return list<std::string>(key, "a list of strings", [](const Value& value) { return value.is_string(); });
+}
+
+}  // namespace expertly

@@ -1,0 +1,102 @@
+#include "checkpoint/layout.h"
+
+#include "core/check.h"
+
+namespace expertly {
+
+void Layout::require(const std::string& what, const std::string& why_not) const {
+  EX_CHECK(why_not.empty(), "the {} backend cannot run {}: {}", backend_.name(), what, why_not);
+}
+
+Weights Layout::place(const std::string& name, const Weights& shape, bool with_bias) {
+  const int multiple = is_four_bit(shape.format) ? Atom::scale_cols(shape.format) : 1;
+  EX_CHECK(shape.cols % multiple == 0, "{} has {} columns, and {} needs a multiple of {}", name, shape.cols,
+           name_of(shape.format), multiple);
+  Weights product = shape;
+  if (shape.format == Format::bf16_pair) product.format = Format::bf16;
+  require(name, backend_.why_not(product));
+  return shape.place(weights_, with_bias);
+}
+
+void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {
+  if (!module.bias) weights.bias = nullptr;
+  table_.add({module.name, weights, kind});
+}
+
+const float* Layout::vector(const std::string& name, int size, Slot::Kind kind) {
+  const Weights row = Weights{.format = Format::f32, .rows = 1, .cols = size}.place(
+      kind == Slot::Kind::optional ? kept_ : weights_);
+  table_.add({name, row, kind, kind != Slot::Kind::gain});
+  return reinterpret_cast<const float*>(row.codes);
+}
+
+const float* Layout::constant(const std::vector<float>& values) {
+  return constants_.emplace_back(kept_.take<float>(values.size()), values).first;
+}
+
+Weights Layout::derived(const Weights& shape) { return place("a derived matrix", shape, false); }
+
+Weights Layout::linear(const Module& module, int cols, Slot::Kind kind) {
+  const Format format = formats_.choose(module.name, {}, kind == Slot::Kind::precise);
+  const Weights weights = place(module.name, {format, 1, 1, module.rows, cols}, module.bias);
+  add_slot(module, weights, kind);
+  return weights;
+}
+
+Weights Layout::fixed(Format format, const std::vector<Module>& modules, int cols) {
+  int rows = 0;
+  for (const Module& module : modules) rows += module.rows;
+  const Weights weights = place(modules[0].name, {format, 1, 1, rows, cols}, modules[0].bias);
+  rows = 0;
+  for (const Module& module : modules) {
+    add_slot(module, weights.slice(rows, module.rows), Slot::Kind::precise);
+    rows += module.rows;
+  }
+  return weights;
+}
+
+SideBySide Layout::side_by_side(const std::vector<Module>& modules, int cols) {
+  SideBySide result;
+  const auto format_of = [&](size_t i) { return formats_.choose(modules[i].name, {}, false); };
+  for (size_t first = 0, end = 0; first < modules.size(); first = end) {
+    Weights shape{.format = format_of(first), .cols = cols};
+    bool bias = false;
+    for (; end < modules.size() && format_of(end) == shape.format; ++end) {
+      shape.rows = round_up(shape.rows, shape.row_granule());
+      result.columns.push_back(result.width + shape.rows);
+      shape.rows += modules[end].rows;
+      bias |= modules[end].bias;
+    }
+    const Weights weights = place(modules[first].name, shape, bias);
+    for (size_t i = first; i < end; ++i) {
+      add_slot(modules[i], weights.slice(result.columns[i] - result.width, modules[i].rows),
+               Slot::Kind::linear);
+    }
+    result.products.emplace_back(weights, result.width);
+    result.width += round_up(shape.rows, 8);
+  }
+  return result;
+}
+
+Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fused) {
+  const Module& first = modules.front();
+  const Format format = formats_.choose(first.name, fused.module, false);
+  for (const Module& module : modules) {
+    // A module with no tensor is reported later, as missing.
+    const Format own =
+        formats_.stores(module.name) ? formats_.choose(module.name, fused.module, false) : format;
+    EX_CHECK(own == format || !formats_.stores(first.name),
+             "{} is {} and {} is {}, but they share one product and need one format", first.name,
+             name_of(format), module.name, name_of(own));
+  }
+  const int experts = static_cast<int>(modules.size()) / fused.parts;
+  const Weights weights = place(first.name, {format, experts, fused.parts, first.rows, cols}, first.bias);
+  fused.first = static_cast<int>(table_.slots().size());
+  fused.experts = experts;
+  for (int i = 0; i < std::ssize(modules); ++i)
+    add_slot(modules[i], weights.matrix(0, i), Slot::Kind::linear);
+  if (!fused.module.empty()) table_.add_fused(fused);
+  return weights;
+}
+
+}  // namespace expertly

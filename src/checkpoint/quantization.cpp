@@ -1,0 +1,172 @@
+#include "checkpoint/quantization.h"
+
+#include <fnmatch.h>
+#include <regex.h>
+
+#include <algorithm>
+#include <map>
+
+#include "checkpoint/names.h"
+#include "core/check.h"
+#include "formats/weights.h"
+
+namespace expertly {
+namespace {
+
+constexpr const char* kModelOptFile = "hf_quant_config.json";
+
+void require_block_size(const Json& config, const Json::Key& key) {
+  if (config.integers(key) != std::vector<int64_t>{kScaleBlock, kScaleBlock})
+    config.reject(key, "[128, 128]");
+}
+
+Quantization read_fp8(const Json& config) {
+  const std::string code = config.text("fmt", "e4m3");
+  if (code != "e4m3" && code != "float8_e4m3fn") config.reject("fmt", "e4m3");
+  const std::vector<std::string> excluded = config.texts({"modules_to_not_convert", "ignored_layers"});
+  if (!config.has("weight_block_size")) return {Format::fp8_tensor, excluded, {}};
+  require_block_size(config, "weight_block_size");
+  return {config.text("scale_fmt", "") == "ue8m0" ? Format::fp8_ue8m0 : Format::fp8, excluded, {}};
+}
+
+Quantization read_modelopt(const Json& config) {
+  static const std::map<std::string, Format> algorithms = {
+      {"NVFP4", Format::nvfp4},          {"W4A16_NVFP4", Format::nvfp4},
+      {"FP8", Format::fp8_tensor},       {"FP8_PER_CHANNEL_PER_TOKEN", Format::fp8_channel},
+      {"FP8_PB_WO", Format::fp8},        {"fp8_pb_wo", Format::fp8},
+      {"MIXED_PRECISION", Format::nvfp4}};
+  const auto found = algorithms.find(config.text("quant_algo"));
+  if (found == algorithms.end())
+    config.reject("quant_algo", "NVFP4, FP8, FP8_PER_CHANNEL_PER_TOKEN, FP8_PB_WO or MIXED_PRECISION");
+  return {found->second, config.texts({"exclude_modules", "ignore"}), {}};
+}
+
+Format read_scheme(const Json& weights) {
+  if (!weights.flag("symmetric", true)) weights.reject("symmetric", "true: zero points are not supported");
+  const int bits = weights.count("num_bits");
+  const bool floats = weights.text("type", "int") == "float";
+  const std::string strategy = weights.text("strategy", weights.has("group_size") ? "group" : "tensor");
+  if (bits == 8 && floats) {
+    if (strategy == "tensor") return Format::fp8_tensor;
+    if (strategy == "channel") return Format::fp8_channel;
+    if (strategy != "block") weights.reject("strategy", "tensor, channel or block");
+    require_block_size(weights, "block_structure");
+    return Format::fp8;
+  }
+  if (bits != 4) weights.reject("num_bits", floats ? "4 or 8" : "4 for integer weights");
+  if (!floats && strategy == "channel") return Format::int4;
+  const int group = weights.count("group_size");
+  if (floats && group == 16) return Format::nvfp4;
+  if (floats ? group != 32 : group % 32 != 0)
+    weights.reject("group_size", floats ? "16 or 32" : "a multiple of 32");
+  return floats ? Format::mxfp4 : Format::int4;
+}
+
+Quantization read_compressed_tensors(const Json& config) {
+  if (!config.object("transform_config").keys().empty())
+    config.reject("transform_config", "empty: rotations are not supported");
+  Quantization quantization{Format::bf16, config.texts("ignore"), {}};
+  const Json groups = config.object("config_groups");
+  for (const std::string& name : groups.keys()) {
+    const Json group = groups.object(name);
+    if (!group.has("weights")) continue;
+    quantization.format = read_scheme(group.object("weights"));
+    for (const std::string& target : group.texts("targets"))
+      quantization.targets.push_back(target == "Linear" ? "*" : target);
+  }
+  return quantization;
+}
+
+bool matches_expression(std::string pattern, const std::string& module) {
+  for (size_t at = 0; (at = pattern.find("\\d", at)) != std::string::npos;) pattern.replace(at, 2, "[0-9]");
+  regex_t compiled;
+  if (regcomp(&compiled, ("^(" + pattern + ")").c_str(), REG_EXTENDED | REG_NOSUB) != 0) return false;
+  const bool found = regexec(&compiled, module.c_str(), 0, nullptr, 0) == 0;
+  regfree(&compiled);
+  return found;
+}
+
+// A name matches whole components, so that mlp.gate does not catch mlp.gate_proj.
+bool matches(const std::string& pattern, const std::string& module) {
+  if (pattern.starts_with("re:")) return matches_expression(pattern.substr(3), module);
+  if (pattern.find('*') == std::string::npos)
+    return ("." + module + ".").find("." + pattern + ".") != std::string::npos;
+  return fnmatch(("*." + pattern + ".*").c_str(), ("." + module + ".").c_str(), 0) == 0;
+}
+
+}  // namespace
+
+Quantization Quantization::read(const Json& config, const std::filesystem::path& folder) {
+  const Json section = (config.has("quantization_config") ? config : config.object("text_config"))
+                           .object("quantization_config");
+  if (is_listed(folder / kModelOptFile) && section.text("quant_method", "modelopt") == "modelopt") {
+    const Json file = Json::read(folder / kModelOptFile);
+    return read_modelopt(file.has("quantization") ? file.object("quantization") : file);
+  }
+  if (section.keys().empty()) return {};
+  const std::string method = section.text("quant_method", section.has("quant_algo") ? "modelopt" : "");
+  if (method == "fp8") return read_fp8(section);
+  if (method == "mxfp4") return {Format::mxfp4, section.texts("modules_to_not_convert"), {}};
+  if (method == "modelopt") return read_modelopt(section);
+  if (method == "compressed-tensors") return read_compressed_tensors(section);
+  section.reject("quant_method", "a supported quantisation: fp8, mxfp4, modelopt or compressed-tensors");
+}
+
+bool Quantization::covers(const std::string& module) const {
+  const auto named = [&](const std::string& pattern) { return matches(pattern, module); };
+  return is_quantized(format) && std::ranges::none_of(excluded, named) &&
+         (targets.empty() || std::ranges::any_of(targets, named));
+}
+
+FormatChooser::FormatChooser(Quantization declared, std::optional<Format> wanted,
+                             std::span<const Incoming> tensors)
+    : declared_(std::move(declared)), wanted_(wanted) {
+  for (const Incoming& tensor : tensors) {
+    const TensorName name = parse_name(tensor.name);
+    if (name.role == Role::weight) stored_[name.module].weight = &tensor;
+    if (name.role == Role::scale) stored_[name.module].scale = &tensor;
+  }
+}
+
+bool FormatChooser::stores(const std::string& module) const {
+  return stored_.contains(canonical_module(module));
+}
+
+Format FormatChooser::stored_format(const Stored& stored) const {
+  const Format declared = declared_.format;
+  const DType code = stored.weight->tensor.dtype;
+  const Incoming* scale = stored.scale;
+  if (code == DType::i32) return Format::int4;
+  if (code == DType::u8 || code == DType::i8) {
+    if (!scale) return declared == Format::nvfp4 ? declared : Format::mxfp4;
+    return scale->tensor.dtype == DType::e4m3 ? Format::nvfp4 : Format::mxfp4;
+  }
+  if (code != DType::e4m3) return Format::bf16;
+  if (!scale) return is_fp8(declared) ? declared : Format::fp8;
+  if (has_block_scales(declared)) return declared;
+  const Shape& shape = stored.weight->tensor.shape;
+  if (scale->name.ends_with("_inv") && scale->tensor.size() > 1) return Format::fp8;
+  if (scale->tensor.size() <= (shape.size() == 3 ? 2 * shape[0] : 1)) return Format::fp8_tensor;
+  return scale->tensor.size() * shape.back() == stored.weight->tensor.size() ? Format::fp8_channel
+                                                                             : Format::fp8;
+}
+
+Format FormatChooser::choose(const std::string& module, const std::string& fused, bool precise) const {
+  auto found = stored_.find(canonical_module(module));
+  if (found == stored_.end()) found = stored_.find(canonical_module(fused));
+  Format stored = Format::bf16;
+  if (found != stored_.end() && found->second.weight) {
+    stored = stored_format(found->second);
+  } else if (!precise && declared_.covers(module)) {
+    stored = declared_.format;
+  }
+  if (!wanted_ || precise) return stored;
+  if (!is_quantized(stored))
+    return declared_.covers(module) || !is_quantized(declared_.format) ? *wanted_ : stored;
+  EX_CHECK(stored == *wanted_ || (has_block_scales(stored) && has_block_scales(*wanted_)),
+           "{} is stored as {} and cannot become {} while loading; `expertly quantize` converts checkpoints",
+           module, name_of(stored), name_of(*wanted_));
+  return *wanted_;
+}
+
+}  // namespace expertly

@@ -1,0 +1,80 @@
+// The one table from tensor names to places in memory. Files, trainers and tests all write through it.
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+
+#include "checkpoint/safetensors.h"
+#include "formats/weights.h"
+
+namespace expertly {
+
+// The pieces of a slot that can arrive separately, as bits.
+using Pieces = uint8_t;
+constexpr Pieces kCodes = 1, kScales = 2, kGlobalScale = 4, kBias = 8;
+constexpr Pieces kMatrix = kCodes | kScales | kGlobalScale;
+
+// One matrix, with its bias. A vector is a float32 matrix of one row.
+struct Slot {
+  enum class Kind : uint8_t {
+    linear,    // may be quantised
+    precise,   // a matrix that is quantised only if it is stored so
+    gain,      // a norm's vector
+    offset,    // any other vector
+    optional,  // a vector that keeps its value when it is not sent, and when the model sleeps
+  };
+
+  std::string module;  // as the family's files spell it
+  Weights weights;
+  Kind kind = Kind::linear;
+  bool bare = false;  // the tensor's name has no ".weight"
+
+  bool is_vector() const { return kind >= Kind::gain; }
+  Pieces pieces() const;
+  std::string tensor_name(Pieces piece) const;
+};
+
+// The slots that one name covers: a single one, or all the matrices of a fused tensor.
+struct SlotRun {
+  std::string module;
+  int first = 0;
+  int experts = 0;  // 0 for a single slot
+  int parts = 1;
+  bool transposed = false, interleaved = false;
+};
+
+// One piece of one slot, and where it lies in an incoming tensor. Strides are in elements.
+struct Write {
+  const Incoming* from = nullptr;
+  int slot = 0;
+  Pieces pieces = 0;  // all of the matrix's, when it comes as floats
+  DType dtype = DType::f32;
+  int rows = 0, cols = 0;
+  int64_t offset = 0, row_stride = 0, col_stride = 0;
+  bool reciprocal = false;
+};
+
+class SlotTable {
+ public:
+  int add(Slot slot);
+  void add_fused(const SlotRun& run);
+  void add_alias(const std::string& tensor_name, int slot);
+
+  // Modules, in canonical spelling, that are left out on purpose.
+  void skip(std::function<bool(std::string_view)> rule) { skip_rules_.push_back(std::move(rule)); }
+
+  const std::vector<Slot>& slots() const { return slots_; }
+  const std::vector<SlotRun>& fused() const { return fused_; }
+
+  // Checks the name, dtype and shape, and writes nothing. Empty for a tensor that is skipped.
+  std::vector<Write> plan(const Incoming& tensor) const;
+
+ private:
+  std::vector<Slot> slots_;
+  std::vector<SlotRun> fused_;
+  std::unordered_map<std::string, SlotRun> runs_;
+  std::unordered_map<std::string, std::string> aliases_;
+  std::vector<std::function<bool(std::string_view)>> skip_rules_;
+};
+
+}  // namespace expertly

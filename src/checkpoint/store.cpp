@@ -1,0 +1,213 @@
+#include "checkpoint/store.h"
+
+#include "core/check.h"
+#include "expertly/refit.h"
+
+namespace expertly {
+
+WeightStore::WeightStore(Device device, const Backend& backend, const FormatChooser& formats,
+                         const Build& build)
+    : device_(device), backend_(backend) {
+  const Runtime& runtime = Runtime::of(device);
+  const Handle entered = runtime.enter();
+  Layout measured(formats, backend);
+  build(measured);
+  const size_t free = runtime.memory().free;
+  EX_CHECK(measured.weight_bytes() <= free, "not enough memory on {}: the weights need {} and {} is free",
+           device.name(), human_bytes(measured.weight_bytes()), human_bytes(free));
+  weights_ = Memory(device, measured.weight_bytes());
+  kept_ = Memory(device, measured.kept_bytes());
+
+  Layout layout(formats, backend, weights_.data(), kept_.data());
+  build(layout);
+  for (const auto& [to, values] : layout.constants())
+    runtime.copy(to, values.data(), values.size() * sizeof(float), nullptr);
+  runtime.synchronize(nullptr);
+  table_ = std::move(layout.table());
+  derivations_ = layout.derivations();
+  gaps_ = coverage_.emplace(table_).describe_gaps();
+}
+
+void WeightStore::begin() {
+  EX_CHECK(!open_, "a refit is already open");
+  EX_CHECK(weights_.resident(), "the weights' memory was given back by sleep(): call wake() before a refit");
+  const Handle entered = Runtime::of(device_).enter();
+  writer_.emplace(device_, backend_);
+  open_ = true;
+}
+
+std::vector<Write> WeightStore::plan(std::span<const Incoming> tensors) const {
+  std::vector<Write> writes;
+  for (const Incoming& tensor : tensors) {
+    const std::vector<Write> own = table_.plan(tensor);
+    EX_CHECK(own.empty() || tensor.file || tensor.tensor.data, "tensor {} has no data", tensor.name);
+    writes.insert(writes.end(), own.begin(), own.end());
+  }
+  return writes;
+}
+
+void WeightStore::write(const std::vector<Write>& writes, const Progress& progress) {
+  const Handle entered = Runtime::of(device_).enter();
+  const auto bytes_of = [](const Write& piece) {
+    return size_t{1} * piece.rows * piece.cols * size_of(piece.dtype);
+  };
+  size_t total = 0;
+  for (const Write& piece : writes) total += bytes_of(piece);
+  try {
+    Runtime::of(device_)
+        .synchronize_all();  // a caller's stream may still be reading the old weights, or writing the new
+    size_t done = 0;
+    for (int i = 0; i < std::ssize(writes); ++i) {
+      coverage_->record(writes[i]);
+      writer_->write(writes[i], table_.slots()[writes[i].slot].weights, i + 1);
+      if (progress) progress(done += bytes_of(writes[i]), total);
+    }
+    const int faulty = writer_->finish();
+    EX_CHECK(faulty == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
+             writes[faulty - 1].from->name);
+  } catch (const std::exception& error) {
+    abandon(error.what());
+    throw;
+  }
+}
+
+void WeightStore::load(std::span<const Incoming> bucket) { write(plan(bucket), {}); }
+
+void WeightStore::commit(bool partial) {
+  const Handle entered = Runtime::of(device_).enter();
+  try {
+    coverage_->check(partial);
+    for (int i = 0; i < std::ssize(table_.slots()); ++i) {
+      const Weights& weights = table_.slots()[i].weights;
+      if (weights.format == Format::fp8_ue8m0 && coverage_->arrived_quantized(i))
+        writer_->run(Resmooth{weights});
+    }
+    for (const Job& job : derivations_) writer_->run(job);
+    writer_->finish();
+  } catch (const std::exception& error) {
+    abandon(error.what());
+    throw;
+  }
+  coverage_->commit();
+  gaps_ = coverage_->describe_gaps();
+  ++version_;
+  writer_.reset();
+  open_ = false;
+}
+
+void WeightStore::abandon(const std::string& reason) noexcept {  // NOLINT(bugprone-exception-escape)
+  if (!open_) return;
+  writer_.reset();
+  open_ = false;
+  if (!coverage_->touched()) return;
+  coverage_->doubt();
+  cause_ = fmt::format("a refit stopped half-way ({})", reason);
+  gaps_ = coverage_->describe_gaps();
+}
+
+void WeightStore::replace(std::span<const Incoming> tensors, bool partial, const Progress& progress) {
+  EX_CHECK(!open_, "a refit is already open");
+  const std::vector<Write> writes = plan(tensors);
+  Coverage rehearsal = *coverage_;
+  std::unordered_map<int64_t, const Incoming*> senders;
+  for (const Write& piece : writes) {
+    const auto [first, unique] =
+        senders.emplace(int64_t{piece.slot} << 8 | (piece.pieces & -piece.pieces), piece.from);
+    EX_CHECK(unique, "tensors {} and {} hold the same weights", first->second->name, piece.from->name);
+    rehearsal.record(piece);
+  }
+  rehearsal.check(partial);
+  begin();
+  write(writes, progress);
+  commit(partial);
+}
+
+void WeightStore::fill_randomly() {
+  const Handle entered = Runtime::of(device_).enter();
+  begin();
+  for (int i = 0; i < std::ssize(table_.slots()); ++i) {
+    const Slot& slot = table_.slots()[i];
+    if (slot.kind == Slot::Kind::optional) continue;
+    writer_->fill_randomly(slot, i);
+    coverage_->record({.slot = i, .pieces = slot.pieces()});
+  }
+  commit(false);
+}
+
+void WeightStore::require_ready() const {
+  EX_CHECK(!coverage_->touched(), "cannot run while a refit is open: the weights are part old and part new");
+  EX_CHECK(gaps_.empty(), "cannot run, because {}; a refit must still write {}", cause_, gaps_);
+}
+
+void WeightStore::sleep() {
+  EX_CHECK(!open_, "cannot drop the weights while a refit is open");
+  weights_.release();
+  coverage_->forget();
+  cause_ = "sleep() dropped the weights";
+  gaps_ = coverage_->describe_gaps();
+}
+
+void WeightStore::wake() { weights_.restore(); }
+
+std::map<std::string, uint64_t> WeightStore::checksums() const {
+  require_ready();
+  const Runtime& runtime = Runtime::of(device_);
+  const Handle entered = runtime.enter();
+  const std::vector<Slot>& slots = table_.slots();
+  std::vector<uint64_t> sums(2 * slots.size());  // each slot's matrix, and its bias
+  const Memory on_device(device_, sums.size() * sizeof(uint64_t));
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const Weights& w = slots[i].weights;
+    uint64_t* sum = reinterpret_cast<uint64_t*>(on_device.data()) + 2 * i;
+    backend_.run(Checksum{w.codes, w.bytes_of_rows(w.rows), 0, sum}, nullptr);
+    backend_.run(Checksum{w.scales, w.scales_of_rows(w.rows) * 4, 1, sum}, nullptr);
+    if (w.bias) backend_.run(Checksum{w.bias, int64_t{w.rows} * 4, 0, sum + 1}, nullptr);
+  }
+  runtime.copy(sums.data(), on_device.data(), sums.size() * sizeof(uint64_t), nullptr);
+  runtime.synchronize(nullptr);
+
+  std::map<std::string, uint64_t> by_name;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    by_name[slots[i].tensor_name(kCodes)] = sums[2 * i];
+    if (slots[i].weights.bias) by_name[slots[i].tensor_name(kBias)] = sums[2 * i + 1];
+  }
+  return by_name;
+}
+
+std::vector<Incoming> as_incoming(std::span<const NamedTensor> tensors) {
+  std::vector<Incoming> incoming;
+  incoming.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) {
+    EX_CHECK(tensor.strides.empty() || tensor.strides.size() == tensor.shape.size(),
+             "tensor {} has {} axes and {} strides", name, tensor.shape.size(), tensor.strides.size());
+    incoming.push_back({name, tensor});
+  }
+  return incoming;
+}
+
+Refit::Refit(std::shared_ptr<WeightStore> store, bool partial) : store_(std::move(store)), partial_(partial) {
+  store_->begin();
+}
+
+Refit::~Refit() { abandon("it was never committed"); }
+
+void Refit::load(std::span<const NamedTensor> bucket) {
+  EX_CHECK(store_, "this refit is over; open a new one");
+  try {
+    store_->load(as_incoming(bucket));
+  } catch (...) {
+    if (!store_->refitting()) store_.reset();
+    throw;
+  }
+}
+
+void Refit::commit() {
+  EX_CHECK(store_, "this refit is over; open a new one");
+  std::exchange(store_, nullptr)->commit(partial_);
+}
+
+void Refit::abandon(const std::string& reason) noexcept {
+  if (store_) std::exchange(store_, nullptr)->abandon(reason);
+}
+
+}  // namespace expertly

@@ -1,0 +1,78 @@
+#include "engine/describe.h"
+
+#include "checkpoint/coverage.h"
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+std::string describe_attention(const AttentionSpec& attention) {
+  if (!attention.latent)
+    return fmt::format("GQA, {} heads and {} KV heads of {}", attention.heads, attention.kv_heads,
+                       attention.head_width);
+  return fmt::format("MLA, {} heads, latent {} + rotary {}", attention.heads, attention.latent->kv_rank,
+                     attention.latent->rope_width);
+}
+
+std::string why_not_on_gpu(const ModelSpec& spec, const FormatChooser& formats) {
+  try {
+    Layout layout(formats, hopper_backend());
+    const Decoder decoder(layout, spec);
+    return {};
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+ModelInfo describe(const ModelSpec& spec, const FormatChooser& formats, std::span<const Incoming> tensors) {
+  Layout layout(formats, cpu_backend());
+  const Decoder decoder(layout, spec);
+  ModelInfo info{.family = spec.family,
+                 .layers = static_cast<int>(spec.layers.size()),
+                 .moe_layers = decoder.experts_per_token() / spec.moe.routing.top_k,
+                 .hidden_size = spec.hidden_size,
+                 .vocab_size = spec.vocab_size,
+                 .max_positions = spec.max_positions,
+                 .attention = describe_attention(spec.attention),
+                 .end_tokens = spec.end_tokens,
+                 .weight_bytes = layout.weight_bytes(),
+                 .kv_bytes_per_token = decoder.page_bytes() / kPageTokens,
+                 .has_weights = !tensors.empty()};
+  if (info.moe_layers > 0) info.moe = spec.moe;
+  for (const Slot& slot : layout.table().slots()) {
+    const Weights& w = slot.weights;
+    if (slot.is_vector() || w.format == Format::bf16_pair) continue;
+    info.bytes_by_format[std::string(name_of(w.format))] +=
+        w.bytes_of_rows(w.rows) + w.scales_of_rows(w.rows) * sizeof(float);
+  }
+  if (tensors.empty()) return info;
+
+  Coverage coverage(layout.table());
+  bool has_correction_bias = false;
+  for (const Incoming& tensor : tensors) {
+    for (const Write& write : layout.table().plan(tensor)) {
+      coverage.record(write);
+      has_correction_bias |= layout.table().slots()[write.slot].kind == Slot::Kind::optional;
+    }
+  }
+  coverage.check(false);
+  if (info.moe && spec.expects_correction_bias && !has_correction_bias) {
+    info.warnings.emplace_back(
+        "the config's router uses e_score_correction_bias and the checkpoint has none; it is taken as zero");
+  }
+  return info;
+}
+
+ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize) {
+  const ModelSpec spec = read_model_spec(folder_or_config, Scope::whole_model);
+  const std::vector<Incoming> tensors =
+      has_checkpoint(folder_or_config) ? read_checkpoint(folder_or_config) : std::vector<Incoming>();
+  const FormatChooser formats(spec.quantization, quantize, tensors);
+  ModelInfo info = describe(spec, formats, tensors);
+  info.why_not_on_gpu = why_not_on_gpu(spec, formats);
+  return info;
+}
+
+}  // namespace expertly

@@ -1,0 +1,182 @@
+#include "model/attention.h"
+
+#include <algorithm>
+
+#include "moe/mlp.h"
+
+namespace expertly {
+namespace {
+
+constexpr float kLatentNormEps = 1e-6F;  // whatever rms_norm_eps says
+
+}  // namespace
+
+struct Attention::Buffers {
+  bf16* inputs;
+  bf16* expanded;  // MLA's queries, after their second projection
+  bf16* queries;
+  bf16* mixed;
+  bf16* values;  // MLA's, out of the latent space
+
+  Buffers(Carver& scratch, const Attention& layer, size_t tokens)
+      : inputs(scratch.take<bf16>(tokens * layer.inputs_.width)),
+        expanded(scratch.take<bf16>(tokens * layer.query_up_.rows)),
+        queries(scratch.take<bf16>(tokens * layer.core_.heads * layer.core_.key_width)),
+        mixed(scratch.take<bf16>(tokens * layer.core_.heads * layer.core_.value_width)),
+        values(scratch.take<bf16>(tokens * layer.core_.heads * layer.value_up_.rows)) {}
+};
+
+Attention::Attention(Layout& layout, const std::string& prefix, const ModelSpec& model, int window)
+    : backend_(&layout.backend()), spec_(model.attention), eps_(model.eps) {
+  core_ = {.heads = spec_.heads, .scale = spec_.scale, .window = window};
+  if (spec_.latent) {
+    declare_latent(layout, prefix, model.hidden_size);
+  } else {
+    declare_grouped(layout, prefix, model.hidden_size);
+  }
+  const int head_output = spec_.latent ? spec_.latent->value_width : spec_.head_width;
+  output_ =
+      layout.linear({prefix + "o_proj", model.hidden_size, spec_.output_bias}, spec_.heads * head_output);
+  if (spec_.sinks) core_.sinks = layout.vector(prefix + "sinks", spec_.heads, Slot::Kind::offset);
+  layout.require("this model", backend_->why_not(core_));
+}
+
+void Attention::declare_grouped(Layout& layout, const std::string& prefix, int hidden) {
+  const int width = spec_.head_width;
+  const int queries = spec_.heads * width;
+  const int keys = spec_.kv_heads * width;
+  inputs_ = layout.side_by_side({{prefix + "q_proj", queries, spec_.qkv_bias},
+                                 {prefix + "k_proj", keys, spec_.qkv_bias},
+                                 {prefix + "v_proj", keys, spec_.qkv_bias}},
+                                hidden);
+  if (spec_.qk_norm != AttentionSpec::QkNorm::none) {
+    const bool each = spec_.qk_norm == AttentionSpec::QkNorm::each_head;
+    query_norm_ = layout.vector(prefix + "q_norm", each ? width : queries);
+    key_norm_ = layout.vector(prefix + "k_norm", each ? width : keys);
+  }
+  core_.cache = {nullptr, spec_.kv_heads, 2 * width};
+  core_.key_width = core_.value_column = core_.value_width = width;
+}
+
+void Attention::declare_latent(Layout& layout, const std::string& prefix, int hidden) {
+  const auto [query_rank, rank, nope, rope, value] = *spec_.latent;
+  const int queries = spec_.heads * spec_.head_width;
+  const Module first = query_rank > 0 ? Module{prefix + "q_a_proj", query_rank, spec_.qkv_bias}
+                                      : Module{prefix + "q_proj", queries};
+  inputs_ =
+      layout.side_by_side({first, {prefix + "kv_a_proj_with_mqa", rank + rope, spec_.qkv_bias}}, hidden);
+  if (query_rank > 0) {
+    query_norm_ = layout.vector(prefix + "q_a_layernorm", query_rank);
+    query_up_ = layout.linear({prefix + "q_b_proj", queries}, query_rank);
+  }
+  key_norm_ = layout.vector(prefix + "kv_a_layernorm", rank);
+  const Weights stored =
+      layout.linear({prefix + "kv_b_proj", spec_.heads * (nope + value)}, rank, Slot::Kind::precise);
+  key_up_ = layout.derived({.experts = spec_.heads, .rows = rank, .cols = nope});
+  value_up_ = layout.derived({.experts = spec_.heads, .rows = value, .cols = rank});
+  layout.after_loading(Absorb{stored, key_up_, value_up_});
+  core_.cache = {nullptr, 1, rank + rope};
+  core_.key_width = rank + rope;
+  core_.value_width = rank;
+}
+
+size_t Attention::scratch_bytes(int tokens) const {
+  size_t most = backend_->scratch_bytes(core_);
+  for (const Weights& weights : {output_, query_up_, key_up_, value_up_})
+    most = std::max(most, backend_->scratch_bytes(LinearOp{weights, tokens}));
+  for (const auto& part : inputs_.products)
+    most = std::max(most, backend_->scratch_bytes(LinearOp{part.first, tokens}));
+  return carved_size<Buffers>(*this, tokens) + most;
+}
+
+void Attention::prepare_grouped(RopeOp& rope, const Buffers& buffers, Context context) const {
+  const int width = spec_.head_width;
+  const auto part = [&](int index, int heads, const float* norm) {
+    bf16* x = buffers.inputs + inputs_.columns[index];
+    if (norm && spec_.qk_norm == AttentionSpec::QkNorm::all_heads) {
+      backend_->run(NormOp{norm, eps_, rope.batch.tokens, heads * width, x, inputs_.width, x, inputs_.width},
+                    context);
+      norm = nullptr;
+    }
+    const bool is_value = index == 2;
+    return RopeOp::Part{x, inputs_.width, width, heads, width, norm, !is_value, is_value ? width : 0};
+  };
+  rope.query = part(0, spec_.heads, query_norm_);
+  rope.key = part(1, spec_.kv_heads, key_norm_);
+  rope.value = part(2, spec_.kv_heads, nullptr);
+}
+
+void Attention::prepare_latent(RopeOp& rope, const Buffers& buffers, Context context) const {
+  const auto [query_rank, rank, nope, rotary, value] = *spec_.latent;
+  const int tokens = rope.batch.tokens;
+  bf16* queries = buffers.inputs;
+  int64_t stride = inputs_.width;
+  if (query_rank > 0) {
+    backend_->run(NormOp{query_norm_, kLatentNormEps, tokens, query_rank, queries, stride, queries, stride},
+                  context);
+    backend_->run(LinearOp{query_up_, tokens, queries, stride, buffers.expanded, query_up_.rows}, context);
+    queries = buffers.expanded;
+    stride = query_up_.rows;
+  }
+  backend_->run(LinearOp{.weights = key_up_,
+                         .tokens = tokens,
+                         .x = queries,
+                         .x_stride = stride,
+                         .y = buffers.queries,
+                         .y_stride = int64_t{spec_.heads} * core_.key_width,
+                         .x_step = spec_.head_width,
+                         .y_step = core_.key_width},
+                context);
+  const bf16* latent = buffers.inputs + inputs_.columns[1];
+  rope.query = {queries + nope, stride, spec_.head_width, spec_.heads, rotary, nullptr, true, rank};
+  rope.key = {latent + rank, inputs_.width, 0, 1, rotary, nullptr, true, rank};
+  rope.value = {latent, inputs_.width, 0, 1, rank, key_norm_, false, 0};
+  rope.eps = kLatentNormEps;
+}
+
+void Attention::forward(const AttentionStep& step, bf16* cache, const bf16* x, bf16* y,
+                        Context context) const {
+  const int tokens = step.batch.tokens;
+  Carver scratch(context.scratch);
+  const Buffers buffers(scratch, *this, tokens);
+  context.scratch = scratch.rest();
+  for (const auto& [weights, column] : inputs_.products) {
+    backend_->run(LinearOp{weights, tokens, x, weights.cols, buffers.inputs + column, inputs_.width},
+                  context);
+  }
+
+  AttentionOp core = core_;
+  core.batch = step.batch;
+  core.batch_invariant = step.batch_invariant;
+  core.cache.data = cache;
+  core.queries = buffers.queries;
+  core.y = buffers.mixed;
+  RopeOp rope{.batch = step.batch,
+              .rope = step.rope,
+              .eps = eps_,
+              .clip = spec_.clip,
+              .queries = buffers.queries,
+              .query_width = core.key_width,
+              .cache = core.cache};
+  if (spec_.latent) {
+    prepare_latent(rope, buffers, context);
+  } else {
+    prepare_grouped(rope, buffers, context);
+  }
+  backend_->run(rope, context);
+  backend_->run(core, context);
+  if (spec_.latent) {
+    backend_->run(LinearOp{.weights = value_up_,
+                           .tokens = tokens,
+                           .x = buffers.mixed,
+                           .x_stride = int64_t{spec_.heads} * value_up_.cols,
+                           .y = buffers.values,
+                           .y_stride = output_.cols,
+                           .x_step = value_up_.cols,
+                           .y_step = value_up_.rows},
+                  context);
+  }
+  backend_->run(product(output_, tokens, spec_.latent ? buffers.values : buffers.mixed, y), context);
+}
+
+}  // namespace expertly

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "checkpoint/layout.h"
+#include "checkpoint/model_spec.h"
+
+namespace expertly {
+
+// What all of a step's attention layers share.
+struct AttentionStep {
+  Batch batch;
+  Rope rope;
+  bool batch_invariant = false;
+};
+
+// One layer's attention, with its projections: grouped-query, or MLA in its absorbed form.
+class Attention {
+ public:
+  Attention(Layout& layout, const std::string& prefix, const ModelSpec& model, int window);
+
+  // With no data.
+  KvCache cache_shape() const { return core_.cache; }
+
+  size_t scratch_bytes(int tokens) const;
+  void forward(const AttentionStep& step, bf16* cache, const bf16* x, bf16* y, Context context) const;
+
+ private:
+  struct Buffers;
+
+  void declare_grouped(Layout& layout, const std::string& prefix, int hidden);
+  void declare_latent(Layout& layout, const std::string& prefix, int hidden);
+  void prepare_grouped(RopeOp& rope, const Buffers& buffers, Context context) const;
+  void prepare_latent(RopeOp& rope, const Buffers& buffers, Context context) const;
+
+  const Backend* backend_;
+  AttentionSpec spec_;
+  float eps_;
+  AttentionOp core_;
+  SideBySide inputs_;
+  Weights output_;
+  const float* query_norm_ = nullptr;
+  const float* key_norm_ = nullptr;
+  Weights query_up_, key_up_, value_up_;  // MLA only
+};
+
+}  // namespace expertly

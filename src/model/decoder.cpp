@@ -1,0 +1,136 @@
+#include "model/decoder.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+// The tensors that a checkpoint may hold and the decoder does not use.
+void skip_unused(SlotTable& table, const ModelSpec& spec) {
+  std::vector<std::string> prefixes = {"mtp.",          "model.mtp.",    "vision_tower.",
+                                       "vision_model.", "mm_projector.", "multi_modal_projector."};
+  for (int i = 0; i < std::min(spec.prediction_layers, 16); ++i)
+    prefixes.push_back(fmt::format("model.layers.{}.", spec.layers.size() + i));
+  table.skip([prefixes, tied = spec.tied_embeddings](std::string_view module) {
+    return (tied && module == "lm_head") || std::ranges::any_of(prefixes, [&](const std::string& prefix) {
+             return module.starts_with(prefix);
+           });
+  });
+}
+
+}  // namespace
+
+struct Decoder::Buffers {
+  float* residual;
+  bf16* normed;
+  bf16* branch;
+
+  Buffers(Carver& scratch, size_t elements)
+      : residual(scratch.take<float>(elements)),
+        normed(scratch.take<bf16>(elements)),
+        branch(scratch.take<bf16>(elements)) {}
+};
+
+Decoder::Decoder(Layout& layout, const ModelSpec& spec) : backend_(&layout.backend()), spec_(spec) {
+  embedding_ = layout.fixed(Format::bf16, {{"model.embed_tokens", spec.vocab_size}}, spec.hidden_size);
+  const RopeSpec& rope = spec.attention.rope;
+  rope_ = {layout.constant(rope.frequencies), 2 * static_cast<int>(rope.frequencies.size()), rope.interleaved,
+           rope.amplitude};
+  for (int i = 0; i < std::ssize(spec.layers); ++i) layers_.push_back(declare_layer(layout, i));
+  final_norm_ = layout.vector("model.norm", spec.hidden_size);
+  head_ = spec.tied_embeddings
+              ? embedding_
+              : layout.linear({"lm_head", spec.vocab_size}, spec.hidden_size, Slot::Kind::precise);
+  skip_unused(layout.table(), spec);
+}
+
+Decoder::Layer Decoder::declare_layer(Layout& layout, int index) const {
+  const std::string prefix = fmt::format("model.layers.{}.", index);
+  const int hidden = spec_.hidden_size;
+  using Either = decltype(Layer::mlp);
+  return {layout.vector(prefix + "input_layernorm", hidden),
+          Attention(layout, prefix + "self_attn.", spec_, spec_.layers[index].window),
+          layout.vector(prefix + "post_attention_layernorm", hidden),
+          spec_.layers[index].sparse
+              ? Either(MoeBlock(layout, prefix + spec_.names.block + ".", spec_.moe, spec_.names))
+              : Either(Mlp(layout, prefix + "mlp.", hidden, spec_.dense_size, spec_.moe.activation,
+                           spec_.dense_bias))};
+}
+
+int Decoder::experts_per_token() const {
+  return static_cast<int>(std::ranges::count_if(spec_.layers, &LayerSpec::sparse)) * spec_.moe.routing.top_k;
+}
+
+size_t Decoder::page_bytes() const {
+  const KvCache cache = layers_.front().attention.cache_shape();
+  return sizeof(bf16) * layers_.size() * kPageTokens * cache.heads * cache.width;
+}
+
+size_t Decoder::scratch_bytes(int tokens, int outputs) const {
+  size_t most = backend_->scratch_bytes(LinearOp{head_, outputs});
+  for (const Layer& layer : layers_) {
+    most = std::max({most, layer.attention.scratch_bytes(tokens),
+                     std::visit([&](const auto& mlp) { return mlp.scratch_bytes(tokens); }, layer.mlp)});
+  }
+  return carved_size<Buffers>(static_cast<size_t>(tokens) * spec_.hidden_size) + most;
+}
+
+void Decoder::forward(const Pass& pass, Context context) const {
+  const int tokens = pass.batch.tokens;
+  const int hidden = spec_.hidden_size;
+  Carver scratch(context.scratch);
+  const Buffers buffers(scratch, static_cast<size_t>(tokens) * hidden);
+  context.scratch = scratch.rest();
+
+  // Each norm first adds what came before it to the residual stream: the embedding, and then a branch.
+  NormOp norm{nullptr,
+              spec_.eps,
+              tokens,
+              hidden,
+              reinterpret_cast<const bf16*>(embedding_.codes),
+              hidden,
+              buffers.normed,
+              hidden,
+              buffers.residual,
+              spec_.embedding_scale,
+              pass.token_ids};
+  const auto add_and_normalize = [&](const float* weight) {
+    norm.weight = weight;
+    backend_->run(norm, context);
+    norm.x = buffers.branch;
+    norm.x_scale = spec_.branch_scale;
+    norm.token_ids = nullptr;
+  };
+
+  const AttentionStep step{pass.batch, rope_, pass.batch_invariant};
+  bf16* cache = pass.cache;
+  int* experts = pass.experts;
+  for (const Layer& layer : layers_) {
+    add_and_normalize(layer.attention_norm);
+    layer.attention.forward(step, cache, buffers.normed, buffers.branch, context);
+    cache += page_bytes() / layers_.size() / sizeof(bf16) * pass.cache_pages;
+    add_and_normalize(layer.mlp_norm);
+    if (const auto* moe = std::get_if<MoeBlock>(&layer.mlp)) {
+      moe->forward(tokens, buffers.normed, buffers.branch, context, experts);
+      experts += int64_t{tokens} * spec_.moe.routing.top_k;
+    } else {
+      std::get<Mlp>(layer.mlp).forward(tokens, buffers.normed, buffers.branch, context);
+    }
+  }
+  add_and_normalize(final_norm_);
+  backend_->run(LinearOp{head_,
+                         pass.outputs,
+                         buffers.normed,
+                         hidden,
+                         pass.logits,
+                         spec_.vocab_size,
+                         DType::f32,
+                         {},
+                         spec_.logit_scale,
+                         pass.output_tokens},
+                context);
+}
+
+}  // namespace expertly

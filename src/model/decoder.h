@@ -1,0 +1,55 @@
+#pragma once
+
+#include <variant>
+
+#include "model/attention.h"
+#include "moe/block.h"
+
+namespace expertly {
+
+// One forward pass. All pointers are the device's.
+struct Pass {
+  Batch batch;
+  const int* token_ids = nullptr;
+  bf16* cache = nullptr;  // [layers, cache_pages, ...]
+  int cache_pages = 0;
+  bool batch_invariant = false;
+  int outputs = 0;
+  const int* output_tokens = nullptr;  // the tokens whose logits are wanted
+  float* logits = nullptr;             // [outputs, vocab]
+  int* experts = nullptr;              // [MoE layers, tokens, top_k]
+};
+
+// The one decoder that every family uses.
+class Decoder {
+ public:
+  Decoder(Layout& layout, const ModelSpec& spec);
+
+  const ModelSpec& spec() const { return spec_; }
+  const Backend& backend() const { return *backend_; }
+  int experts_per_token() const;  // over all layers
+  size_t page_bytes() const;      // likewise
+
+  size_t scratch_bytes(int tokens, int outputs) const;
+  void forward(const Pass& pass, Context context) const;
+
+ private:
+  struct Buffers;
+  struct Layer {
+    const float* attention_norm;
+    Attention attention;
+    const float* mlp_norm;
+    std::variant<Mlp, MoeBlock> mlp;
+  };
+
+  Layer declare_layer(Layout& layout, int index) const;
+
+  const Backend* backend_;
+  ModelSpec spec_;
+  Weights embedding_, head_;
+  Rope rope_;
+  std::vector<Layer> layers_;
+  const float* final_norm_ = nullptr;
+};
+
+}  // namespace expertly

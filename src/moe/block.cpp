@@ -1,0 +1,150 @@
+#include "moe/block.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+void validate(const MoeSpec& spec) {
+  spec.routing.validate(spec.num_experts);
+  spec.activation.validate();
+  const auto require_size = [](const char* name, int size, int least) {
+    EX_CHECK(size >= least && size <= Json::kMaxCount, "{} is {}, and must be {} to {}", name, size, least,
+             Json::kMaxCount);
+  };
+  require_size("hidden_size", spec.hidden_size, 1);
+  require_size("intermediate_size", spec.intermediate_size, 1);
+  require_size("shared_size", spec.shared_size, 0);
+  require_size("latent_size", spec.latent_size, 0);
+  EX_CHECK(!spec.shared_gate || spec.shared_size > 0,
+           "shared_gate needs a shared expert, and shared_size is 0");
+  EX_CHECK(spec.latent_norm_eps == 0 || (spec.latent_norm_eps > 0 && spec.latent_size > 0),
+           "latent_norm_eps is {}; it must be positive, and needs a latent_size", spec.latent_norm_eps);
+}
+
+std::vector<Module> expert_modules(const std::string& prefix, const MoeSpec& spec,
+                                   const std::vector<std::string>& parts, int rows) {
+  std::vector<Module> modules;
+  for (int expert = 0; expert < spec.num_experts; ++expert) {
+    for (const std::string& part : parts)
+      modules.push_back({fmt::format("{}experts.{}.{}", prefix, expert, part), rows, spec.expert_bias});
+  }
+  return modules;
+}
+
+}  // namespace
+
+struct MoeBlock::Buffers {
+  Choices choices;
+  float* shared_gate;
+  bf16* shared;
+  bf16* latent;
+  Context rest;
+
+  Buffers(Carver& scratch, const MoeSpec& spec, size_t tokens, Stream stream = nullptr)
+      : choices{scratch.take<int>(tokens * spec.routing.top_k),
+                scratch.take<float>(tokens * spec.routing.top_k)},
+        shared_gate(spec.shared_gate ? scratch.take<float>(tokens) : nullptr),
+        shared(spec.shared_size > 0 ? scratch.take<bf16>(tokens * spec.hidden_size) : nullptr),
+        latent(scratch.take<bf16>(tokens * spec.latent_size)),
+        rest{stream, scratch.rest()} {}
+
+  static Buffers in(Context context, const MoeSpec& spec, size_t tokens) {
+    Carver scratch(context.scratch);
+    return {scratch, spec, tokens, context.stream};
+  }
+};
+
+MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names)
+    : backend_(&layout.backend()), spec_(spec) {
+  validate(spec);
+  if (spec.has_router) {
+    std::vector<Module> rows = {{prefix + names.router, spec.num_experts, spec.routing.logit_bias}};
+    if (spec.shared_gate) rows.push_back({prefix + "shared_expert_gate", 1});
+    router_ = layout.fixed(Format::bf16_pair, rows, spec.hidden_size);
+    correction_bias_ =
+        layout.vector(prefix + "gate.e_score_correction_bias", spec.num_experts, Slot::Kind::optional);
+    layout.table().add_alias(prefix + names.correction_bias,
+                             static_cast<int>(layout.table().slots().size()) - 1);
+  }
+
+  const int width = spec.latent_size > 0 ? spec.latent_size : spec.hidden_size;
+  const bool gated = spec.activation.gated();
+  const std::vector<std::string> parts = gated ? std::vector{names.gate, names.up} : std::vector{names.up};
+  up_ = layout.stack(expert_modules(prefix, spec, parts, spec.intermediate_size), width,
+                     {prefix + (gated ? names.fused_up : "experts.up_proj"), 0, 0, gated ? 2 : 1,
+                      spec.fused_transposed, spec.fused_interleaved});
+  down_ = layout.stack(expert_modules(prefix, spec, {names.down}, width), spec.intermediate_size,
+                       {prefix + names.fused_down, 0, 0, 1, spec.fused_transposed});
+
+  if (spec.shared_size > 0)
+    shared_.emplace(layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation);
+  if (spec.latent_size > 0) {
+    latent_ = {
+        layout.linear({prefix + "routed_expert_down_proj", width}, spec.hidden_size, Slot::Kind::precise),
+        layout.linear({prefix + "routed_expert_up_proj", spec.hidden_size}, width, Slot::Kind::precise),
+        spec.latent_norm_eps > 0 ? layout.vector(prefix + "routed_expert_norm", width) : nullptr};
+  }
+}
+
+RouteOp MoeBlock::route_op(int tokens, const bf16* x, Choices choices, float* shared_gate) const {
+  return {spec_.routing, spec_.num_experts, router_,    router_.bias, correction_bias_, tokens, x,
+          choices.ids,   choices.weights,   shared_gate};
+}
+
+ExpertsOp MoeBlock::experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const {
+  return {up_,    down_, spec_.activation, spec_.routing.top_k, spec_.routing.weight_on_input,
+          tokens, x,     choices.ids,      choices.weights,     y};
+}
+
+size_t MoeBlock::scratch_bytes(int tokens) const {
+  return carved_size<Buffers>(spec_, tokens) +
+         std::max({backend_->scratch_bytes(route_op(tokens, nullptr, {}, nullptr)),
+                   backend_->scratch_bytes(experts_op(tokens, nullptr, {}, nullptr)),
+                   shared_ ? shared_->scratch_bytes(tokens) : 0,
+                   latent_ ? backend_->scratch_bytes(LinearOp{latent_->down, tokens}) : 0,
+                   latent_ ? backend_->scratch_bytes(LinearOp{latent_->up, tokens}) : 0});
+}
+
+void MoeBlock::run_experts(ExpertsOp op, const Buffers& buffers) const {
+  if (!latent_) return backend_->run(op, buffers.rest);
+  const int width = spec_.latent_size;
+  backend_->run(product(latent_->down, op.tokens, op.x, buffers.latent), buffers.rest);
+  const ExpertsOp whole = op;
+  op.x = op.y = buffers.latent;
+  op.shared = nullptr;
+  backend_->run(op, buffers.rest);
+  if (latent_->norm) {
+    backend_->run(NormOp{latent_->norm, spec_.latent_norm_eps, op.tokens, width, op.y, width, op.y, width},
+                  buffers.rest);
+  }
+  backend_->run(product(latent_->up, op.tokens, op.y, whole.y), buffers.rest);
+  if (whole.shared)
+    backend_->run(AddRows{whole.shared, whole.shared_gate, op.tokens, spec_.hidden_size, whole.y},
+                  buffers.rest.stream);
+}
+
+void MoeBlock::forward(int tokens, const bf16* x, bf16* y, Context context, int* ids) const {
+  const Buffers buffers = Buffers::in(context, spec_, tokens);
+  const Choices choices{ids ? ids : buffers.choices.ids, buffers.choices.weights};
+  route(tokens, x, choices, context);
+  if (shared_) shared_->forward(tokens, x, buffers.shared, buffers.rest);
+  ExpertsOp op = experts_op(tokens, x, choices, y);
+  op.shared = buffers.shared;
+  op.shared_gate = buffers.shared_gate;
+  run_experts(op, buffers);
+}
+
+void MoeBlock::route(int tokens, const bf16* x, Choices choices, Context context) const {
+  EX_CHECK(spec_.has_router, "this layer has no router of its own: pass ids and weights to experts()");
+  const Buffers buffers = Buffers::in(context, spec_, tokens);
+  backend_->run(route_op(tokens, x, choices, buffers.shared_gate), buffers.rest);
+}
+
+void MoeBlock::experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const {
+  run_experts(experts_op(tokens, x, choices, y), Buffers::in(context, spec_, tokens));
+}
+
+}  // namespace expertly

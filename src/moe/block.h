@@ -1,0 +1,45 @@
+#pragma once
+
+#include "moe/mlp.h"
+
+namespace expertly {
+
+// Each token's experts and their weights: [tokens, top_k].
+struct Choices {
+  int* ids;
+  float* weights;
+};
+
+// One MoE block on BF16 rows: the engine's layers and create_moe's are both this.
+class MoeBlock {
+ public:
+  MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names);
+
+  const MoeSpec& spec() const { return spec_; }
+
+  // Enough for any of the three calls. y may be x.
+  size_t scratch_bytes(int tokens) const;
+  void forward(int tokens, const bf16* x, bf16* y, Context context, int* ids = nullptr) const;
+  void route(int tokens, const bf16* x, Choices choices, Context context) const;
+  void experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;
+
+ private:
+  struct Buffers;
+  struct Latent {
+    Weights down, up;
+    const float* norm;
+  };
+
+  RouteOp route_op(int tokens, const bf16* x, Choices choices, float* shared_gate) const;
+  ExpertsOp experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const;
+  void run_experts(ExpertsOp op, const Buffers& buffers) const;
+
+  const Backend* backend_;
+  MoeSpec spec_;
+  Weights router_, up_, down_;
+  const float* correction_bias_ = nullptr;
+  std::optional<Mlp> shared_;
+  std::optional<Latent> latent_;
+};
+
+}  // namespace expertly

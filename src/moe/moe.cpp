@@ -1,0 +1,108 @@
+#include "expertly/moe.h"
+
+#include "checkpoint/names.h"
+#include "checkpoint/store.h"
+#include "core/check.h"
+#include "moe/backends.h"
+#include "moe/call.h"
+
+namespace expertly {
+
+struct Moe::State {
+  Device device;
+  const Backend& backend;
+  std::unique_ptr<MoeBlock> block;
+  std::shared_ptr<WeightStore> store;
+
+  State(const MoeSpec& spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options)
+      : device(choose_device(options.device, options.backend)),
+        backend(choose_backend(options.backend, device)),
+        store(std::make_shared<WeightStore>(device, backend, formats, [&](Layout& layout) {
+          block = std::make_unique<MoeBlock>(layout, "", spec, names);
+          if (!spec.has_router)
+            layout.table().skip(
+                [](std::string_view module) { return module == "gate" || module == "gate.tid2eid"; });
+        })) {}
+
+  Call call(const Tensor& x) const {
+    store->require_ready();
+    return {backend, device, x, block->spec().hidden_size};
+  }
+};
+
+const MoeSpec& Moe::spec() const { return state_->block->spec(); }
+Device Moe::device() const { return state_->device; }
+std::string_view Moe::backend() const { return state_->backend.name(); }
+size_t Moe::weight_bytes() const { return state_->store->bytes(); }
+int64_t Moe::weight_version() const { return state_->store->version(); }
+std::map<std::string, uint64_t> Moe::checksums() const { return state_->store->checksums(); }
+Refit Moe::refit(bool partial) { return {state_->store, partial}; }
+
+void Moe::load_weights(std::span<const NamedTensor> tensors, bool allow_partial_loading) {
+  state_->store->replace(as_incoming(tensors), allow_partial_loading);
+}
+
+size_t Moe::scratch_bytes(int64_t max_tokens) const {
+  const int tokens = Call::checked_tokens(max_tokens, spec().routing.top_k);
+  return Call::scratch_bytes(tokens, spec().hidden_size) + state_->block->scratch_bytes(tokens);
+}
+
+void Moe::forward(const Tensor& x, const Tensor& y, Workspace workspace) const {
+  const Call call = state_->call(x);
+  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16* out, Context context) {
+    state_->block->forward(call.tokens(), in, out, context);
+  });
+}
+
+void Moe::route(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace) const {
+  const Call call = state_->call(x);
+  const Choices choices = call.choices(ids, weights, spec().routing.top_k);
+  call.run(nullptr, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16*, Context context) {
+    state_->block->route(call.tokens(), in, choices, context);
+  });
+}
+
+void Moe::experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,
+                  Workspace workspace) const {
+  const Call call = state_->call(x);
+  const Choices choices = call.choices(ids, weights, spec().routing.top_k);
+  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16* out, Context context) {
+    state_->block->experts(call.tokens(), in, choices, out, context);
+  });
+}
+
+Moe create_moe(const MoeSpec& spec, const MoeOptions& options) {
+  return Moe(
+      std::make_shared<Moe::State>(spec, MoeNames{}, FormatChooser({}, options.weight_format), options));
+}
+
+Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& options) {
+  const ModelSpec model = read_model_spec(folder, Scope::moe_blocks);
+  EX_CHECK(layer >= 0 && layer < std::ssize(model.layers), "there is no layer {}: the model has {}", layer,
+           model.layers.size());
+  EX_CHECK(model.layers[layer].sparse, "layer {} is dense: it has no MoE block", layer);
+  MoeSpec spec = model.moe;
+  spec.has_router = model.layers[layer].has_router;
+
+  // The block's tensors, under names relative to it.
+  const std::string block = fmt::format("model.layers.{}.mlp", layer);
+  std::vector<Incoming> tensors;
+  for (Incoming& tensor : read_checkpoint(folder)) {
+    if (!canonical_module(tensor.name).starts_with(block + ".")) continue;
+    size_t dot = tensor.name.find('.');
+    while (canonical_module(tensor.name.substr(0, dot)) != block) dot = tensor.name.find('.', dot + 1);
+    tensor.name.erase(0, dot + 1);
+    tensors.push_back(std::move(tensor));
+  }
+  const Quantization declared{model.quantization.format, {}, {}};
+  try {
+    auto state = std::make_shared<Moe::State>(
+        spec, model.names, FormatChooser(declared, options.weight_format, tensors), options);
+    state->store->replace(tensors, false);
+    return Moe(std::move(state));
+  } catch (const Error& error) {
+    fail("in model.layers.{}.{}: {}", layer, model.names.block, error.what());
+  }
+}
+
+}  // namespace expertly
