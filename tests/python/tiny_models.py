@@ -1,0 +1,119 @@
+"""Small transformers models of each family, with weights that make every part of the maths matter."""
+
+import copy
+
+import numpy as np
+import torch
+import transformers
+
+VOCABULARY = 288  # holds the 260 ids of `write_byte_tokenizer`
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 160,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+_GROUPED = {"head_dim": 64}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 64,
+}
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
+_QWEN = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96, "intermediate_size": 224}
+_DEEPSEEK = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 96,
+    "intermediate_size": 224,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.5,
+}
+_FIRST_DENSE = {"first_k_dense_replace": 1}
+
+_CONFIGS = {
+    "deepseek_v2": _LATENT | _DEEPSEEK | _FIRST_DENSE,
+    "deepseek_v3": _LATENT | _DEEPSEEK | _FIRST_DENSE,
+    "glm4_moe": _GROUPED | _DEEPSEEK | _FIRST_DENSE,
+    "glm4_moe_lite": _LATENT | _DEEPSEEK,
+    "gpt_oss": _GROUPED | _EXPERTS | {"sliding_window": 12},
+    "granitemoe": _EXPERTS
+    | {
+        "hidden_size": 256,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 1.5,
+    },
+    "llama": _GROUPED,
+    "minimax_m2": _GROUPED | _EXPERTS,
+    "mixtral": _GROUPED | _EXPERTS,
+    "olmoe": {"hidden_size": 256, "num_experts": 8, "num_experts_per_tok": 3},
+    "qwen2_moe": _GROUPED | _QWEN | {"shared_expert_intermediate_size": 160},
+    "qwen3_moe": _GROUPED | _QWEN | {"norm_topk_prob": True},
+}
+FAMILIES = list(_CONFIGS)
+
+
+def tiny_config(family, **overrides):
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(_COMMON | _CONFIGS[family] | overrides))
+
+
+def tiny_model(family, seed=0, **config_overrides):
+    """A float32 model in eval mode. BF16 holds each of its weights exactly."""
+    model = transformers.AutoModelForCausalLM.from_config(
+        tiny_config(family, **config_overrides),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        mean, spread = _distribution(name, tensor, model.config)
+        tensor.copy_((mean + spread * torch.randn(tensor.shape, generator=generator)).bfloat16())
+    return model.eval().requires_grad_(False)
+
+
+def _distribution(name, tensor, config):
+    if "norm" in name:
+        return 1, 0.2
+    if name.endswith("sinks"):
+        return 1, 1
+    if name.endswith("e_score_correction_bias"):
+        return 0, 0.3
+    if name.endswith("bias"):
+        return 0, 0.2
+    if "embed_tokens" in name:
+        return 0, 1
+    transposed = config.model_type == "gpt_oss" and tensor.ndim == 3
+    return 0, tensor.shape[1 if transposed else -1] ** -0.5
+
+
+def save(model, folder, **options):
+    """`options` are those of save_pretrained. Experts are spelt as their makers publish them by default."""
+    transformers.utils.logging.disable_progress_bar()
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def relative_error(actual, expected):
+    """The L2 norm of the difference, over that of `expected`."""
+    actual, expected = (
+        each.detach().cpu().double().numpy() if torch.is_tensor(each) else np.asarray(each, np.float64)
+        for each in (actual, expected)
+    )
+    assert actual.shape == expected.shape
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
