@@ -1,0 +1,3 @@
+from expertly.cli import main
+
+main()

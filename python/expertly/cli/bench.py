@@ -1,0 +1,121 @@
+"""`bench layer`, `bench model` and `bench refit`."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from expertly import Error, SamplingParams, _core
+from expertly.bench.presets import PRESETS
+from expertly.cli import options
+from expertly.report import print_facts
+
+app = typer.Typer(no_args_is_help=True, help="Measure a layer, a model or a refit. Lists take commas.")
+
+Formats = Annotated[str, Option("--formats", "--format", help=f"A list of {options.FORMATS}.")]
+Repeats = Annotated[int, Option(min=1, help="Timed runs after the warm-up; the median is shown.")]
+
+
+@app.command()
+def layer(
+    shapes: Annotated[
+        str | None, Option("--shapes", "--shape", help="Models' names, or HIDDENxWIDTHxEXPERTSxTOPK.")
+    ] = None,
+    formats: Formats = "bf16,fp8",
+    tokens: Annotated[str | None, Option(help="A list of token counts.")] = None,
+    skew: Annotated[float, Option(min=0, help="The Zipf exponent of the experts' popularity.")] = 0.0,
+    peers: Annotated[Path | None, Option(help="Other kernels' times, as in bench/peers.tsv.")] = None,
+    output: Annotated[Path | None, Option(help="Also write the rows to this TSV file.")] = None,
+    device: options.Device = "auto",
+) -> None:
+    """Time the routed experts against PyTorch on a GPU, or against transformers on the CPU."""
+    device = _core.resolve_device(device)
+    on_cpu = device == "cpu"
+    if peers and (skew or on_cpu):
+        raise Error("the peers were measured on a GPU with no skew, so --peers needs a GPU and no --skew")
+    counts = _counts("--tokens", tokens or ("1,8,64" if on_cpu else "1,8,64,512,4096,16384"))
+    names = _formats(formats)
+    _require_torch(device, ["transformers"] if on_cpu else [])
+    from expertly.bench import layer, layer_table, workload
+
+    shapes = shapes or ",".join(workload.CPU_SHAPES if on_cpu else workload.GPU_SHAPES)
+    chosen = {name: workload.parse_shape(name) for name in shapes.split(",")}
+    known = layer_table.read_peers(peers, workload.card(device)) if peers else None
+    print(f"{_core.hardware(device)}; microseconds a call")
+    layer_table.report(layer.measure(chosen, names, counts, skew, device), known, output)
+
+
+@app.command()
+def model(
+    model: Annotated[
+        str, typer.Argument(help=f"A checkpoint, or a preset with random weights: {', '.join(PRESETS)}.")
+    ] = "deepseek-v2-lite",
+    quantize: options.Quantize = None,
+    batch: Annotated[str, Option(help="A list of batch sizes.")] = "1",
+    prompt_tokens: Annotated[int, Option(min=1, help="In each prompt.")] = 512,
+    output_tokens: Annotated[int, Option(min=2, help="For each prompt.")] = 128,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    repeats: Repeats = 3,
+    random_weights: Annotated[bool, Option("--random-weights", help="Read only the config.")] = False,
+    device: options.Device = "auto",
+    max_context: options.MaxContext = None,
+) -> None:
+    """Time loading, reading prompts and decoding, by the wall clock."""
+    from expertly.bench.model import measure
+
+    params = SamplingParams(output_tokens, temperature, top_p, top_k, seed=0, ignore_eos=True)
+    facts = measure(
+        model,
+        _counts("--batch", batch),
+        prompt_tokens,
+        params,
+        repeats=repeats,
+        device=_core.resolve_device(device),
+        quantize=quantize,
+        max_context=max_context,
+        random_weights=random_weights,
+    )
+    print_facts(facts, width=10)
+
+
+@app.command()
+def refit(
+    model: Annotated[str, typer.Argument(help="The preset, or any qwen3_moe config.")] = "qwen3-30b-a3b",
+    formats: Formats = "fp8,nvfp4",
+    repeats: Repeats = 3,
+    soak: Annotated[int, Option(min=2, help="Refits of a two-layer model, to watch its memory.")] = 100,
+    device: options.Device = "auto",
+) -> None:
+    """Time refits from BF16 buckets, and watch the memory that they and sleep take and give."""
+    device, names = _core.resolve_device(device), _formats(formats)
+    _require_torch(device)
+    from expertly.bench.refit import measure
+
+    print_facts(measure(model, names, repeats, soak, device), width=26)
+
+
+def _counts(option: str, text: str) -> list[int]:
+    items = [item.strip() for item in text.split(",")]
+    if not all(item.isdecimal() and 0 < int(item) <= 1 << 24 for item in items):
+        raise Error(f"{option} is {text!r}, and must be counts with commas between them, such as 1,8,64")
+    return [int(item) for item in items]
+
+
+def _formats(text: str) -> list[str]:
+    return [_core.parse_format(name.strip()).name.replace("_", "-") for name in text.split(",")]
+
+
+def _require_torch(device: str, others: Sequence[str] = ()) -> None:
+    if missing := [name for name in ("torch", *others) if find_spec(name) is None]:
+        raise Error(f"this benchmark needs more packages: pip install {' '.join(missing)}")
+    import torch
+
+    if device != "cpu":
+        if not torch.cuda.is_available():
+            raise Error(f"this benchmark needs PyTorch on {device}, and {torch.__version__} sees no GPU")
+        torch.cuda.set_device(device)

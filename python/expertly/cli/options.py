@@ -1,0 +1,20 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+FORMATS = "bf16, fp8, fp8-ue8m0, fp8-channel, fp8-tensor, nvfp4, mxfp4 or int4"
+
+Model = Annotated[str, Argument(help="A checkpoint's folder, or a Hugging Face Hub id.", show_default=False)]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Quantize = Annotated[str | None, Option(help=f"Convert the weights as they load: {FORMATS}.")]
+MaxContext = Annotated[int | None, Option(help="The most tokens in one sequence.")]
+MemoryFraction = Annotated[float, Option(help="The share of free memory that the engine may take.")]
+
+MaxTokens = Annotated[int, Option(help="The most tokens to generate for each prompt.")]
+Temperature = Annotated[float, Option(help="0 takes the likeliest token.")]
+TopP = Annotated[float, Option(help="Sample from the likeliest tokens that hold this much probability.")]
+TopK = Annotated[int, Option(help="Sample from this many tokens; 0 for all.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeat.")]
+System = Annotated[str | None, Option(help="A system message for the chat template.")]
