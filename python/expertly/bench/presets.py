@@ -52,6 +52,7 @@ PRESETS: dict[str, Config] = {
         "num_key_value_heads": 8,
         "head_dim": 64,
         "sliding_window": 128,
+        "rope_scaling": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096},
         "num_local_experts": 32,
         "num_experts_per_tok": 4,
         "intermediate_size": 2880,

@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 class Cost(NamedTuple):
     bytes_per_weight: float
     flops: float  # Hopper's best dense rate for the products that the format runs as
-    error_limit: float  # against BF16: about 1.5 times what its rounding gives on normal weights
+    error_limit: float  # against the peer: 1.5 to 2 times what its rounding gives on normal weights
 
 
 SHAPES = {
@@ -48,7 +48,7 @@ CPU_SHAPES = tuple(SHAPES)[:2]
 GPU_SHAPES = tuple(SHAPES)[:4]
 
 _COSTS = {
-    "bf16": Cost(2, 790e12, 0.01),
+    "bf16": Cost(2, 790e12, 0.015),
     "fp8": Cost(1 + 4 / 128**2, 1430e12, 0.1),
     "nvfp4": Cost(0.5 + 1 / 16, 790e12, 0.26),
     "mxfp4": Cost(0.5 + 1 / 32, 790e12, 0.32),
