@@ -1,8 +1,11 @@
 """Small transformers models of each family, with weights that make every part of the maths matter."""
 
+import contextlib
 import copy
+import json
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 
@@ -117,3 +120,17 @@ def relative_error(actual, expected):
     )
     assert actual.shape == expected.shape
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in drop}))
+    return folder
+
+
+@contextlib.contextmanager
+def edit_tensors(folder, file="model.safetensors"):
+    """Yields a file's tensors by name, and writes them back."""
+    tensors = safetensors.torch.load((folder / file).read_bytes())
+    yield tensors
+    safetensors.torch.save_file(tensors, folder / file, {"format": "pt"})
