@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertly import _core, hub
+from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
 from expertly.options import SamplingParams, filled, weight_format, whole
 from expertly.outputs import Piece, Result
@@ -27,7 +28,7 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 class LLM:
-    """A model, loaded from a folder or a Hugging Face Hub id. Threads may share it; their calls take turns."""
+    """A model, loaded from a folder or a Hugging Face Hub id. Threads may share it."""
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class LLM:
             self._native = _core.LLM(folder, options)
         self._lock = threading.RLock()
         self._progress = progress
-        self._streaming = False
+        self._dispatcher = Dispatcher(self._native, self._lock)
         self.info = self._native.info
         self.device: str = self._native.device
         self.max_context: int = self._native.max_context
@@ -70,13 +71,14 @@ class LLM:
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
         """One result for each prompt. `params` may be a list, with an entry for each."""
         requests = self._requests(prompts, params)
-        for _ in self._run(requests):
-            pass
+        with self._lock:
+            for _ in self._dispatcher.run(requests):
+                pass
         return [request.result for request in requests]
 
     def stream(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> Iterator[Piece]:
         """As generate, a token at a time. Closing the iterator cancels what is unfinished."""
-        return self._run(self._requests(prompts, params))
+        return self._dispatcher.run(self._requests(prompts, params))
 
     def chat(
         self,
@@ -145,34 +147,14 @@ class LLM:
         batch = [prompts] if isinstance(prompts, str) else _listed("prompts", prompts)
         if batch and isinstance(batch[0], numbers.Number):
             batch = [batch]
-        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(batch)
+        params = SamplingParams() if params is None else params
+        each = list(params) if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise Error(f"there are {len(batch)} prompts and {len(each)} sets of params")
         results = [
             Result(text if isinstance(text, str) else None, self._token_ids(text), []) for text in batch
         ]
         return [Request(i, result, each[i], self.tokenizer, self.info) for i, result in enumerate(results)]
-
-    def _run(self, requests: list[Request]) -> Iterator[Piece]:
-        with self._lock:
-            if self._streaming:
-                raise Error("a stream from this model is still open: finish or close it first")
-            self._streaming = True
-            running: dict[int, Request] = {}
-            try:
-                for request in requests:
-                    running[self._native.submit(request.result.prompt_token_ids, request.params)] = request
-                while running:
-                    for generated in self._native.step():
-                        piece = running[generated.request].add(generated)
-                        if piece.finish_reason:
-                            self._native.cancel(generated.request)
-                            del running[generated.request]
-                        yield piece
-            finally:
-                self._streaming = False
-                for unfinished in running:
-                    self._native.cancel(unfinished)
 
 
 def _listed(name: str, items: Any) -> list[Any]:

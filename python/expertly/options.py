@@ -116,7 +116,7 @@ class ReLU2:
 
 @dataclass(frozen=True)
 class SiTU:
-    """beta * tanh(g / beta) * sigmoid(g) * linear_beta * tanh(u / linear_beta); u itself with no linear_beta."""
+    """beta * tanh(g / beta) * sigmoid(g) * linear_beta * tanh(u / linear_beta), or u with no linear_beta."""
 
     beta: float = 1.0
     linear_beta: float | None = None
