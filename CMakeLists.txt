@@ -33,7 +33,7 @@ target_compile_definitions(expertly PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_S
 if(EXPERTLY_HAS_CUDA)
   expertly_add_gpu_backends(expertly)
 else()
-  target_sources(expertly PRIVATE src/core/runtime_no_cuda.cpp src/backends/hopper/absent.cpp)
+  target_sources(expertly PRIVATE src/core/runtime_no_cuda.cpp src/core/ipc_no_cuda.cpp src/backends/hopper/absent.cpp)
 endif()
 
 if(EXPERTLY_PYTHON)

@@ -22,6 +22,8 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_tensors(nb::module_& module);
 void bind_moe(nb::module_& module);
 void bind_llm(nb::module_& module);
+void bind_export(nb::module_& module);
+void bind_ipc(nb::module_& module);
 
 // A NumPy array that owns `values`.
 template <class T>

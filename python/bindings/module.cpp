@@ -20,4 +20,6 @@ NB_MODULE(_core, module) {
   bind_tensors(module);
   bind_moe(module);
   bind_llm(module);
+  bind_export(module);
+  bind_ipc(module);
 }

@@ -6,6 +6,7 @@ from expertly.moe import MoE, create_moe, load_moe
 from expertly.options import GeGLU, ReLU2, Routing, SamplingParams, SiTU, SwiGLU
 from expertly.outputs import Completion, Piece, Result
 from expertly.refit import Refit
+from expertly.shared import SharedBucket
 
 __version__ = "0.1.0"
 
@@ -21,6 +22,7 @@ __all__ = [
     "Result",
     "Routing",
     "SamplingParams",
+    "SharedBucket",
     "SiTU",
     "SwiGLU",
     "create_moe",

@@ -8,6 +8,7 @@ from typing import Any
 
 from expertly import _core
 from expertly.arrays import NamedArrays, named_views
+from expertly.shared import Description, open_bucket
 
 
 class Refit:
@@ -24,12 +25,24 @@ class Refit:
         with self._lock:
             self._native.load(views)
 
+    def load_shared(self, description: Description) -> None:
+        """As load, for what SharedBucket.pack described, usually in another process."""
+        with self._lock, open_bucket(description) as bucket:
+            self._native.load(bucket.tensors)
+            try:
+                bucket.require_current()
+            except BaseException as error:
+                self._native.abandon(_reason(error))
+                raise
+
     def commit(self) -> None:
+        """Checks coverage and rebuilds what derives from the weights. The refit is over even if it fails."""
         self._ended = True
         with self._lock:
             self._native.commit()
 
     def abandon(self, reason: str = "it was abandoned") -> None:
+        """Ends the refit. What it has written is in doubt until another refit has rewritten it."""
         self._ended = True
         with self._lock:
             self._native.abandon(reason)
@@ -41,6 +54,10 @@ class Refit:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is not None:
-            self.abandon(ascii(error)[:300])
+            self.abandon(_reason(error))
         elif not self._ended:
             self.commit()
+
+
+def _reason(error: BaseException) -> str:
+    return ascii(error)[:300]

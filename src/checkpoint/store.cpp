@@ -4,6 +4,22 @@
 #include "expertly/refit.h"
 
 namespace expertly {
+namespace {
+
+constexpr const char* kAlreadyOpen = "a refit is already open: commit or abandon it first";
+
+// Of the exception being handled. A progress callback may throw anything.
+std::string current_reason() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "it was interrupted";
+  }
+}
+
+}  // namespace
 
 WeightStore::WeightStore(Device device, const Backend& backend, const FormatChooser& formats,
                          const Build& build)
@@ -29,7 +45,7 @@ WeightStore::WeightStore(Device device, const Backend& backend, const FormatChoo
 }
 
 void WeightStore::begin() {
-  EX_CHECK(!open_, "a refit is already open");
+  EX_CHECK(!open_, "{}", kAlreadyOpen);
   EX_CHECK(weights_.resident(), "the weights' memory was given back by sleep(): call wake() before a refit");
   const Handle entered = Runtime::of(device_).enter();
   writer_.emplace(device_, backend_);
@@ -47,15 +63,16 @@ std::vector<Write> WeightStore::plan(std::span<const Incoming> tensors) const {
 }
 
 void WeightStore::write(const std::vector<Write>& writes, const Progress& progress) {
-  const Handle entered = Runtime::of(device_).enter();
   const auto bytes_of = [](const Write& piece) {
     return size_t{1} * piece.rows * piece.cols * size_of(piece.dtype);
   };
   size_t total = 0;
   for (const Write& piece : writes) total += bytes_of(piece);
   try {
-    Runtime::of(device_)
-        .synchronize_all();  // a caller's stream may still be reading the old weights, or writing the new
+    const Runtime& runtime = Runtime::of(device_);
+    const Handle entered = runtime.enter();
+    // A caller's stream may still be reading the old weights, or writing the new.
+    runtime.synchronize_all();
     size_t done = 0;
     for (int i = 0; i < std::ssize(writes); ++i) {
       coverage_->record(writes[i]);
@@ -65,8 +82,8 @@ void WeightStore::write(const std::vector<Write>& writes, const Progress& progre
     const int faulty = writer_->finish();
     EX_CHECK(faulty == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
              writes[faulty - 1].from->name);
-  } catch (const std::exception& error) {
-    abandon(error.what());
+  } catch (...) {
+    abandon(current_reason());
     throw;
   }
 }
@@ -74,8 +91,8 @@ void WeightStore::write(const std::vector<Write>& writes, const Progress& progre
 void WeightStore::load(std::span<const Incoming> bucket) { write(plan(bucket), {}); }
 
 void WeightStore::commit(bool partial) {
-  const Handle entered = Runtime::of(device_).enter();
   try {
+    const Handle entered = Runtime::of(device_).enter();
     coverage_->check(partial);
     for (int i = 0; i < std::ssize(table_.slots()); ++i) {
       const Weights& weights = table_.slots()[i].weights;
@@ -84,8 +101,8 @@ void WeightStore::commit(bool partial) {
     }
     for (const Job& job : derivations_) writer_->run(job);
     writer_->finish();
-  } catch (const std::exception& error) {
-    abandon(error.what());
+  } catch (...) {
+    abandon(current_reason());
     throw;
   }
   coverage_->commit();
@@ -97,7 +114,7 @@ void WeightStore::commit(bool partial) {
 
 void WeightStore::abandon(const std::string& reason) noexcept {  // NOLINT(bugprone-exception-escape)
   if (!open_) return;
-  writer_.reset();
+  writer_.reset();  // waits for its queue, which may still be reading the sender's memory
   open_ = false;
   if (!coverage_->touched()) return;
   coverage_->doubt();
@@ -106,7 +123,7 @@ void WeightStore::abandon(const std::string& reason) noexcept {  // NOLINT(bugpr
 }
 
 void WeightStore::replace(std::span<const Incoming> tensors, bool partial, const Progress& progress) {
-  EX_CHECK(!open_, "a refit is already open");
+  EX_CHECK(!open_, "{}", kAlreadyOpen);
   const std::vector<Write> writes = plan(tensors);
   Coverage rehearsal = *coverage_;
   std::unordered_map<int64_t, const Incoming*> senders;

@@ -19,18 +19,17 @@ int rows_in_chunk(size_t row_bytes) {
 }  // namespace
 
 Writer::Writer(Device device, const Backend& backend)
-    : device_(device),
-      runtime_(Runtime::of(device)),
-      backend_(backend),
-      stream_(runtime_.create_stream()),
-      cells_(device, sizeof(Cells)) {}
+    : device_(device), runtime_(Runtime::of(device)), backend_(backend), cells_(device, sizeof(Cells)) {
+  for (Lane& lane : lanes_) lane.stream = runtime_.create_stream();
+}
 
 std::byte* Writer::staging(size_t bytes) {
-  if (bytes > staging_.size()) {
-    staging_ = {};
-    staging_ = Memory(device_, greater(bytes, kChunkBytes));
+  Memory& memory = lanes_.at(lane_).staging;
+  if (bytes > memory.size()) {
+    memory = {};
+    memory = Memory(device_, greater(bytes, kChunkBytes));
   }
-  return staging_.data();
+  return memory.data();
 }
 
 Writer::HostBuffer& Writer::next_host_buffer(size_t bytes) {
@@ -92,17 +91,18 @@ Source Writer::stage(const Write& write, int first_row, int rows) {
 template <class Fetch>
 void Writer::encode(const Weights& to, int chunk_rows, Alarm alarm, const Fetch& fetch) {
   const bool measured = has_matrix_scale(to.format);
+  float* amax = &cells()->amax.at(lane_);
   Source source;
-  if (measured) runtime_.zero(&cells()->amax, sizeof(float), stream());
+  if (measured) runtime_.zero(amax, sizeof(float), stream());
   for (int first = 0; measured && first < to.rows; first += chunk_rows) {
     const int rows = lesser(chunk_rows, to.rows - first);
     source = fetch(first, rows);
-    run(Measure{source, rows, to.cols, &cells()->amax, alarm});
+    run(Measure{source, rows, to.cols, amax, alarm});
   }
   for (int first = 0; first < to.rows; first += chunk_rows) {
     const int rows = lesser(chunk_rows, to.rows - first);
     if (!measured || rows < to.rows) source = fetch(first, rows);
-    run(encode_job(source, to.slice(first, rows), &cells()->amax, alarm));
+    run(encode_job(source, to.slice(first, rows), amax, alarm));
   }
 }
 
@@ -115,6 +115,7 @@ Job Writer::scale_job(const Write& write, const Source& source, const Weights& t
 }
 
 void Writer::write(const Write& write, const Weights& to, int id) {
+  lane_ = device_.is_gpu() ? write.slot % kLanes : 0;
   const Alarm alarm{&cells()->alarm, id};
   const bool in_place = !write.from->file && write.from->tensor.device == device_;
   const int64_t spacing = greater<int64_t>(lesser(write.row_stride, write.col_stride), 1);
@@ -146,6 +147,7 @@ void Writer::fill_randomly(const Slot& slot, uint64_t seed) {
 }
 
 int Writer::finish() {
+  for (const Lane& lane : lanes_) runtime_.synchronize(lane.stream.get());
   int id = 0;
   runtime_.copy(&id, &cells()->alarm, sizeof id, stream());
   runtime_.zero(&cells()->alarm, sizeof id, stream());
