@@ -4,6 +4,7 @@
 #include <regex.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 
 #include "checkpoint/names.h"
@@ -57,8 +58,8 @@ Format read_scheme(const Json& weights) {
   if (!floats && strategy == "channel") return Format::int4;
   const int group = weights.count("group_size");
   if (floats && group == 16) return Format::nvfp4;
-  if (floats ? group != 32 : group % 32 != 0)
-    weights.reject("group_size", floats ? "16 or 32" : "a multiple of 32");
+  if (floats ? group != 32 : group < 32 || !std::has_single_bit(static_cast<unsigned>(group)))
+    weights.reject("group_size", floats ? "16 or 32" : "a power of two, 32 or more");
   return floats ? Format::mxfp4 : Format::int4;
 }
 
@@ -143,12 +144,12 @@ Format FormatChooser::stored_format(const Stored& stored) const {
   }
   if (code != DType::e4m3) return Format::bf16;
   if (!scale) return is_fp8(declared) ? declared : Format::fp8;
-  if (has_block_scales(declared)) return declared;
   const Shape& shape = stored.weight->tensor.shape;
-  if (scale->name.ends_with("_inv") && scale->tensor.size() > 1) return Format::fp8;
-  if (scale->tensor.size() <= (shape.size() == 3 ? 2 * shape[0] : 1)) return Format::fp8_tensor;
-  return scale->tensor.size() * shape.back() == stored.weight->tensor.size() ? Format::fp8_channel
-                                                                             : Format::fp8;
+  const int64_t scales = scale->tensor.size();
+  if (!shape.empty() && scales * shape.back() == stored.weight->tensor.size()) return Format::fp8_channel;
+  if (has_block_scales(declared)) return declared;
+  if (scale->name.ends_with("_inv") && scales > 1) return Format::fp8;
+  return scales <= (shape.size() == 3 ? 2 * shape[0] : 1) ? Format::fp8_tensor : Format::fp8;
 }
 
 Format FormatChooser::choose(const std::string& module, const std::string& fused, bool precise) const {

@@ -1,6 +1,7 @@
 #include "checkpoint/slots.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "checkpoint/names.h"
 #include "core/check.h"
@@ -72,10 +73,11 @@ class PieceFinder {
     if (!is_four_bit(format)) return floats(kScales, format == Format::fp8_channel ? weights_.rows : 1, 1);
     const int groups = ceil_div(weights_.cols, Atom::scale_cols(format));
     if (format == Format::int4) {
-      // Wider groups are accepted, and repeated.
+      // Wider groups are repeated. Any width but a power of two means that the last group was cut short.
       const int64_t given = incoming_.tensor.shape.empty() ? 0 : incoming_.tensor.shape.back();
-      return floats(kScales, weights_.rows,
-                    given > 0 && groups % given == 0 ? static_cast<int>(given) : groups);
+      const bool wider = given == 1 || (given > 0 && groups % given == 0 &&
+                                        std::has_single_bit(static_cast<uint64_t>(groups / given)));
+      return floats(kScales, weights_.rows, wider ? static_cast<int>(given) : groups);
     }
     require_dtype(format == Format::nvfp4 ? dtype_ == DType::e4m3 : exponents,
                   name_of(Atom::scale_dtype(format)));

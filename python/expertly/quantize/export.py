@@ -1,0 +1,144 @@
+"""Streams a checkpoint into a new folder, which appears only when it is whole."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from expertly import _core, hub
+from expertly.errors import Error
+from expertly.progress import byte_progress
+from expertly.quantize.plan import Output, Plan
+from expertly.quantize.schemes import quantization_config
+from expertly.quantize.shards import Entry, Shards
+
+_COPY_BYTES = 16 << 20
+_SIDE_FILES = ("*.json", "*.jinja", "*/*.jinja", "*.model", "*.py", "*.txt", "LICENSE*", "NOTICE*")
+_STALE_FILES = ("config.json", "hf_quant_config.json", "*.index.json")
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """The L2 norm of the change in a layer's converted matrices, over their norm in the source."""
+
+    layer: str
+    relative_error: float
+
+
+def quantize_checkpoint(
+    model: str | os.PathLike[str], out: str | os.PathLike[str], format: str, progress: bool | None = None
+) -> list[LayerError]:
+    """Writes `model` to the new folder `out` in `format`. By default, progress shows only on a terminal."""
+    format = str(format)
+    _core.parse_format(format)
+    source = hub.resolve(model, progress=progress is not False)
+    try:
+        with _new_folder(Path(out).expanduser().resolve(), source) as folder:
+            exporter = _core.Exporter(source)
+            config = json.loads((source / "config.json").read_bytes())
+            plan = Plan(exporter, config, format)
+            with byte_progress("Quantising", progress) as update:
+                errors = _write_weights(exporter, plan, folder, update)
+            _copy_side_files(source, folder)
+            (folder / "config.json").write_text(json.dumps(_config(config, plan, format), indent=2) + "\n")
+    except OSError as error:
+        raise Error(f"cannot export to {os.fspath(out)}: {error}") from error
+    return errors
+
+
+@contextmanager
+def _new_folder(out: Path, source: Path) -> Iterator[Path]:
+    if out.exists() and out.samefile(source):
+        raise Error(f"{out} is the source checkpoint, which is never overwritten: name a new folder")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise Error(f"{out} already exists and is not an empty folder")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as private:
+        folder = Path(private, "checkpoint")  # unlike its parent, it has the usual permissions
+        folder.mkdir()
+        yield folder
+        folder.rename(out)
+
+
+def _write_weights(
+    exporter: _core.Exporter, plan: Plan, folder: Path, update: Callable[[int, int], None]
+) -> list[LayerError]:
+    copies = [Entry(tensor.name, tensor.dtype, tuple(tensor.shape)) for tensor in plan.copies]
+    modules = [[entry] for entry in copies] + [list(output.entries().values()) for output in plan.outputs]
+    shards = Shards(folder, modules)
+    total, done = sum(entry.nbytes for entries in modules for entry in entries), 0
+
+    def write(name: str, offset: int, data: Any) -> None:
+        nonlocal done
+        shards.write(name, offset, data)
+        done += memoryview(data).nbytes
+        update(done, total)
+
+    for tensor, entry in zip(plan.copies, copies, strict=True):
+        for offset, chunk in _chunks(tensor, entry.nbytes):
+            write(entry.name, offset, chunk)
+
+    errors: dict[str, float] = defaultdict(float)
+    norms: dict[str, float] = defaultdict(float)
+    for product in plan.products():
+        peak = _shared_peak(exporter, product)
+        for output in product:
+            layer = re.sub(r"(layers\.\d+)\..*", r"\1", output.name)
+            for expert, matrices in enumerate(output.experts):
+                parts = [exporter.convert(m.slot, _core.parse_format(output.format), peak) for m in matrices]
+                errors[layer] += sum(part.error for part in parts)
+                norms[layer] += sum(part.norm for part in parts)
+                for role, entry in output.entries().items():
+                    write(
+                        entry.name, expert * entry.nbytes // len(output.experts), output.contents(role, parts)
+                    )
+                del parts  # before the next are made
+    return [LayerError(layer, math.sqrt(error / (norms[layer] or 1))) for layer, error in errors.items()]
+
+
+def _shared_peak(exporter: _core.Exporter, product: list[Output]) -> float | None:
+    """Other engines keep one NVFP4 global scale for the matrices that they fuse."""
+    if product[0].format != "nvfp4" or len(product) == 1:
+        return None
+    return max(exporter.peak(output.experts[0][0].slot) for output in product)
+
+
+def _chunks(tensor: _core.StoredTensor, size: int) -> Iterator[tuple[int, bytes]]:
+    with tensor.file.open("rb") as file:
+        file.seek(tensor.offset)
+        for offset in range(0, size, _COPY_BYTES):
+            wanted = min(_COPY_BYTES, size - offset)
+            chunk = file.read(wanted)
+            if len(chunk) < wanted:
+                raise Error(f"{tensor.file} is truncated: it ends inside tensor {tensor.name}")
+            yield offset, chunk
+
+
+def _copy_side_files(source: Path, folder: Path) -> None:
+    for path in {path for pattern in _SIDE_FILES for path in source.glob(pattern)}:
+        if path.is_file() and not any(path.match(pattern) for pattern in _STALE_FILES):
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+def _config(config: dict[str, Any], plan: Plan, format: str) -> dict[str, Any]:
+    for section in (config, config.get("text_config") or {}):
+        section.pop("quantization_config", None)
+        for key in section.keys() & {"num_nextn_predict_layers", "num_mtp_modules"}:
+            section[key] = 0
+        if format == "bf16":
+            section.update(dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, "bfloat16"))
+    if format != "bf16":
+        config["quantization_config"] = quantization_config(plan.family, format, plan.ignored())
+    return config

@@ -1,0 +1,152 @@
+"""Which format each matrix of an export takes, and in which tensors it lands."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expertly import _core
+from expertly.errors import Error
+from expertly.quantize.schemes import BLOCK, BLOCK_FORMATS, matrix_entries
+from expertly.quantize.shards import DTYPES, Entry
+
+_EXPERT = re.compile(r"(?P<block>.*)\.experts\.(?P<expert>\d+)\.(?P<part>\w+)")
+_GRANITE_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_FIRST_OF_PRODUCT = {
+    "up_proj": "gate_proj",
+    "w3": "w1",
+    **dict.fromkeys(["k_proj", "v_proj"], "q_proj"),
+    "kv_a_proj_with_mqa": "q_a_proj",
+}
+
+
+@dataclass
+class Output:
+    """A module of the export: one matrix, or a stack of every expert's parts."""
+
+    name: str
+    format: str
+    experts: list[list[_core.StoredMatrix]]
+    stacked: bool = False
+    gpt_oss: bool = False  # gate and up rows alternate, BF16 is transposed, and suffixes have no dot
+
+    def entries(self) -> dict[str, Entry]:
+        parts = self.experts[0]
+        rows, cols = len(parts) * parts[0].rows, parts[0].cols
+        entries = matrix_entries(self.format, rows, cols)
+        if self.gpt_oss and self.format == "bf16":
+            entries = {"codes": Entry("", "bfloat16", (cols, rows))}
+        elif self.gpt_oss:
+            entries["codes"] = Entry("_blocks", "uint8", (rows, cols // 32, 16))
+            entries["scales"] = replace(entries["scales"], name="_scales")
+        if parts[0].bias:
+            entries["bias"] = Entry("_bias" if self.gpt_oss else ".bias", parts[0].bias, (rows,))
+        stack = (len(self.experts),) if self.stacked else ()
+        return {role: Entry(self.name + e.name, e.dtype, stack + e.shape) for role, e in entries.items()}
+
+    def contents(self, role: str, parts: list[_core.ConvertedMatrix]) -> NDArray[Any]:
+        """One expert's share of a tensor."""
+        first = self.experts[0][0]
+        if role == "shape":
+            return np.array([first.rows, first.cols], np.int64)
+        if role == "inverse_global_scale":
+            return np.reciprocal(np.array([parts[0].global_scale], np.float32))
+        pieces: list[NDArray[np.uint8]] = [getattr(part, role) for part in parts]
+        if not self.gpt_oss:
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        rows = np.hstack([piece.reshape(first.rows, -1) for piece in pieces])
+        if self.format == "bf16" and role == "codes":
+            return np.ascontiguousarray(rows.view(np.uint16).reshape(-1, first.cols).T)
+        return rows
+
+
+class Plan:
+    def __init__(self, exporter: _core.Exporter, config: dict[str, Any], format: str) -> None:
+        text_config = config.get("text_config") or config
+        self.family: str = text_config["model_type"]
+        self._format = format
+        stored = exporter.stored
+        self._prefix = "language_model." if any(t.name.startswith("language_model.") for t in stored) else ""
+
+        formats = {matrix.slot: self._format_of(matrix) for matrix in exporter.matrices}
+        converted = [(matrix, to) for matrix in exporter.matrices if (to := formats[matrix.slot])]
+        self.outputs = self._arrange(converted)
+        self.copies = [
+            tensor
+            for tensor in stored
+            if not formats.get(tensor.slot) and not _predicts(tensor, text_config["num_hidden_layers"])
+        ]
+        for tensor in self.copies:
+            if tensor.dtype not in DTYPES or (tensor.slot < 0 and tensor.dtype.startswith("float8")):
+                raise Error(f"tensor {tensor.name} is {tensor.dtype} and lies outside the decoder")
+
+    def ignored(self) -> list[str]:
+        """The modules whose matrices are not quantised."""
+        names = {output.name for output in self.outputs if output.format == "bf16"}
+        names |= {t.name.removesuffix(".weight") for t in self.copies if len(t.shape) >= 2}
+        head = self._prefix + "lm_head"  # a tied head has no tensor
+        if all(output.name != head for output in self.outputs):
+            names.add(head)
+        return sorted(names)
+
+    def products(self) -> list[list[Output]]:
+        """The outputs, with those that other engines multiply at once together."""
+        products = defaultdict(list)
+        for output in self.outputs:
+            parent, _, last = output.name.rpartition(".")
+            products[parent, _FIRST_OF_PRODUCT.get(last, last), output.format].append(output)
+        return list(products.values())
+
+    def _format_of(self, matrix: _core.StoredMatrix) -> str | None:
+        """None for floats that are copied as they are."""
+        only_experts = (self.family, self._format) == ("gpt_oss", "mxfp4")
+        if matrix.quantizable and (not only_experts or _EXPERT.fullmatch(matrix.module)):
+            return self._format
+        if matrix.format == "bf16":
+            return None
+        return self._format if self._format.startswith("fp8") else "bf16"
+
+    def _arrange(self, converted: list[tuple[_core.StoredMatrix, str]]) -> list[Output]:
+        stacks_experts = self._stacks_experts([m for m, _ in converted if _EXPERT.fullmatch(m.module)])
+        gpt_oss = self.family == "gpt_oss"
+        outputs: dict[str, Output] = {}
+        for matrix, format in converted:
+            name = self._prefix + matrix.module
+            found = _EXPERT.fullmatch(name)
+            if not found or not stacks_experts:
+                if found and self.family == "granitemoe":
+                    name = name.removesuffix(found["part"]) + _GRANITE_PARTS[found["part"]]
+                outputs[name] = Output(name, format, [[matrix]])
+                continue
+            stacks = (
+                ("experts.gate_up_proj", "experts.down_proj")
+                if gpt_oss
+                else ("input_linear", "output_linear")
+            )
+            name = f"{found['block']}.{stacks[found['part'] == 'down_proj']}"
+            experts = outputs.setdefault(name, Output(name, format, [], True, gpt_oss)).experts
+            if int(found["expert"]) == len(experts):
+                experts.append([])
+            experts[-1].append(matrix)
+        return list(outputs.values())
+
+    def _stacks_experts(self, experts: list[_core.StoredMatrix]) -> bool:
+        """Two families publish stacks, but only some formats have a stacked layout that others read."""
+        if self.family == "gpt_oss":
+            return self._format in ("bf16", "mxfp4")
+        if self.family != "granitemoe":
+            return False
+        if self._format in BLOCK_FORMATS:
+            return all(matrix.rows % BLOCK == 0 for matrix in experts)
+        return self._format in ("bf16", "fp8-channel")
+
+
+def _predicts(tensor: _core.StoredTensor, layers: int) -> bool:
+    """Whether it belongs to a multi-token prediction layer. The engine has no layout for those."""
+    layer = re.match(r"(language_model\.)?model\.layers\.(\d+)\.", tensor.name)
+    return tensor.name.startswith(("mtp.", "model.mtp.")) or (layer is not None and int(layer[2]) >= layers)

@@ -1,0 +1,171 @@
+#include "engine/export.h"
+
+#include <algorithm>
+
+#include "checkpoint/names.h"
+#include "core/check.h"
+#include "core/parallel.h"
+#include "engine/describe.h"
+#include "ops/encode.h"
+
+namespace expertly {
+namespace {
+
+constexpr int kBandElements = 1 << 22;
+
+Weights place_in(std::vector<std::byte>& memory, const Weights& shape, bool with_bias = false) {
+  Carver measured;
+  shape.place(measured, with_bias);
+  if (memory.size() < measured.used()) memory = std::vector<std::byte>(measured.used());
+  Carver carver(memory.data());
+  return shape.place(carver, with_bias);
+}
+
+// Bands are whole scale blocks, so they can be quantised apart.
+template <class Visit>
+void for_each_band(const Weights& matrix, const Visit& visit) {
+  const int rows = greater(kBandElements / matrix.cols / kScaleBlock, 1) * kScaleBlock;
+  for (int first = 0; first < matrix.rows; first += rows)
+    visit(matrix.slice(first, lesser(rows, matrix.rows - first)));
+}
+
+void add_error(const Weights& before, const Weights& after, Exporter::Converted& sums) {
+  std::vector<std::pair<double, double>> strips(ceil_div(before.rows, Strips::kHeight));
+  parallel_for(std::ssize(strips), [&](int64_t strip) {
+    std::vector<float> old_values(before.cols);
+    std::vector<float> new_values(before.cols);
+    double error = 0;
+    double norm = 0;
+    const int first = static_cast<int>(strip) * Strips::kHeight;
+    for (int row = first; row < lesser(first + Strips::kHeight, before.rows); ++row) {
+      decode_row(before, row, old_values.data());
+      decode_row(after, row, new_values.data());
+      for (int col = 0; col < before.cols; ++col) {
+        const double value = old_values[col];
+        error += (new_values[col] - value) * (new_values[col] - value);
+        norm += value * value;
+      }
+    }
+    strips[strip] = {error, norm};
+  });
+  for (const auto& [error, norm] : strips) {
+    sums.error += error;
+    sums.norm += norm;
+  }
+}
+
+std::optional<DType> dtype_of(const std::vector<Write>& writes, Pieces piece) {
+  const auto found = std::ranges::find_if(writes, [&](const Write& write) { return write.pieces & piece; });
+  return found == writes.end() ? std::nullopt : std::optional(found->dtype);
+}
+
+}  // namespace
+
+Exporter::Exporter(const std::filesystem::path& folder) : writer_(Device{}, cpu_backend()) {
+  const ModelSpec spec = read_model_spec(folder, Scope::whole_model);
+  tensors_ = read_checkpoint(folder);
+  EX_CHECK(!tensors_.empty(), "{} holds no tensors", folder.string());
+  const FormatChooser formats(spec.quantization, std::nullopt, tensors_);
+  describe(spec, formats, tensors_);
+  Layout layout(formats, cpu_backend());
+  const Decoder decoder(layout, spec);
+  table_ = std::move(layout.table());
+
+  writes_.resize(table_.slots().size());
+  for (const Incoming& tensor : tensors_) {
+    const std::vector<Write> writes = table_.plan(tensor);
+    for (const Write& write : writes) {
+      for (const Write& other : writes_[write.slot]) {
+        EX_CHECK(!(other.pieces & write.pieces), "tensors {} and {} hold the same weights", other.from->name,
+                 tensor.name);
+      }
+      writes_[write.slot].push_back(write);
+    }
+    if (parse_name(tensor.name).role != Role::unused)
+      stored_.push_back({&tensor, writes.empty() ? -1 : writes.front().slot});
+  }
+
+  for (int i = 0; i < std::ssize(table_.slots()); ++i) {
+    const Slot& slot = table_.slots()[i];
+    if (slot.is_vector()) continue;
+    const Format format = is_quantized(slot.weights.format) ? slot.weights.format : Format::bf16;
+    const bool excluded = is_quantized(spec.quantization.format) && !is_quantized(format) &&
+                          !spec.quantization.covers(slot.module);
+    const bool quantizable = slot.kind == Slot::Kind::linear && !excluded;
+    matrices_.push_back({i, slot.module, slot.weights.rows, slot.weights.cols, format, quantizable,
+                         dtype_of(writes_[i], kBias)});
+  }
+}
+
+// Floats keep their dtype, so that nothing is rounded twice.
+Weights Exporter::load(int slot) {
+  const std::vector<Write>& writes = writes_.at(slot);
+  Weights shape = table_.slots()[slot].weights;
+  const std::optional<DType> dtype = dtype_of(writes, kCodes);
+  if (!is_quantized(shape.format))
+    shape.format = dtype == DType::f32 ? Format::f32 : dtype == DType::f16 ? Format::f16 : Format::bf16;
+  const Weights matrix = place_in(source_, shape, shape.bias != nullptr);
+  for (int i = 0; i < std::ssize(writes); ++i) writer_.write(writes[i], matrix, i + 1);
+  const int faulty = writer_.finish();
+  EX_CHECK(faulty == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
+           writes[faulty - 1].from->name);
+  if (matrix.format == Format::fp8_ue8m0) writer_.run(Resmooth{matrix});
+  return matrix;
+}
+
+Source Exporter::values_of(const Weights& band) {
+  if (!is_quantized(band.format)) return {band.codes, plain_dtype(band.format), band.cols};
+  values_.resize(static_cast<size_t>(band.rows) * band.cols);
+  parallel_for(band.rows,
+               [&](int64_t row) { decode_row(band, static_cast<int>(row), &values_[row * band.cols]); });
+  return {values_.data(), DType::f32, band.cols};
+}
+
+float Exporter::peak_of(const Weights& matrix) {
+  if (matrix.format == Format::nvfp4) return fabsf(matrix.scales[0]) * kE2m1Max * kE4m3Max;
+  float peak = 0;
+  for_each_band(matrix, [&](const Weights& band) {
+    writer_.run(Measure{values_of(band), band.rows, band.cols, &peak, {}});
+  });
+  return peak;
+}
+
+float Exporter::peak(int slot) { return peak_of(load(slot)); }
+
+Weights Exporter::recode(const Weights& band, Format format, float peak) {
+  const Weights to = place_in(target_, {format, 1, 1, band.rows, band.cols});
+  if (has_block_scales(band.format) && has_block_scales(format)) {
+    std::copy_n(band.codes, band.bytes_of_rows(band.rows), to.codes);
+    std::copy_n(band.scales, band.scales_of_rows(band.rows), to.scales);
+    if (format == Format::fp8_ue8m0) writer_.run(Resmooth{to});
+  } else {
+    writer_.run(encode_job(values_of(band), to, &peak));
+  }
+  return to;
+}
+
+Exporter::Converted Exporter::convert(int slot, Format format, std::optional<float> shared_peak) {
+  const Weights matrix = load(slot);
+  const std::string& module = table_.slots()[slot].module;
+  EX_CHECK(!is_four_bit(format) || matrix.cols % Atom::scale_cols(format) == 0,
+           "{} has {} columns, and {} needs a multiple of {}", module, matrix.cols, name_of(format),
+           Atom::scale_cols(format));
+  const float peak = shared_peak ? *shared_peak : has_matrix_scale(format) ? peak_of(matrix) : 0;
+  const bool unchanged = matrix.format == format && (format != Format::nvfp4 || peak == peak_of(matrix));
+
+  Converted result;
+  result.packed.codes.reserve(Weights{.format = format, .cols = matrix.cols}.bytes_of_rows(matrix.rows));
+  for_each_band(matrix, [&](const Weights& band) {
+    const Weights recoded = unchanged ? band : recode(band, format, peak);
+    add_error(band, recoded, result);
+    result.packed.append(recoded);
+  });
+  EX_CHECK(std::isfinite(result.error), "{} has values that {} cannot hold", module, name_of(format));
+  if (const std::optional<DType> dtype = dtype_of(writes_[slot], kBias)) {
+    result.bias.resize(static_cast<size_t>(matrix.rows) * size_of(*dtype));
+    writer_.run(Convert{{matrix.bias, DType::f32}, 1, matrix.rows, result.bias.data(), *dtype});
+  }
+  return result;
+}
+
+}  // namespace expertly
