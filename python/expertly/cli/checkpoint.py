@@ -9,7 +9,6 @@ import typer
 from expertly import _core, hub
 from expertly.cli import options
 from expertly.options import weight_format
-from expertly.progress import byte_progress
 from expertly.report import human_bytes, print_facts
 
 
@@ -29,8 +28,7 @@ def quantize(
     """Write a quantised copy of a checkpoint, and show each layer's relative error."""
     from expertly.quantize import quantize_checkpoint
 
-    with byte_progress("Quantising") as update:
-        errors = quantize_checkpoint(model, out, format, progress=update)
+    errors = quantize_checkpoint(model, out, format)
     print_facts((error.layer, f"{error.relative_error:.2%}") for error in errors)
     typer.echo(f"Wrote {out}", err=True)
 
