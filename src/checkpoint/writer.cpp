@@ -110,8 +110,9 @@ Job Writer::scale_job(const Write& write, const Source& source, const Weights& t
   if (write.pieces == kBias) return Convert{source, to.rows, 1, to.bias, DType::f32, alarm};
   if (has_block_scales(to.format))
     return Convert{source, write.rows, write.cols, to.scales, DType::f32, alarm};
-  // One scale for the matrix has no row stride, so it is repeated for every row.
-  return Convert{source, to.rows, 1, to.scales, DType::f32, alarm, write.reciprocal};
+  // One scale for the matrix is repeated for every row.
+  const Source repeated{source.data, source.dtype, write.rows == 1 ? 0 : source.row_stride};
+  return Convert{repeated, to.rows, 1, to.scales, DType::f32, alarm, write.reciprocal};
 }
 
 void Writer::write(const Write& write, const Weights& to, int id) {
