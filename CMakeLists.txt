@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(expertly VERSION 0.1.0 LANGUAGES CXX)
 
 set(EXPERTLY_CUDA AUTO CACHE STRING "Build the GPU backend: AUTO, ON or OFF")
-option(EXPERTLY_PYTHON "Build the Python extension" ${SKBUILD})
+option(EXPERTLY_PYTHON "Build the Python extension" OFF)
 option(EXPERTLY_TESTS "Build the C++ tests and benchmarks" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
