@@ -20,9 +20,10 @@ struct MoeSpec {
   Routing routing{};
   Activation activation = Activation::swiglu();
   bool expert_bias = false;
-  bool has_router = true;     // without one, only experts() works
+  bool has_router = true;     // without one, the caller gives ids and weights
   int shared_size = 0;        // the shared expert's width, or 0 for none
   bool shared_gate = false;   // it is weighted by sigmoid(shared_expert_gate x)
+  bool shared_bf16 = false;   // it stays BF16 whatever the routed experts' format
   int latent_size = 0;        // if positive, the routed experts work at this width, between two projections
   float latent_norm_eps = 0;  // if positive, their sum is RMS-normalised before the second
   // How fused float tensors arrive. Shape cannot tell: the matrices may be square.
@@ -66,6 +67,9 @@ class Moe {
 
   size_t scratch_bytes(int64_t max_tokens) const;
   void forward(const Tensor& x, const Tensor& y, Workspace workspace) const;
+  // The whole block, with the caller's routing.
+  void forward(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,
+               Workspace workspace) const;
   void route(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace) const;
   // The routed experts alone. Ids outside [0, num_experts) contribute nothing.
   void experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,

@@ -53,6 +53,7 @@ void bind_options(nb::module_& module) {
       .def_rw("has_router", &MoeSpec::has_router)
       .def_rw("shared_size", &MoeSpec::shared_size)
       .def_rw("shared_gate", &MoeSpec::shared_gate)
+      .def_rw("shared_bf16", &MoeSpec::shared_bf16)
       .def_rw("latent_size", &MoeSpec::latent_size)
       .def_rw("latent_norm_eps", &MoeSpec::latent_norm_eps)
       .def_rw("fused_transposed", &MoeSpec::fused_transposed)
@@ -67,6 +68,7 @@ void bind_options(nb::module_& module) {
 }  // namespace
 
 void bind_moe(nb::module_& module) {
+  using View = const Tensor&;
   bind_options(module);
   nb::class_<Workspace>(module, "Workspace")
       .def("__init__", [](Workspace* self, uintptr_t address, size_t bytes, uintptr_t stream) {
@@ -88,7 +90,9 @@ void bind_moe(nb::module_& module) {
       .def("refit", &Moe::refit)
       .def("checksums", &Moe::checksums, WithoutGil())
       .def("scratch_bytes", &Moe::scratch_bytes)
-      .def("forward", &Moe::forward, WithoutGil())
+      .def("forward", nb::overload_cast<View, View, Workspace>(&Moe::forward, nb::const_), WithoutGil())
+      .def("forward", nb::overload_cast<View, View, View, View, Workspace>(&Moe::forward, nb::const_),
+           WithoutGil())
       .def("route", &Moe::route, WithoutGil())
       .def("experts", &Moe::experts, WithoutGil());
   module.def("create_moe", &create_moe, WithoutGil());

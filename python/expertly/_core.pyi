@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 import enum
 import os
 import pathlib
-from typing import Annotated
+from typing import Annotated, overload
 
 import numpy
 from numpy.typing import NDArray
@@ -248,6 +248,12 @@ class MoeSpec:
     def shared_gate(self, arg: bool, /) -> None: ...
 
     @property
+    def shared_bf16(self) -> bool: ...
+
+    @shared_bf16.setter
+    def shared_bf16(self, arg: bool, /) -> None: ...
+
+    @property
     def latent_size(self) -> int: ...
 
     @latent_size.setter
@@ -319,7 +325,11 @@ class Moe:
 
     def scratch_bytes(self, arg: int, /) -> int: ...
 
+    @overload
     def forward(self, arg0: Tensor, arg1: Tensor, arg2: Workspace, /) -> None: ...
+
+    @overload
+    def forward(self, arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Tensor, arg4: Workspace, /) -> None: ...
 
     def route(self, arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Workspace, /) -> None: ...
 

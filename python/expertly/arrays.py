@@ -31,6 +31,8 @@ def dtype_name(array: Array) -> str:
 def require_array(name: str, array: object) -> None:
     if not is_torch(array) and not isinstance(array, np.ndarray):
         raise Error(f"{name} is a {type(array).__name__}, and must be a NumPy array or a PyTorch tensor")
+    if (layout := str(getattr(array, "layout", "torch.strided"))) != "torch.strided":
+        raise Error(f"{name} has layout {layout}, and must be dense")
 
 
 def view(name: str, array: Array) -> _core.Tensor:
@@ -77,8 +79,6 @@ def packed(array: Array, dtype: str) -> Array:
 
 def routing_arrays(ids: Array, weights: Array, experts: int) -> tuple[Array, Array]:
     """Contiguous int32 ids and float32 weights."""
-    require_array("ids", ids)
-    require_array("weights", weights)
     if "int" not in dtype_name(ids):
         raise Error(f"ids has dtype {dtype_name(ids)}, and must hold integers")
     if "float" not in dtype_name(weights):

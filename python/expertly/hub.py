@@ -3,7 +3,7 @@
 import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,10 +21,17 @@ _SMALL_FILES = (
 _DUPLICATES = ("*/*.json", "consolidated*.json")
 
 
-def resolve(model: str | os.PathLike[str], *, weights: bool = True, progress: bool = True) -> Path:
+def resolve(
+    model: str | os.PathLike[str],
+    *,
+    weights: bool = True,
+    progress: bool = True,
+    needed: Callable[[str], bool] = lambda tensor: True,
+) -> Path:
     """Return the folder of a local or Hugging Face Hub model, downloading what it lacks.
 
     With `weights=False` only the config is fetched, and `model` may be a config file itself.
+    A shard is fetched only if `needed` accepts the name of a tensor in it.
     """
     name = os.fspath(model)
     local = os.path.expanduser(name)
@@ -37,19 +44,21 @@ def resolve(model: str | os.PathLike[str], *, weights: bool = True, progress: bo
 
     folder = _download(name, _SMALL_FILES if weights else _CONFIG_FILES)
     _require(name, folder, ["config.json"])
-    if weights and (missing := [file for file in _weight_files(folder) if not (folder / file).is_file()]):
+    files = _weight_files(folder, needed) if weights else []
+    if missing := [file for file in files if not (folder / file).is_file()]:
         # A snapshot is named after its commit, so the weights match the index even if the branch moves.
         _download(name, [glob.escape(file) for file in missing], revision=folder.name, progress=progress)
         _require(name, folder, missing)
     return folder
 
 
-def _weight_files(folder: Path) -> list[str]:
+def _weight_files(folder: Path, needed: Callable[[str], bool]) -> list[str]:
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
         return ["model.safetensors"]
     try:
-        return sorted({os.fspath(file) for file in json.loads(index.read_bytes())["weight_map"].values()})
+        shard_of = json.loads(index.read_bytes())["weight_map"]
+        return sorted({os.fspath(file) for tensor, file in shard_of.items() if needed(tensor)})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Error(f"cannot read the weight_map of {index}: {error}") from error
 

@@ -60,15 +60,19 @@ class MoE:
             torch and torch.empty(0, device=self.device), self.device, self.scratch_bytes(max_tokens)
         )
 
-    def __call__(self, x: Array, out: Array | None = None) -> Array:
-        rows = self._rows("x", x, self.hidden_size)
+    def __call__(
+        self, x: Array, out: Array | None = None, *, ids: Array | None = None, weights: Array | None = None
+    ) -> Array:
+        """The whole block. `ids` and `weights` take the place of the router's choice."""
+        rows = self._input(x)
+        routing = {} if ids is None and weights is None else self._routing(ids, weights)
         out = self._output(x, out)
-        self._run(self._native.forward, {"x": rows}, {"out": out.reshape(rows.shape)})
+        self._run(self._native.forward, {"x": rows} | routing, {"out": out.reshape(rows.shape)})
         return out
 
     def route(self, x: Array) -> tuple[Array, Array]:
         """Each token's experts, best first (int32), and their weights (float32)."""
-        rows = self._rows("x", x, self.hidden_size)
+        rows = self._input(x)
         ids, weights = (arrays.empty(x, (len(rows), self.top_k), dtype) for dtype in ("int32", "float32"))
         self._run(self._native.route, {"x": rows}, {"ids": ids, "weights": weights})
         shape = (*x.shape[:-1], self.top_k)
@@ -76,13 +80,22 @@ class MoE:
 
     def experts(self, x: Array, ids: Array, weights: Array, out: Array | None = None) -> Array:
         """The routed experts alone. An id outside [0, num_experts) contributes nothing."""
-        rows = self._rows("x", x, self.hidden_size)
-        ids, weights = arrays.routing_arrays(ids, weights, self.num_experts)
-        inputs = {"x": rows, "ids": self._rows("ids", ids, self.top_k)}
-        inputs["weights"] = self._rows("weights", weights, self.top_k)
+        rows = self._input(x)
+        inputs = {"x": rows} | self._routing(ids, weights)
         out = self._output(x, out)
         self._run(self._native.experts, inputs, {"out": out.reshape(rows.shape)})
         return out
+
+    def _routing(self, ids: Array, weights: Array) -> dict[str, Array]:
+        ids, weights = self._rows("ids", ids, self.top_k), self._rows("weights", weights, self.top_k)
+        ids, weights = arrays.routing_arrays(ids, weights, self.num_experts)
+        return {"ids": ids, "weights": weights}
+
+    def _input(self, x: Array) -> Array:
+        rows = self._rows("x", x, self.hidden_size)
+        if (dtype := arrays.dtype_name(x)) not in ("float32", "float16", "bfloat16"):
+            raise Error(f"x has dtype {dtype}, and must be float32, float16 or bfloat16")
+        return rows
 
     @staticmethod
     def _rows(name: str, array: Array, width: int) -> Array:
@@ -100,6 +113,8 @@ class MoE:
         arrays.require_array("out", out)
         if tuple(out.shape) != tuple(x.shape):
             raise Error(f"out has shape {list(out.shape)}, and must be {list(x.shape)}")
+        if arrays.dtype_name(out) != arrays.dtype_name(x):
+            raise Error(f"out has dtype {arrays.dtype_name(out)}, and must be {arrays.dtype_name(x)}")
         if not (
             out.is_contiguous() if arrays.is_torch(out) else out.flags.c_contiguous and out.flags.writeable
         ):
@@ -151,6 +166,7 @@ def create_moe(
     has_router: bool = True,
     shared_size: int = 0,
     shared_gate: bool = False,
+    shared_bf16: bool = False,
     latent_size: int = 0,
     latent_norm_eps: float = 0.0,
     fused_transposed: bool = False,
@@ -172,6 +188,7 @@ def create_moe(
         has_router=has_router,
         shared_size=shared_size,
         shared_gate=shared_gate,
+        shared_bf16=shared_bf16,
         latent_size=latent_size,
         latent_norm_eps=latent_norm_eps,
         fused_transposed=fused_transposed,
@@ -188,7 +205,7 @@ def load_moe(
     device: str = "auto",
     batch_invariant: bool = False,
 ) -> MoE:
-    """One layer's MoE block from a checkpoint, in its stored formats unless `weight_format` says otherwise."""
-    return MoE(
-        _core.load_moe(hub.resolve(model), whole("layer", layer), _options(weight_format, backend, device))
-    )
+    """One layer's MoE block from a checkpoint, in its stored formats unless `weight_format` is given."""
+    layer, options = whole("layer", layer), _options(weight_format, backend, device)
+    folder = hub.resolve(model, needed=lambda tensor: f".layers.{layer}." in f".{tensor}")
+    return MoE(_core.load_moe(folder, layer, options))

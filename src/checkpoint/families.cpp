@@ -87,6 +87,19 @@ void qwen_experts(const Json& config, ModelSpec& spec) {
     spec.layers[i].sparse = (i + 1) % step == 0 && std::ranges::count(dense, i) == 0;
 }
 
+// What transformers assumes for absent keys that no tensor's shape would give away.
+struct DeepSeekDefaults {
+  double scale = 1;
+  int groups = 1, top_groups = Json::kMaxCount;
+};
+
+DeepSeekDefaults deepseek_defaults(std::string_view family) {
+  if (family == "deepseek_v3" || family == "kimi_k2") return {2.5, 8, 4};
+  if (family == "glm4_moe") return {1, 1, 1};
+  if (family == "glm4_moe_lite") return {1.8, 1, 1};
+  return {};
+}
+
 // The keys decide. The model type only supplies those that are absent.
 void deepseek_experts(const Json& config, ModelSpec& spec) {
   plain_experts(config, spec);
@@ -103,22 +116,23 @@ void deepseek_experts(const Json& config, ModelSpec& spec) {
     config.reject("topk_method", "greedy, group_limited_greedy or noaux_tc");
   }
 
+  const DeepSeekDefaults usual = deepseek_defaults(spec.family);
   Routing& rule = spec.moe.routing;
   rule.scoring = scoring == "softmax"   ? Scoring::softmax
                  : scoring == "sigmoid" ? Scoring::sigmoid
                                         : Scoring::sqrt_softplus;
   rule.normalize = config.flag({"norm_topk_prob", "moe_renormalize"}, scoring != "softmax");
-  rule.scale = real(config.number("routed_scaling_factor", 1));
+  rule.scale = real(config.number("routed_scaling_factor", usual.scale));
   if (method != "greedy" && spec.family != "deepseek_v4") {
-    rule.groups = config.count({"n_group", "num_expert_group"}, 1);
-    rule.top_groups = config.count("topk_group", rule.groups);
+    rule.groups = config.count({"n_group", "num_expert_group"}, usual.groups);
+    rule.top_groups = config.count("topk_group", std::min(usual.top_groups, rule.groups));
     rule.group_score = method == "noaux_tc" ? Routing::GroupScore::top2_sum : Routing::GroupScore::max;
   }
   spec.expects_correction_bias = method == "noaux_tc";
 
-  const int64_t shared =
-      int64_t{spec.moe.intermediate_size} * config.count({"n_shared_experts", "num_shared_experts"}, 0, 0);
-  if (shared > Json::kMaxCount) config.reject({"n_shared_experts", "num_shared_experts"}, "smaller");
+  const Json::Key shared_key = {"n_shared_experts", "num_shared_experts"};
+  const int64_t shared = int64_t{spec.moe.intermediate_size} * config.count(shared_key, 0, 0);
+  if (shared > Json::kMaxCount) config.reject(shared_key, "smaller");
   spec.moe.shared_size = static_cast<int>(shared);
   const int first = config.count("first_k_dense_replace", 0, 0);
   const int step = config.count("moe_layer_freq", 1);
@@ -130,7 +144,7 @@ void deepseek_v4_experts(const Json& config, ModelSpec& spec) {
   use_mixtral_names(spec.names);
   spec.names.block = "ffn";
   spec.names.correction_bias = "gate.bias";
-  const int hashed = config.count("num_hash_layers", 0, 0);
+  const int hashed = config.count("num_hash_layers", 3, 0);
   for (int i = 0; i < std::ssize(spec.layers); ++i) spec.layers[i].has_router = i >= hashed;
 }
 
@@ -198,8 +212,8 @@ void grouped_attention(const Json& config, ModelSpec& spec, double default_theta
 
 // Sets the window of the layers that `layer_types` names or, without that list, that `slides` accepts.
 template <class Slides>
-void read_windows(const Json& config, ModelSpec& spec, const Slides& slides) {
-  const int window = config.count("sliding_window", 0, 0);
+void read_windows(const Json& config, ModelSpec& spec, int default_window, const Slides& slides) {
+  const int window = config.count("sliding_window", default_window, 0);
   for (int i = 0; i < std::ssize(spec.layers); ++i) spec.layers[i].window = slides(i) ? window : 0;
   read_layer_list(config, "layer_types", spec, [&](LayerSpec& layer, const std::string& kind) {
     if (kind != "sliding_attention" && kind != "full_attention")
@@ -212,7 +226,7 @@ void llama_decoder(const Json& config, ModelSpec& spec) { grouped_attention(conf
 
 void mixtral_decoder(const Json& config, ModelSpec& spec) {
   grouped_attention(config, spec, 1e6);
-  read_windows(config, spec, [](int) { return true; });
+  read_windows(config, spec, 0, [](int) { return true; });
 }
 
 void granite_decoder(const Json& config, ModelSpec& spec) {
@@ -235,20 +249,22 @@ void qwen2_decoder(const Json& config, ModelSpec& spec) {
   spec.attention.output_bias = false;
   const int end = config.count("max_window_layers", 28, 0);
   if (config.flag("use_sliding_window", false))
-    read_windows(config, spec, [&](int i) { return i % 2 == 0 && i < end; });
+    read_windows(config, spec, 4096, [&](int i) { return i % 2 == 0 && i < end; });
 }
 
 void qwen3_decoder(const Json& config, ModelSpec& spec) {
   grouped_attention(config, spec, 1e4);
   spec.attention.qk_norm = QkNorm::each_head;
-  if (config.flag("use_sliding_window", false)) read_windows(config, spec, [](int) { return true; });
+  if (config.flag("use_sliding_window", false)) read_windows(config, spec, 4096, [](int) { return true; });
 }
 
 void gpt_oss_decoder(const Json& config, ModelSpec& spec) {
+  // Without these, transformers assumes a YaRN of its own, so plain RoPE would be a silent mismatch.
+  if (rope_parameters(config).keys().empty()) config.reject("rope_scaling", "given for this family");
   grouped_attention(config, spec, 150000);
   spec.attention.qkv_bias = spec.attention.output_bias = config.flag("attention_bias", true);
   spec.attention.sinks = true;
-  read_windows(config, spec, [](int i) { return i % 2 == 0; });
+  read_windows(config, spec, 128, [](int i) { return i % 2 == 0; });
 }
 
 void glm_decoder(const Json& config, ModelSpec& spec) {
@@ -326,7 +342,7 @@ const Family& find_family(const Json& config, Scope scope) {
 void read_decoder(const Json& config, const Family& family, ModelSpec& spec) {
   spec.vocab_size = config.count("vocab_size");
   spec.max_positions = config.count("max_position_embeddings");
-  spec.prediction_layers = config.count("num_nextn_predict_layers", 0, 0);
+  spec.prediction_layers = config.count({"num_nextn_predict_layers", "num_mtp_layers"}, 0, 0);
   spec.eps = real(config.positive("rms_norm_eps", family.default_eps));
   spec.tied_embeddings = config.flag("tie_word_embeddings", false);
   spec.dense_bias = config.flag("mlp_bias", false);
@@ -374,7 +390,9 @@ ModelSpec read_model_spec(const std::filesystem::path& folder_or_config, Scope s
     const Json generation = Json::read(folder / "generation_config.json");
     if (generation.has("eos_token_id")) end_tokens = generation.integers("eos_token_id");
   }
-  spec.end_tokens.assign(end_tokens.begin(), end_tokens.end());
+  for (const int64_t token : end_tokens) {
+    if (token >= 0 && token < spec.vocab_size) spec.end_tokens.push_back(static_cast<int>(token));
+  }
   return spec;
 }
 

@@ -81,13 +81,19 @@ bool has_checkpoint(const std::filesystem::path& folder) {
   return is_listed(folder / kIndex) || is_listed(folder / kSingle);
 }
 
-std::vector<Incoming> read_checkpoint(const std::filesystem::path& folder) {
+std::vector<Incoming> read_checkpoint(const std::filesystem::path& folder,
+                                      const std::function<bool(const std::string&)>& needed) {
   EX_CHECK(has_checkpoint(folder), "{} has neither {} nor {}; only safetensors weights are read",
            folder.string(), kSingle, kIndex);
   if (!is_listed(folder / kIndex)) return read_safetensors(folder / kSingle);
 
   const Json shard_of = Json::read(folder / kIndex).object("weight_map");
-  const std::vector<std::string> listed = shard_of.keys();
+  std::vector<std::string> listed = shard_of.keys();
+  // Saving one file over a sharded checkpoint leaves the old index behind.
+  const auto in_single = [&](const std::string& name) { return shard_of.text(name) == kSingle; };
+  if (is_listed(folder / kSingle) && std::ranges::none_of(listed, in_single))
+    return read_safetensors(folder / kSingle);
+  if (needed) std::erase_if(listed, std::not_fn(needed));
   std::set<std::string> shards;
   for (const std::string& name : listed) {
     const std::string shard = shard_of.text(name);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "checkpoint/file.h"
@@ -22,6 +23,8 @@ std::vector<Incoming> read_safetensors(const std::filesystem::path& path);
 bool has_checkpoint(const std::filesystem::path& folder);
 
 // The headers of model.safetensors, or of every shard that the index names, in file order.
-std::vector<Incoming> read_checkpoint(const std::filesystem::path& folder);
+// With `needed`, a shard that holds no tensor of an accepted name is not opened, and may be absent.
+std::vector<Incoming> read_checkpoint(const std::filesystem::path& folder,
+                                      const std::function<bool(const std::string&)>& needed = {});
 
 }  // namespace expertly

@@ -20,6 +20,7 @@ void validate(const MoeSpec& spec) {
   require_size("latent_size", spec.latent_size, 0);
   EX_CHECK(!spec.shared_gate || spec.shared_size > 0,
            "shared_gate needs a shared expert, and shared_size is 0");
+  EX_CHECK(!spec.shared_gate || spec.has_router, "shared_gate needs a router, and has_router is false");
   EX_CHECK(spec.latent_norm_eps == 0 || (spec.latent_norm_eps > 0 && spec.latent_size > 0),
            "latent_norm_eps is {}; it must be positive, and needs a latent_size", spec.latent_norm_eps);
 }
@@ -126,19 +127,28 @@ void MoeBlock::run_experts(ExpertsOp op, const Buffers& buffers) const {
                   buffers.rest.stream);
 }
 
-void MoeBlock::forward(int tokens, const bf16* x, bf16* y, Context context, int* ids) const {
-  const Buffers buffers = Buffers::in(context, spec_, tokens);
-  const Choices choices{ids ? ids : buffers.choices.ids, buffers.choices.weights};
-  route(tokens, x, choices, context);
-  if (shared_) shared_->forward(tokens, x, buffers.shared, buffers.rest);
-  ExpertsOp op = experts_op(tokens, x, choices, y);
+void MoeBlock::run_with_shared(ExpertsOp op, const Buffers& buffers) const {
+  if (shared_) shared_->forward(op.tokens, op.x, buffers.shared, buffers.rest);
   op.shared = buffers.shared;
   op.shared_gate = buffers.shared_gate;
   run_experts(op, buffers);
 }
 
+void MoeBlock::forward(int tokens, const bf16* x, bf16* y, Context context, int* ids) const {
+  const Buffers buffers = Buffers::in(context, spec_, tokens);
+  const Choices choices{ids ? ids : buffers.choices.ids, buffers.choices.weights};
+  route(tokens, x, choices, context);
+  run_with_shared(experts_op(tokens, x, choices, y), buffers);
+}
+
+void MoeBlock::forward(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const {
+  const Buffers buffers = Buffers::in(context, spec_, tokens);
+  if (spec_.shared_gate) route(tokens, x, buffers.choices, context);  // that gate is a row of the router
+  run_with_shared(experts_op(tokens, x, choices, y), buffers);
+}
+
 void MoeBlock::route(int tokens, const bf16* x, Choices choices, Context context) const {
-  EX_CHECK(spec_.has_router, "this layer has no router of its own: pass ids and weights to experts()");
+  EX_CHECK(spec_.has_router, "this layer has no router of its own: pass ids and weights");
   const Buffers buffers = Buffers::in(context, spec_, tokens);
   backend_->run(route_op(tokens, x, choices, buffers.shared_gate), buffers.rest);
 }

@@ -17,9 +17,10 @@ class MoeBlock {
 
   const MoeSpec& spec() const { return spec_; }
 
-  // Enough for any of the three calls. y may be x.
+  // Enough for any of these calls. y may be x.
   size_t scratch_bytes(int tokens) const;
   void forward(int tokens, const bf16* x, bf16* y, Context context, int* ids = nullptr) const;
+  void forward(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;
   void route(int tokens, const bf16* x, Choices choices, Context context) const;
   void experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;
 
@@ -32,6 +33,7 @@ class MoeBlock {
 
   RouteOp route_op(int tokens, const bf16* x, Choices choices, float* shared_gate) const;
   ExpertsOp experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const;
+  void run_with_shared(ExpertsOp op, const Buffers& buffers) const;
   void run_experts(ExpertsOp op, const Buffers& buffers) const;
 
   const Backend* backend_;

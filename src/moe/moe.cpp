@@ -54,6 +54,15 @@ void Moe::forward(const Tensor& x, const Tensor& y, Workspace workspace) const {
   });
 }
 
+void Moe::forward(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,
+                  Workspace workspace) const {
+  const Call call = state_->call(x);
+  const Choices choices = call.choices(ids, weights, spec().routing.top_k);
+  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16* out, Context context) {
+    state_->block->forward(call.tokens(), in, choices, out, context);
+  });
+}
+
 void Moe::route(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace) const {
   const Call call = state_->call(x);
   const Choices choices = call.choices(ids, weights, spec().routing.top_k);
@@ -72,8 +81,11 @@ void Moe::experts(const Tensor& x, const Tensor& ids, const Tensor& weights, con
 }
 
 Moe create_moe(const MoeSpec& spec, const MoeOptions& options) {
+  const MoeNames names;
+  Quantization declared{options.weight_format.value_or(Format::bf16), {}, {}};
+  if (spec.shared_bf16) declared.excluded.push_back(names.shared);
   return Moe(
-      std::make_shared<Moe::State>(spec, MoeNames{}, FormatChooser({}, options.weight_format), options));
+      std::make_shared<Moe::State>(spec, names, FormatChooser(declared, options.weight_format), options));
 }
 
 Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& options) {
@@ -86,11 +98,15 @@ Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& o
 
   // The block's tensors, under names relative to it.
   const std::string block = fmt::format("model.layers.{}.mlp", layer);
+  const auto in_block = [&](const std::string& name) {
+    return canonical_module(name).starts_with(block + ".");
+  };
   std::vector<Incoming> tensors;
-  for (Incoming& tensor : read_checkpoint(folder)) {
-    if (!canonical_module(tensor.name).starts_with(block + ".")) continue;
+  for (Incoming& tensor : read_checkpoint(folder, in_block)) {
+    if (!in_block(tensor.name)) continue;
     size_t dot = tensor.name.find('.');
-    while (canonical_module(tensor.name.substr(0, dot)) != block) dot = tensor.name.find('.', dot + 1);
+    while (dot != std::string::npos && canonical_module(tensor.name.substr(0, dot)) != block)
+      dot = tensor.name.find('.', dot + 1);
     tensor.name.erase(0, dot + 1);
     tensors.push_back(std::move(tensor));
   }
