@@ -11,7 +11,7 @@ namespace {
 void check_cover(const Schedule& schedule, const std::vector<int>& expert_of_token, int dense_tokens = 0) {
   std::vector<int> visits(expert_of_token.size() * schedule.row_tiles);
   for (int index = 0; index < schedule.tiles(); ++index) {
-    const Tile tile = schedule.tile(index);
+    const Tile tile = schedule.tile(index, schedule.band_of(index));
     ASSERT_TRUE(tile.tokens > 0 && tile.tokens <= schedule.tile_tokens && tile.row_tile < schedule.row_tiles);
     for (int i = 0; i < tile.tokens; ++i) {
       const size_t token = tile.expert * dense_tokens + tile.first_token + i;

@@ -44,8 +44,18 @@ struct Schedule {
     return row_tiles * (sorted.bands ? read(sorted.token_tiles) : experts * ceil_div(tokens, tile_tokens));
   }
 
-  EX_HD Tile tile(int index) const {
-    const Band band = band_of(index / row_tiles);
+  EX_HD Band band_of(int index) const {
+    const int token_tile = index / row_tiles;
+    if (sorted.bands) {
+      const Band& band = sorted.bands[token_tile];
+      return {read(&band.expert), read(&band.first_token), read(&band.tokens), read(&band.first_token_tile)};
+    }
+    const int each = ceil_div(tokens, tile_tokens);
+    const int expert = token_tile / each;
+    return Band{expert, 0, tokens, expert * each}.part(token_tile % each, tile_tokens);
+  }
+
+  EX_HD Tile tile(int index, const Band& band) const {
     const int token_tiles = ceil_div(band.tokens, tile_tokens);
     const int within = index - band.first_token_tile * row_tiles;
     const int share = round_up(ceil_div(band.tokens, token_tiles), token_step);
@@ -60,16 +70,6 @@ struct Schedule {
   }
 
  private:
-  EX_HD Band band_of(int token_tile) const {
-    if (sorted.bands) {
-      const Band& band = sorted.bands[token_tile];
-      return {read(&band.expert), read(&band.first_token), read(&band.tokens), read(&band.first_token_tile)};
-    }
-    const int each = ceil_div(tokens, tile_tokens);
-    const int expert = token_tile / each;
-    return Band{expert, 0, tokens, expert * each}.part(token_tile % each, tile_tokens);
-  }
-
   // A kernel that starts early could find an earlier layer's table in L1.
   EX_HD static int read(const int* address) {
 #ifdef __CUDA_ARCH__

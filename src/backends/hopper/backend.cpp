@@ -22,7 +22,7 @@ class HopperBackend final : public gpu::GpuBackend {
     for (const Weights& weights : products)
       tile_tokens = lesser(tile_tokens, tile_shape(weights.format, form).tokens);
     return {static_cast<int>(form), tile_tokens,
-            tile_shape(first.format, form).rows() == 2 * kScaleBlock && first.parts == 2};
+            tile_shape(first.format, form).rows == 2 * kScaleBlock && first.parts == 2};
   }
 
   void multiply(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) const override {

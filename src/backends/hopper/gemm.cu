@@ -4,6 +4,8 @@
 
 #include "backends/hopper/epilogue.cuh"
 #include "backends/hopper/loader.cuh"
+#include "backends/hopper/multiply.cuh"
+#include "backends/hopper/wide.cuh"
 
 namespace expertly::hopper {
 namespace {
@@ -12,8 +14,9 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResidents)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   extern __shared__ __align__(1024) uint8_t gemm_memory[];
-  auto& shared = *reinterpret_cast<typename C::Shared*>(gemm_memory);
-  // The shuffle tells the compiler that the roles below are uniform.
+  // The shuffles make these two plain uniform registers, which the compiler then does not derive again.
+  auto& shared = *static_cast<typename C::Shared*>(
+      __cvta_shared_to_generic(__shfl_sync(gpu::kAllLanes, gpu::shared_address(gemm_memory), 0)));
   const int warp = __shfl_sync(gpu::kAllLanes, static_cast<int>(threadIdx.x) / 32, 0);
 
   if (threadIdx.x == 0) {
@@ -24,6 +27,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidents)
     }
     cuda::ptx::fence_proxy_async();
   }
+  // These stay for the formats that have no block scales.
+  if (C::kFp8 && threadIdx.x < sizeof shared.weight_scales / sizeof(float2))
+    shared.weight_scales[0][0][threadIdx.x] = {1, 1};
   __syncthreads();
   // Admitting the successor only after the sort is what lets the second product read the table early.
   if (params.schedule.sorted.bands && !params.gemm.sorted_earlier) gpu::await_predecessors();
@@ -33,7 +39,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidents)
   constexpr int kMultiplierRegisters = C::kFp8 ? 232 : 224;
   if (warp >= 4 * C::kGroups) {
     if constexpr (C::kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
-    Loader<C>(params, shared).run();
+    load_tiles<C>(params, shared, warp == 4 * C::kGroups);
   } else {
     if constexpr (C::kGroups > 1)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMultiplierRegisters));
@@ -41,12 +47,20 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidents)
     Cursor<C::kStages> cursor;
     for_own_tiles(params.schedule, [&](const gpu::Tile& tile) {
       gpu::await_predecessors();
-      typename C::Sums sums = {};
-      multiply_tile<C>(params, shared, cursor, seat, tile.tokens, sums);
-      Epilogue<C>(params.gemm, tile, seat).finish(shared, sums);
+      if constexpr (C::kWide) {
+        run_wide_tile<C>(params, shared, cursor, seat, tile);
+      } else {
+        float sums[C::kTokens / 2] = {};
+        multiply_tile<C>(params, shared, cursor, seat, tile.tokens, sums);
+        finish_tile<C>(params.gemm, tile, seat, shared, sums);
+      }
     });
   }
 }
+
+// The L2 policies that createpolicy would make, as constants.
+constexpr uint64_t kEvictNormally = 0x1000000000000000;
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;
 
 template <class C>
 void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
@@ -56,9 +70,14 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
                                tile_tokens,     C::kTokenStep};
   const bool routed = gemm.sorted.bands != nullptr;
   const int64_t most_tiles = routed ? int64_t{gemm.tokens} * schedule.row_tiles : schedule.tiles();
-  const GemmParams params{map_weights(weights, C::kShape), gemm, schedule,
-                          ceil_div(weights.cols, C::kBlocks * block_cols(C::kFormat)),
-                          gemm.tokens <= tile_tokens * (routed ? weights.experts : 1)};
+  const int column_blocks = ceil_div(weights.cols, block_cols(C::kFormat));
+  const bool read_once = gemm.tokens <= tile_tokens * (routed ? weights.experts : 1);
+  const GemmParams params{map_weights(weights, C::kShape),
+                          gemm,
+                          schedule,
+                          column_blocks,
+                          ceil_div(column_blocks, C::kBlocks),
+                          read_once ? kEvictFirst : kEvictNormally};
   const dim3 blocks(lesser<int64_t>(most_tiles, multiprocessor_count() * C::kResidents));
   gpu::launch(gemm_kernel<C>, {blocks, C::kThreads, sizeof(typename C::Shared)}, stream, params);
 }

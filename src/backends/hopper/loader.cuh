@@ -1,4 +1,7 @@
 // The warpgroup that fills the ring: weights by TMA, and tokens by cp.async, which can gather.
+//
+// A stage can last under 500 cycles, and each warp here runs its instructions one after another. So all
+// that a tile's stages share is worked out once, and kept in registers.
 #pragma once
 
 #include "backends/cuda/launch.cuh"
@@ -7,129 +10,196 @@
 
 namespace expertly::hopper {
 
+// Hides how a value came about, so that the compiler keeps it rather than working it out again.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class T>
+__device__ __forceinline__ const T* kept(const T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+__device__ __forceinline__ uint32_t loader_thread() { return threadIdx.x % kGroupThreads; }
+
+// One tile's weights. A single thread asks for them.
 template <class C>
-class Loader {
+class WeightFetch {
  public:
-  __device__ Loader(const GemmParams& params, typename C::Shared& shared)
-      : params_(params), shared_(shared) {}
+  __device__ WeightFetch(const GemmParams& params, const gpu::Tile& tile)
+      : params_(params), expert_(tile.expert) {
+    const uint32_t row = C::first_output(params.gemm, tile);
+    const bool by_strips = mapped_by_strips(params.gemm.weights);
+    row_ = by_strips ? 0 : row;
+    strip_ = by_strips ? row / Atom::kRows : 0;
+  }
 
-  __device__ __forceinline__ void run() {
-    Cursor<C::kStages> cursor;
-    bool first_tile = true;
-    for_own_tiles(params_.schedule, [&](const gpu::Tile& tile) {
-      // Weights do not depend on the kernels before this one, so they can fill the ring meanwhile.
-      const int early = first_tile ? min(C::kStages, params_.steps) : 0;
-      for (int step = 0; step < early; ++step) load_weights(tile, step, step);
-      if (first_tile) gpu::await_predecessors();
-      first_tile = false;
-
-      locate_tokens(tile);
-      for (int step = 0; step < params_.steps; ++step, cursor.advance()) {
-        shared_.empty[cursor.stage].wait(cursor.parity ^ 1);
-        if (step >= early) load_weights(tile, step, cursor.stage);
-        load_tokens(tile, step, cursor.stage);
-        shared_.full[cursor.stage].arrive_after_copies();
-      }
-    });
-    gpu::await_predecessors();  // a block with no tiles too: later kernels count on it
-    gpu::await_copies();
+  __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
+    constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;
+    using Shared = typename C::Shared;
+    const uint32_t full = shared + offsetof(Shared, full) + stage * sizeof(Barrier);
+    const uint32_t to = shared + offsetof(Shared, weights) + stage * C::kWeightBytes;
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full), "n"(C::kWeightBytes)
+                 : "memory");
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+          "[%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(to + box * (C::kWeightBytes / kBoxes)),
+          "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(row_),
+          "r"(strip_), "r"(expert_), "r"(full), "l"(params_.cache_policy)
+          : "memory");
+    }
   }
 
  private:
-  static constexpr int kLanes = kBlockBytes / 16;  // threads on one token
-  static constexpr int kTokensAtOnce = kGroupThreads / kLanes;
-  static constexpr int kOwnTokens = C::kTokens / kTokensAtOnce;
-  static constexpr int kElementsIn16 = C::kFp8 ? 16 : 8;
+  const GemmParams& params_;
+  uint32_t expert_, row_, strip_;
+};
 
-  __device__ static int thread() { return static_cast<int>(threadIdx.x) % kGroupThreads; }
-  __device__ int scale_blocks() const { return ceil_div(params_.gemm.weights.cols, kScaleBlock); }
-
-  __device__ __forceinline__ void load_weights(const gpu::Tile& tile, int step, int stage) {
-    const Weights& weights = params_.gemm.weights;
-    const int row = C::first_output(params_.gemm, tile);
-    if (thread() == 0) {
-      constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;
-      const bool by_strips = mapped_by_strips(weights);
-      uint64_t policy = 0;
-      if (params_.read_once) {
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-      } else {
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-      }
-      shared_.full[stage].arrive_expecting(C::kWeightBytes);
+// One tile's tokens. Eight threads share a token's 128 bytes. Rows of the stage past the tile's tokens
+// keep what they held: they feed only sums that nobody stores.
+template <class C>
+class TokenFetch {
+ public:
+  __device__ __forceinline__ TokenFetch(const GemmParams& params, const gpu::Tile& tile) {
+    const gpu::Gemm::Input& x = params.gemm.x;
+    const uint32_t token = loader_thread() / kLanes;
+    const uint32_t lane = loader_thread() % kLanes;
+    const auto stride = static_cast<uint32_t>(x.stride / kElementsIn16);
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
+    for (int i = 0; i < kOwnTokens; ++i)
+      offsets_[i] = source_row(x, tile, i * kTokensAtOnce + token) * stride;
+    from_ = kept(static_cast<const uint4*>(x.data) + tile.expert * x.step / kElementsIn16 + lane);
+    to_ = kept(offsetof(typename C::Shared, tokens) + token * kBlockBytes + (lane ^ token % 8) * 16);
+    own_tokens_ = kept((tile.tokens + kTokensAtOnce - 1 - token) / kTokensAtOnce);
+    own_blocks_ = kept((params.gemm.weights.cols / kElementsIn16 + kLanes - 1 - lane) / kLanes);
+  }
+
+  __device__ __forceinline__ static uint32_t source_row(const gpu::Gemm::Input& x, const gpu::Tile& tile,
+                                                        int token) {
+    const int row = tile.first_token + min(token, tile.tokens - 1);
+    return x.rows ? x.rows[row] : row;
+  }
+
+  __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
+#pragma unroll
+    for (int i = 0; i < C::kBlocks; ++i) {
+      const uint32_t block = step * C::kBlocks + i;
+      const bool inside = block < own_blocks_;  // past the last column, zeros are written
+      const uint4* from = from_ + (inside ? block * kLanes : 0);
+      const uint32_t to = shared + to_ + (stage * C::kBlocks + i) * C::kTokens * kBlockBytes;
+#pragma unroll
+      for (int own = 0; own < kOwnTokens; ++own) {
         asm volatile(
-            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-            "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(
-                gpu::shared_address(shared_.weights[stage] + box * (C::kWeightBytes / kBoxes))),
-            "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)),
-            "r"(by_strips ? 0 : row), "r"(0), "r"(by_strips ? row / Atom::kRows : 0), "r"(tile.expert),
-            "r"(gpu::shared_address(&shared_.full[stage])), "l"(policy)
+            "{ .reg .pred wanted, outside; .reg .u64 address;"
+            "setp.gt.u32 wanted, %3, %4; setp.eq.u32 outside, %5, 0; mad.wide.u32 address, %2, 16, %1;"
+            "@wanted cp.async.cg.shared.global [%0], [address], 16, outside; }" ::"r"(
+                to + own * kTokensAtOnce * kBlockBytes),
+            "l"(from), "r"(offsets_[own]), "r"(own_tokens_), "r"(own), "r"(uint32_t{inside})
             : "memory");
       }
     }
-    // The last warp has the least other work.
-    const int scale = kGroupThreads - 1 - thread();
-    if (C::kFp8 && scale < 2 * C::kBlocks && has_block_scales(weights.format)) {
-      const int block = step * C::kBlocks + scale / 2;
-      const bool gated = weights.parts > 1;
-      const int row_blocks = ceil_div(weights.rows, kScaleBlock);
-      const int row_block = row / kScaleBlock + (gated ? 0 : scale % 2);
-      const int matrix = tile.expert * weights.parts + (gated ? scale % 2 : 0);
-      const bool valid = block < scale_blocks() && row_block < row_blocks;
-      gpu::copy4_async(
-          gpu::shared_address(&shared_.weight_scales[stage][scale / 2][scale % 2]),
-          weights.scales + (valid ? (matrix * row_blocks + row_block) * scale_blocks() + block : 0), valid);
-    }
   }
 
-  __device__ __forceinline__ void locate_tokens(const gpu::Tile& tile) {
-    const gpu::Gemm::Input& x = params_.gemm.x;
-    const auto source_row = [&](int token) -> uint32_t {
-      const int row = tile.first_token + min(token, tile.tokens - 1);
-      return x.rows ? x.rows[row] : row;
-    };
-    const auto stride = static_cast<uint32_t>(x.stride / kElementsIn16);
-    const auto start = static_cast<uint32_t>(tile.expert * x.step / kElementsIn16);
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i)
-      offsets_[i] = source_row(i * kTokensAtOnce + thread() / kLanes) * stride + start;
-    if constexpr (C::kFp8) scale_offset_ = source_row(thread() % C::kTokens) * scale_blocks();
-  }
+ private:
+  static constexpr uint32_t kLanes = kBlockBytes / 16;
+  static constexpr uint32_t kTokensAtOnce = kGroupThreads / kLanes;
+  static constexpr int kOwnTokens = C::kTokens / kTokensAtOnce;
+  static constexpr int kElementsIn16 = C::kFp8 ? 16 : 8;
 
-  // Rows past the tile's tokens keep what they held: they feed only sums that nobody stores.
-  __device__ __forceinline__ void load_tokens(const gpu::Tile& tile, int step, int stage) {
-    const gpu::Gemm::Input& x = params_.gemm.x;
-    const int token = thread() / kLanes;
-    const int swizzled = (thread() % kLanes ^ token % 8) * 16;
-#pragma unroll
-    for (int block = 0; block < C::kBlocks; ++block) {
-      const int piece = (step * C::kBlocks + block) * kLanes + thread() % kLanes;
-      const bool valid = piece * kElementsIn16 < params_.gemm.weights.cols;
-      const uint4* from = static_cast<const uint4*>(x.data) + (valid ? piece : 0);
-      const uint32_t to = gpu::shared_address(&shared_.tokens[stage][block][token][swizzled]);
-#pragma unroll
-      for (int i = 0; i < kOwnTokens; ++i) {
-        if (i * kTokensAtOnce + token < tile.tokens)
-          gpu::copy16_async(to + i * kTokensAtOnce * kBlockBytes, from + offsets_[i], valid);
-      }
-    }
-    if constexpr (C::kFp8) {
-      static_assert(C::kTokens * C::kBlocks <= kGroupThreads);
-      const int block = thread() / C::kTokens;
-      const bool valid = step * C::kBlocks + block < scale_blocks();
-      if (block < C::kBlocks && thread() % C::kTokens < tile.tokens) {
-        gpu::copy4_async(gpu::shared_address(&shared_.token_scales[stage][block][thread() % C::kTokens]),
-                         x.scales + scale_offset_ + (valid ? step * C::kBlocks + block : 0), valid);
-      }
-    }
-  }
-
-  const GemmParams& params_;
-  typename C::Shared& shared_;
-  uint32_t offsets_[kOwnTokens] = {};  // in units of 16 bytes, which reaches 64 GiB
-  uint32_t scale_offset_ = 0;
+  uint32_t offsets_[kOwnTokens];  // in units of 16 bytes, which reaches 64 GiB
+  const uint4* from_;
+  uint32_t to_, own_tokens_, own_blocks_;
 };
+
+// One FP8 scale that this thread copies in each stage, if it has one.
+template <class C>
+class ScaleFetch {
+ public:
+  __device__ __forceinline__ static ScaleFetch of_tokens(const GemmParams& params, const gpu::Tile& tile) {
+    static_assert(C::kTokens * C::kBlocks <= kGroupThreads);
+    const int block = loader_thread() / C::kTokens;
+    const int token = loader_thread() % C::kTokens;
+    const gpu::Gemm::Input& x = params.gemm.x;
+    return {x.scales + TokenFetch<C>::source_row(x, tile, token) * params.blocks + block,
+            offsetof(Shared, token_scales) + sizeof(float) * (block * C::kTokens + C::scale_place(token)),
+            block < C::kBlocks && token < tile.tokens, block};
+  }
+
+  __device__ __forceinline__ static ScaleFetch of_weights(const GemmParams& params, const gpu::Tile& tile) {
+    const Weights& weights = params.gemm.weights;
+    const int index = kGroupThreads - 1 - loader_thread();  // the last warp has the least other work
+    const int group = index / 2 % C::kGroups;
+    const int block = index / (2 * C::kGroups);
+    const bool gated = weights.parts > 1;
+    const int row = C::first_output(params.gemm, tile) + (gated ? 0 : group * C::kRows / C::kGroups);
+    const int row_blocks = ceil_div(weights.rows, kScaleBlock);
+    const int matrix = tile.expert * weights.parts + (gated ? index % 2 : 0);
+    return {weights.scales + (matrix * row_blocks + min(row / kScaleBlock, row_blocks - 1)) * params.blocks +
+                block,
+            offsetof(Shared, weight_scales) + sizeof(float) * index,
+            block < C::kBlocks && has_block_scales(weights.format), block};
+  }
+
+  __device__ __forceinline__ void operator()(const GemmParams& params, uint32_t stage_start, int step) const {
+    const bool inside = C::kBlocks == 1 || step * C::kBlocks + block_ < params.blocks;
+    if (to_ != 0) gpu::copy4_async(stage_start + to_, from_ + (inside ? step * C::kBlocks : -block_), inside);
+  }
+
+ private:
+  using Shared = typename C::Shared;
+
+  __device__ ScaleFetch(const float* from, size_t to, bool wanted, int block)
+      : from_(kept(from)), to_(kept(wanted ? static_cast<uint32_t>(to) : 0)), block_(block) {}
+
+  const float* from_;
+  uint32_t to_;
+  int block_;
+};
+
+template <class C>
+__device__ __forceinline__ void load_tiles(const GemmParams& params, typename C::Shared& shared,
+                                           bool first_warp) {
+  const uint32_t start = gpu::shared_address(&shared);
+  Cursor<C::kStages> cursor;
+  // Weights do not depend on the kernels before this one, so they can fill the ring meanwhile.
+  int early = min(C::kStages, params.steps);
+  for_own_tiles(params.schedule, [&](const gpu::Tile& tile) {
+    const WeightFetch<C> weights(params, tile);
+    const auto fetch_weights = [&](int step, int stage) {
+      if (first_warp && elect_one()) weights(start, step, stage);
+    };
+    for (int step = 0; step < early; ++step) fetch_weights(step, step);
+    gpu::await_predecessors();
+
+    const TokenFetch<C> tokens(params, tile);
+    const auto fill_stages = [&](const auto& fetch_scales) {
+#pragma unroll 1
+      for (int step = 0; step < params.steps; ++step, cursor.advance()) {
+        shared.empty[cursor.stage].wait(cursor.parity ^ 1);
+        if (step >= early) fetch_weights(step, cursor.stage);
+        tokens(start, step, cursor.stage);
+        fetch_scales(step, cursor.stage);
+        shared.full[cursor.stage].arrive_after_copies();
+      }
+    };
+    if constexpr (C::kFp8) {
+      const auto token_scale = ScaleFetch<C>::of_tokens(params, tile);
+      const auto weight_scale = ScaleFetch<C>::of_weights(params, tile);
+      fill_stages([&](int step, int stage) {
+        token_scale(params, start + stage * sizeof shared.token_scales[0], step);
+        weight_scale(params, start + stage * sizeof shared.weight_scales[0], step);
+      });
+    } else {
+      fill_stages([](int, int) {});
+    }
+    early = 0;
+  });
+  gpu::await_predecessors();  // a block with no tiles too: later kernels count on it
+  gpu::await_copies();
+}
 
 }  // namespace expertly::hopper

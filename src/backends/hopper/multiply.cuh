@@ -8,90 +8,90 @@
 
 namespace expertly::hopper {
 
-constexpr int kStepsInBlock = kBlockBytes / 32;
-
-// Where a multiplying thread stands in its tile.
-struct Seat {
-  int group, warp, lane;
-};
-
-template <class C>
-__device__ __forceinline__ SharedTile weight_slab(const typename C::Shared& shared, int stage, int block,
-                                                  int slab) {
-  return SharedTile(shared.weights[stage] + (block * C::kRows + 64 * slab) * kBlockBytes);
-}
-
 template <class C, int kWidth>
 __device__ __forceinline__ void multiply_bf16(const typename C::Shared& shared, int stage, Seat seat,
                                               float* sums) {
+  const SharedTile weights(shared.weights[stage] + 64 * seat.group * kBlockBytes);
+  const SharedTile tokens(shared.tokens[stage]);
   wgmma_batch<kWidth>(sums, [&] {
 #pragma unroll
-    for (int block = 0; block < C::kBlocks; ++block) {
-      const SharedTile weights = weight_slab<C>(shared, stage, block, seat.group);
-      const SharedTile tokens(shared.tokens[stage][block]);
-#pragma unroll
-      for (int k = 0; k < kStepsInBlock; ++k) Wgmma<kWidth>::bf16(sums, weights.step(k), tokens.step(k));
+    for (int i = 0; i < C::kBlocks * kStepsInBlock; ++i) {
+      const int block = i / kStepsInBlock * kBlockBytes;
+      const int k = i % kStepsInBlock * 32;
+      Wgmma<kWidth>::bf16(sums, weights.at(block * C::kRows + k), tokens.at(block * C::kTokens + k));
     }
   });
 }
 
+// Each block is expanded while the one before it is multiplied.
 template <class C, int kWidth>
 __device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shared, int stage, Seat seat,
                                                   float* sums) {
   constexpr int kAtomBytes = Atom::bytes(C::kFormat);
   constexpr int kStripBytes = C::kBlocks * kAtomBytes;
   const uint8_t* upper = shared.weights[stage] + 2 * (4 * seat.group + seat.warp) * kStripBytes;
+  const SharedTile tokens(shared.tokens[stage]);
+  gpu::PackedAtoms<C::kFormat> packed[C::kBlocks];
+#pragma unroll
+  for (int block = 0; block < C::kBlocks; ++block)
+    packed[block].load(upper + block * kAtomBytes, kStripBytes, seat.lane);
+
   uint32_t fragments[C::kBlocks][kStepsInBlock][4];
-#pragma unroll
-  for (int block = 0; block < C::kBlocks; ++block) {
-    gpu::expand_atoms<C::kFormat>(upper + block * kAtomBytes, upper + kStripBytes + block * kAtomBytes,
-                                  fragments[block]);
-#pragma unroll
-    for (int i = 0; i < 4 * kStepsInBlock; ++i)
-      asm volatile("" : "+r"(fragments[block][i / 4][i % 4])::"memory");
-  }
-  wgmma_batch<kWidth>(sums, [&] {
+  wgmma_await<kWidth>(sums, [&] {
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
-      const SharedTile tokens(shared.tokens[stage][block]);
+      packed[block].expand(fragments[block]);
 #pragma unroll
-      for (int k = 0; k < kStepsInBlock; ++k) Wgmma<kWidth>::bf16(sums, fragments[block][k], tokens.step(k));
+      for (int i = 0; i < 4 * kStepsInBlock; ++i)
+        asm volatile("" : "+r"(fragments[block][i / 4][i % 4])::"memory");
+      wgmma_start([&] {
+#pragma unroll
+        for (int k = 0; k < kStepsInBlock; ++k) {
+          Wgmma<kWidth>::bf16(sums, fragments[block][k],
+                              tokens.at(block * C::kTokens * kBlockBytes + 32 * k));
+        }
+      });
     }
   });
 }
 
 // Each block of 128 columns has its own scales, so it is summed apart and then added in float32.
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_fp8(const Weights& matrix, const typename C::Shared& shared,
-                                             int stage, Seat seat, typename C::Sums& sums) {
-  const int row_block = seat.group * C::kPasses * 64 / kScaleBlock;
-  const bool gated = matrix.parts > 1;
+__device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, int stage, Seat seat,
+                                             float* sums) {
+  const SharedTile weights(shared.weights[stage] + 64 * seat.group * kBlockBytes);
+  const SharedTile tokens(shared.tokens[stage]);
+  float partial[C::kBlocks][kWidth / 2];
+  float2 weight_scales[C::kBlocks];
+  float4 token_scales[C::kBlocks][ceil_div(kWidth, 16)];
+  wgmma_await<C::kBlocks * kWidth>(partial[0], [&] {
+    wgmma_start([&] {
+#pragma unroll
+      for (int i = 0; i < C::kBlocks * kStepsInBlock; ++i) {
+        const int block = i % C::kBlocks;
+        const int k = i / C::kBlocks * 32;
+        Wgmma<kWidth>::fp8(partial[block], weights.at(block * C::kRows * kBlockBytes + k),
+                           tokens.at(block * C::kTokens * kBlockBytes + k), k > 0);
+      }
+    });
+#pragma unroll
+    for (int block = 0; block < C::kBlocks; ++block) {
+      weight_scales[block] = shared.weight_scales[stage][block][seat.group];
+#pragma unroll
+      for (int i = 0; i < ceil_div(kWidth, 16); ++i) {
+        token_scales[block][i] =
+            reinterpret_cast<const float4*>(shared.token_scales[stage][block])[4 * i + seat.lane % 4];
+      }
+    }
+  });
 #pragma unroll
   for (int block = 0; block < C::kBlocks; ++block) {
-    const float* weight_scales = shared.weight_scales[stage][block];
-    const float upper = has_block_scales(matrix.format) ? weight_scales[gated ? 0 : row_block] : 1;
-    const float lower = has_block_scales(matrix.format) ? weight_scales[gated ? 1 : row_block] : 1;
-    const auto* token_scales =
-        reinterpret_cast<const float2*>(shared.token_scales[stage][block]) + seat.lane % 4;
-    const SharedTile tokens(shared.tokens[stage][block]);
 #pragma unroll
-    for (int pass = 0; pass < C::kPasses; ++pass) {
-      const SharedTile weights = weight_slab<C>(shared, stage, block, seat.group * C::kPasses + pass);
-      float partial[kWidth / 2];
-      wgmma_batch<kWidth>(partial, [&] {
-#pragma unroll
-        for (int k = 0; k < kStepsInBlock; ++k)
-          Wgmma<kWidth>::fp8(partial, weights.step(k), tokens.step(k), k > 0);
-      });
-#pragma unroll
-      for (int j = 0; j < kWidth / 8; ++j) {
-        const float2 scales = token_scales[4 * j];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float scale = (i < 2 ? upper : lower) * (i % 2 ? scales.y : scales.x);
-          sums[pass][4 * j + i] = fmaf(partial[4 * j + i], scale, sums[pass][4 * j + i]);
-        }
-      }
+    for (int i = 0; i < kWidth / 2; ++i) {
+      const float4 four = token_scales[block][i / 8];
+      const float token = i % 8 < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
+      sums[i] = fmaf(partial[block][i], (i % 4 < 2 ? weight_scales[block].x : weight_scales[block].y) * token,
+                     sums[i]);
     }
   }
 }
@@ -100,7 +100,7 @@ __device__ __forceinline__ void multiply_fp8(const Weights& matrix, const typena
 template <class C, int kWidth = C::kTokens>
 __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename C::Shared& shared,
                                               Cursor<C::kStages>& cursor, Seat seat, int tokens,
-                                              typename C::Sums& sums) {
+                                              float* sums) {
   if constexpr (kWidth > C::kTokenStep) {
     if (tokens <= kWidth - C::kTokenStep)
       return multiply_tile<C, kWidth - C::kTokenStep>(params, shared, cursor, seat, tokens, sums);
@@ -109,14 +109,13 @@ __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename
   for (int step = 0; step < params.steps; ++step, cursor.advance()) {
     shared.full[cursor.stage].wait(cursor.parity);
     if constexpr (C::kFp8) {
-      multiply_fp8<C, kWidth>(params.gemm.weights, shared, cursor.stage, seat, sums);
+      multiply_fp8<C, kWidth>(shared, cursor.stage, seat, sums);
     } else if constexpr (C::kFourBit) {
-      multiply_four_bit<C, kWidth>(shared, cursor.stage, seat, sums[0]);
+      multiply_four_bit<C, kWidth>(shared, cursor.stage, seat, sums);
     } else {
-      multiply_bf16<C, kWidth>(shared, cursor.stage, seat, sums[0]);
+      multiply_bf16<C, kWidth>(shared, cursor.stage, seat, sums);
     }
-    __syncwarp();
-    if (seat.lane == 0) shared.empty[cursor.stage].arrive();
+    shared.empty[cursor.stage].arrive_as_warp(seat.lane);
   }
 }
 

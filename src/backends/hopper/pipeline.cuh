@@ -12,15 +12,27 @@
 namespace expertly::hopper {
 
 constexpr int kGroupThreads = 128;
+constexpr int kStepsInBlock = kBlockBytes / 32;
+constexpr int kStagedTokens = 64;
+
+// Where a multiplying thread stands in its tile.
+struct Seat {
+  int group, warp, lane;
+};
+
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
 
 class Barrier {
  public:
   __device__ void init(int arrivals) { cuda::ptx::mbarrier_init(&word_, arrivals); }
-  __device__ void arrive() { cuda::ptx::mbarrier_arrive(&word_); }
 
-  __device__ void arrive_expecting(uint32_t bytes) {
-    cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
-                                         cuda::ptx::space_shared, &word_, bytes);
+  __device__ void arrive_as_warp(int lane) {
+    __syncwarp();
+    if (lane == 0) cuda::ptx::mbarrier_arrive(&word_);
   }
 
   // Arrives once this thread's cp.async copies have landed.
@@ -54,8 +66,9 @@ struct GemmParams {
   CUtensorMap map;
   gpu::Gemm gemm;
   gpu::Schedule schedule;
-  int steps;       // stages for one tile
-  bool read_once;  // most weight tiles have a single reader, and need not stay in L2
+  int blocks;  // along the columns
+  int steps;   // stages for one tile
+  uint64_t cache_policy;
 };
 
 template <Format kWeightFormat, Form kForm>
@@ -63,8 +76,7 @@ struct Config {
   static constexpr Format kFormat = kWeightFormat;
   static constexpr TileShape kShape = tile_shape(kFormat, kForm);
   static constexpr int kGroups = kShape.groups;
-  static constexpr int kPasses = kShape.passes;
-  static constexpr int kRows = kShape.rows();
+  static constexpr int kRows = kShape.rows;
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kTokenStep = kShape.token_step;
   static constexpr int kBlocks = kShape.blocks;
@@ -77,21 +89,23 @@ struct Config {
   static constexpr int kWeightBytes =
       kBlocks * (kFourBit ? kRows / Atom::kRows * Atom::bytes(kFormat) : kRows * kBlockBytes);
 
-  // Large tiles pass through shared memory on their way out, this many tokens at a time.
   static constexpr bool kStaged = kForm != Form::streaming;
-  static constexpr int kChunk = 64 / kPasses;
-
-  using Sums = float[kPasses][kTokens / 2];
+  static constexpr bool kWide = kRows > 64 * kGroups;
 
   struct Shared {
     uint8_t tokens[kStages][kBlocks][kTokens][kBlockBytes];
     uint8_t weights[kStages][kWeightBytes];
-    bf16 outputs[kGroups][kStaged ? kChunk : 1][64 * kPasses + 8];
-    float token_scales[kStages][kBlocks][kFp8 ? kTokens : 2];
-    float weight_scales[kStages][kBlocks][2];  // gate and up, or the tile's two blocks of 128 rows
+    bf16 outputs[kGroups][kStaged ? kStagedTokens : 1][64 + 8];  // padded to spread over the banks
+    alignas(16) float token_scales[kStages][kBlocks][kFp8 ? kTokens : 2];
+    float2 weight_scales[kStages][kBlocks][kGroups];  // gate and up, or the same scale twice
     Barrier full[kStages], empty[kStages];
   };
   static_assert(kResidents * (sizeof(Shared) + 1024) <= 228 * 1024);
+
+  // Token scales are ordered so that one 16-byte read gives a thread those of its next four columns.
+  __device__ static constexpr int scale_place(int token) {
+    return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+  }
 
   // Gate and up rows come in pairs, so a gated tile covers half as many outputs.
   __device__ static int first_output(const gpu::Gemm& gemm, const gpu::Tile& tile) {
@@ -105,7 +119,13 @@ __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule, con
   const int tiles = schedule.tiles();
   const int blocks = gpu::Schedule::busy_blocks(tiles, static_cast<int>(gridDim.x));
   if (blockIdx.x >= blocks) return;
-  for (int index = static_cast<int>(blockIdx.x); index < tiles; index += blocks) body(schedule.tile(index));
+  // The table is read a tile ahead, so that nobody waits for it.
+  gpu::Band band = schedule.band_of(static_cast<int>(blockIdx.x));
+  for (int index = static_cast<int>(blockIdx.x); index < tiles; index += blocks) {
+    const gpu::Tile tile = schedule.tile(index, band);
+    band = schedule.band_of(min(index + blocks, tiles - 1));
+    body(tile);
+  }
 }
 
 }  // namespace expertly::hopper

@@ -9,7 +9,9 @@ namespace {
 // An SM's rates, in cycles and bytes. bench/tile_forms.cpp shows how well they choose.
 constexpr double kMemoryBytesPerCycle = 16;  // its share of HBM
 constexpr double kCacheBytesPerCycle = 40;
-constexpr double kNarrowestWidth = 32;  // below this, wgmma waits for its A operand
+constexpr double kStageCycles = 160;        // a warpgroup's waiting and signalling
+constexpr double kExpandCycles = 160;       // for 64 x 64 four-bit weights
+constexpr double kShortRunPenalty = 1.025;  // HBM gives less when it is read 128 bytes at a time
 constexpr double kCyclesToStoreSum = 1.0 / 24;
 
 double estimate_cycles(const Weights& weights, Form form, int tokens, bool routed, int multiprocessors) {
@@ -27,14 +29,15 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
 
   const double blocks = ceil_div(weights.cols, block_cols(weights.format));
   const double matrix_bytes = static_cast<double>(weights.bytes_of_rows(weights.rows)) * weights.parts;
-  const double row_tiles = ceil_div(weights.rows * weights.parts, shape.rows());
-  const double multiply =
-      blocks * shape.rows() / 64 * 2 * std::max(width + shape.token_step / 2.0, kNarrowestWidth);
+  const double row_tiles = ceil_div(weights.rows * weights.parts, shape.rows);
+  const double least = kStageCycles / shape.blocks + (is_four_bit(weights.format) ? kExpandCycles : 0);
+  const double multiply = blocks * shape.rows / 64 * std::max(2 * width + shape.token_step, least);
   const double fetch = (matrix_bytes / row_tiles + blocks * width * kBlockBytes) / kCacheBytesPerCycle;
-  const double tile = std::max(multiply, fetch) + shape.rows() * width * kCyclesToStoreSum;
+  const double tile = std::max(multiply, fetch) + shape.rows * width * kCyclesToStoreSum;
 
   const double compute = std::ceil(active * token_tiles * row_tiles / multiprocessors) * tile;
-  const double memory = active * matrix_bytes / (kMemoryBytesPerCycle * multiprocessors);
+  const double memory = active * matrix_bytes / (kMemoryBytesPerCycle * multiprocessors) *
+                        (shape.blocks > 1 ? 1 : kShortRunPenalty);
   // The two overlap, but not perfectly.
   return std::max(compute, memory) + 0.25 * std::min(compute, memory);
 }

@@ -1,6 +1,6 @@
-// The matrix kernel's tile shapes. Weights are always wgmma's A operand and tokens its B operand: tokens
-// then pad to 8 rather than 64, four-bit weights can come from registers, and every shape adds up a
-// product in the same order.
+// The matrix kernel's tile shapes. In all but one, weights are wgmma's A operand and tokens its B operand:
+// tokens then pad to 8 rather than 64, and four-bit weights can come from registers. Every shape adds up a
+// product in the same order, so the choice among them never changes a bit.
 #pragma once
 
 #include <span>
@@ -22,24 +22,21 @@ EX_HD constexpr int block_cols(Format format) { return is_fp8(format) ? 128 : 64
 
 struct TileShape {
   int groups;      // warpgroups that multiply
-  int passes;      // 64-row slabs for each of them
+  int rows;        // of weights
   int tokens;      // at most
   int token_step;  // the instruction's width is the tile's tokens rounded up to this
   int blocks;      // in a pipeline stage
   int stages;
   int residents;  // thread blocks on an SM
-
-  EX_HD constexpr int rows() const { return 64 * groups * passes; }
 };
 
 constexpr TileShape tile_shape(Format format, Form form) {
   const bool four_bit = is_four_bit(format);
-  if (form == Form::streaming) return {1, 1, 32, 8, four_bit ? 4 : 2, 4, 2};
-  if (form == Form::medium) return {2, 1, 128, 32, four_bit ? 2 : 1, four_bit ? 5 : 6, 1};
-  // FP8 needs a second set of sums, which limits its width; 256 rows also give it 128 gated outputs to
-  // rescale.
-  return is_fp8(format) ? TileShape{2, 2, 128, 16, 1, 4, 1}
-                        : TileShape{2, 1, 256, 32, 1, four_bit ? 5 : 4, 1};
+  if (form == Form::streaming) return {1, 64, 32, 8, four_bit ? 4 : 2, 4, 2};
+  if (form == Form::medium) return {2, 128, 128, 32, four_bit ? 2 : 1, four_bit ? 5 : 6, 1};
+  // FP8 needs a second set of sums, which limits its tokens; 256 rows give it 128 gated outputs to rescale.
+  return is_fp8(format) ? TileShape{2, 256, 128, 64, 1, 4, 1}
+                        : TileShape{2, 128, 256, 32, 1, four_bit ? 5 : 4, 1};
 }
 
 // The form that should run a chain of products soonest.

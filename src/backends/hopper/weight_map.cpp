@@ -15,7 +15,7 @@ CUtensorMap map_weights(const Weights& weights, const TileShape& shape) {
   const uint64_t matrix_bytes = weights.bytes_of_rows(weights.rows);
   const auto parts = static_cast<uint32_t>(weights.parts);
   const auto rows = static_cast<uint32_t>(weights.rows);
-  const auto tile_rows = static_cast<uint32_t>(shape.rows());
+  const auto tile_rows = static_cast<uint32_t>(shape.rows);
 
   const std::array<uint64_t, 5> sizes = {
       four_bit ? line_bytes / 8 : line_bytes, by_strips ? strip_lines : rows, parts,
@@ -33,7 +33,7 @@ CUtensorMap map_weights(const Weights& weights, const TileShape& shape) {
           &map, four_bit ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT8, sizes.size(),
           weights.codes, sizes.data(), strides.data(), box.data(), kEveryElement.data(),
           CU_TENSOR_MAP_INTERLEAVE_NONE, four_bit ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-          CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "cuTensorMapEncodeTiled");
   return map;
 }

@@ -7,14 +7,15 @@ namespace expertly::hopper {
 
 // A tile of 128-byte rows under the 128-byte swizzle, at a multiple of 1024 in shared memory.
 struct SharedTile {
-  uint64_t descriptor;
+  uint32_t address;  // in units of 16 bytes
 
-  __device__ explicit SharedTile(const void* tile)
-      : descriptor(1ULL << 62 | uint64_t{1024 / 16} << 32 | 1 << 16 |
-                   (gpu::shared_address(tile) & 0x3FFFF) / 16) {}
+  __device__ explicit SharedTile(const void* tile) : address((gpu::shared_address(tile) & 0x3FFFF) / 16) {}
 
-  // One instruction takes 32 bytes of each row.
-  __device__ uint64_t step(int index) const { return descriptor + 2 * index; }
+  // The descriptor for one instruction, which takes 32 bytes of each row, `bytes` past the tile's start.
+  __device__ uint64_t at(int bytes) const {
+    constexpr uint32_t kSwizzleAndStride = 1U << 30 | 1024 / 16;
+    return uint64_t{kSwizzleAndStride} << 32 | (address + bytes / 16);
+  }
 };
 
 // Keeps the compiler from moving a use of these registers across a fence or a wait.
@@ -24,15 +25,26 @@ __device__ __forceinline__ void pin(float* sums) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// Issues the instructions of `issue` as one batch, and waits for them.
-template <int kWidth, class Issue>
-__device__ __forceinline__ void wgmma_batch(float* sums, const Issue& issue) {
-  pin<kWidth / 2>(sums);
+// Starts the instructions of `issue` as one batch.
+template <class Issue>
+__device__ __forceinline__ void wgmma_start(const Issue& issue) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   issue();
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Runs `start`, which starts batches on these sums, and waits for them.
+template <int kWidth, class Start>
+__device__ __forceinline__ void wgmma_await(float* sums, const Start& start) {
+  pin<kWidth / 2>(sums);
+  start();
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin<kWidth / 2>(sums);
+}
+
+template <int kWidth, class Issue>
+__device__ __forceinline__ void wgmma_batch(float* sums, const Issue& issue) {
+  wgmma_await<kWidth>(sums, [&] { wgmma_start(issue); });
 }
 
 // In each 8 columns j, a thread holds d[4j], d[4j + 1] of row lane / 4 in its warp's 16 rows, and

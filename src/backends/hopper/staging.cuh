@@ -1,0 +1,158 @@
+// Outputs on their way from registers to global memory. They pass through shared memory, 64 tokens by up
+// to 64 outputs for each warpgroup, so that they leave in whole rows.
+#pragma once
+
+#include "backends/cuda/quantize.cuh"
+#include "backends/hopper/pipeline.cuh"
+
+namespace expertly::hopper {
+
+template <class C>
+class Staging {
+ public:
+  __device__ Staging(const gpu::Gemm& gemm, const gpu::Tile& tile, Seat seat, typename C::Shared& shared)
+      : gemm_(gemm), tile_(tile), seat_(seat), shared_(shared) {}
+
+  __device__ bool possible() const {
+    return C::kStaged && gemm_.y.dtype != DType::f32 &&
+           (gemm_.weights.rows | gemm_.y.stride | gemm_.y.step) % 8 == 0;
+  }
+
+  __device__ int64_t place(int token, int output) const {
+    return (tile_.first_token + token) * gemm_.y.stride + tile_.expert * gemm_.y.step + output;
+  }
+
+  // The way out where staging is not possible.
+  __device__ __forceinline__ void store_one(int64_t place, float value) const {
+    if (gemm_.y.dtype == DType::f32) {
+      static_cast<float*>(gemm_.y.data)[place] = value;
+    } else {
+      static_cast<__nv_bfloat16*>(gemm_.y.data)[place] = __float2bfloat16(value);
+    }
+  }
+
+  // fill(rows) writes rows[token][output] for this warpgroup's `outputs` outputs, 32 or 64.
+  template <class Fill>
+  __device__ __forceinline__ void pass(int first_token, int first_output, int outputs,
+                                       const Fill& fill) const {
+    meet();
+    fill(shared_.outputs[seat_.group]);
+    meet();
+    const int tokens = min(tile_.tokens - first_token, kStagedTokens);
+    if (requantizes()) {
+      write_fp8(first_token, tokens);
+    } else {
+      write_bf16(first_token, tokens, first_output, outputs);
+    }
+  }
+
+ private:
+  __device__ bool requantizes() const { return C::kWide && gemm_.y.dtype == DType::e4m3; }
+
+  // Requantising needs both warpgroups' outputs; otherwise each goes at its own pace.
+  __device__ __forceinline__ void meet() const {
+    if (requantizes()) {
+      asm volatile("bar.sync 1, %0;" ::"n"(2 * kGroupThreads) : "memory");
+    } else {
+      asm volatile("bar.sync %0, %1;" ::"r"(2 + seat_.group), "n"(kGroupThreads) : "memory");
+    }
+  }
+
+  __device__ __forceinline__ void write_bf16(int first_token, int tokens, int first_output,
+                                             int outputs) const {
+    const int thread = 32 * seat_.warp + seat_.lane;
+    const int shift = outputs == 64 ? 3 : 2;  // 8 or 4 threads on a token
+    const int offset = (thread & ((1 << shift) - 1)) * 8;
+    if (first_output + offset >= gemm_.weights.rows) return;
+    const int token = thread >> shift;
+    const int apart = kGroupThreads >> shift;
+    uint4 pieces[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pieces[i] = *reinterpret_cast<const uint4*>(
+          &shared_.outputs[seat_.group][(token + i * apart) % kStagedTokens][offset]);
+    }
+    bf16* to = static_cast<bf16*>(gemm_.y.data) + place(first_token + token, first_output + offset);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (token + i * apart < tokens) *reinterpret_cast<uint4*>(to + i * apart * gemm_.y.stride) = pieces[i];
+    }
+  }
+
+  // The tile's 128 gated outputs are exactly one scale's worth.
+  __device__ __forceinline__ void write_fp8(int first_token, int tokens) const {
+    constexpr int kAtOnce = 2 * kGroupThreads / gpu::kQuantizeLanes;
+    const int offset = seat_.lane % gpu::kQuantizeLanes * 16;
+    const int output = C::first_output(gemm_, tile_) + offset;
+#pragma unroll
+    for (int first = 0; first < kStagedTokens; first += kAtOnce) {
+      const int token =
+          first + (kGroupThreads * seat_.group + 32 * seat_.warp + seat_.lane) / gpu::kQuantizeLanes;
+      const bool valid = token < tokens && output < gemm_.weights.rows;
+      const gpu::Quantized result =
+          gpu::quantize_group(&shared_.outputs[offset / 64][token][offset % 64], valid);
+      if (!valid) continue;
+      *reinterpret_cast<uint4*>(static_cast<uint8_t*>(gemm_.y.data) + place(first_token + token, output)) =
+          result.codes;
+      const int64_t row = tile_.first_token + first_token + token;
+      if (offset == 0)
+        gemm_.y.scales[row * ceil_div(gemm_.weights.rows, kScaleBlock) + tile_.row_tile] = result.scale;
+    }
+  }
+
+  const gpu::Gemm& gemm_;
+  gpu::Tile tile_;
+  Seat seat_;
+  typename C::Shared& shared_;
+};
+
+// Four 8x8 matrices, the i-th from sums[i * apart] and the next. Lanes 8i to 8i + 7 name its rows.
+template <bool kTransposed>
+__device__ __forceinline__ void store_matrices(bf16* row, const float* sums, int apart) {
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = gpu::pack_bf16(sums[i * apart], sums[i * apart + 1]);
+  if constexpr (kTransposed) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     gpu::shared_address(row)),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(gpu::shared_address(row)),
+        "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
+  }
+}
+
+// What a row's sums are multiplied by, and what is added to them, before the activation.
+struct RowAffine {
+  float scale, bias;
+
+  __device__ static bool needed(const gpu::Gemm& gemm) {
+    return has_row_scales(gemm.weights.format) || gemm.weights.bias || gemm.scale != 1;
+  }
+
+  __device__ static RowAffine of(const gpu::Gemm& gemm, int expert, int part, int output, float factor = 1) {
+    const Weights& weights = gemm.weights;
+    const int row = (expert * weights.parts + part) * weights.rows + min(output, weights.rows - 1);
+    return {gemm.scale * factor * (has_row_scales(weights.format) ? weights.scales[row] : 1),
+            weights.bias ? weights.bias[row] : 0};
+  }
+
+  __device__ void apply(float& sum) const { sum = fmaf(sum, scale, bias); }
+};
+
+// Two sums 8 weight rows apart: gate and up, whose result replaces the first, or two outputs.
+template <class Activate>
+__device__ __forceinline__ void activate_pair(const Activation& activation, const Activate& activate,
+                                              float& first, float& second) {
+  if (activation.gated()) {
+    first = activate(first, second);
+  } else {
+    first = activate(0, first);
+    second = activate(0, second);
+  }
+}
+
+}  // namespace expertly::hopper
