@@ -1,12 +1,14 @@
+#include <cstring>
+
 #include "bindings.h"
 
 NB_MODULE(_core, module) {
   using namespace expertly::python;
   nb::set_leak_warnings(false);
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    const auto raise = [](std::string_view message) {
+    const auto raise = [](const char* message) {
       // Names from a damaged file need not be UTF-8.
-      const auto text = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+      const auto text = nb::steal(PyUnicode_DecodeUTF8(message, std::strlen(message), "replace"));
       PyErr_SetObject(nb::module_::import_("expertly.errors").attr("Error").ptr(), text.ptr());
     };
     try {
