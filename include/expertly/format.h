@@ -5,7 +5,7 @@
 
 namespace expertly {
 
-// How a weight matrix is held in memory. docs/checkpoints.md has the layouts.
+// How a weight matrix is held in memory. docs/quantization.md has the layouts.
 enum class Format : uint8_t {
   bf16,
   fp8,          // E4M3, one float scale for each 128x128 block

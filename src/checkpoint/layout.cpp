@@ -12,6 +12,9 @@ Weights Layout::place(const std::string& name, const Weights& shape, bool with_b
   const int multiple = is_four_bit(shape.format) ? Atom::scale_cols(shape.format) : 1;
   EX_CHECK(shape.cols % multiple == 0, "{} has {} columns, and {} needs a multiple of {}", name, shape.cols,
            name_of(shape.format), multiple);
+  constexpr size_t kMaxBytes = size_t{1} << 60;  // no one stack is larger, so the total cannot wrap
+  EX_CHECK(weights_.used() < kMaxBytes, "the weights before {} already need {}", name,
+           human_bytes(weights_.used()));
   Weights product = shape;
   if (shape.format == Format::bf16_pair) product.format = Format::bf16;
   require(name, backend_.why_not(product));

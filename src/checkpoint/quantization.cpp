@@ -1,11 +1,14 @@
+// Matching recurses through an expression's states, so their number must suit the stack.
+#define _GLIBCXX_REGEX_STATE_LIMIT 4096  // NOLINT(bugprone-reserved-identifier)
+
 #include "checkpoint/quantization.h"
 
 #include <fnmatch.h>
-#include <regex.h>
 
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <regex>
 
 #include "checkpoint/names.h"
 #include "core/check.h"
@@ -78,13 +81,17 @@ Quantization read_compressed_tensors(const Json& config) {
   return quantization;
 }
 
-bool matches_expression(std::string pattern, const std::string& module) {
-  for (size_t at = 0; (at = pattern.find("\\d", at)) != std::string::npos;) pattern.replace(at, 2, "[0-9]");
-  regex_t compiled;
-  if (regcomp(&compiled, ("^(" + pattern + ")").c_str(), REG_EXTENDED | REG_NOSUB) != 0) return false;
-  const bool found = regexec(&compiled, module.c_str(), 0, nullptr, 0) == 0;
-  regfree(&compiled);
-  return found;
+// As Python's re.match, which the writers of these lists use.
+bool matches_expression(const std::string& pattern, const std::string& module) {
+  constexpr size_t kMaxLength = 2048;
+  EX_CHECK(pattern.size() <= kMaxLength,
+           "the quantisation config has an expression of {} characters, and the limit is {}", pattern.size(),
+           kMaxLength);
+  try {
+    return std::regex_search(module, std::regex(pattern), std::regex_constants::match_continuous);
+  } catch (const std::regex_error&) {
+    fail("the quantisation config's expression 're:{}' is malformed, too large or unsupported", pattern);
+  }
 }
 
 // A name matches whole components, so that mlp.gate does not catch mlp.gate_proj.
@@ -93,6 +100,15 @@ bool matches(const std::string& pattern, const std::string& module) {
   if (pattern.find('*') == std::string::npos)
     return ("." + module + ".").find("." + pattern + ".") != std::string::npos;
   return fnmatch(("*." + pattern + ".*").c_str(), ("." + module + ".").c_str(), 0) == 0;
+}
+
+// Counting would not do: a matrix of 16,384 columns, such as DeepSeek-V3's o_proj, has as many blocks as
+// rows.
+bool is_one_for_each_row(Shape scales, Shape weight) {
+  if (weight.empty()) return false;
+  weight.back() = 1;
+  if (scales.size() < weight.size()) scales.push_back(1);
+  return scales == weight;
 }
 
 }  // namespace
@@ -104,7 +120,11 @@ Quantization Quantization::read(const Json& config, const std::filesystem::path&
     const Json file = Json::read(folder / kModelOptFile);
     return read_modelopt(file.has("quantization") ? file.object("quantization") : file);
   }
-  if (section.keys().empty()) return {};
+  if (section.keys().empty()) {
+    if (config.has("quantization"))
+      config.reject("quantization", "absent: MLX's quantisation is not supported");
+    return {};
+  }
   const std::string method = section.text("quant_method", section.has("quant_algo") ? "modelopt" : "");
   if (method == "fp8") return read_fp8(section);
   if (method == "mxfp4") return {Format::mxfp4, section.texts("modules_to_not_convert"), {}};
@@ -146,7 +166,7 @@ Format FormatChooser::stored_format(const Stored& stored) const {
   if (!scale) return is_fp8(declared) ? declared : Format::fp8;
   const Shape& shape = stored.weight->tensor.shape;
   const int64_t scales = scale->tensor.size();
-  if (!shape.empty() && scales * shape.back() == stored.weight->tensor.size()) return Format::fp8_channel;
+  if (is_one_for_each_row(scale->tensor.shape, shape)) return Format::fp8_channel;
   if (has_block_scales(declared)) return declared;
   if (scale->name.ends_with("_inv") && scales > 1) return Format::fp8;
   return scales <= (shape.size() == 3 ? 2 * shape[0] : 1) ? Format::fp8_tensor : Format::fp8;

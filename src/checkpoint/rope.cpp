@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "checkpoint/model_spec.h"
+#include "core/check.h"
 
 namespace expertly {
 namespace {
@@ -76,6 +77,9 @@ RopeSpec read_rope(const Json& config, int width, double default_theta) {
     spec.frequencies.push_back(
         static_cast<float>(std::pow(theta, -2.0 * i / width) * (1 - stretch[i] + stretch[i] / factor)));
   }
+  if (!std::ranges::all_of(spec.frequencies, [](float frequency) { return std::isfinite(frequency); }))
+    fail("{}: rope_theta {} and factor {} give frequencies that are not finite", config.origin(), theta,
+         factor);
   if (rope_type(rope) == "yarn") spec.amplitude = static_cast<float>(yarn_amplitude(rope, factor));
   return spec;
 }

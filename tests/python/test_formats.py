@@ -117,8 +117,13 @@ def eleven_layers(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "excluded",
-    [EXPERTS_OF_LAYER_1, ["model.layers.1.mlp.experts*"], [r"re:.*layers\.1\.mlp\.experts\.\d+\..*"]],
-    ids=["names", "wildcard", "expression"],
+    [
+        EXPERTS_OF_LAYER_1,
+        ["model.layers.1.mlp.experts*"],
+        [r"re:.*layers\.1\.mlp\.experts\.\d+\..*"],
+        [r"re:(?:\w+\.){2}1(?!\d).*?\.experts"],
+    ],
+    ids=["names", "wildcard", "expression", "lookahead"],
 )
 def test_exclusions_match_whole_components(eleven_layers, excluded, tmp_path):
     def is_excluded(name):
@@ -137,6 +142,37 @@ def test_exclusions_match_whole_components(eleven_layers, excluded, tmp_path):
         eleven_layers, tmp_path, LAYOUTS["block-f32"], [], lambda name: is_excluded(name) or "kv_b" in name
     )
     assert declared == engine(tmp_path).info.bytes_by_format
+
+
+@pytest.mark.parametrize(
+    "pattern", ["(", "(" * 100_000, "((a?){999}){999}"], ids=["malformed", "deep", "large"]
+)
+def test_an_impossible_expression_is_refused(source, pattern, tmp_path):
+    publish(source, tmp_path, LAYOUTS["block-f32"], [f"re:{pattern}"])
+    with pytest.raises(ex.Error, match="expression"):
+        engine(tmp_path / "config.json", random_weights=True)
+
+
+@pytest.mark.parametrize("width", [128, 256])
+def test_block_scales_as_many_as_the_rows_are_still_block_scales(width, device, tmp_path):
+    """DeepSeek-V3's o_proj has 16,384 columns, and so 128 blocks for each 128 rows."""
+    generator = torch.Generator().manual_seed(0)
+    block = "model.layers.0.mlp."
+    shapes = {"gate_proj": (width, 16384), "up_proj": (width, 16384), "down_proj": (16384, width)}
+    tensors = {
+        f"{block}experts.0.{part}.weight": torch.randn(shape, generator=generator)
+        * torch.linspace(0.001, 0.02, shape[1])
+        for part, shape in shapes.items()
+    }
+    stored, decoded = encode_all(tensors, LAYOUTS["block-f32"].encode)
+    stored[f"{block}gate.weight"] = torch.zeros(1, 16384)
+    config = {"model_type": "olmoe", "hidden_size": 16384, "intermediate_size": width}
+    config |= {"num_hidden_layers": 1, "num_experts": 1, "num_experts_per_tok": 1}
+    LAYOUTS["block-f32"].declare(write_tensors(tmp_path, stored), config, [])
+    moe = ex.load_moe(tmp_path, 0, device=device)
+    x = torch.randn(3, 16384, generator=generator).bfloat16().to(device)
+    expected = swiglu_experts(x, *moe.route(x), decoded, block)
+    assert relative_error(moe(x), expected) <= (0.06 if quantises_activations("fp8", device) else 0.01)
 
 
 def test_modules_of_one_checkpoint_keep_different_formats(source, tmp_path):
