@@ -58,6 +58,8 @@ class Moe {
   Device device() const;
   std::string_view backend() const;
   size_t weight_bytes() const;
+  // A hash layer's experts for each token id, as [vocabulary, top_k] on the host. Empty for other layers.
+  const std::vector<int>& experts_by_token() const;
 
   // A refit of one bucket, whose coverage is checked before anything is written.
   void load_weights(std::span<const NamedTensor> tensors, bool allow_partial_loading = false);
@@ -71,6 +73,8 @@ class Moe {
   void forward(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,
                Workspace workspace) const;
   void route(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace) const;
+  // The router's weights for experts that the caller chose.
+  void weigh(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace) const;
   // The routed experts alone. Ids outside [0, num_experts) contribute nothing.
   void experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,
                Workspace workspace) const;

@@ -9,7 +9,7 @@ struct Routing {
   static constexpr int kMaxExperts = 1024;
   static constexpr int kMaxTopK = 32;
 
-  enum class Scoring : uint8_t { softmax, sigmoid, sqrt_softplus };
+  enum class Scoring : uint8_t { softmax, sigmoid, sqrt_softplus, sparse_mixer };
   enum class GroupScore : uint8_t { max, top2_sum };
 
   int top_k = 1;
@@ -22,6 +22,7 @@ struct Routing {
   bool logit_bias = false;       // the router has a bias of its own
   float soft_cap = 0;            // if positive, logits become cap * tanh(logit / cap)
   bool weight_on_input = false;  // expert(weight * x) instead of weight * expert(x)
+  float jitter = 0;  // SparseMixer's: logits within twice this share of a winner's dilute its weight
 
   void validate(int num_experts) const;
 };

@@ -7,7 +7,8 @@ void bind_options(nb::module_& module) {
   nb::enum_<Routing::Scoring>(module, "Scoring")
       .value("softmax", Routing::Scoring::softmax)
       .value("sigmoid", Routing::Scoring::sigmoid)
-      .value("sqrt_softplus", Routing::Scoring::sqrt_softplus);
+      .value("sqrt_softplus", Routing::Scoring::sqrt_softplus)
+      .value("sparse_mixer", Routing::Scoring::sparse_mixer);
   nb::enum_<Routing::GroupScore>(module, "GroupScore")
       .value("max", Routing::GroupScore::max)
       .value("top2_sum", Routing::GroupScore::top2_sum);
@@ -22,7 +23,8 @@ void bind_options(nb::module_& module) {
       .def_rw("group_score", &Routing::group_score)
       .def_rw("logit_bias", &Routing::logit_bias)
       .def_rw("soft_cap", &Routing::soft_cap)
-      .def_rw("weight_on_input", &Routing::weight_on_input);
+      .def_rw("weight_on_input", &Routing::weight_on_input)
+      .def_rw("jitter", &Routing::jitter);
 
   using Kind = Activation::Kind;
   nb::enum_<Kind>(module, "ActivationKind")
@@ -80,6 +82,7 @@ void bind_moe(nb::module_& module) {
       .def_prop_ro("device", [](const Moe& moe) { return moe.device().name(); })
       .def_prop_ro("backend", &Moe::backend)
       .def_prop_ro("weight_bytes", &Moe::weight_bytes)
+      .def_prop_ro("experts_by_token", &Moe::experts_by_token)
       .def_prop_ro("weight_version", &Moe::weight_version)
       .def(
           "load_weights",
@@ -94,6 +97,7 @@ void bind_moe(nb::module_& module) {
       .def("forward", nb::overload_cast<View, View, View, View, Workspace>(&Moe::forward, nb::const_),
            WithoutGil())
       .def("route", &Moe::route, WithoutGil())
+      .def("weigh", &Moe::weigh, WithoutGil())
       .def("experts", &Moe::experts, WithoutGil());
   module.def("create_moe", &create_moe, WithoutGil());
   module.def("load_moe", &load_moe, WithoutGil());

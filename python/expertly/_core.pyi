@@ -68,6 +68,8 @@ class Scoring(enum.Enum):
 
     sqrt_softplus = 2
 
+    sparse_mixer = 3
+
 class GroupScore(enum.Enum):
     max = 0
 
@@ -135,6 +137,12 @@ class Routing:
 
     @weight_on_input.setter
     def weight_on_input(self, arg: bool, /) -> None: ...
+
+    @property
+    def jitter(self) -> float: ...
+
+    @jitter.setter
+    def jitter(self, arg: float, /) -> None: ...
 
 class ActivationKind(enum.Enum):
     identity = 0
@@ -315,6 +323,9 @@ class Moe:
     def weight_bytes(self) -> int: ...
 
     @property
+    def experts_by_token(self) -> list[int]: ...
+
+    @property
     def weight_version(self) -> int: ...
 
     def load_weights(self, arg0: Sequence[NamedTensor], arg1: bool, /) -> None: ...
@@ -332,6 +343,8 @@ class Moe:
     def forward(self, arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Tensor, arg4: Workspace, /) -> None: ...
 
     def route(self, arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Workspace, /) -> None: ...
+
+    def weigh(self, arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Workspace, /) -> None: ...
 
     def experts(self, arg0: Tensor, arg1: Tensor, arg2: Tensor, arg3: Tensor, arg4: Workspace, /) -> None: ...
 

@@ -33,6 +33,8 @@ def require_array(name: str, array: object) -> None:
         raise Error(f"{name} is a {type(array).__name__}, and must be a NumPy array or a PyTorch tensor")
     if (layout := str(getattr(array, "layout", "torch.strided"))) != "torch.strided":
         raise Error(f"{name} has layout {layout}, and must be dense")
+    if hasattr(array, "is_neg") and array.is_neg():  # DLPack would drop the sign
+        raise Error(f"{name} is a lazily negated view: pass its resolve_neg()")
 
 
 def view(name: str, array: Array) -> _core.Tensor:

@@ -33,6 +33,8 @@ def resolve(
     With `weights=False` only the config is fetched, and `model` may be a config file itself.
     A shard is fetched only if `needed` accepts the name of a tensor in it.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise Error(f"model is {model!r}, and must be a folder or a Hugging Face Hub id")
     name = os.fspath(model)
     local = os.path.expanduser(name)
     if os.path.isdir(local):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from expertly import _core, hub
 from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
-from expertly.options import SamplingParams, filled, weight_format, whole
+from expertly.options import SamplingParams, filled, flag, weight_format, whole
 from expertly.outputs import Piece, Result
 from expertly.progress import byte_progress
 from expertly.refit import Refit
@@ -103,13 +103,13 @@ class LLM:
     def refit(self, partial: bool = False) -> Refit:
         """Opens a replacement of the weights. With `partial`, tensors that are not sent keep their values."""
         with self._lock:
-            return Refit(self._native.refit(bool(partial)), self._lock)
+            return Refit(self._native.refit(flag("partial", partial)), self._lock)
 
     def refit_from(self, model: str | os.PathLike[str], partial: bool = False) -> None:
         """Replaces the weights with a checkpoint's. Its names, shapes and coverage are checked first."""
         folder = hub.resolve(model, progress=self._progress is not False)
         with self._lock, byte_progress("Refitting", self._progress) as update:
-            self._native.refit_from(folder, bool(partial), update)
+            self._native.refit_from(folder, flag("partial", partial), update)
 
     @property
     def weight_version(self) -> int:
@@ -124,12 +124,12 @@ class LLM:
     def sleep(self, weights: bool = False) -> None:
         """Gives back the KV cache and the scratch, and optionally the weights. Addresses stay reserved."""
         with self._lock:
-            self._native.sleep(bool(weights))
+            self._native.sleep(flag("weights", weights))
 
     def wake(self, kv_cache: bool = True) -> None:
         """Takes the memory again. Without `kv_cache`, only the weights', which is enough for a refit."""
         with self._lock:
-            self._native.wake(bool(kv_cache))
+            self._native.wake(flag("kv_cache", kv_cache))
 
     def _tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import sys
@@ -9,11 +10,12 @@ import threading
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from expertly import _core, arrays, hub
 from expertly.arrays import Array, NamedArrays
 from expertly.errors import Error
-from expertly.options import Activation, Routing, SwiGLU, filled, whole
+from expertly.options import Activation, Routing, SwiGLU, filled, flag, whole
 from expertly.options import weight_format as parse_format
 from expertly.refit import Refit
 
@@ -32,15 +34,21 @@ class MoE:
         self.top_k: int = native.spec.routing.top_k
         self.weight_bytes: int = native.weight_bytes
 
+    @functools.cached_property
+    def experts_by_token(self) -> NDArray[np.int32] | None:
+        """A hash layer's experts for each token id, as [vocabulary, top_k]. None for other layers."""
+        table = self._native.experts_by_token
+        return np.array(table, np.int32).reshape(-1, self.top_k) if table else None
+
     def load_weights(self, tensors: NamedArrays, allow_partial_loading: bool = False) -> None:
         """Copies tensors in, converting floats to the layer's format. Nothing is written if one is wrong."""
         views, _alive = arrays.named_views(tensors)
         with self._lock:
-            self._native.load_weights(views, bool(allow_partial_loading))
+            self._native.load_weights(views, flag("allow_partial_loading", allow_partial_loading))
 
     def refit(self, partial: bool = False) -> Refit:
         with self._lock:
-            return Refit(self._native.refit(bool(partial)), self._lock)
+            return Refit(self._native.refit(flag("partial", partial)), self._lock)
 
     @property
     def weight_version(self) -> int:
@@ -63,18 +71,25 @@ class MoE:
     def __call__(
         self, x: Array, out: Array | None = None, *, ids: Array | None = None, weights: Array | None = None
     ) -> Array:
-        """The whole block. `ids` and `weights` take the place of the router's choice."""
+        """The whole block. `ids` take the place of the router's choice, and `weights` of its weights."""
         rows = self._input(x)
+        if ids is not None and weights is None:
+            ids, weights = self.route(x, ids)
         routing = {} if ids is None and weights is None else self._routing(ids, weights)
         out = self._output(x, out)
         self._run(self._native.forward, {"x": rows} | routing, {"out": out.reshape(rows.shape)})
         return out
 
-    def route(self, x: Array) -> tuple[Array, Array]:
-        """Each token's experts, best first (int32), and their weights (float32)."""
+    def route(self, x: Array, ids: Array | None = None) -> tuple[Array, Array]:
+        """Each token's experts (int32), best first unless `ids` gives them, and their weights (float32)."""
         rows = self._input(x)
-        ids, weights = (arrays.empty(x, (len(rows), self.top_k), dtype) for dtype in ("int32", "float32"))
-        self._run(self._native.route, {"x": rows}, {"ids": ids, "weights": weights})
+        weights = arrays.empty(x, (len(rows), self.top_k), "float32")
+        if ids is None:
+            ids = arrays.empty(x, weights.shape, "int32")
+            self._run(self._native.route, {"x": rows}, {"ids": ids, "weights": weights})
+        else:
+            ids = self._routing(ids, weights)["ids"]
+            self._run(self._native.weigh, {"x": rows, "ids": ids}, {"weights": weights})
         shape = (*x.shape[:-1], self.top_k)
         return ids.reshape(shape), weights.reshape(shape)
 
@@ -145,7 +160,10 @@ class MoE:
                 _core.copy(arrays.view(name, array), twins[name])
 
 
-def _options(weight_format: str | None, backend: str, device: object) -> _core.MoeOptions:
+def _options(
+    weight_format: str | None, backend: str, device: object, batch_invariant: bool
+) -> _core.MoeOptions:
+    flag("batch_invariant", batch_invariant)  # every backend is, whether that is asked for or not
     return filled(
         _core.MoeOptions(), weight_format=parse_format(weight_format), backend=backend, device=str(device)
     )
@@ -172,7 +190,7 @@ def create_moe(
     fused_transposed: bool = False,
     fused_interleaved: bool = False,
 ) -> MoE:
-    """A layer with no weights yet. Every backend is batch-invariant, whether that is asked for or not."""
+    """A layer with no weights yet."""
     if not isinstance(routing, Routing):
         raise Error(f"routing is {routing!r}, and must be an expertly.Routing")
     if not isinstance(activation, Activation):
@@ -194,7 +212,7 @@ def create_moe(
         fused_transposed=fused_transposed,
         fused_interleaved=fused_interleaved,
     )
-    return MoE(_core.create_moe(spec, _options(weight_format, backend, device)))
+    return MoE(_core.create_moe(spec, _options(weight_format, backend, device, batch_invariant)))
 
 
 def load_moe(
@@ -206,6 +224,6 @@ def load_moe(
     batch_invariant: bool = False,
 ) -> MoE:
     """One layer's MoE block from a checkpoint, in its stored formats unless `weight_format` is given."""
-    layer, options = whole("layer", layer), _options(weight_format, backend, device)
+    layer, options = whole("layer", layer), _options(weight_format, backend, device, batch_invariant)
     folder = hub.resolve(model, needed=lambda tensor: f".layers.{layer}." in f".{tensor}")
     return MoE(_core.load_moe(folder, layer, options))

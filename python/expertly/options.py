@@ -38,6 +38,12 @@ def whole(name: str, value: Any, bits: int = 32) -> int:
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise Error(f"{name} is {value!r}, and must be True or False")
+    return bool(value)
+
+
 def weight_format(name: str | None) -> _core.Format | None:
     return None if name is None else _core.parse_format(str(name))
 
@@ -54,7 +60,7 @@ class Routing:
     """How a token picks its experts. docs/layer.md gives each family's rule."""
 
     top_k: int
-    scoring: str = "softmax"  # or "sigmoid", "sqrt_softplus"
+    scoring: str = "softmax"  # or "sigmoid", "sqrt_softplus", "sparse_mixer"
     normalize: bool = False  # with softmax, this is softmax after top-k
     scale: float = 1.0
     groups: int = 1
@@ -63,6 +69,7 @@ class Routing:
     logit_bias: bool = False
     soft_cap: float | None = None
     weight_on_input: bool = False
+    jitter: float = 0.0  # of "sparse_mixer"
 
     def native(self) -> _core.Routing:
         group_score = self.group_score or ("max" if self.scoring == "softmax" else "top2_sum")

@@ -59,6 +59,13 @@ void mixtral_experts(const Json& config, ModelSpec& spec) {
   use_mixtral_names(spec.names);
 }
 
+void phi_experts(const Json& config, ModelSpec& spec) {
+  mixtral_experts(config, spec);
+  spec.moe.routing = {.top_k = spec.moe.routing.top_k,
+                      .scoring = Scoring::sparse_mixer,
+                      .jitter = real(config.number("router_jitter_noise", 0.01))};
+}
+
 void granite_experts(const Json& config, ModelSpec& spec) {
   plain_experts(config, spec);
   spec.names = {.block = "block_sparse_moe",
@@ -145,7 +152,7 @@ void deepseek_v4_experts(const Json& config, ModelSpec& spec) {
   spec.names.block = "ffn";
   spec.names.correction_bias = "gate.bias";
   const int hashed = config.count("num_hash_layers", 3, 0);
-  for (int i = 0; i < std::ssize(spec.layers); ++i) spec.layers[i].has_router = i >= hashed;
+  for (int i = 0; i < std::ssize(spec.layers); ++i) spec.layers[i].hashed = i < hashed;
 }
 
 void kimi_linear_experts(const Json& config, ModelSpec& spec) {
@@ -319,6 +326,7 @@ constexpr Family kFamilies[] = {
     {"kimi_linear", kimi_linear_experts},
     {"laguna", laguna_experts},
     {"llama4_text", llama4_experts},
+    {"phimoe", phi_experts},
     {"qwen3_5_moe_text", qwen_experts},
     {"qwen3_next", qwen_experts},
     {"qwen3_vl_moe_text", qwen_experts},
@@ -342,7 +350,8 @@ const Family& find_family(const Json& config, Scope scope) {
 void read_decoder(const Json& config, const Family& family, ModelSpec& spec) {
   spec.vocab_size = config.count("vocab_size");
   spec.max_positions = config.count("max_position_embeddings");
-  spec.prediction_layers = config.count({"num_nextn_predict_layers", "num_mtp_layers"}, 0, 0);
+  spec.prediction_layers =
+      config.count({"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"}, 0, 0);
   spec.eps = real(config.positive("rms_norm_eps", family.default_eps));
   spec.tied_embeddings = config.flag("tie_word_embeddings", false);
   spec.dense_bias = config.flag("mlp_bias", false);
@@ -380,7 +389,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder_or_config, Scope s
     spec.moe.fused_transposed = outer.text("transformers_version", "").starts_with("4.");
   read_layer_list(config, "mlp_layer_types", spec, [](LayerSpec& layer, const std::string& kind) {
     layer.sparse = kind != "dense";
-    layer.has_router = kind != "hash_moe";
+    layer.hashed = kind == "hash_moe";
   });
   if (scope == Scope::moe_blocks) return spec;
 

@@ -40,7 +40,7 @@ struct AttentionSpec {
 
 struct LayerSpec {
   bool sparse = false;
-  bool has_router = true;
+  bool hashed = false;  // a table of token ids chooses its experts
   int window = 0;
 };
 

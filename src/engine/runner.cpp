@@ -70,7 +70,8 @@ Runner::Work Runner::work() const {
 }
 
 Pass Runner::upload(std::span<const Chunk> chunks, int padding, bool every_token) {
-  Sequence blank{.tokens = {0}, .pages = {0}};
+  Sequence blank;
+  blank.tokens = blank.pages = std::vector{0};
   const int sequences = static_cast<int>(chunks.size()) + padding;
   int tokens = padding;
   for (const Chunk& chunk : chunks) tokens += chunk.tokens;

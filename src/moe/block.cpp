@@ -147,10 +147,12 @@ void MoeBlock::forward(int tokens, const bf16* x, Choices choices, bf16* y, Cont
   run_with_shared(experts_op(tokens, x, choices, y), buffers);
 }
 
-void MoeBlock::route(int tokens, const bf16* x, Choices choices, Context context) const {
+void MoeBlock::route(int tokens, const bf16* x, Choices choices, Context context, bool ids_given) const {
   EX_CHECK(spec_.has_router, "this layer has no router of its own: pass ids and weights");
   const Buffers buffers = Buffers::in(context, spec_, tokens);
-  backend_->run(route_op(tokens, x, choices, buffers.shared_gate), buffers.rest);
+  RouteOp op = route_op(tokens, x, choices, buffers.shared_gate);
+  op.ids_given = ids_given;
+  backend_->run(op, buffers.rest);
 }
 
 void MoeBlock::experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const {

@@ -21,7 +21,7 @@ class MoeBlock {
   size_t scratch_bytes(int tokens) const;
   void forward(int tokens, const bf16* x, bf16* y, Context context, int* ids = nullptr) const;
   void forward(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;
-  void route(int tokens, const bf16* x, Choices choices, Context context) const;
+  void route(int tokens, const bf16* x, Choices choices, Context context, bool ids_given = false) const;
   void experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;
 
  private:

@@ -1,5 +1,7 @@
 #include "expertly/moe.h"
 
+#include <algorithm>
+
 #include "checkpoint/names.h"
 #include "checkpoint/store.h"
 #include "core/check.h"
@@ -7,12 +9,41 @@
 #include "moe/call.h"
 
 namespace expertly {
+namespace {
+
+constexpr std::string_view kHashTable = "gate.tid2eid";
+
+// Removes a hash layer's table from its tensors, and reads it.
+std::vector<int> take_hash_table(std::vector<Incoming>& tensors, const MoeSpec& spec) {
+  const auto found = std::ranges::find(tensors, kHashTable, &Incoming::name);
+  EX_CHECK(found != tensors.end(), "missing tensors: {}", kHashTable);
+  const Tensor& table = found->tensor;
+  EX_CHECK((table.dtype == DType::i32 || table.dtype == DType::i64) && table.shape.size() == 2 &&
+               table.shape[0] > 0 && table.shape[1] == spec.routing.top_k,
+           "tensor {} is {} of shape {}, and must be int32 or int64 of shape [vocabulary, {}]", kHashTable,
+           name_of(table.dtype), table.shape, spec.routing.top_k);
+  const auto read_as = [&](auto integer) {
+    std::vector<decltype(integer)> ids(table.size());
+    found->file->read(found->offset, found->bytes(), ids.data());
+    for (const int64_t id : ids) {
+      EX_CHECK(id >= 0 && id < spec.num_experts, "tensor {} names expert {}, and there are {}", kHashTable,
+               id, spec.num_experts);
+    }
+    return std::vector<int>(ids.begin(), ids.end());
+  };
+  std::vector<int> ids = table.dtype == DType::i32 ? read_as(int32_t{}) : read_as(int64_t{});
+  tensors.erase(found);
+  return ids;
+}
+
+}  // namespace
 
 struct Moe::State {
   Device device;
   const Backend& backend;
   std::unique_ptr<MoeBlock> block;
   std::shared_ptr<WeightStore> store;
+  std::vector<int> experts_by_token;
 
   State(const MoeSpec& spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options)
       : device(choose_device(options.device, options.backend)),
@@ -21,12 +52,32 @@ struct Moe::State {
           block = std::make_unique<MoeBlock>(layout, "", spec, names);
           if (!spec.has_router)
             layout.table().skip(
-                [](std::string_view module) { return module == "gate" || module == "gate.tid2eid"; });
+                [](std::string_view module) { return module == "gate" || module == kHashTable; });
         })) {}
 
   Call call(const Tensor& x) const {
     store->require_ready();
     return {backend, device, x, block->spec().hidden_size};
+  }
+
+  void require_own_choice() const {
+    EX_CHECK(experts_by_token.empty(),
+             "this is a hash layer, whose experts depend on the token: pass ids from experts_by_token");
+  }
+
+  void route(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace,
+             bool ids_given) const {
+    const Call checked = call(x);
+    const Choices choices = checked.choices(ids, weights, block->spec().routing.top_k);
+    checked.run(nullptr, workspace, scratch_bytes(checked.tokens()),
+                [&](const bf16* in, bf16*, Context context) {
+                  block->route(checked.tokens(), in, choices, context, ids_given);
+                });
+  }
+
+  size_t scratch_bytes(int64_t max_tokens) const {
+    const int tokens = Call::checked_tokens(max_tokens, block->spec().routing.top_k);
+    return Call::scratch_bytes(tokens, block->spec().hidden_size) + block->scratch_bytes(tokens);
   }
 };
 
@@ -34,6 +85,7 @@ const MoeSpec& Moe::spec() const { return state_->block->spec(); }
 Device Moe::device() const { return state_->device; }
 std::string_view Moe::backend() const { return state_->backend.name(); }
 size_t Moe::weight_bytes() const { return state_->store->bytes(); }
+const std::vector<int>& Moe::experts_by_token() const { return state_->experts_by_token; }
 int64_t Moe::weight_version() const { return state_->store->version(); }
 std::map<std::string, uint64_t> Moe::checksums() const { return state_->store->checksums(); }
 Refit Moe::refit(bool partial) { return {state_->store, partial}; }
@@ -42,12 +94,10 @@ void Moe::load_weights(std::span<const NamedTensor> tensors, bool allow_partial_
   state_->store->replace(as_incoming(tensors), allow_partial_loading);
 }
 
-size_t Moe::scratch_bytes(int64_t max_tokens) const {
-  const int tokens = Call::checked_tokens(max_tokens, spec().routing.top_k);
-  return Call::scratch_bytes(tokens, spec().hidden_size) + state_->block->scratch_bytes(tokens);
-}
+size_t Moe::scratch_bytes(int64_t max_tokens) const { return state_->scratch_bytes(max_tokens); }
 
 void Moe::forward(const Tensor& x, const Tensor& y, Workspace workspace) const {
+  state_->require_own_choice();
   const Call call = state_->call(x);
   call.run(&y, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16* out, Context context) {
     state_->block->forward(call.tokens(), in, out, context);
@@ -64,11 +114,12 @@ void Moe::forward(const Tensor& x, const Tensor& ids, const Tensor& weights, con
 }
 
 void Moe::route(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace) const {
-  const Call call = state_->call(x);
-  const Choices choices = call.choices(ids, weights, spec().routing.top_k);
-  call.run(nullptr, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16*, Context context) {
-    state_->block->route(call.tokens(), in, choices, context);
-  });
+  state_->require_own_choice();
+  state_->route(x, ids, weights, workspace, false);
+}
+
+void Moe::weigh(const Tensor& x, const Tensor& ids, const Tensor& weights, Workspace workspace) const {
+  state_->route(x, ids, weights, workspace, true);
 }
 
 void Moe::experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& y,
@@ -93,8 +144,6 @@ Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& o
   EX_CHECK(layer >= 0 && layer < std::ssize(model.layers), "there is no layer {}: the model has {}", layer,
            model.layers.size());
   EX_CHECK(model.layers[layer].sparse, "layer {} is dense: it has no MoE block", layer);
-  MoeSpec spec = model.moe;
-  spec.has_router = model.layers[layer].has_router;
 
   // The block's tensors, under names relative to it.
   const std::string block = fmt::format("model.layers.{}.mlp", layer);
@@ -112,9 +161,12 @@ Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& o
   }
   const Quantization declared{model.quantization.format, {}, {}};
   try {
+    std::vector<int> table;
+    if (model.layers[layer].hashed) table = take_hash_table(tensors, model.moe);
     auto state = std::make_shared<Moe::State>(
-        spec, model.names, FormatChooser(declared, options.weight_format, tensors), options);
+        model.moe, model.names, FormatChooser(declared, options.weight_format, tensors), options);
     state->store->replace(tensors, false);
+    state->experts_by_token = std::move(table);
     return Moe(std::move(state));
   } catch (const Error& error) {
     fail("in model.layers.{}.{}: {}", layer, model.names.block, error.what());

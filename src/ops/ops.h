@@ -37,6 +37,7 @@ struct RouteOp {
   int* ids = nullptr;            // [tokens, top_k]
   float* weights = nullptr;      // [tokens, top_k]
   float* shared_gate = nullptr;  // [tokens], written if the router has that row
+  bool ids_given = false;        // they are read, not written; one out of range weighs nothing
 };
 
 // y = the sum over slots, in order, of weight * down(activation(up(x))), plus shared * shared_gate.

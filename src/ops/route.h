@@ -43,6 +43,35 @@ EX_HD void drop_weak_groups(Team team, const RouteOp& op, const Choice& choice, 
   }
 }
 
+// `top` and `total` are softmax's largest logit and denominator.
+EX_HD float score_of(Routing::Scoring scoring, float logit, float top, float total) {
+  switch (scoring) {
+    case Routing::Scoring::softmax: return expf(logit - top) / total;
+    case Routing::Scoring::sigmoid: return sigmoid(logit);
+    case Routing::Scoring::sqrt_softplus: return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+    default: return logit;
+  }
+}
+
+// SparseMixer's weight: the winner's softmax share among the unchosen experts whose logits are near its own.
+template <class Team, class Logit>
+EX_HD float mixer_weight(Team team, const RouteOp& op, const Logit& logit, const uint32_t* keys, int winner) {
+  const float own = logit(winner);
+  float rivals = 0;
+  for (int e = team.rank(); e < op.experts; e += team.size()) {
+    const bool near = own - logit(e) <= 2 * op.rule.jitter * fmaxf(fabsf(logit(e)), own);
+    if (near && keys[e] != 0 && e != winner) rivals += expf(logit(e) - own);
+  }
+  return 1 / (1 + team.sum(rivals));
+}
+
+template <class Team>
+EX_HD int best_expert(Team team, const uint32_t* keys, int experts) {
+  uint64_t best = 0;
+  for (int e = team.rank(); e < experts; e += team.size()) best = greater(best, candidate(keys[e], e));
+  return index_of(team.max(best));
+}
+
 template <class Team>
 EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, int64_t token,
                        uint32_t* words) {
@@ -72,10 +101,7 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
   }
   for (int e = team.rank(); e < op.experts; e += team.size()) {
     const float logit = value(e);
-    const float score = rule.scoring == Routing::Scoring::softmax ? expf(logit - top) / total
-                        : rule.scoring == Routing::Scoring::sigmoid
-                            ? sigmoid(logit)
-                            : sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+    const float score = score_of(rule.scoring, logit, top, total);
     stored[e] = bits_as<uint32_t>(score);
     // Every score rises with its logit, and logits stay apart where scores saturate.
     keys[e] = sort_key(corrected ? score + correction(e) : logit);
@@ -86,20 +112,23 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
   team.sync();
 
   int* ids = op.ids + token * rule.top_k;
+  float* weights = op.weights + token * rule.top_k;
+  const bool mixer = rule.scoring == Routing::Scoring::sparse_mixer;
   float chosen_total = 0;
   for (int slot = 0; slot < rule.top_k; ++slot) {
-    uint64_t best = 0;
-    for (int e = team.rank(); e < op.experts; e += team.size()) best = greater(best, candidate(keys[e], e));
-    const int winner = index_of(team.max(best));
-    if (winner % team.size() == team.rank()) keys[winner] = 0;
-    if (slot % team.size() == team.rank()) ids[slot] = winner;
-    chosen_total += value(winner);
+    const int winner = op.ids_given ? ids[slot] : best_expert(team, keys, op.experts);
+    float weight = 0;
+    if (winner >= 0 && winner < op.experts) {
+      weight = mixer ? mixer_weight(team, op, value, keys, winner) : value(winner);
+      if (winner % team.size() == team.rank()) keys[winner] = 0;
+    }
+    chosen_total += weight;
+    if (slot % team.size() != team.rank()) continue;
+    weights[slot] = weight;
+    if (!op.ids_given) ids[slot] = winner;
   }
-  for (int slot = team.rank(); slot < rule.top_k; slot += team.size()) {
-    const float score = value(ids[slot]);
-    op.weights[token * rule.top_k + slot] =
-        rule.scale * (rule.normalize ? score / (chosen_total + 1e-20F) : score);
-  }
+  for (int slot = team.rank(); slot < rule.top_k; slot += team.size())
+    weights[slot] = rule.scale * (rule.normalize ? weights[slot] / (chosen_total + 1e-20F) : weights[slot]);
   if (op.router.rows > op.experts && team.rank() == 0) {
     op.shared_gate[token] = sigmoid(products[2 * op.experts] + products[2 * op.experts + 1]);
   }

@@ -21,6 +21,12 @@ void Routing::validate(int num_experts) const {
            "a group is scored by its two best experts, but {} groups leave one in each", groups);
   EX_CHECK(std::isfinite(scale), "the routing scale is {}", scale);
   EX_CHECK(std::isfinite(soft_cap) && soft_cap >= 0, "soft_cap is {}, and must be positive", soft_cap);
+  EX_CHECK(std::isfinite(jitter) && jitter >= 0, "jitter is {}, and must be 0 or more", jitter);
+  if (scoring == Scoring::sparse_mixer) {
+    EX_CHECK(!normalize && groups == 1, "sparse_mixer takes neither normalize nor groups");
+  } else {
+    EX_CHECK(jitter == 0, "jitter applies to sparse_mixer only");
+  }
 }
 
 void Activation::validate() const {

@@ -34,6 +34,7 @@ OTHER_FAMILIES = {
     "kimi_linear": KIMI,
     "laguna": QWEN | SHARED | {"moe_routed_scaling_factor": 2.5, "moe_router_logit_softcapping": 1.5},
     "llama4_text": LLAMA4 | {"interleave_moe_layer_step": 2},
+    "phimoe": {"num_local_experts": 8, "intermediate_size": 96, "router_jitter_noise": 0.2},
     "qwen3_5_moe_text": QWEN | SHARED | DELTA_NET,
     "qwen3_next": QWEN | SHARED | DELTA_NET,
 }
@@ -128,16 +129,25 @@ def test_qwen_with_a_vision_tower(family, device, tmp_path):
         check(model, tmp_path, device)
 
 
-def test_a_deepseek_v4_hash_layer_takes_the_callers_routing(device, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_deepseek_v4_hash_layer_looks_its_experts_up(dtype, device, tmp_path):
     model = other_model("deepseek_v4")
-    block, x = block_of(model, 0), inputs(160)[0]
-    block.gate.tid2eid.copy_(torch.arange(64 * 3).reshape(64, 3) % 8)
-    moe = ex.load_moe(save(model, tmp_path), 0, device=device)
-    _, weights, ids = block.gate(x, torch.arange(len(x)))
-    y = moe(x.to(device), ids=ids.to(device), weights=weights.to(device))
-    assert relative_error(y, block(x[None], torch.arange(len(x)))[0]) <= 0.01
-    with pytest.raises(ex.Error, match="no router"):
-        moe(x.to(device))
+    block, x, tokens = block_of(model, 0), inputs(160)[0], torch.arange(23) * 2
+    block.gate.tid2eid.copy_(torch.arange(64 * 3).reshape(64, 3) % 7)
+    save(model, tmp_path)
+    edit_tensors(tmp_path, lambda name, each: (name, each.to(dtype) if "tid2eid" in name else each))
+    moe = ex.load_moe(tmp_path, 0, device=device)
+    ids = torch.from_numpy(moe.experts_by_token)[tokens]
+    assert relative_error(moe(x.to(device), ids=ids.to(device)), block(x[None], tokens)[0]) <= 0.01
+    assert relative_error(moe.route(x.numpy(), ids.numpy())[1], block.gate(x, tokens)[1]) < 1e-4
+    for call in (moe, moe.route):
+        with pytest.raises(ex.Error, match="hash layer"):
+            call(x.to(device))
+    assert ex.load_moe(tmp_path, 1, device=device).experts_by_token is None
+
+    edit_tensors(tmp_path, lambda name, each: (name, each + 2 if "tid2eid" in name else each))
+    with pytest.raises(ex.Error, match="tid2eid names expert 8"):
+        ex.load_moe(tmp_path, 0, device=device)
 
 
 def write(folder, config, prefix, tensors):
@@ -252,6 +262,6 @@ def test_what_cannot_load_is_named(tmp_path):
     edit_tensors(tmp_path, lambda name, tensor: (name.replace("experts.3.up", "experts.3.upp"), tensor))
     with pytest.raises(ex.Error, match=r"model\.layers\.1\.mlp.*experts\.3\.upp_proj"):
         ex.load_moe(tmp_path, 1, device="cpu")
-    transformers.PhimoeConfig().save_pretrained(tmp_path)
-    with pytest.raises(ex.Error, match="phimoe"):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(ex.Error, match="bert"):
         ex.load_moe(tmp_path, 1, device="cpu")

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_reference import Reference, probe_input, probe_tensors
 from tiny_models import relative_error
+from transformers.models.phimoe.modeling_phimoe import sparsemixer
 
 import expertly as ex
 
@@ -49,6 +50,28 @@ def route(device, logits, rule, bias=None, tokens=1):
 @pytest.mark.parametrize("name", RULES)
 def test_family_rule(name, device):
     check(*RULES[name], 64, device)
+
+
+@pytest.mark.parametrize("jitter", [0, 0.01, 0.3])
+@pytest.mark.parametrize("shift", [0, -5])
+def test_sparse_mixer_matches_transformers(jitter, shift, device):
+    logits = torch.randn(70, generator=torch.Generator().manual_seed(0)).bfloat16().float() + shift
+    logits[69] = logits.max() - 2**-6
+    expected_weights, expected_ids = sparsemixer(logits[None], jitter, training=False)
+    ids, weights = route(device, logits.tolist(), ex.Routing(2, "sparse_mixer", jitter=jitter), tokens=5)
+    assert ids == expected_ids[0].tolist()
+    assert weights == pytest.approx(expected_weights[0].tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_router_weighs_given_ids_as_it_does_its_own(name, device):
+    reference = Reference(num_experts=64, hidden_size=64, intermediate_size=16, routing=RULES[name][0])
+    moe, x = reference.layer(device), reference.inputs(19, device)
+    ids, weights = moe.route(x)
+    assert torch.equal(moe(x, ids=ids), moe(x))
+    assert relative_error(moe.route(x, ids.flip(1).long())[1], weights.flip(1)) < 1e-6
+    for stray in (-1, 64, 2**31 - 1):
+        assert not moe.route(x, torch.full_like(ids, stray))[1].any()
 
 
 @st.composite

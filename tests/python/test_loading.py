@@ -119,7 +119,7 @@ def test_float16_files_give_the_bits_of_their_values_in_float32(folder, tmp_path
     assert_same(folder, widened, device)
 
 
-@pytest.mark.parametrize("key", ["num_nextn_predict_layers", "num_mtp_layers"])
+@pytest.mark.parametrize("key", ["num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"])
 def test_stated_rules_skip_tensors(key, folder, original):
     with edit_tensors(folder) as tensors:
         for name in [
@@ -294,6 +294,8 @@ def test_an_unreadable_file(file, content, cause, folder):
         ({"model_type": "gpt_oss", "rope_parameters": None}, "rope_scaling"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, "[64,64]"),
+        ({"quantization": {"group_size": 64, "bits": 4}}, "MLX"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 1e-300}}, "not finite"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"hidden_act": "mish"}, "mish"),
         ({"hidden_size": "160"}, "hidden_size"),
@@ -330,6 +332,12 @@ def test_a_model_too_large_for_memory(folder, device):
     assert_refused(folder, "not enough memory", "memory_fraction", device=device, memory_fraction=1e-6)
     edit_config(folder, hidden_size=2**16, moe_intermediate_size=2**20)
     assert_refused(folder, "not enough memory", "weights", device=device, random_weights=True)
+
+
+def test_sizes_whose_sum_would_wrap_are_refused(folder):
+    sizes = {"hidden_size": 2**24, "moe_intermediate_size": 2**24, "num_local_experts": 1024}
+    edit_config(folder, drop=["num_experts"], num_hidden_layers=32, **sizes)
+    assert_refused(folder, "already need", random_weights=True)
 
 
 ODD_VALUES = [None, True, -1, 0, 1, 2, 7, 0.5, 2**24, 2**31, 1e300, "", "sparse", [], [0], ["dense"], {}]

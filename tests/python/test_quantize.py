@@ -266,6 +266,8 @@ def test_nothing_is_overwritten(sources, tmp_path):
     for out in (tmp_path, source / "config.json"):
         with pytest.raises(ex.Error, match="already exists"):
             quantize_checkpoint(source, out, "fp8")
+    with pytest.raises(ex.Error, match="out is None"):
+        quantize_checkpoint(source, None, "fp8")
     with pytest.raises(ex.Error, match="cannot export"):
         quantize_checkpoint(source, source / "config.json" / "out", "fp8")
     assert before == {path: path.read_bytes() for path in source.iterdir()}

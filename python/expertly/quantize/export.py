@@ -39,6 +39,8 @@ def quantize_checkpoint(
     model: str | os.PathLike[str], out: str | os.PathLike[str], format: str, progress: bool | None = None
 ) -> list[LayerError]:
     """Writes `model` to the new folder `out` in `format`. By default, progress shows only on a terminal."""
+    if not isinstance(out, str | os.PathLike):
+        raise Error(f"out is {out!r}, and must be a folder's path")
     format = str(format)
     _core.parse_format(format)
     source = hub.resolve(model, progress=progress is not False)
@@ -135,7 +137,7 @@ def _copy_side_files(source: Path, folder: Path) -> None:
 def _config(config: dict[str, Any], plan: Plan, format: str) -> dict[str, Any]:
     for section in (config, config.get("text_config") or {}):
         section.pop("quantization_config", None)
-        for key in section.keys() & {"num_nextn_predict_layers", "num_mtp_modules"}:
+        for key in section.keys() & {"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"}:
             section[key] = 0
         if format == "bf16":
             section.update(dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, "bfloat16"))
