@@ -4,7 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <array>
-#include <cmath>
+#include <numbers>
 
 namespace expertly {
 namespace {
@@ -16,7 +16,7 @@ using ::testing::ThrowsMessage;
 
 constexpr int64_t kExperts = 4;
 constexpr int64_t kWidth = 128;
-const float kSiluOfOne = 1 / (1 + std::exp(-1.0F));
+constexpr float kSiluOfOne = 1 / (1 + 1 / std::numbers::e_v<float>);
 
 // For the input (1, 0, ...), expert e gives (e + 1) * silu(1) in element 0, and the last two win.
 class MoeTest : public ::testing::Test {
