@@ -1,6 +1,7 @@
 """The benchmarks' work and arithmetic. No test judges a time."""
 
 import csv
+import mmap
 import re
 from pathlib import Path
 
@@ -102,8 +103,9 @@ def test_presets_are_as_large_as_the_published_checkpoints(name, gigabytes):
 
 def test_the_meter_sees_memory_come_and_go():
     with MemoryMeter("cpu") as memory:
-        block = b"x" * (64 << 20)
-    del block
+        # Not from malloc, which may reuse pages that are already resident.
+        block = mmap.mmap(-1, 64 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    block.close()
     assert memory.peak > 56 << 20
     assert memory.taken() < 8 << 20
 
