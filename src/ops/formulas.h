@@ -1,6 +1,8 @@
 // The scalar formulas that every backend shares.
 #pragma once
 
+#include <type_traits>
+
 #include "ops/ops.h"
 
 namespace expertly {
@@ -8,7 +10,9 @@ namespace expertly {
 // On a GPU these two use the fast units, whose error is far below BF16's rounding.
 EX_HD float quick_sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1, 1 + __expf(-x));
+  x *= -1.44269504F;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
   return 1 / (1 + expf(-x));
 #endif
@@ -23,18 +27,31 @@ EX_HD float quick_tanh(float x) {
 #endif
 }
 
-// Calls body(f), where f(gate, up) is the activation, so that the choice stays out of the caller's loop.
-// Comparisons, not fminf and fmaxf, do the clamping: a NaN must stay visible.
+// Unlike fminf, it lets a NaN through.
+EX_HD float at_most(float x, float limit) {
+#ifdef __CUDA_ARCH__
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return lesser(x, limit);
+#endif
+}
+
+template <class Activate>
+constexpr bool kTakesGate = std::is_invocable_v<Activate, float, float>;
+
+// Calls body(f), where f(gate, up) or f(up) is the activation, so that the choice stays out of the
+// caller's loop.
 template <class Body>
 EX_HD void with_activation(const Activation& a, const Body& body) {
   using Kind = Activation::Kind;
   switch (a.kind) {
-    case Kind::identity: return body([](float, float up) { return up; });
-    case Kind::relu2: return body([](float, float up) { return up < 0 ? 0 : up * up; });
+    case Kind::identity: return body([](float up) { return up; });
+    case Kind::relu2: return body([](float up) { return up < 0 ? 0 : up * up; });
     case Kind::swiglu:
       return body([&](float gate, float up) {
-        gate = lesser(gate, a.limit);
-        return gate * quick_sigmoid(a.alpha * gate) * (greater(lesser(up, a.limit), -a.limit) + a.up_offset);
+        gate = at_most(gate, a.limit);
+        return gate * quick_sigmoid(a.alpha * gate) * (a.up_offset - at_most(-at_most(up, a.limit), a.limit));
       });
     case Kind::geglu:
       return body([](float gate, float up) { return 0.5F * gate * (1 + erff(gate * 0.70710678F)) * up; });

@@ -63,7 +63,13 @@ void multiply_tile(const Weights& weights, const Activation& activation, const T
   const PanelSums& up = sums[weights.parts - 1];
   with_activation(activation, [&](const auto& apply) {
     for (int t = 0; t < tile.tokens; ++t) {
-      for (int r = 0; r < rows; ++r) store(tile.first + t, first_row + r, apply(sums[0][t][r], up[t][r]));
+      for (int r = 0; r < rows; ++r) {
+        if constexpr (kTakesGate<decltype(apply)>) {
+          store(tile.first + t, first_row + r, apply(sums[0][t][r], up[t][r]));
+        } else {
+          store(tile.first + t, first_row + r, apply(up[t][r]));
+        }
+      }
     }
   });
 }

@@ -11,18 +11,30 @@ namespace {
 constexpr int kSortThreads = Routing::kMaxExperts;  // one for each expert, in the scan
 constexpr int kThreads = 128;
 
+__device__ void quantize_share(const QuantizeOp& op, uint32_t block) {
+  const int groups = ceil_div(op.cols, kScaleBlock);
+  const uint32_t group = block * (blockDim.x / kQuantizeLanes) + threadIdx.x / kQuantizeLanes;
+  const int64_t row = group / groups;
+  const int col = static_cast<int>(group % groups * kScaleBlock + threadIdx.x % kQuantizeLanes * 16);
+  const bool valid = row < op.rows && col < op.cols;
+  const int64_t source = valid && op.x_rows ? op.x_rows[row] : row;
+  const Quantized result = quantize_group(op.x + source * op.x_stride + col, valid);
+  if (!valid) return;
+  *reinterpret_cast<uint4*>(op.codes + row * op.cols + col) = result.codes;
+  if (col % kScaleBlock == 0) op.scales[group] = result.scale;
+}
+
 // Every block counts all the pairs, which costs less than a second launch, and then places its own share.
 // The order within an expert varies from run to run; a row's result does not depend on its place.
-__global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ SortOp op) {
+__device__ void sort_share(const SortOp& op, int blocks) {
   using Scan = cub::BlockScan<uint64_t, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_storage;
   __shared__ int earlier[kSortThreads], later[kSortThreads];
   const int thread = static_cast<int>(threadIdx.x);
-  const int share = ceil_div(op.pairs, static_cast<int>(gridDim.x));
+  const int share = ceil_div(op.pairs, blocks);
   const int first = static_cast<int>(blockIdx.x) * share;
   const auto in_range = [&](int id) { return id >= 0 && id < op.experts; };
   earlier[thread] = later[thread] = 0;
-  take_turn();
   __syncthreads();
 
   constexpr int kLoads = 8;  // in flight at once
@@ -43,33 +55,33 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
   uint64_t before = 0;
   Scan(scan_storage).ExclusiveSum(static_cast<uint64_t>(tiles) << 32 | tokens, before);
   const Band all{thread, static_cast<int>(before), tokens, static_cast<int>(before >> 32)};
-  for (int tile = static_cast<int>(blockIdx.x); tile < tiles; tile += static_cast<int>(gridDim.x)) {
-    op.sorted.bands[all.first_token_tile + tile] = all.part(tile, op.tile_tokens);
+  for (int tile = static_cast<int>(blockIdx.x); tile < tiles; tile += blocks) {
+    op.routed.bands[all.first_token_tile + tile] = all.part(tile, op.tile_tokens);
   }
-  if (blockIdx.x == 0 && thread == kSortThreads - 1) *op.sorted.token_tiles = all.first_token_tile + tiles;
+  if (blockIdx.x == 0 && thread == kSortThreads - 1) *op.routed.token_tiles = all.first_token_tile + tiles;
   earlier[thread] += all.first_token;
   __syncthreads();
 
   for (int pair = first + thread; pair < min(first + share, op.pairs); pair += kSortThreads) {
     const int id = op.ids[pair];
-    const int row = in_range(id) ? atomicAdd(earlier + id, 1) : -1;
+    if (!in_range(id)) continue;
+    const int row = atomicAdd(earlier + id, 1);
     op.rows[pair] = row;
-    if (row >= 0) op.sources[row] = pair / op.pairs_per_source;
+    op.sources[row] = pair / op.pairs_per_source;
   }
+}
+
+__global__ void __launch_bounds__(kSortThreads)
+    sort_kernel(const __grid_constant__ SortOp op, int sort_blocks,
+                const __grid_constant__ QuantizeOp meanwhile) {
+  take_turn();
+  if (blockIdx.x < sort_blocks) return sort_share(op, sort_blocks);
+  quantize_share(meanwhile, blockIdx.x - sort_blocks);
 }
 
 __global__ void __launch_bounds__(kThreads) quantize_kernel(const __grid_constant__ QuantizeOp op) {
   take_turn();
-  const int groups = ceil_div(op.cols, kScaleBlock);
-  const uint32_t group = blockIdx.x * (kThreads / kQuantizeLanes) + threadIdx.x / kQuantizeLanes;
-  const int64_t row = group / groups;
-  const int col = static_cast<int>(group % groups * kScaleBlock + threadIdx.x % kQuantizeLanes * 16);
-  const bool valid = row < op.rows && col < op.cols;
-  const int64_t source = valid && op.x_rows ? op.x_rows[row] : row;
-  const Quantized result = quantize_group(op.x + source * op.x_stride + col, valid);
-  if (!valid) return;
-  *reinterpret_cast<uint4*>(op.codes + row * op.cols + col) = result.codes;
-  if (col % kScaleBlock == 0) op.scales[group] = result.scale;
+  quantize_share(op, blockIdx.x);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -80,8 +92,12 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t token = blockIdx.x / pieces;
   const int col = static_cast<int>(blockIdx.x % pieces * kThreads + threadIdx.x) * 8;
   const int lane = WarpTeam::rank();
-  const int own_row = lane < op.top_k ? rows[token * op.top_k + lane] : -1;
-  const float own_weight = own_row < 0 ? 0 : op.weight_on_input ? 1 : op.weights[token * op.top_k + lane];
+  const int pair = static_cast<int>(token) * op.top_k + min(lane, op.top_k - 1);
+  const float given_weight = op.weights[pair];
+  const bool used = lane < op.top_k && op.ids[pair] >= 0 && op.ids[pair] < op.up.experts;
+  const int sorted_row = rows ? rows[pair] : pair;
+  const int own_row = used ? sorted_row : -1;
+  const float own_weight = own_row < 0 ? 0 : op.weight_on_input ? 1 : given_weight;
 
   constexpr int kLoads = 8;  // in flight at once
   float sum[8] = {};
@@ -112,15 +128,21 @@ __global__ void __launch_bounds__(kThreads)
   store_bf16x8(op.y + token * width + col, sum);
 }
 
+int quantize_blocks(const QuantizeOp& op, int threads) {
+  return static_cast<int>(
+      ceil_div(int64_t{op.rows} * ceil_div(op.cols, kScaleBlock), threads / kQuantizeLanes));
+}
+
 }  // namespace
 
-void sort_by_expert(const SortOp& op, Stream stream) {
-  launch(sort_kernel, {dim3(lesser(ceil_div(op.pairs, 2 * kSortThreads), 64)), kSortThreads}, stream, op);
+void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream) {
+  const int blocks = lesser(ceil_div(op.pairs, kSortThreads), 32);
+  launch(sort_kernel, {dim3(blocks + quantize_blocks(meanwhile, kSortThreads)), kSortThreads}, stream, op,
+         blocks, meanwhile);
 }
 
 void quantize_rows(const QuantizeOp& op, Stream stream) {
-  const int64_t groups = int64_t{op.rows} * ceil_div(op.cols, kScaleBlock);
-  launch(quantize_kernel, {dim3(ceil_div(groups, kThreads / kQuantizeLanes)), kThreads}, stream, op);
+  launch(quantize_kernel, {dim3(quantize_blocks(op, kThreads)), kThreads}, stream, op);
 }
 
 void combine_experts(const ExpertsOp& op, const bf16* outputs, const int* rows, Stream stream) {

@@ -21,19 +21,22 @@ struct Fp8Tokens {
         codes(scratch.take<uint8_t>(needed ? rows * cols : 0)),
         scales(scratch.take<float>(needed ? rows * ceil_div(cols, kScaleBlock) : 0)) {}
 
-  Gemm::Input input() const { return {codes, cols, scales, nullptr, 0}; }
+  // It has no rows if there is nothing to quantise.
+  QuantizeOp fill_from(const bf16* x, int64_t stride, const int* x_rows, int rows) const {
+    return {x, stride, x_rows, needed ? rows : 0, cols, codes, scales};
+  }
 
-  Gemm::Input prepare(const bf16* x, int64_t stride, const int* x_rows, int rows, Stream stream) const {
-    if (!needed) return {x, stride, nullptr, x_rows, 0};
-    quantize_rows({x, stride, x_rows, rows, cols, codes, scales}, stream);
-    return input();
+  // What the product reads, once `filling` has run.
+  Gemm::Input input(const QuantizeOp& filling) const {
+    if (needed) return {codes, cols, scales, nullptr, 0};
+    return {filling.x, filling.x_stride, nullptr, filling.x_rows, 0};
   }
 };
 
 struct ExpertBuffers {
   int* sources;
   int* rows;
-  SortedTokens sorted;
+  RoutedRows routed;
   bf16* weighted;
   Fp8Tokens fp8_inputs;
   bf16* inner;
@@ -43,7 +46,7 @@ struct ExpertBuffers {
   ExpertBuffers(Carver& scratch, const ExpertsOp& op)
       : sources(scratch.take<int>(op.pairs())),
         rows(scratch.take<int>(op.pairs())),
-        sorted{scratch.take<Band>(op.pairs() / Tiling::kFewestTokens + op.up.experts), scratch.take<int>(1)},
+        routed{scratch.take<Band>(op.pairs() / Tiling::kFewestTokens + op.up.experts), scratch.take<int>(1)},
         weighted(scratch.take<bf16>(op.weight_on_input ? op.pairs() * op.up.cols : 0)),
         fp8_inputs(scratch, op.up, op.weight_on_input ? op.pairs() : op.tokens),
         inner(scratch.take<bf16>(op.pairs() * op.up.rows)),
@@ -95,7 +98,9 @@ void GpuBackend::run(const LinearOp& op, Context context) const {
   Carver scratch(context.scratch);
   const Fp8Tokens fp8(scratch, op.weights, op.tokens);
   EX_CHECK(!fp8.needed || op.x_step == 0, "a product by heads needs weights that are not FP8");
-  Gemm::Input x = fp8.prepare(op.x, op.x_stride, op.x_rows, op.tokens, context.stream);
+  const QuantizeOp quantizing = fp8.fill_from(op.x, op.x_stride, op.x_rows, op.tokens);
+  quantize_rows(quantizing, context.stream);
+  Gemm::Input x = fp8.input(quantizing);
   x.step = op.x_step;
   multiply({op.weights,
             op.activation,
@@ -122,32 +127,36 @@ void GpuBackend::run(const ExpertsOp& op, Context context) const {
   const Tiling tiling = choose_tiling(std::array{op.up, op.down}, pairs, true);
 
   const int pairs_per_input = op.weight_on_input ? 1 : op.top_k;
-  if (op.weight_on_input)
+  const bf16* inputs = op.weight_on_input ? buffers.weighted : op.x;
+  if (op.weight_on_input) {
     run_job(WeighInputs{op.x, op.weights, op.top_k, pairs, op.up.cols, buffers.weighted}, stream);
-  Gemm::Input x = buffers.fp8_inputs.prepare(op.weight_on_input ? buffers.weighted : op.x, op.up.cols,
-                                             nullptr, pairs / pairs_per_input, stream);
-  x.rows = buffers.sources;
-  sort_by_expert({op.ids, pairs, op.up.experts, pairs_per_input, tiling.tile_tokens, buffers.sources,
-                  buffers.rows, buffers.sorted},
-                 stream);
+  }
+  const QuantizeOp quantizing =
+      buffers.fp8_inputs.fill_from(inputs, op.up.cols, nullptr, pairs / pairs_per_input);
+  Gemm::Input x = buffers.fp8_inputs.input(quantizing);
+  const RoutedRows routed = op.tokens == 1 ? RoutedRows{.ids = op.ids} : buffers.routed;
+  if (routed.ids) {
+    x.repeated = !op.weight_on_input;
+    quantize_rows(quantizing, stream);
+  } else {
+    x.rows = buffers.sources;
+    sort_by_expert({op.ids, pairs, op.up.experts, pairs_per_input, tiling.tile_tokens, buffers.sources,
+                    buffers.rows, routed},
+                   quantizing, stream);
+  }
 
-  const Fp8Tokens& fp8 = buffers.fp8_inner;
-  const bool requantize = tiling.requantizes && fp8.needed;
-  const Gemm::Output inner = requantize ? Gemm::Output{fp8.codes, DType::e4m3, op.up.rows, fp8.scales, 0}
-                                        : Gemm::Output{buffers.inner, DType::bf16, op.up.rows, nullptr, 0};
-  multiply({op.up, op.activation, 1, pairs, x, inner, buffers.sorted}, tiling, stream);
+  const QuantizeOp requantizing = buffers.fp8_inner.fill_from(buffers.inner, op.up.rows, nullptr, pairs);
+  const bool fused = tiling.requantizes && buffers.fp8_inner.needed;
+  const Gemm::Output inner =
+      fused ? Gemm::Output{requantizing.codes, DType::e4m3, op.up.rows, requantizing.scales, 0}
+            : Gemm::Output{buffers.inner, DType::bf16, op.up.rows, nullptr, 0};
+  multiply({op.up, op.activation, 1, pairs, x, inner, routed}, tiling, stream);
+  if (!fused) quantize_rows(requantizing, stream);
 
-  x = requantize ? fp8.input() : fp8.prepare(buffers.inner, op.up.rows, nullptr, pairs, stream);
-  multiply({op.down,
-            {},
-            1,
-            pairs,
-            x,
-            {buffers.outputs, DType::bf16, op.down.rows, nullptr, 0},
-            buffers.sorted,
-            true},
-           tiling, stream);
-  combine_experts(op, buffers.outputs, buffers.rows, stream);
+  const Gemm::Output outputs{buffers.outputs, DType::bf16, op.down.rows, nullptr, 0};
+  multiply({op.down, {}, 1, pairs, buffers.fp8_inner.input(requantizing), outputs, routed, true}, tiling,
+           stream);
+  combine_experts(op, buffers.outputs, routed.ids ? nullptr : buffers.rows, stream);
 }
 
 void GpuBackend::run(const NormOp& op, Context context) const {

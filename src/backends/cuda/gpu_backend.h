@@ -10,10 +10,11 @@ namespace expertly::gpu {
 struct Gemm {
   struct Input {
     const void* data;
-    int64_t stride;       // between tokens, in elements
-    const float* scales;  // FP8 only: [tokens, ceil(cols / 128)]
-    const int* rows;      // if given, token t is row rows[t]
-    int step;             // columns from one expert's input to the next one's
+    int64_t stride;         // between tokens, in elements
+    const float* scales;    // FP8 only: [tokens, ceil(cols / 128)]
+    const int* rows;        // if given, token t is row rows[t]
+    int step;               // columns from one expert's input to the next one's
+    bool repeated = false;  // every token is row 0
   };
   struct Output {
     void* data;
@@ -29,12 +30,12 @@ struct Gemm {
   int tokens;  // at most this many, when they are sorted
   Input x;
   Output y;
-  SortedTokens sorted{};
-  bool sorted_earlier = false;  // an earlier product has waited for the sort, so this one need not
+  RoutedRows routed{};
+  bool routed_earlier = false;  // an earlier product has waited for the routing, so this one need not
 };
 
 struct Tiling {
-  static constexpr int kFewestTokens = 32;
+  static constexpr int kFewestTokens = 16;
 
   int id;  // the backend's own
   int tile_tokens;

@@ -13,8 +13,8 @@ struct SortOp {
   int pairs_per_source;  // sources[row] = pair / pairs_per_source
   int tile_tokens;
   int* sources;
-  int* rows;  // of each pair, or -1 if its id is out of range
-  SortedTokens sorted;
+  int* rows;  // of each pair whose id is in range
+  RoutedRows routed;
 };
 
 // BF16 rows to E4M3, with a scale for each 128 columns.
@@ -29,8 +29,10 @@ struct QuantizeOp {
 
 constexpr int kMaxNormWidth = 16384;
 
-void sort_by_expert(const SortOp& op, Stream stream);
+// The two are independent, so they share a launch.
+void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream);
 void quantize_rows(const QuantizeOp& op, Stream stream);
+// With no `rows`, each pair is its own row.
 void combine_experts(const ExpertsOp& op, const bf16* outputs, const int* rows, Stream stream);
 void choose_experts(const RouteOp& op, const float* products, Stream stream);
 void normalize(const NormOp& op, Stream stream);

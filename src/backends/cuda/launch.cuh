@@ -27,6 +27,8 @@ __device__ __forceinline__ void take_turn() {
   await_predecessors();
 }
 
+constexpr int kMostSharedBytes = 227 << 10;
+
 struct Grid {
   dim3 blocks;
   int threads;
@@ -37,8 +39,8 @@ template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Grid& grid, Stream stream, const Args&... args) {
   if (grid.blocks.x == 0) return;
   if (grid.shared_bytes > (size_t{48} << 10)) {
-    EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 static_cast<int>(grid.shared_bytes)));
+    // Always the most there is: a limit that followed the grid could fall under another thread's launch.
+    EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
   }
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant
 __global__ void __launch_bounds__(kSampleThreads) sample_kernel(const __grid_constant__ SampleOp op) {
   __shared__ SampleHistogram histogram;
   take_turn();
-  const Sample sample = RowSampler(BlockTeam{}, op, blockIdx.x, histogram).sample();
+  const Sample sample = RowSampler<BlockTeam>({}, op, blockIdx.x, histogram).sample();
   if (threadIdx.x == 0) op.samples[blockIdx.x] = sample;
 }
 

@@ -21,10 +21,14 @@ struct alignas(16) Band {
   }
 };
 
-// Tokens sorted by expert, as sort_by_expert leaves them in device memory.
-struct SortedTokens {
+// Which rows go to which expert: a table from sort_by_expert or, for a lone token, just its ids. Its
+// slots are then the rows, and need no sorting.
+struct RoutedRows {
   Band* bands = nullptr;  // one entry for each token tile
   int* token_tiles = nullptr;
+  const int* ids = nullptr;
+
+  EX_HD bool given() const { return bands || ids; }
 };
 
 struct Tile {
@@ -33,7 +37,7 @@ struct Tile {
 };
 
 struct Schedule {
-  SortedTokens sorted;  // with none, every expert takes all `tokens`
+  RoutedRows routed;  // with none, every expert takes all `tokens`
   int tokens;
   int experts;
   int row_tiles;
@@ -41,13 +45,15 @@ struct Schedule {
   int token_step;  // a tile costs as much as its tokens rounded up to this
 
   EX_HD int tiles() const {
-    return row_tiles * (sorted.bands ? read(sorted.token_tiles) : experts * ceil_div(tokens, tile_tokens));
+    if (routed.ids) return row_tiles * tokens;
+    return row_tiles * (routed.bands ? read(routed.token_tiles) : experts * ceil_div(tokens, tile_tokens));
   }
 
   EX_HD Band band_of(int index) const {
     const int token_tile = index / row_tiles;
-    if (sorted.bands) {
-      const Band& band = sorted.bands[token_tile];
+    if (routed.ids) return {read(routed.ids + token_tile), token_tile, 1, token_tile};
+    if (routed.bands) {
+      const Band& band = routed.bands[token_tile];
       return {read(&band.expert), read(&band.first_token), read(&band.tokens), read(&band.first_token_tile)};
     }
     const int each = ceil_div(tokens, tile_tokens);
@@ -60,13 +66,20 @@ struct Schedule {
     const int within = index - band.first_token_tile * row_tiles;
     const int share = round_up(ceil_div(band.tokens, token_tiles), token_step);
     const int skipped = within % token_tiles * share;
-    return {band.expert, band.first_token + skipped, lesser(share, band.tokens - skipped),
-            within / token_tiles};
+    // An id out of range runs as some other expert, and the sum leaves its row out.
+    return {lesser(greater(band.expert, 0), experts - 1), band.first_token + skipped,
+            lesser(share, band.tokens - skipped), within / token_tiles};
   }
 
   // The fewest blocks that finish in as many rounds as all of them would, so that no round is thin.
   EX_HD static int busy_blocks(int tiles, int blocks) {
     return tiles > 0 ? ceil_div(tiles, ceil_div(tiles, blocks)) : 0;
+  }
+
+  // Blocks move one place each round. Else, where full and thin tiles alternate, some would get all the full
+  // ones.
+  EX_HD static int tile_of(int block, int round, int blocks) {
+    return round * blocks + (block + round) % blocks;
   }
 
  private:

@@ -4,7 +4,6 @@
 
 #include "backends/cuda/expand.cuh"
 #include "backends/hopper/staging.cuh"
-#include "ops/formulas.h"
 
 namespace expertly::hopper {
 
@@ -36,7 +35,7 @@ __device__ __forceinline__ void finish_tile(const gpu::Gemm& gemm, const gpu::Ti
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       if (column % 8 == 0 && 4 * column >= tile.tokens) break;
-      activate_pair(gemm.activation, activate, sum_of(0, column), sum_of(1, column));
+      activate_pair(activate, sum_of(0, column), sum_of(1, column));
     }
   });
 

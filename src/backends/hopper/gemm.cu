@@ -31,22 +31,26 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidents)
   if (C::kFp8 && threadIdx.x < sizeof shared.weight_scales / sizeof(float2))
     shared.weight_scales[0][0][threadIdx.x] = {1, 1};
   __syncthreads();
-  // Admitting the successor only after the sort is what lets the second product read the table early.
-  if (params.schedule.sorted.bands && !params.gemm.sorted_earlier) gpu::await_predecessors();
+  // Admitting the successor only after the routing is what lets the second product read it early.
+  if (params.schedule.routed.given() && !params.gemm.routed_earlier) gpu::await_predecessors();
   gpu::admit_successor();
 
-  constexpr int kLoaderRegisters = C::kFp8 ? 40 : 56;
-  constexpr int kMultiplierRegisters = C::kFp8 ? 232 : 224;
   if (warp >= 4 * C::kGroups) {
-    if constexpr (C::kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
+    if constexpr (C::kMovesRegisters)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::kLoaderRegisters));
     load_tiles<C>(params, shared, warp == 4 * C::kGroups);
   } else {
-    if constexpr (C::kGroups > 1)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMultiplierRegisters));
+    if constexpr (C::kMovesRegisters)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::kMultiplierRegisters));
     const Seat seat{warp / 4, warp % 4, static_cast<int>(threadIdx.x) % 32};
     Cursor<C::kStages> cursor;
-    for_own_tiles(params.schedule, [&](const gpu::Tile& tile) {
-      gpu::await_predecessors();
+    if (C::kWide && seat.group == 1) TensorTurns::pass(seat);
+    gpu::await_predecessors();
+    while (true) {
+      shared.full[cursor.stage].wait(cursor.parity);
+      gpu::Tile tile = shared.tiles[cursor.stage];
+      tile.tokens = __shfl_sync(gpu::kAllLanes, tile.tokens, 0);
+      if (tile.tokens == 0) break;
       if constexpr (C::kWide) {
         run_wide_tile<C>(params, shared, cursor, seat, tile);
       } else {
@@ -54,9 +58,12 @@ __global__ void __launch_bounds__(C::kThreads, C::kResidents)
         multiply_tile<C>(params, shared, cursor, seat, tile.tokens, sums);
         finish_tile<C>(params.gemm, tile, seat, shared, sums);
       }
-    });
+    }
+    if (C::kWide && seat.group == 0) TensorTurns::take(seat);  // the turn that nobody needed
   }
 }
+
+constexpr int kLongTileSteps = 20;
 
 // The L2 policies that createpolicy would make, as constants.
 constexpr uint64_t kEvictNormally = 0x1000000000000000;
@@ -65,10 +72,10 @@ constexpr uint64_t kEvictFirst = 0x12F0000000000000;
 template <class C>
 void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
   const Weights& weights = gemm.weights;
-  const gpu::Schedule schedule{gemm.sorted,     gemm.tokens,
+  const gpu::Schedule schedule{gemm.routed,     gemm.tokens,
                                weights.experts, ceil_div(weights.rows * weights.parts, C::kRows),
                                tile_tokens,     C::kTokenStep};
-  const bool routed = gemm.sorted.bands != nullptr;
+  const bool routed = gemm.routed.given();
   const int64_t most_tiles = routed ? int64_t{gemm.tokens} * schedule.row_tiles : schedule.tiles();
   const int column_blocks = ceil_div(weights.cols, block_cols(C::kFormat));
   const bool read_once = gemm.tokens <= tile_tokens * (routed ? weights.experts : 1);
@@ -79,7 +86,11 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
                           ceil_div(column_blocks, C::kBlocks),
                           read_once ? kEvictFirst : kEvictNormally};
   const dim3 blocks(lesser<int64_t>(most_tiles, multiprocessor_count() * C::kResidents));
-  gpu::launch(gemm_kernel<C>, {blocks, C::kThreads, sizeof(typename C::Shared)}, stream, params);
+  // An SM reads only about twice its share of HBM. A few long tiles claim over half its shared memory, so
+  // that each gets an SM to itself.
+  const bool spread = most_tiles <= multiprocessor_count() && params.steps >= kLongTileSteps;
+  const size_t shared_bytes = greater<size_t>(sizeof(typename C::Shared), spread ? 115 << 10 : 0);
+  gpu::launch(gemm_kernel<C>, {blocks, C::kThreads, shared_bytes}, stream, params);
 }
 
 }  // namespace

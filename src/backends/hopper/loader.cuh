@@ -81,7 +81,7 @@ class TokenFetch {
   __device__ __forceinline__ static uint32_t source_row(const gpu::Gemm::Input& x, const gpu::Tile& tile,
                                                         int token) {
     const int row = tile.first_token + min(token, tile.tokens - 1);
-    return x.rows ? x.rows[row] : row;
+    return x.rows ? x.rows[row] : x.repeated ? 0 : row;
   }
 
   __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
@@ -160,6 +160,23 @@ class ScaleFetch {
   int block_;
 };
 
+// Calls body(tile) for this thread block's share of the tiles.
+template <class Body>
+__device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule, const Body& body) {
+  const int tiles = schedule.tiles();
+  const int blocks = gpu::Schedule::busy_blocks(tiles, static_cast<int>(gridDim.x));
+  if (blockIdx.x >= blocks) return;
+  int index = gpu::Schedule::tile_of(static_cast<int>(blockIdx.x), 0, blocks);
+  gpu::Band band = schedule.band_of(index);
+  for (int round = 1; index < tiles; ++round) {
+    const gpu::Tile tile = schedule.tile(index, band);
+    // The table is read a tile ahead, so that nobody waits for it.
+    index = gpu::Schedule::tile_of(static_cast<int>(blockIdx.x), round, blocks);
+    band = schedule.band_of(min(index, tiles - 1));
+    body(tile);
+  }
+}
+
 template <class C>
 __device__ __forceinline__ void load_tiles(const GemmParams& params, typename C::Shared& shared,
                                            bool first_warp) {
@@ -170,7 +187,9 @@ __device__ __forceinline__ void load_tiles(const GemmParams& params, typename C:
   for_own_tiles(params.schedule, [&](const gpu::Tile& tile) {
     const WeightFetch<C> weights(params, tile);
     const auto fetch_weights = [&](int step, int stage) {
-      if (first_warp && elect_one()) weights(start, step, stage);
+      if (!first_warp || !elect_one()) return;
+      if (step == 0) shared.tiles[stage] = tile;
+      weights(start, step, stage);
     };
     for (int step = 0; step < early; ++step) fetch_weights(step, step);
     gpu::await_predecessors();
@@ -179,7 +198,7 @@ __device__ __forceinline__ void load_tiles(const GemmParams& params, typename C:
     const auto fill_stages = [&](const auto& fetch_scales) {
 #pragma unroll 1
       for (int step = 0; step < params.steps; ++step, cursor.advance()) {
-        shared.empty[cursor.stage].wait(cursor.parity ^ 1);
+        shared.empty[cursor.stage].wait_or_trap(cursor.parity ^ 1);
         if (step >= early) fetch_weights(step, cursor.stage);
         tokens(start, step, cursor.stage);
         fetch_scales(step, cursor.stage);
@@ -199,6 +218,13 @@ __device__ __forceinline__ void load_tiles(const GemmParams& params, typename C:
     early = 0;
   });
   gpu::await_predecessors();  // a block with no tiles too: later kernels count on it
+  for (int i = 0; i < C::kStages; ++i, cursor.advance())
+    shared.empty[cursor.stage].wait_or_trap(cursor.parity ^ 1);
+  if (first_warp) {
+    shared.tiles[cursor.stage].tokens = 0;
+    shared.full[cursor.stage].arrive_as_warp(loader_thread());
+  }
+  shared.full[cursor.stage].arrive_after_copies();
   gpu::await_copies();
 }
 

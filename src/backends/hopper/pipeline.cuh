@@ -38,8 +38,14 @@ class Barrier {
   // Arrives once this thread's cp.async copies have landed.
   __device__ void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&word_); }
 
-  // A wait that long is a bug, and an error is better than a hung GPU.
   __device__ void wait(uint32_t parity) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(&word_, parity)) {
+    }
+  }
+
+  // An error is better than a hung GPU. The loader waits so for every stage to come back, which bounds the
+  // other warpgroups' waits too; a trap of their own would make ptxas ignore their register budget.
+  __device__ void wait_or_trap(uint32_t parity) {
     for (uint32_t tries = 0; !cuda::ptx::mbarrier_try_wait_parity(&word_, parity);) {
       if (++tries == 1U << 26) __trap();
     }
@@ -89,6 +95,12 @@ struct Config {
   static constexpr int kWeightBytes =
       kBlocks * (kFourBit ? kRows / Atom::kRows * Atom::bytes(kFormat) : kRows * kBlockBytes);
 
+  // Where registers are short, the loader hands some of its own to the others.
+  static constexpr bool kMovesRegisters = kThreads * kResidents != 512;
+  static constexpr int kLoaderRegisters = kTokens > 128 ? 56 : 40;
+  static constexpr int kMultiplierRegisters =
+      (512 / kResidents / (kGroups + 1) / 8 * 8 * (kGroups + 1) - kLoaderRegisters) / kGroups;
+
   static constexpr bool kStaged = kForm != Form::streaming;
   static constexpr bool kWide = kRows > 64 * kGroups;
 
@@ -98,6 +110,7 @@ struct Config {
     bf16 outputs[kGroups][kStaged ? kStagedTokens : 1][64 + 8];  // padded to spread over the banks
     alignas(16) float token_scales[kStages][kBlocks][kFp8 ? kTokens : 2];
     float2 weight_scales[kStages][kBlocks][kGroups];  // gate and up, or the same scale twice
+    alignas(16) gpu::Tile tiles[kStages];  // with a tile's first stage; one with no tokens ends the work
     Barrier full[kStages], empty[kStages];
   };
   static_assert(kResidents * (sizeof(Shared) + 1024) <= 228 * 1024);
@@ -112,20 +125,5 @@ struct Config {
     return tile.row_tile * (gemm.weights.parts > 1 ? kRows / 2 : kRows);
   }
 };
-
-// Calls body(tile) for this thread block's share of the tiles.
-template <class Body>
-__device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule, const Body& body) {
-  const int tiles = schedule.tiles();
-  const int blocks = gpu::Schedule::busy_blocks(tiles, static_cast<int>(gridDim.x));
-  if (blockIdx.x >= blocks) return;
-  // The table is read a tile ahead, so that nobody waits for it.
-  gpu::Band band = schedule.band_of(static_cast<int>(blockIdx.x));
-  for (int index = static_cast<int>(blockIdx.x); index < tiles; index += blocks) {
-    const gpu::Tile tile = schedule.tile(index, band);
-    band = schedule.band_of(min(index + blocks, tiles - 1));
-    body(tile);
-  }
-}
 
 }  // namespace expertly::hopper

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/quantize.cuh"
 #include "backends/hopper/pipeline.cuh"
+#include "ops/formulas.h"
 
 namespace expertly::hopper {
 
@@ -49,10 +50,12 @@ class Staging {
  private:
   __device__ bool requantizes() const { return C::kWide && gemm_.y.dtype == DType::e4m3; }
 
-  // Requantising needs both warpgroups' outputs; otherwise each goes at its own pace.
+  // Only those meet who read each other's outputs. In the wide tile, a warp has 16 tokens to itself.
   __device__ __forceinline__ void meet() const {
     if (requantizes()) {
       asm volatile("bar.sync 1, %0;" ::"n"(2 * kGroupThreads) : "memory");
+    } else if constexpr (C::kWide) {
+      __syncwarp();
     } else {
       asm volatile("bar.sync %0, %1;" ::"r"(2 + seat_.group), "n"(kGroupThreads) : "memory");
     }
@@ -64,8 +67,8 @@ class Staging {
     const int shift = outputs == 64 ? 3 : 2;  // 8 or 4 threads on a token
     const int offset = (thread & ((1 << shift) - 1)) * 8;
     if (first_output + offset >= gemm_.weights.rows) return;
-    const int token = thread >> shift;
-    const int apart = kGroupThreads >> shift;
+    const int token = C::kWide ? 16 * seat_.warp + seat_.lane / 8 : thread >> shift;
+    const int apart = C::kWide ? 4 : kGroupThreads >> shift;
     uint4 pieces[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -145,13 +148,12 @@ struct RowAffine {
 
 // Two sums 8 weight rows apart: gate and up, whose result replaces the first, or two outputs.
 template <class Activate>
-__device__ __forceinline__ void activate_pair(const Activation& activation, const Activate& activate,
-                                              float& first, float& second) {
-  if (activation.gated()) {
+__device__ __forceinline__ void activate_pair(const Activate& activate, float& first, float& second) {
+  if constexpr (kTakesGate<Activate>) {
     first = activate(first, second);
   } else {
-    first = activate(0, first);
-    second = activate(0, second);
+    first = activate(first);
+    second = activate(second);
   }
 }
 

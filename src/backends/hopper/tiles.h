@@ -10,7 +10,7 @@
 namespace expertly::hopper {
 
 enum class Form : uint8_t {
-  streaming,  // a few tokens an expert: small tiles, two blocks on each SM, bound by memory
+  streaming,  // a few tokens an expert: small tiles, several blocks on each SM, bound by memory
   medium,
   large,  // many tokens an expert: bound by the tensor cores
 };
@@ -32,7 +32,8 @@ struct TileShape {
 
 constexpr TileShape tile_shape(Format format, Form form) {
   const bool four_bit = is_four_bit(format);
-  if (form == Form::streaming) return {1, 64, 32, 8, four_bit ? 4 : 2, 4, 2};
+  if (form == Form::streaming)
+    return four_bit ? TileShape{1, 64, 16, 8, 4, 4, 3} : TileShape{1, 64, 16, 8, 2, 5, 2};
   if (form == Form::medium) return {2, 128, 128, 32, four_bit ? 2 : 1, four_bit ? 5 : 6, 1};
   // FP8 needs a second set of sums, which limits its tokens; 256 rows give it 128 gated outputs to rescale.
   return is_fp8(format) ? TileShape{2, 256, 128, 64, 1, 4, 1}

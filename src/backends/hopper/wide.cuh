@@ -5,13 +5,18 @@
 
 #include "backends/hopper/staging.cuh"
 #include "backends/hopper/wgmma.cuh"
-#include "ops/formulas.h"
 
 namespace expertly::hopper {
 
 // A thread has two tokens of each pass. In each 16 weight rows it has two of the first 8 and the same two
 // of the second 8: with a gate, those are gate and up.
 using WideSums = float[2][64];
+
+// The two warpgroups start their products by turns, so that one adds while the other multiplies.
+struct TensorTurns {
+  __device__ static void take(Seat seat) { asm volatile("bar.sync %0, 256;" ::"r"(4 + seat.group)); }
+  __device__ static void pass(Seat seat) { asm volatile("bar.arrive %0, 256;" ::"r"(5 - seat.group)); }
+};
 
 template <class C, int kPasses>
 __device__ __forceinline__ void multiply_wide(const GemmParams& params, typename C::Shared& shared,
@@ -27,6 +32,7 @@ __device__ __forceinline__ void multiply_wide(const GemmParams& params, typename
     for (int pass = 0; pass < kPasses; ++pass) {
       float partial[64];
       float scales[4];
+      TensorTurns::take(seat);
       wgmma_await<128>(partial, [&] {
         wgmma_start([&] {
 #pragma unroll
@@ -34,6 +40,7 @@ __device__ __forceinline__ void multiply_wide(const GemmParams& params, typename
             Wgmma<128>::fp8(partial, tokens.at(64 * pass * kBlockBytes + 32 * k), weights.at(32 * k), k > 0);
           }
         });
+        TensorTurns::pass(seat);
         const float2 weight = shared.weight_scales[stage][0][seat.group];
         const float* token = shared.token_scales[stage][0] + 64 * pass + own_scale;
 #pragma unroll
@@ -72,8 +79,7 @@ __device__ __forceinline__ void finish_wide(const gpu::Gemm& gemm, const gpu::Ti
       if (64 * pass >= tile.tokens) break;
 #pragma unroll
       for (int i = 0; i < 32; ++i)
-        activate_pair(gemm.activation, activate, sums[pass][i / 4 * 8 + i % 4],
-                      sums[pass][i / 4 * 8 + i % 4 + 4]);
+        activate_pair(activate, sums[pass][i / 4 * 8 + i % 4], sums[pass][i / 4 * 8 + i % 4 + 4]);
     }
   });
 
