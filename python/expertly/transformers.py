@@ -101,6 +101,8 @@ def _why_not(experts: Experts, tensors: list[Tensor | None]) -> str:
     if experts.is_transposed or not experts.is_concatenated:
         layout = "transposed" if experts.is_transposed else "interleaved"
         return f"its weights are {layout}, and the kernels could read them only from a second copy"
+    if getattr(experts, "has_post_expert_norm", False):
+        return "it normalises each expert's output, which the kernels do not"
     if not _activation_of(experts):
         return "its activation is none of SwiGLU, GeGLU, SiTU and ReLU2"
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors):

@@ -106,7 +106,6 @@ def test_bad_text(pair, text, message):
         {"image_token": "<y>", "pad_token": "<x>", "mask_token": "<z>"},
         {"eos_token": {"__type": "AddedToken", "content": "<x>", "lstrip": True, "normalized": False}},
         {"additional_special_tokens": ["<y>", "<x>"]},
-        {"additional_special_tokens": ["<y>"], "extra_special_tokens": {}},
         {"extra_special_tokens": {"image_token": "<x>"}},
         {"added_tokens_decoder": {"301": {"content": "<x>"}, "300": {"content": "<y>", "special": True}}},
         {"added_tokens_decoder": {"300": {"content": "<x>"}}, "eos_token": "<x>"},
@@ -118,6 +117,13 @@ def test_bad_text(pair, text, message):
 )
 def test_config_is_read_as_in_transformers(tmp_path, write, config):
     assert_same(*both(write(tmp_path, **config)), "a <x> b<y><z> <|eos|> a . </s>")
+
+
+def test_empty_extra_tokens_do_not_hide_additional_ones(tmp_path):
+    # transformers 5.17 drops them and 5.24 does not, so the judge reads the config without the empty key.
+    _, judge = both(write_byte_tokenizer(tmp_path, additional_special_tokens=["<y>"]))
+    ours, _ = both(write_byte_tokenizer(tmp_path, additional_special_tokens=["<y>"], extra_special_tokens={}))
+    assert_same(ours, judge, "a<y>b")
 
 
 @pytest.mark.parametrize("config", [{}, {"added_tokens_decoder": {}}])

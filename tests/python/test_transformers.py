@@ -22,9 +22,9 @@ from expertly.identify import identify
 
 EXPERTS, HIDDEN, INNER, TOP_K = 6, 64, 48, 2
 SIZES = {
-    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], EXPERTS),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], EXPERTS),
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], INNER),
-    "hidden_size": HIDDEN,
+    **dict.fromkeys(["hidden_size", "moe_hidden_size"], HIDDEN),
 }
 DECORATED = re.compile(r"^@use_experts_implementation.*\nclass (\w+)", re.MULTILINE)
 CLASSES = [
@@ -32,7 +32,12 @@ CLASSES = [
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
     for name in DECORATED.findall(path.read_text(encoding="utf-8"))
 ]
-REFUSED = {"gpt_oss": "transposed", "openai_privacy_filter": "transposed"}
+REFUSED = {
+    "aria": "transposed",
+    "gpt_oss": "transposed",
+    "muse_spark": "normalises",
+    "openai_privacy_filter": "transposed",
+}
 
 
 @pytest.fixture(autouse=True)

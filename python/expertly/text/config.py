@@ -77,7 +77,7 @@ def _token(entry: Any) -> Token:
 def _special_tokens(config: dict[str, Any]) -> tuple[dict[str, Token], list[Token]]:
     # The test of type passes over flags such as add_bos_token.
     named = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict)}
-    extra = config.get("extra_special_tokens", config.get("additional_special_tokens")) or []
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     if isinstance(extra, dict):
         named, extra = named | extra, []
     return {role: _token(entry) for role, entry in named.items()}, [_token(entry) for entry in extra]
