@@ -97,7 +97,7 @@ struct Config {
 
   // Where registers are short, the loader hands some of its own to the others.
   static constexpr bool kMovesRegisters = kThreads * kResidents != 512;
-  static constexpr int kLoaderRegisters = kTokens > 128 ? 56 : 40;
+  static constexpr int kLoaderRegisters = kRows > 128 ? 40 : kResidents > 1 ? 48 : 72;
   static constexpr int kMultiplierRegisters =
       (512 / kResidents / (kGroups + 1) / 8 * 8 * (kGroups + 1) - kLoaderRegisters) / kGroups;
 
