@@ -78,7 +78,8 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
   const bool routed = gemm.routed.given();
   const int64_t most_tiles = routed ? int64_t{gemm.tokens} * schedule.row_tiles : schedule.tiles();
   const int column_blocks = ceil_div(weights.cols, block_cols(C::kFormat));
-  const bool read_once = gemm.tokens <= tile_tokens * (routed ? weights.experts : 1);
+  // Routed counts scatter, so they need a margin.
+  const bool read_once = gemm.tokens <= (routed ? tile_tokens * weights.experts * 2 / 3 : tile_tokens);
   const GemmParams params{map_weights(weights, C::kShape),
                           gemm,
                           schedule,
