@@ -7,14 +7,21 @@
 
 namespace expertly {
 
-// On a GPU these two use the fast units, whose error is far below BF16's rounding.
+// These two are approximations, whose error is far below BF16's rounding.
 EX_HD float quick_sigmoid(float x) {
 #ifdef __CUDA_ARCH__
   x *= -1.44269504F;
   asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 #else
-  return 1 / (1 + expf(-x));
+  // 2^power, as a whole power of two times a polynomial in the rest: unlike expf, this vectorises.
+  const float power = greater(lesser(x * -1.44269504F, 126.0F), -126.0F);
+  constexpr float kRounder = 0x1.8p23F;
+  const float rounded = power + kRounder;
+  const float rest = (power - (rounded - kRounder)) * 0.69314718F;
+  const float series =
+      1 + rest * (1 + rest * (1.0F / 2 + rest * (1.0F / 6 + rest * (1.0F / 24 + rest * (1.0F / 120)))));
+  return 1 / (1 + series * bits_as<float>((bits_as<uint32_t>(rounded) + 127) << 23));
 #endif
 }
 

@@ -9,7 +9,8 @@ constexpr int kMaxLanes = 16;
 constexpr int kPanelRows = 32;
 constexpr int kPanelTokens = 64;
 
-// Some rows of one matrix times some tokens. Each token is float32, padded with zeros to kMaxLanes.
+// Some rows of one matrix times some tokens. Each token is float32 or, if takes_pairs() says so, BF16
+// two to a word; zeros pad it to kMaxLanes words.
 struct Panel {
   Weights matrix;
   int first_row, rows;
@@ -17,6 +18,9 @@ struct Panel {
   int tokens;
 };
 using PanelSums = float[kPanelTokens][kPanelRows];
+
+// Whether this CPU multiplies pairs of BF16 values, and these weights suit that.
+bool takes_pairs(const Weights& weights);
 
 // Every sum takes the same order, however many rows and tokens the panel has.
 void multiply_panel(const Panel& panel, PanelSums& sums);

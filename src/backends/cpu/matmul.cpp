@@ -1,6 +1,7 @@
 // Weights stay in their stored format, and become floats a vector at a time.
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <vector>
 
 #include "backends/cpu/kernels.h"
@@ -23,7 +24,9 @@ constexpr int kLanes = static_cast<int>(hn::MaxLanes(kFloats));
 
 // The sums and their operands must fit in the vector registers.
 constexpr int kTileRows = 4;
-constexpr int kTileTokens = kLanes == 16 || HWY_ARCH_ARM ? 4 : 2;
+constexpr int kTileTokens = kLanes == 16 || HWY_ARCH_ARM ? 6 : 2;
+constexpr int kDecodingTileTokens = lesser(kTileTokens, 4);
+constexpr int kCacheLine = 64;
 
 // A row reader gives the kLanes weights from a column on.
 
@@ -43,6 +46,30 @@ struct PlainRow {
     }
   }
 };
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+// AVX-512 BF16 multiplies a word's two halves at once, so a row is read as half as many floats.
+struct PairedRow : PlainRow<float> {
+  static PairedRow of(const Weights& matrix, int row) {
+    return {{reinterpret_cast<const float*>(matrix.codes + matrix.bytes_of_rows(row))}};
+  }
+};
+
+bool has_pairs() { return __builtin_cpu_supports("avx512bf16"); }
+
+HWY_INLINE Vector multiply_add(const PairedRow& /*row*/, Vector weights, Vector x, Vector sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(x.raw));  // Highway 1.0 lacks it
+  return sum;
+}
+#else
+struct PairedRow;
+bool has_pairs() { return false; }
+#endif
+
+template <class Row>
+HWY_INLINE Vector multiply_add(const Row& /*row*/, Vector weights, Vector x, Vector sum) {
+  return hn::MulAdd(weights, x, sum);
+}
 
 struct Fp8Row {
   const int8_t* codes = nullptr;
@@ -143,90 +170,131 @@ struct FourBitRow {
 template <class Row>
 using Rows = std::array<Row, kTileRows>;
 
-template <int kTokens, class Row>
-HWY_INLINE void accumulate(const Rows<Row>& rows, const float* const* x, int col,
-                           Vector (&sums)[kTileRows][kTokens]) {
-#pragma GCC unroll 4
-  for (int r = 0; r < kTileRows; ++r) {
-    const Vector weights = rows[r].load(col);
-#pragma GCC unroll 4
-    for (int t = 0; t < kTokens; ++t)
-      sums[r][t] = hn::MulAdd(weights, hn::LoadU(kFloats, x[t] + col), sums[r][t]);
-  }
+// Adds up the lanes of each of four vectors, all in the same order.
+HWY_INLINE void store_sums(Vector a, Vector b, Vector c, Vector d, float* out) {
+#if HWY_TARGET == HWY_SCALAR
+  for (const Vector sum : {a, b, c, d}) *out++ = hn::GetLane(sum);
+#else
+  const auto fold = [](Vector x, Vector y) HWY_ATTR {
+    return hn::Add(hn::InterleaveLower(kFloats, x, y), hn::InterleaveUpper(kFloats, x, y));
+  };
+  std::array<float, kLanes> blocks{};
+  hn::StoreU(fold(fold(a, c), fold(b, d)), kFloats, blocks.data());
+  const hn::FixedTag<float, 4> four;
+  auto total = hn::LoadU(four, blocks.data());
+  for (int first = 4; first < kLanes; first += 4) total = hn::Add(total, hn::LoadU(four, &blocks[first]));
+  hn::StoreU(total, four, out);
+#endif
 }
 
-// `ends` holds the last, partial vector of each row.
+// kTileRows rows, and what is needed to finish them.
+template <class Row>
+struct RowTile {
+  Rows<Row> rows;
+  int words;              // in a token
+  const float* ends;      // the last, partial vector of each row
+  const std::byte* next;  // the weights after these, which are fetched meanwhile
+  int64_t bytes;          // of these, and of those
+};
+
 template <int kTokens, class Row>
-HWY_NOINLINE void multiply_tokens(const Rows<Row>& rows, const float* ends, const Panel& panel,
-                                  int first_token, float* out) {
-  const int cols = panel.matrix.cols;
-  const int whole = cols / kLanes * kLanes;
+HWY_NOINLINE void multiply_tokens(const RowTile<Row>& tile, const Panel& panel, int first_token, float* out) {
+  const Rows<Row> rows = tile.rows;
+  const int whole = tile.words / kLanes * kLanes;
+  // Spread over all the tokens' steps, so that the memory stays busy as long as the multipliers do.
+  const int64_t steps = int64_t{greater(panel.tokens / kTokens, 1)} * greater(whole / kLanes, 1);
+  const int64_t fetch_step = first_token == 0 ? ceil_div(tile.bytes, steps) : 0;
+  const std::byte* fetch = tile.next;
+
   for (; first_token + kTokens <= panel.tokens; first_token += kTokens) {
     std::array<const float*, kTokens> x{};
     std::copy_n(panel.x + first_token, kTokens, x.begin());
-    Vector sums[kTileRows][kTokens];
-#pragma GCC unroll 16
-    for (int i = 0; i < kTileRows * kTokens; ++i) sums[i / kTokens][i % kTokens] = hn::Zero(kFloats);
-    for (int col = 0; col < whole; col += kLanes) accumulate<kTokens>(rows, x.data(), col, sums);
-#pragma GCC unroll 16
-    for (int i = 0; i < kTileRows * kTokens; ++i) {
-      const int r = i / kTokens;
-      const int t = i % kTokens;
-      Vector sum = sums[r][t];
-      if (whole < cols)
-        sum = hn::MulAdd(hn::LoadU(kFloats, ends + r * kLanes), hn::LoadU(kFloats, x[t] + whole), sum);
-      out[(first_token + t) * kPanelRows + r] = hn::GetLane(hn::SumOfLanes(kFloats, sum));
+    Vector sums[kTokens][kTileRows];
+#pragma GCC unroll 24
+    for (int i = 0; i < kTokens * kTileRows; ++i) sums[i / kTileRows][i % kTileRows] = hn::Zero(kFloats);
+    const auto accumulate = [&](int col, const auto& load) HWY_ATTR {
+#pragma GCC unroll 4
+      for (int r = 0; r < kTileRows; ++r) {
+        const Vector weights = load(r);
+#pragma GCC unroll 6
+        for (int t = 0; t < kTokens; ++t)
+          sums[t][r] = multiply_add(rows[r], weights, hn::LoadU(kFloats, x[t] + col), sums[t][r]);
+      }
+    };
+    for (int col = 0; col < whole; col += kLanes, fetch += fetch_step) {
+      for (int64_t line = 0; line < fetch_step; line += kCacheLine) __builtin_prefetch(fetch + line, 0, 2);
+      accumulate(col, [&](int r) HWY_ATTR { return rows[r].load(col); });
     }
+    if (whole < tile.words)
+      accumulate(whole, [&](int r) HWY_ATTR { return hn::LoadU(kFloats, tile.ends + r * kLanes); });
+#pragma GCC unroll 6
+    for (int t = 0; t < kTokens; ++t)
+      store_sums(sums[t][0], sums[t][1], sums[t][2], sums[t][3], out + (first_token + t) * kPanelRows);
   }
   if constexpr (kTokens > 1) {
-    if (first_token < panel.tokens) multiply_tokens<kTokens / 2>(rows, ends, panel, first_token, out);
+    if (first_token < panel.tokens) multiply_tokens<kTokens / 2>(tile, panel, first_token, out);
   }
 }
 
-template <class Row>
+template <class Row, bool kQuantized = false>
 void multiply_as(const Panel& panel, PanelSums& sums) {
+  constexpr bool kPaired = std::is_same_v<Row, PairedRow>;
   const Weights& matrix = panel.matrix;
-  const int whole = matrix.cols / kLanes * kLanes;
+  const int words = kPaired ? matrix.cols / 2 : matrix.cols;
+  const int whole = words / kLanes * kLanes;
   // With many tokens, a quantised row is decoded once, not once for each tile of them.
-  const bool decode_first = is_quantized(matrix.format) && panel.tokens > 2 * kTileTokens;
+  const bool decode_first = kQuantized && panel.tokens > 2 * kDecodingTileTokens;
   thread_local std::vector<float> decoded;
   if (decode_first) decoded.resize(static_cast<size_t>(kTileRows) * whole + kMaxLanes);
 
+  const int64_t tile_bytes = matrix.bytes_of_rows(2 * kTileRows) / 2;  // half a strip
+  const std::byte* start = matrix.codes + matrix.bytes_of_rows(panel.first_row);
   for (int first = 0; first < panel.rows; first += kTileRows) {
-    Rows<Row> rows;
     std::array<float, size_t{kTileRows} * kLanes> ends{};
+    const int ahead = first / kTileRows + (is_four_bit(matrix.format) ? 2 : 1);
+    RowTile<Row> tile{{}, words, ends.data(), start + ahead * tile_bytes, tile_bytes};
     for (int r = 0; r < kTileRows; ++r) {
       const int row = panel.first_row + lesser(first + r, panel.rows - 1);
-      rows[r] = Row::of(matrix, row);
-      if (whole < matrix.cols) hn::StoreU(ScalarRow::of(matrix, row).load(whole), kFloats, &ends[r * kLanes]);
+      tile.rows[r] = Row::of(matrix, row);
+      if constexpr (kPaired) {
+        std::memcpy(&ends[r * kLanes], tile.rows[r].elements + whole, (words - whole) * sizeof(float));
+      } else if (whole < words) {
+        hn::StoreU(ScalarRow::of(matrix, row).load(whole), kFloats, &ends[r * kLanes]);
+      }
     }
     if (!decode_first) {
-      multiply_tokens<kTileTokens>(rows, ends.data(), panel, 0, &sums[0][first]);
+      multiply_tokens<kQuantized ? kDecodingTileTokens : kTileTokens>(tile, panel, 0, &sums[0][first]);
       continue;
     }
-    Rows<PlainRow<float>> floats;
-    auto* to = reinterpret_cast<float*>(
-        round_up(reinterpret_cast<uintptr_t>(decoded.data()), kMaxLanes * sizeof(float)));
+    RowTile<PlainRow<float>> floats{{}, words, tile.ends, tile.next, tile.bytes};
+    auto* to = reinterpret_cast<float*>(round_up(reinterpret_cast<uintptr_t>(decoded.data()), kCacheLine));
     for (int r = 0; r < kTileRows; ++r, to += whole) {
-      for (int col = 0; col < whole; col += kLanes) hn::Store(rows[r].load(col), kFloats, to + col);
-      floats[r] = {to};
+      for (int col = 0; col < whole; col += kLanes) hn::Store(tile.rows[r].load(col), kFloats, to + col);
+      floats.rows[r] = {to};
     }
-    multiply_tokens<kTileTokens>(floats, ends.data(), panel, 0, &sums[0][first]);
+    multiply_tokens<kTileTokens>(floats, panel, 0, &sums[0][first]);
   }
 }
 
 }  // namespace
 
+bool takes_pairs(const Weights& weights) {
+  return weights.format == Format::bf16 && weights.cols % 2 == 0 && has_pairs();
+}
+
 void multiply_panel(const Panel& panel, PanelSums& sums) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if (takes_pairs(panel.matrix)) return multiply_as<PairedRow>(panel, sums);
+#endif
   switch (panel.matrix.format) {
     case Format::bf16: return multiply_as<PlainRow<hwy::bfloat16_t>>(panel, sums);
     case Format::f16: return multiply_as<PlainRow<hwy::float16_t>>(panel, sums);
     case Format::f32: return multiply_as<PlainRow<float>>(panel, sums);
-    case Format::nvfp4: return multiply_as<FourBitRow<Format::nvfp4>>(panel, sums);
-    case Format::mxfp4: return multiply_as<FourBitRow<Format::mxfp4>>(panel, sums);
-    case Format::int4: return multiply_as<FourBitRow<Format::int4>>(panel, sums);
-    case Format::bf16_pair: return multiply_as<ScalarRow>(panel, sums);
-    default: return multiply_as<Fp8Row>(panel, sums);
+    case Format::nvfp4: return multiply_as<FourBitRow<Format::nvfp4>, true>(panel, sums);
+    case Format::mxfp4: return multiply_as<FourBitRow<Format::mxfp4>, true>(panel, sums);
+    case Format::int4: return multiply_as<FourBitRow<Format::int4>, true>(panel, sums);
+    case Format::bf16_pair: return multiply_as<ScalarRow, true>(panel, sums);
+    default: return multiply_as<Fp8Row, true>(panel, sums);
   }
 }
 
@@ -236,7 +304,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace expertly::cpu {
 
+HWY_EXPORT(takes_pairs);
 HWY_EXPORT(multiply_panel);
+
+bool takes_pairs(const Weights& weights) { return HWY_DYNAMIC_DISPATCH(takes_pairs)(weights); }
 
 void multiply_panel(const Panel& panel, PanelSums& sums) {
   HWY_DYNAMIC_DISPATCH(multiply_panel)(panel, sums);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
+#include <vector>
 
 #include "backends/cpu/kernels.h"
 #include "core/parallel.h"
@@ -13,22 +15,48 @@ namespace {
 // Experts take this many tokens at a time, which bounds the scratch.
 constexpr int kSliceTokens = 2048;
 
-// Rows of floats, each padded with zeros as multiply_panel wants.
-struct FloatRows {
-  int cols;
-  int64_t stride;
-  float* data;
+void store_floats(void* array, DType dtype, int64_t first, std::span<const float> values) {
+  if (dtype == DType::f32) {
+    std::ranges::copy(values, static_cast<float*>(array) + first);
+  } else {
+    std::ranges::transform(values, static_cast<bf16*>(array) + first,
+                           [](float value) { return bf16(value); });
+  }
+}
 
-  FloatRows(Carver& scratch, int64_t rows, int width)
-      : cols(width), stride(round_up(width, kMaxLanes)), data(scratch.take<float>(rows * stride)) {}
+// A product's tokens, as multiply_panel wants them for these weights.
+class TokenRows {
+ public:
+  // The extra cache line keeps rows whose size is a power of two out of each other's sets.
+  TokenRows(Carver& scratch, int64_t rows, const Weights& weights)
+      : cols_(weights.cols),
+        paired_(takes_pairs(weights)),
+        words_(paired_ ? cols_ / 2 : cols_),
+        stride_(round_up(words_, kMaxLanes) + kMaxLanes),
+        data_(scratch.take<float>(rows * stride_)) {}
 
-  float* operator[](int64_t row) const { return data + row * stride; }
-  void pad(int64_t row) const { std::fill((*this)[row] + cols, (*this)[row + 1], 0.0F); }
+  float* operator[](int64_t row) const { return data_ + row * stride_; }
+  void pad(int64_t row) const { std::fill((*this)[row] + words_, (*this)[row + 1], 0.0F); }
+
+  void store(int64_t row, int first, std::span<const float> values) const {
+    store_floats((*this)[row], paired_ ? DType::bf16 : DType::f32, first, values);
+  }
 
   void fill(int64_t row, const bf16* from) const {
-    std::transform(from, from + cols, (*this)[row], [](bf16 value) { return static_cast<float>(value); });
+    if (paired_) {
+      std::memcpy((*this)[row], from, cols_ * sizeof(bf16));
+    } else {
+      std::transform(from, from + cols_, (*this)[row], [](bf16 value) { return static_cast<float>(value); });
+    }
     pad(row);
   }
+
+ private:
+  int cols_;
+  bool paired_;
+  int words_;
+  int64_t stride_;
+  float* data_;
 };
 
 // Up to kPanelTokens tokens of one expert.
@@ -41,7 +69,8 @@ struct ScaledInput {
   float scale;
 };
 
-// Calls store(token, row, value) for one panel of the tile's outputs. input(token) gives a ScaledInput.
+// Calls store(token, first row, values) for one panel of the tile's outputs. input(token) gives a
+// ScaledInput.
 template <class Input, class Store>
 void multiply_tile(const Weights& weights, const Activation& activation, const TokenTile& tile, int panel,
                    const Input& input, const Store& store) {
@@ -56,20 +85,20 @@ void multiply_tile(const Weights& weights, const Activation& activation, const T
     multiply_panel({matrix, first_row, rows, x, tile.tokens}, sums[part]);
     for (int t = 0; t < tile.tokens; ++t) {
       const float scale = input(tile.first + t).scale;
-      for (int r = 0; r < rows; ++r)
-        sums[part][t][r] = sums[part][t][r] * scale + (matrix.bias ? matrix.bias[first_row + r] : 0);
+      for (int r = 0; r < rows; ++r) sums[part][t][r] *= scale;
+      for (int r = 0; matrix.bias && r < rows; ++r) sums[part][t][r] += matrix.bias[first_row + r];
     }
   }
-  const PanelSums& up = sums[weights.parts - 1];
   with_activation(activation, [&](const auto& apply) {
     for (int t = 0; t < tile.tokens; ++t) {
       for (int r = 0; r < rows; ++r) {
         if constexpr (kTakesGate<decltype(apply)>) {
-          store(tile.first + t, first_row + r, apply(sums[0][t][r], up[t][r]));
+          sums[0][t][r] = apply(sums[0][t][r], sums[1][t][r]);
         } else {
-          store(tile.first + t, first_row + r, apply(up[t][r]));
+          sums[0][t][r] = apply(sums[0][t][r]);
         }
       }
+      store(tile.first + t, first_row, std::span<const float>(sums[0][t], rows));
     }
   });
 }
@@ -80,7 +109,8 @@ struct ExpertBuffers {
   int* pair_of_row;
   int* row_of_pair;
   TokenTile* tiles;
-  FloatRows inputs, inner, outputs;
+  TokenRows inputs, inner;
+  float* outputs;
 
   ExpertBuffers(Carver& scratch, const ExpertsOp& op)
       : tokens(std::min(op.tokens, kSliceTokens)),
@@ -89,9 +119,9 @@ struct ExpertBuffers {
         pair_of_row(scratch.take<int>(pairs)),
         row_of_pair(scratch.take<int>(pairs)),
         tiles(scratch.take<TokenTile>(pairs / kPanelTokens + op.up.experts)),
-        inputs(scratch, tokens, op.up.cols),
-        inner(scratch, pairs, op.up.rows),
-        outputs(scratch, pairs, op.down.rows) {}
+        inputs(scratch, tokens, op.up),
+        inner(scratch, pairs, op.down),
+        outputs(scratch.take<float>(pairs * op.down.rows)) {}
 };
 
 // Returns the number of tiles.
@@ -127,27 +157,34 @@ void run_slice(const ExpertsOp& op, int64_t first_token, int tokens, const Exper
   parallel_for(tokens, [&](int64_t t) { buffers.inputs.fill(t, op.x + (first_token + t) * op.up.cols); });
 
   const auto multiply = [&](const Weights& stack, const Activation& activation, const auto& input,
-                            const FloatRows& to) {
+                            const auto& store) {
     const int panels = ceil_div(stack.rows, kPanelRows);
     parallel_for(tiles * panels, [&](int64_t task) {
       multiply_tile(stack, activation, buffers.tiles[task / panels], static_cast<int>(task % panels), input,
-                    [&](int row, int output, float value) { to[row][output] = value; });
+                    store);
     });
   };
   const auto token_of = [&](int row) {
     const int pair = buffers.pair_of_row[row];
     return ScaledInput{buffers.inputs[pair / op.top_k], op.weight_on_input ? weights[pair] : 1};
   };
-  multiply(op.up, op.activation, token_of, buffers.inner);
-  multiply(op.down, {}, [&](int row) { return ScaledInput{buffers.inner[row], 1}; }, buffers.outputs);
+  const int64_t width = op.down.rows;
+  multiply(op.up, op.activation, token_of, [&](int row, int first, std::span<const float> values) {
+    buffers.inner.store(row, first, values);
+  });
+  multiply(
+      op.down, {}, [&](int row) { return ScaledInput{buffers.inner[row], 1}; },
+      [&](int row, int first, std::span<const float> values) {
+        std::ranges::copy(values, buffers.outputs + row * width + first);
+      });
 
-  const int width = op.down.rows;
   parallel_for(tokens, [&](int64_t t) {
-    float* sums = buffers.inputs[t];  // free by now
-    std::fill_n(sums, width, 0.0F);
+    thread_local std::vector<float> memory;
+    memory.assign(width, 0);
+    float* sums = memory.data();
     for (int64_t pair = t * op.top_k; pair < (t + 1) * op.top_k; ++pair) {
       if (buffers.row_of_pair[pair] < 0) continue;
-      const float* output = buffers.outputs[buffers.row_of_pair[pair]];
+      const float* output = buffers.outputs + buffers.row_of_pair[pair] * width;
       const float weight = op.weight_on_input ? 1 : weights[pair];
       for (int i = 0; i < width; ++i) sums[i] += weight * output[i];
     }
@@ -163,13 +200,13 @@ void run_slice(const ExpertsOp& op, int64_t first_token, int tokens, const Exper
 }  // namespace
 
 size_t linear_scratch_bytes(const LinearOp& op) {
-  return carved_size<FloatRows>(int64_t{op.weights.experts} * op.tokens, op.weights.cols);
+  return carved_size<TokenRows>(int64_t{op.weights.experts} * op.tokens, op.weights);
 }
 
 void linear(const LinearOp& op, std::byte* scratch) {
   const int64_t matrices = op.weights.experts;
   Carver carver(scratch);
-  const FloatRows inputs(carver, matrices * op.tokens, op.weights.cols);
+  const TokenRows inputs(carver, matrices * op.tokens, op.weights);
   parallel_for(matrices * op.tokens, [&](int64_t row) {
     const int64_t token = row % op.tokens;
     inputs.fill(row,
@@ -186,8 +223,8 @@ void linear(const LinearOp& op, std::byte* scratch) {
         {static_cast<int>(matrix), first, std::min(kPanelTokens, op.tokens - first)},
         static_cast<int>(task % panels),
         [&](int token) { return ScaledInput{inputs[matrix * op.tokens + token], op.scale}; },
-        [&](int token, int output, float value) {
-          store_float(op.y, op.y_dtype, token * op.y_stride + matrix * op.y_step + output, value);
+        [&](int token, int output, std::span<const float> values) {
+          store_floats(op.y, op.y_dtype, token * op.y_stride + matrix * op.y_step + output, values);
         });
   });
 }
