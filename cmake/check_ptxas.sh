@@ -6,7 +6,7 @@ status=$?
 faults=$(printf '%s\n' "$report" | grep -B1 -E 'Potential Performance Loss|setmaxnreg.*ignored| [1-9][0-9]* bytes spill')
 printf '%s\n' "$report" | grep -vE '^ptxas info|bytes stack frame|^$'
 if [ -n "$faults" ]; then
-  printf 'error: a kernel would run slowly:\n%s\n' "$faults"
-  exit 1
+  printf 'error: a kernel would run slowly (EXPERTLY_ALLOW_SLOW_KERNELS=1 builds it anyway):\n%s\n' "$faults"
+  [ -n "$EXPERTLY_ALLOW_SLOW_KERNELS" ] || exit 1
 fi
 exit $status

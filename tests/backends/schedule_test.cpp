@@ -56,14 +56,6 @@ TEST(Schedule, GivesALoneTokensSlotsATileEach) {
   check_cover({{.ids = ids.data()}, 4, 6, 3, 16, 8}, {4, 0, 4, 5});
 }
 
-TEST(Schedule, DealsEachRoundsTilesToDifferentBlocks) {
-  for (int round = 0; round < 12; ++round) {
-    std::vector<int> visits(5);
-    for (int block = 0; block < 5; ++block) ++visits.at(Schedule::tile_of(block, round, 5) - 5 * round);
-    EXPECT_EQ(visits, std::vector<int>(5, 1));
-  }
-}
-
 TEST(Schedule, LeavesNoRoundThin) {
   EXPECT_EQ(Schedule::busy_blocks(0, 132), 0);
   EXPECT_EQ(Schedule::busy_blocks(100, 132), 100);

@@ -143,6 +143,11 @@ TEST_P(Experts, TakeTheMostExpertsAndTheLongestQueues) {
   check(random_layer(Format::fp8, 2, 32, 32), 2500, 2);
 }
 
+TEST_P(Experts, TakeMoreTilesThanThereAreThreadBlocks) {
+  for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4})
+    check(random_layer(format, 300, 32, 32), 300, 8);
+}
+
 TEST_P(Experts, AddTheSharedExpertOnceAndUnscaled) {
   const Tokens tokens = probe_tokens(2, {0}, {2.5 / kSiluOfOne});
   ExpertsOp op = op_for(probe({1}), tokens);

@@ -59,6 +59,7 @@ __device__ void sort_share(const SortOp& op, int blocks) {
     op.routed.bands[all.first_token_tile + tile] = all.part(tile, op.tile_tokens);
   }
   if (blockIdx.x == 0 && thread == kSortThreads - 1) *op.routed.token_tiles = all.first_token_tile + tiles;
+  if (blockIdx.x == 0 && thread < 2) op.routed.claimed[thread] = 0;
   earlier[thread] += all.first_token;
   __syncthreads();
 

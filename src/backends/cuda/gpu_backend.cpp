@@ -46,7 +46,8 @@ struct ExpertBuffers {
   ExpertBuffers(Carver& scratch, const ExpertsOp& op)
       : sources(scratch.take<int>(op.pairs())),
         rows(scratch.take<int>(op.pairs())),
-        routed{scratch.take<Band>(op.pairs() / Tiling::kFewestTokens + op.up.experts), scratch.take<int>(1)},
+        routed{scratch.take<Band>(op.pairs() / Tiling::kFewestTokens + op.up.experts), scratch.take<int>(1),
+               scratch.take<int>(2)},
         weighted(scratch.take<bf16>(op.weight_on_input ? op.pairs() * op.up.cols : 0)),
         fp8_inputs(scratch, op.up, op.weight_on_input ? op.pairs() : op.tokens),
         inner(scratch.take<bf16>(op.pairs() * op.up.rows)),

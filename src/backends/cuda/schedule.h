@@ -26,6 +26,7 @@ struct alignas(16) Band {
 struct RoutedRows {
   Band* bands = nullptr;  // one entry for each token tile
   int* token_tiles = nullptr;
+  int* claimed = nullptr;  // two counters at zero, with which the two products may hand out their tiles
   const int* ids = nullptr;
 
   EX_HD bool given() const { return bands || ids; }
@@ -74,12 +75,6 @@ struct Schedule {
   // The fewest blocks that finish in as many rounds as all of them would, so that no round is thin.
   EX_HD static int busy_blocks(int tiles, int blocks) {
     return tiles > 0 ? ceil_div(tiles, ceil_div(tiles, blocks)) : 0;
-  }
-
-  // Blocks move one place each round. Else, where full and thin tiles alternate, some would get all the full
-  // ones.
-  EX_HD static int tile_of(int block, int round, int blocks) {
-    return round * blocks + (block + round) % blocks;
   }
 
  private:

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/teams.cuh"
 #include "backends/hopper/pipeline.cuh"
 #include "backends/hopper/weight_map.h"
 
@@ -161,19 +162,34 @@ class ScaleFetch {
 };
 
 // Calls body(tile) for this thread block's share of the tiles.
-template <class Body>
-__device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule, const Body& body) {
+//
+// Large routed tiles differ in cost, so blocks with fixed shares would drift apart until those that read
+// the same weights no longer met in L2. They take each next tile from a queue instead.
+template <class C, class Body>
+__device__ __forceinline__ void for_own_tiles(const GemmParams& params, typename C::Shared& shared,
+                                              const Body& body) {
+  const gpu::Schedule& schedule = params.schedule;
+  const bool queued = C::kGroups > 1 && schedule.routed.bands;
   const int tiles = schedule.tiles();
-  const int blocks = gpu::Schedule::busy_blocks(tiles, static_cast<int>(gridDim.x));
+  const int grid = static_cast<int>(gridDim.x);
+  const int blocks = queued ? min(tiles, grid) : gpu::Schedule::busy_blocks(tiles, grid);
   if (blockIdx.x >= blocks) return;
-  int index = gpu::Schedule::tile_of(static_cast<int>(blockIdx.x), 0, blocks);
+  int index = static_cast<int>(blockIdx.x);
   gpu::Band band = schedule.band_of(index);
-  for (int round = 1; index < tiles; ++round) {
+  for (int turn = 0; index < tiles; turn ^= 1) {
     const gpu::Tile tile = schedule.tile(index, band);
-    // The table is read a tile ahead, so that nobody waits for it.
-    index = gpu::Schedule::tile_of(static_cast<int>(blockIdx.x), round, blocks);
-    band = schedule.band_of(min(index, tiles - 1));
+    if (!queued) {
+      index += blocks;
+      band = schedule.band_of(min(index, tiles - 1));  // a tile ahead, so that nobody waits for it
+    }
     body(tile);
+    if (queued) {
+      if (loader_thread() == 0)
+        shared.claims[turn] = blocks + atomicAdd(schedule.routed.claimed + params.gemm.routed_earlier, 1);
+      asm volatile("bar.sync 6, %0;" ::"n"(kGroupThreads) : "memory");
+      index = __shfl_sync(gpu::kAllLanes, shared.claims[turn], 0);
+      band = schedule.band_of(min(index, tiles - 1));
+    }
   }
 }
 
@@ -184,7 +200,7 @@ __device__ __forceinline__ void load_tiles(const GemmParams& params, typename C:
   Cursor<C::kStages> cursor;
   // Weights do not depend on the kernels before this one, so they can fill the ring meanwhile.
   int early = min(C::kStages, params.steps);
-  for_own_tiles(params.schedule, [&](const gpu::Tile& tile) {
+  for_own_tiles<C>(params, shared, [&](const gpu::Tile& tile) {
     const WeightFetch<C> weights(params, tile);
     const auto fetch_weights = [&](int step, int stage) {
       if (!first_warp || !elect_one()) return;

@@ -111,6 +111,7 @@ struct Config {
     alignas(16) float token_scales[kStages][kBlocks][kFp8 ? kTokens : 2];
     float2 weight_scales[kStages][kBlocks][kGroups];  // gate and up, or the same scale twice
     alignas(16) gpu::Tile tiles[kStages];  // with a tile's first stage; one with no tokens ends the work
+    int claims[2];                         // the loader's next tile, by turns
     Barrier full[kStages], empty[kStages];
   };
   static_assert(kResidents * (sizeof(Shared) + 1024) <= 228 * 1024);
