@@ -11,7 +11,8 @@ namespace {
 
 template <class Plain>
 std::string to_hex(const Plain& value) {
-  return fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(&value, 1)), ""));
+  const std::span bytes(reinterpret_cast<const uint8_t*>(&value), sizeof value);
+  return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
 cudaIpcMemHandle_t parse_handle(const std::string& text) {
