@@ -5,14 +5,12 @@
 #include "backends/cuda/teams.cuh"
 #include "ops/rope.h"
 #include "ops/route.h"
-#include "ops/sample.h"
 
 namespace expertly::gpu {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kNormThreads = 512;
-constexpr int kSampleThreads = 1024;
 
 __device__ int64_t warp_in_grid() { return int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; }
 
@@ -28,13 +26,6 @@ __global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant
   take_turn();
   const int index = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / 32);
   if (index < rope_heads(op)) rope_head(WarpTeam{}, op, blockIdx.x, index);
-}
-
-__global__ void __launch_bounds__(kSampleThreads) sample_kernel(const __grid_constant__ SampleOp op) {
-  __shared__ SampleHistogram histogram;
-  take_turn();
-  const Sample sample = RowSampler<BlockTeam>({}, op, blockIdx.x, histogram).sample();
-  if (threadIdx.x == 0) op.samples[blockIdx.x] = sample;
 }
 
 struct alignas(16) Floats {
@@ -86,10 +77,6 @@ void choose_experts(const RouteOp& op, const float* products, Stream stream) {
 
 void rotate(const RopeOp& op, Stream stream) {
   launch(rope_kernel, {dim3(op.batch.tokens, ceil_div(rope_heads(op), kWarps)), 32 * kWarps}, stream, op);
-}
-
-void sample(const SampleOp& op, Stream stream) {
-  launch(sample_kernel, {dim3(op.rows), kSampleThreads}, stream, op);
 }
 
 void normalize(const NormOp& op, Stream stream) {
