@@ -29,7 +29,10 @@ class HuggingFaceVocabulary:
             self._backend.encode_special_tokens = config.split_special_tokens
             self._add_tokens(config)
         self._path = path
-        self.special_ids = {i for i, t in self._backend.get_added_tokens_decoder().items() if t.special}
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = {i for i, token in added.items() if token.special}
+        # Some vocabularies add runs of spaces, which are plain text.
+        self.markers = {t.content: i for i, t in added.items() if t.special or not t.content.isspace()}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

@@ -39,22 +39,22 @@ class KimiVocabulary:
             )
         with reading(path):
             ranks = _parse_ranks(read_text(path))
-            self._reserved = {
+            self.markers = {
                 config.added[i].content if i in config.added else f"<|reserved_token_{i}|>": i
                 for i in range(len(ranks), len(ranks) + _RESERVED_IDS)
             }
             self._encoding = tiktoken.Encoding(
-                path.name, pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=self._reserved
+                path.name, pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens=self.markers
             )
         special = [*config.named.values(), *config.unnamed, *(t for t in config.added.values() if t.special)]
-        self.special_ids = {self._reserved[t.content] for t in special if t.content in self._reserved}
+        self.special_ids = {self.markers[t.content] for t in special if t.content in self.markers}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Kimi puts nothing around a text, so there are no special tokens to add."""
         return [i for chunk in _chunks(text) for i in self._encoding.encode(chunk, allowed_special="all")]
 
     def find(self, token: str) -> int | None:
-        return self._reserved.get(token)
+        return self.markers.get(token)
 
     def spell(self, token_id: int, first: bool) -> bytes:
         try:

@@ -14,6 +14,7 @@ _UNSUPPORTED = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", 
 
 class Vocabulary(Protocol):
     special_ids: set[int]
+    markers: dict[str, int]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
@@ -29,6 +30,8 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._config = config
         self._spell = lru_cache(maxsize=1 << 18)(vocabulary.spell)
+        # The tokens that are matched whole, special or not, such as <think>.
+        self.markers: Mapping[str, int] = vocabulary.markers
         eos = config.named.get("eos_token")
         self.eos_token_id: int | None = vocabulary.find(eos.content) if eos else None
 

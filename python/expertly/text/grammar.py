@@ -1,0 +1,93 @@
+"""Which tokens may come next, if a reply is to fit a JSON schema. llguidance does the work."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import Error
+from .schema import schema_rule
+from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# The model spells even a forced text as it likes, so llguidance never needs to encode.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+
+class Matcher:
+    """One reply's place in a grammar. It serves one thread at a time."""
+
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+        self._matcher = matcher
+        self._words = (vocab_size + 31) // 32
+        self._vocab_size = vocab_size
+
+    def mask(self) -> NDArray[np.int32]:
+        """Bit `t % 32` of word `t // 32` allows token t. An end token is allowed once the reply is whole."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._words).copy()
+        if self._matcher.is_error():
+            raise Error(f"the JSON schema cannot be enforced: {_reason(self._matcher)}")
+        return mask
+
+    def accept(self, token: int) -> None:
+        if not 0 <= token < self._vocab_size:
+            raise Error(f"token {token} is outside the vocabulary of {self._vocab_size}")
+        if not self._matcher.consume_token(int(token)):
+            raise Error(f"token {token} does not fit the JSON schema: {_reason(self._matcher)}")
+
+
+class JsonGrammar:
+    """A vocabulary, indexed for matching. Make one for each model; any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Iterable[int]) -> None:
+        try:
+            import llguidance
+        except ImportError:
+            raise Error("enforcing JSON needs llguidance: pip install 'expertly[json]'") from None
+        ends = sorted({int(token) for token in end_tokens})
+        if not ends or ends[0] < 0 or ends[-1] >= vocab_size:
+            raise Error(f"enforcing JSON needs end tokens in a vocabulary of {vocab_size}, not {ends}")
+        self._vocab_size = vocab_size
+        self._markers = {text: i for text, i in tokenizer.markers.items() if i < vocab_size}
+
+        # To llguidance, a token that starts with 0xFF is no text. So no marker appears inside a string.
+        tokens = [tokenizer.token_bytes(i) for i in range(vocab_size)]
+        for i in (*self._markers.values(), *ends):
+            tokens[i] = b"\xff<[%d]>" % i
+        vocabulary = SimpleNamespace(tokens=tokens, eos_token_id=ends[0], bos_token_id=None)
+        self._tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(vocabulary),
+            eos_token=ends,
+            slices=llguidance.LLTokenizer.json_slices(),
+        )
+
+    def matcher(self, schema: Mapping[str, Any] | None) -> Matcher:
+        """For a reply that is one JSON value and nothing else. With no schema, any object."""
+        return self.compile(f"start: {schema_rule(schema)}")
+
+    def compile(self, lark: str) -> Matcher:
+        """For a grammar in llguidance's Lark. Its default limits bound the cost of this and of each mask."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        native = LLMatcher(self._tokenizer, _OPTIONS + lark, log_level=0, limits=limits)
+        if warnings := [] if native.is_error() else native.get_grammar_warnings():
+            raise Error(f"the JSON schema cannot be enforced: {warnings[0]:.300}")
+        matcher = Matcher(native, self._vocab_size)
+        matcher.mask()  # Fail now, rather than once the request runs.
+        return matcher
+
+    def literal(self, text: str) -> str:
+        """The Lark expression for `text`: its token, if it is a marker."""
+        return f"<[{self._markers[text]}]>" if text in self._markers else json.dumps(text, ensure_ascii=False)
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return matcher.get_error().partition("\n")[0][:300]
