@@ -2,6 +2,9 @@
 
 import numpy as np
 
+# Chance would never write these a byte at a time.
+SPELT_OUT = ["</think>", "</parameter>", "<|end|>", "<tool_call>", "</tool_call>"]
+
 
 def allowed(matcher):
     return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little"))
@@ -10,16 +13,25 @@ def allowed(matcher):
 def walk(matcher, tokenizer, ends, seed):
     """The tokens of a whole reply, less the end token. The odds favour those that close things."""
     random, tokens = np.random.default_rng(seed), []
+    spelling = []
     closers = {*tokenizer.markers.values(), *ends}
     for _ in range(5000):
         choices = allowed(matcher).tolist()
         closing = [t for t in choices if t in closers or tokenizer.token_bytes(t) in (b'"', b"}", b"]", b",")]
         token = int(random.choice(closing if closing and random.random() < 0.3 else choices))
+        if not spelling and random.random() < 0.1:
+            spelling = list(random.choice(SPELT_OUT).encode())
+        if spelling and spelling[0] in choices:
+            token = spelling.pop(0)
+        else:
+            spelling = []
         matcher.accept(token)
         if token in ends:
             return tokens
         tokens.append(token)
-    raise AssertionError(f"the reply did not end: {tokenizer.decode(tokens, skip_special_tokens=False)}")
+    raise AssertionError(
+        f"the reply did not end: {tokenizer.decode(tokens, skip_special_tokens=False)!a:.300}"
+    )
 
 
 def fits(matcher, tokens):

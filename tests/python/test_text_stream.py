@@ -1,9 +1,17 @@
 """Streaming, judged by decoding everything at once."""
 
+from functools import partial
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_tokenizers import write_byte_tokenizer, write_kimi_tokenizer, write_sentencepiece_tokenizer
+from tiny_tokenizers import (
+    END_OF_TURN,
+    TURN,
+    write_byte_tokenizer,
+    write_kimi_tokenizer,
+    write_sentencepiece_tokenizer,
+)
 from transformers import AutoTokenizer
 
 from expertly.errors import Error
@@ -77,6 +85,25 @@ def test_chunks(loaded, pieces, stop, chunks, stopped):
     stream = TextStream(loaded["bytes"], list(b"EN"), stop)
     assert run(stream, [ID[piece] for piece in pieces]) == chunks
     assert stream.stopped == stopped
+
+
+def test_special_tokens_can_be_kept(loaded):
+    tokenizer, ids = loaded["bytes"], [TURN, ord("a"), END_OF_TURN]
+    assert run(TextStream(tokenizer, [], keep={TURN}), ids) == ["<|turn|>", "a", "", ""]
+    assert run(TextStream(tokenizer, [], skip_special_tokens=False), ids) == ["<|turn|>", "a", "<|end|>", ""]
+    assert run(TextStream(tokenizer, []), ids) == ["", "a", "", ""]
+
+
+def test_token_bytes_hold_parts_of_characters(loaded):
+    spell = partial(loaded["bytes"].token_bytes, skip_special_tokens=False)
+    assert {spell(token_id): token_id for token_id in ID.values()} == ID
+    assert spell(TURN) == b"<|turn|>"
+
+
+def test_a_long_prompt_is_not_read(loaded):
+    prompt = iter(b"a" * 1000)
+    TextStream(loaded["bytes"], prompt)
+    assert len(list(prompt)) == 999
 
 
 def test_a_stray_byte_spares_its_neighbours(loaded):

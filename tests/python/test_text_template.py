@@ -81,6 +81,16 @@ def test_which_file_wins(tmp_path):
         ("{{ messages[0].content + 1 }}", "failed"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.pop() }}", "unsafe"),
+        ("{{ messages[0].update(role='x') }}", "unsafe"),
+        ("{{ raise_exception.__globals__.keys() }}", "unsafe"),
+        ("{{ cycler.__init__.__globals__ }}", "unsafe"),
+        ("{{ '{0.__class__.__name__}'.format(messages) }}", "unsafe"),
+        ("{{ ('{0.__class__.__name__}' | attr('format'))(messages) }}", "unsafe"),
+        ("{{ (messages | map('upper')).gi_frame.f_globals }}", "unsafe"),
+        ("{{ messages | tojson(default=strftime_now) }}", "default"),
+        ("{% include 'tokenizer.json' %}", "no loader"),
+        ("{{ range(10 ** 9) | list }}", "too big"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
 )
 def test_a_bad_template_fails_chat_only(tmp_path, template, message):

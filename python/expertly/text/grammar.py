@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Error
-from .schema import schema_rule
+from .schema import MAX_CHARACTERS, schema_rule
 from .tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -76,6 +76,10 @@ class JsonGrammar:
         """For a grammar in llguidance's Lark. Its default limits bound the cost of this and of each mask."""
         from llguidance import LLMatcher, LLParserLimits
 
+        if len(lark) > 2 * MAX_CHARACTERS:
+            raise Error(
+                f"the JSON schemas make a grammar of {len(lark)} characters, over {2 * MAX_CHARACTERS}"
+            )
         limits = LLParserLimits(verbose_errors=False)
         native = LLMatcher(self._tokenizer, _OPTIONS + lark, log_level=0, limits=limits)
         if warnings := [] if native.is_error() else native.get_grammar_warnings():

@@ -63,7 +63,7 @@ class _Checker:
         return {
             key: self._keyword(key, value, path, depth)
             for key, value in _object(schema, path).items()
-            if not _is_annotation(key)
+            if not is_annotation(key)
         }
 
     def check_references(self) -> None:
@@ -103,5 +103,5 @@ def _escaped(name: object) -> str:
     return str(name).replace("~", "~0").replace("/", "~1")
 
 
-def _is_annotation(key: object) -> bool:
+def is_annotation(key: object) -> bool:
     return key in _ANNOTATIONS or (isinstance(key, str) and key.startswith("x-") and key != "x-guidance")

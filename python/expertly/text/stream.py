@@ -1,24 +1,37 @@
 """Token ids to text, one token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from ..errors import Error
 from .tokenizer import Tokenizer
 
 
 class TextStream:
-    """The text that follows a prompt, up to the first stop string. A token's cost does not grow with it."""
+    """The text that follows a prompt, up to the first stop string. A token's cost does not grow with it.
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+    Special tokens add nothing, but for those in `keep`, or all of them without `skip_special_tokens`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        *,
+        keep: Container[int] = (),
+        skip_special_tokens: bool = True,
+    ) -> None:
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
         for string in self._stop:
             if not isinstance(string, str) or not string:
                 raise Error(f"stop must hold non-empty strings, not {string!r}")
+        self._stop_starts = frozenset(string[0] for string in self._stop)
         self._tokenizer = tokenizer
-        self._first = not any(tokenizer.token_bytes(token_id) for token_id in prompt_ids)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self._keep, self._skip = keep, skip_special_tokens
+        self._first = not any(map(tokenizer.token_bytes, prompt_ids))
+        self._partial = b""  # the start of a character
+        self._held = ""  # the start, perhaps, of a stop string
         self._emitted: list[str] = []
         self.stopped = False
 
@@ -29,19 +42,38 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """Take a token, and return the text that no later token can change."""
-        data = self._tokenizer.token_bytes(token_id)
-        if data and self._first:
-            data, self._first = self._tokenizer.token_bytes(token_id, first=True), False
-        return self._emit(data, final=False)
+        text = self._tokenizer.whole_text(token_id)
+        if text is None or self._partial or self._first:
+            text = self._decode(self._bytes(token_id), final=False)
+        if self._stop and (self._held or self.stopped or not self._stop_starts.isdisjoint(text)):
+            text = self._before_stop(text, final=False)
+        self._emitted.append(text)
+        return text
 
     def flush(self) -> str:
         """End the stream, and return what was held back."""
-        return self._emit(b"", final=True)
+        text = self._before_stop(self._decode(b"", final=True), final=True)
+        self._emitted.append(text)
+        return text
 
-    def _emit(self, data: bytes, final: bool) -> str:
+    def _bytes(self, token_id: int) -> bytes:
+        skip = self._skip and token_id not in self._keep
+        data = self._tokenizer.token_bytes(token_id, skip_special_tokens=skip)
+        if data and self._first:
+            self._first = False
+            return self._tokenizer.token_bytes(token_id, first=True, skip_special_tokens=skip)
+        return data
+
+    def _decode(self, data: bytes, final: bool) -> str:
+        data = self._partial + data
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._partial = data[used:]
+        return text
+
+    def _before_stop(self, text: str, final: bool) -> str:
         if self.stopped:
             return ""
-        text = self._held + self._utf8.decode(data, final)
+        text = self._held + text
         hits = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
         if hits:
             # The stop that ends first wins, so the result does not depend on where tokens divide the text.
@@ -50,13 +82,11 @@ class TextStream:
         else:
             end = len(text) if final else self._possible_stop(text)
         self._held = text[end:]
-        self._emitted.append(text[:end])
         return text[:end]
 
     def _possible_stop(self, text: str) -> int:
         """Where the longest ending that could grow into a stop string begins."""
-        for start in range(len(text)):
-            ending = text[start:]
-            if any(stop.startswith(ending) for stop in self._stop):
+        for start, letter in enumerate(text):
+            if letter in self._stop_starts and any(stop.startswith(text[start:]) for stop in self._stop):
                 return start
         return len(text)

@@ -32,6 +32,8 @@ class Tokenizer:
         self._spell = lru_cache(maxsize=1 << 18)(vocabulary.spell)
         # The tokens that are matched whole, special or not, such as <think>.
         self.markers: Mapping[str, int] = vocabulary.markers
+        self.chat_templates: Mapping[str, str] = config.chat_templates
+        self.whole_text = lru_cache(maxsize=1 << 18)(self._whole_text)
         eos = config.named.get("eos_token")
         self.eos_token_id: int | None = vocabulary.find(eos.content) if eos else None
 
@@ -61,15 +63,19 @@ class Tokenizer:
             return b""
         return self._spell(token_id, first)
 
-    def encode_chat(
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """The ids of `render_chat`. The template writes its own BOS."""
+        return self.encode(self.render_chat(messages, **options), add_special_tokens=False)
+
+    def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         **template_variables: Any,
-    ) -> list[int]:
-        """The ids of a conversation, laid out by the model's own chat template."""
+    ) -> str:
+        """A conversation, laid out by the model's own chat template."""
         from .template import render
 
         _check_conversation(messages, tools)
@@ -81,11 +87,17 @@ class Tokenizer:
             "add_generation_prompt": add_generation_prompt,
             **template_variables,
         }
-        # The template writes its own BOS.
-        return self.encode(render(self._template(tools is not None), variables), add_special_tokens=False)
+        return render(self._template(tools is not None), variables)
+
+    def _whole_text(self, token_id: int) -> str | None:
+        """What a token adds to a text, unless that is nothing or holds part of a character."""
+        try:
+            return self.token_bytes(token_id).decode() or None
+        except UnicodeDecodeError:
+            return None
 
     def _template(self, has_tools: bool) -> str:
-        templates = self._config.chat_templates
+        templates = self.chat_templates
         if not templates:
             raise Error("the model has no chat template; add a chat_template.jinja, or pass a plain prompt")
         name = "tool_use" if has_tools and "tool_use" in templates else "default"

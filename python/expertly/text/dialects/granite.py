@@ -1,0 +1,35 @@
+"""Granite 3: <|tool_call|>[{"name": "f", "arguments": {...}}, ...]. Granite 4 follows Hermes."""
+
+import json
+
+from ..messages import Message
+from ..reply import Writer
+from ..rules import Rules
+from ..scanner import Scanner, Steps
+from .base import Dialect, Expected, Schema
+from .hermes import json_call_grammar, read_json_call
+
+BEGIN = "<|tool_call|>"
+
+
+class Granite(Dialect):
+    name = "granite"
+    signs = (BEGIN, "<|start_of_role|>")
+    openers = (BEGIN, "<tool_call>")  # Granite 3.1 writes the second, whatever its prompt says.
+
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+        if not (yield from read_json_call(scanner, writer, "[", self.openers)):
+            return (yield from read_json_call(scanner, writer, "", self.openers))
+        while (yield from read_json_call(scanner, writer, ",", self.openers)):
+            pass
+        yield from scanner.skip("]")
+        return True
+
+    def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:
+        return json_call_grammar(rules, name, schema if enforced else None)
+
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool) -> str:
+        return f'"[" {call} (", " {call})* "]"' if parallel else f'"[" {call} "]"'
+
+    def write_calls(self, calls: list[Message]) -> str:
+        return BEGIN + json.dumps([call["function"] for call in calls], ensure_ascii=False)

@@ -1,0 +1,81 @@
+"""Qwen3, and others that follow Hermes: <tool_call>{"name": "f", "arguments": {...}}</tool_call>."""
+
+import json
+from typing import Any
+
+from ..reply import Writer
+from ..rules import Rules
+from ..scanner import Scanner, Steps
+from .base import Dialect, Expected, Schema
+
+BEGIN, END = "<tool_call>", "</tool_call>"
+
+
+class Hermes(Dialect):
+    name = "hermes"
+    signs = (BEGIN, '"arguments')
+    openers = (BEGIN,)
+    other_markers = (END,)
+
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+        if called := (yield from read_json_call(scanner, writer, "", (BEGIN, END))):
+            yield from scanner.skip(END)
+        return called
+
+    def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:
+        return json_call_grammar(rules, name, schema if enforced else None)
+
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool) -> str:
+        body = rf'"\n" {call} "\n" {rules.literal(END)}'
+        return rf'{body} ("\n" {rules.literal(BEGIN)} {body})*' if parallel else body
+
+
+def json_call_grammar(rules: Rules, name: str, schema: Schema | None) -> str:
+    head = rules.literal(f'{{"name": "{name}", "arguments": ')
+    return f'{head} {rules.json(schema)} "}}"'
+
+
+def read_json_call(scanner: Scanner, writer: Writer, lead: str, markers: tuple[str, ...]) -> Steps[bool]:
+    """Read `lead` and a call, or nothing. Its arguments stream if its name comes first, as is usual."""
+    if name := (yield from scanner.attempt(_read_head(scanner, lead, markers))):
+        writer.begin_call(name)
+        writer.arguments("{")
+        yield from scanner.json(markers, writer.arguments, depth=1)
+        yield from scanner.skip("}")
+        return True
+    if call := (yield from scanner.attempt(_read_whole(scanner, lead, markers))):
+        writer.begin_call(call[0])
+        writer.arguments(call[1])
+    return call is not None
+
+
+def _read_head(scanner: Scanner, lead: str, markers: tuple[str, ...]) -> Steps[str | None]:
+    if not (yield from scanner.skip(lead, "{", '"name"', ":")) or not (yield from scanner.peek('"')):
+        return None
+    name = yield from _read_value(scanner, markers)
+    if (yield from scanner.skip(",", '"arguments"', ":")) and (yield from scanner.skip("{")):
+        return name if isinstance(name, str) else None
+    return None
+
+
+def _read_whole(scanner: Scanner, lead: str, markers: tuple[str, ...]) -> Steps[tuple[str, str] | None]:
+    if not (yield from scanner.skip(lead)) or not (yield from scanner.peek("{")):
+        return None
+    call = yield from _read_value(scanner, markers)
+    if not isinstance(call, dict) or not isinstance(name := call.pop("name", None), str) or not name:
+        return None
+    arguments = call.pop("arguments" if "arguments" in call else "parameters", {})
+    if call:  # Its other fields would be lost.
+        return None
+    return name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _read_value(scanner: Scanner, markers: tuple[str, ...]) -> Steps[Any]:
+    parts: list[str] = []
+    yield from scanner.json(markers, parts.append)
+    try:
+        value = json.loads("".join(parts))
+        json.dumps(value, ensure_ascii=False).encode()  # An escape can spell a lone surrogate.
+    except (ValueError, RecursionError):
+        return None
+    return value

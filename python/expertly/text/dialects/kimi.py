@@ -1,0 +1,56 @@
+"""Kimi K2: a section of calls between markers, each headed by an id such as functions.f:0."""
+
+import re
+
+from ..messages import TOOL_NAME, Message
+from ..reply import Writer
+from ..rules import Rules
+from ..scanner import Scanner, Steps
+from .base import Dialect, Expected, Schema, read_arguments
+
+SECTION, END_SECTION = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+BEGIN, ARGUMENTS, END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
+_ID = re.compile(rf"\s*((?:functions\.)?({TOOL_NAME.pattern}):\d+)\s*")
+
+
+class Kimi(Dialect):
+    name = "kimi-k2"
+    signs = (SECTION,)
+    openers = (SECTION,)
+    other_markers = (END_SECTION, BEGIN, ARGUMENTS, END)
+
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+        called = False
+        while head := (yield from scanner.attempt(_read_id(scanner))):
+            called = True
+            writer.begin_call(head[2], call_id=head[1])
+            marker = yield from read_arguments(scanner, writer, (END, END_SECTION))
+            if marker == END_SECTION or (yield from scanner.skip(END_SECTION)):
+                break
+        return called
+
+    def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:
+        head = f"{rules.literal(BEGIN, f'functions.{name}:')} /[0-9]{{1,4}}/ {rules.literal(ARGUMENTS)}"
+        return f"{head} {rules.json(schema if enforced else None)} {rules.literal(END)}"
+
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool) -> str:
+        return f"{call}{'+' if parallel else ''} {rules.literal(END_SECTION)}"
+
+    def adapt(self, messages: list[Message], tools: list[Message]) -> tuple[list[Message], list[Message]]:
+        """The template shows a call's id in place of its name, so ids made elsewhere are rewritten."""
+        renamed: dict[str, str] = {}
+        count = 0
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                renamed[call["id"]] = f"functions.{call['function']['name']}:{count}"
+                call["id"], count = renamed[call["id"]], count + 1
+            if message.get("tool_call_id") in renamed:
+                message["tool_call_id"] = renamed[message["tool_call_id"]]
+        return messages, tools
+
+
+def _read_id(scanner: Scanner) -> Steps[re.Match[str] | None]:
+    if not (yield from scanner.skip(BEGIN)):
+        return None
+    head, marker = yield from scanner.read((ARGUMENTS, BEGIN, END))
+    return _ID.fullmatch(head) if marker == ARGUMENTS else None

@@ -1,0 +1,109 @@
+"""Messages and tools as OpenAI's clients send them, checked and put in the form that chat templates take."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import Error
+
+Message = dict[str, Any]
+TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def convert_messages(messages: object) -> list[Message]:
+    """New messages whose content is a string, and whose calls have objects for arguments."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise Error(f"messages must be a list of at least one message, not {messages!r:.80}")
+    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def check_tools(tools: object) -> list[Message]:
+    checked: dict[str, Message] = {}
+    for i, tool in enumerate(_list(tools, "tools")):
+        function = _function(tool, f"tools[{i}]")
+        if (name := function["name"]) in checked:
+            raise Error(f"tools[{i}] repeats the name {name!r}")
+        for key, kind in (("description", str), ("parameters", Mapping), ("strict", bool)):
+            if not isinstance(function.get(key), kind | None):
+                raise Error(f"tools[{i}].function.{key} cannot be {function[key]!r:.80}")
+        checked[name] = {**tool, "function": {k: v for k, v in function.items() if v is not None}}
+    return list(checked.values())
+
+
+def _message(message: object, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise Error(f"{where} must be an object, not {message!r:.80}")
+    if (role := message.get("role")) not in _ROLES:
+        raise Error(f"{where}.role is {role!r:.80}, and must be one of {', '.join(_ROLES)}")
+    for key in ("audio", "function_call"):
+        if message.get(key) is not None:
+            raise Error(f"{where}.{key} is not supported")
+    content = message.get("content")
+    if content is None and role == "assistant":
+        content = message.get("refusal") or ""
+    result = {
+        "role": "system" if role == "developer" else role,
+        "content": _text(content, f"{where}.content"),
+    }
+
+    fields = {key: message.get(key) for key in ("name", "tool_call_id", "reasoning_content")}
+    fields["reasoning_content"] = fields["reasoning_content"] or message.get("reasoning")
+    result |= {key: _string(value, f"{where}.{key}") for key, value in fields.items() if value is not None}
+    if calls := _list(message.get("tool_calls"), f"{where}.tool_calls"):
+        if role != "assistant":
+            raise Error(f"{where} has tool_calls, but its role is {role!r}")
+        result["tool_calls"] = [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
+    return result
+
+
+def _text(content: object, where: str) -> str:
+    if not isinstance(content, list | tuple):
+        return _string(content, where)
+    texts = []
+    for i, part in enumerate(content):
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind not in ("text", "refusal"):
+            raise Error(f"{where}[{i}] has type {kind!r:.80}, and the model takes only text")
+        texts.append(_string(part.get(kind), f"{where}[{i}].{kind}"))
+    return "\n".join(texts)
+
+
+def _call(call: Any, where: str) -> Message:
+    function = _function(call, where)
+    arguments = given = function.get("arguments") or {}
+    if isinstance(given, str):
+        try:
+            arguments = json.loads(given)
+        except (ValueError, RecursionError):
+            arguments = None
+    if not isinstance(arguments, Mapping):
+        raise Error(f"{where}.function.arguments must be a JSON object, not {given!r:.80}")
+    return {
+        "id": _string(call.get("id") or "", f"{where}.id"),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def _function(holder: object, where: str) -> Mapping[str, Any]:
+    if not isinstance(holder, Mapping) or holder.get("type", "function") != "function":
+        raise Error(f"{where} must be an object of type 'function', not {holder!r:.80}")
+    if not isinstance(function := holder.get("function"), Mapping):
+        raise Error(f"{where}.function must be an object, not {function!r:.80}")
+    if not TOOL_NAME.fullmatch(name := _string(function.get("name"), f"{where}.function.name")):
+        raise Error(f"{where}.function.name is {name!r:.80}, and must match {TOOL_NAME.pattern}")
+    return function
+
+
+def _list(value: object, where: str) -> list[Any]:
+    if not isinstance(value, list | tuple | None):
+        raise Error(f"{where} must be a list, not {value!r:.80}")
+    return list(value or ())
+
+
+def _string(value: object, where: str) -> str:
+    if not isinstance(value, str):
+        raise Error(f"{where} must be a string, not {value!r:.80}")
+    return value

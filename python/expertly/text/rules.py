@@ -1,0 +1,46 @@
+"""The grammar of a whole reply, put together in llguidance's Lark."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .grammar import JsonGrammar, Matcher
+from .schema import schema_rule
+
+
+class Rules:
+    """Each method returns an expression, and defines the rules that it needs."""
+
+    TEXT = "TEXT"  # any text that holds no marker's token
+
+    def __init__(self, grammar: JsonGrammar) -> None:
+        self._grammar = grammar
+        self._lines = ["TEXT: /(?s:.*)/"]
+
+    def literal(self, *texts: str) -> str:
+        return " ".join(map(self._grammar.literal, texts))
+
+    def json(self, schema: Mapping[str, Any] | None) -> str:
+        return self._define(schema_rule(schema))
+
+    def check(self, schema: Mapping[str, Any]) -> None:
+        """Refuse a bad schema, which a dialect is about to take apart."""
+        self._grammar.matcher(schema)
+
+    def either(self, choices: Iterable[str]) -> str:
+        return self._define(" | ".join(choices))
+
+    def until(self, *markers: str) -> str:
+        """Any text, and then one of `markers`. One that is spelt out counts too, as it does for a parser."""
+        spelt = [json.dumps(marker, ensure_ascii=False) for marker in markers]
+        tokens = [token for marker in markers if (token := self.literal(marker)) not in spelt]
+        lazy = self._define(f"TEXT ({' | '.join(spelt)})", "[lazy]")
+        return self.either([lazy, *(f"TEXT {token}" for token in tokens)])
+
+    def matcher(self, start: str) -> Matcher:
+        return self._grammar.compile("\n".join([f"start: {start}", *self._lines]))
+
+    def _define(self, expression: str, options: str = "") -> str:
+        name = f"rule_{len(self._lines)}"
+        self._lines.append(f"{name}{options}: {expression}")
+        return name

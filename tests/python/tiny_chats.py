@@ -1,0 +1,114 @@
+"""For each dialect, a byte tokenizer with its markers, and a small template that gives it away."""
+
+from typing import NamedTuple
+
+from tiny_tokenizers import write_byte_tokenizer
+
+from expertly.text import Reply, ToolCall, load_tokenizer
+
+
+def deepseek(text):
+    """Spells DeepSeek's markers, given as [calls begin] and so on."""
+    for name in ("calls begin", "calls end", "call begin", "call end", "sep"):
+        text = text.replace(f"[{name}]", f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581"))
+    return text
+
+
+class Family(NamedTuple):
+    markers: str
+    call: str  # how its template writes an earlier call
+    reply: str  # that reasons "Hm.", says "Well." and calls `add` and `say`
+
+
+ADD, SAY = '{"a": 1, "b": [2.5, {}]}', r'{"text": "é \"}\\ </tool_call>```"}'
+THOUGHT = "<think>\nHm.\n</think>\n\nWell."
+DEEPSEEK = deepseek("<think> </think> [calls begin] [calls end] [call begin] [call end] [sep]")
+FAMILIES = {
+    "hermes": Family(
+        "<think> </think> <tool_call> </tool_call>",
+        '<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }} }</tool_call>',
+        f'{THOUGHT}\n<tool_call>\n{{"name": "add", "arguments": {ADD}}}\n</tool_call>'
+        f'\n<tool_call>\n{{"name": "say", "arguments": {SAY}}}\n</tool_call>',
+    ),
+    "qwen3-coder": Family(
+        "<think> </think> <tool_call> </tool_call>",
+        "<function={{ f.name }}>{% for k, v in f.arguments | items %}<parameter={{ k }}>{{ v }}{% endfor %}",
+        f"{THOUGHT}\n\n<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n"
+        "[2.5, {}]\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=say>\n<parameter=text>\n"
+        'é "}\\ </tool_call>```\n</parameter>\n</function>\n</tool_call>',
+    ),
+    "granite": Family(
+        "<think> </think> <|tool_call|>",
+        "{# <|start_of_role|> <|tool_call|> #}",
+        f'{THOUGHT}<|tool_call|>[{{"name": "add", "arguments": {ADD}}}, '
+        f'{{"name": "say", "arguments": {SAY}}}]',
+    ),
+    "deepseek-v3": Family(
+        DEEPSEEK,
+        deepseek("{% if m.content is none %}[calls begin]{{ f.name + '```json' + f.arguments }}{% endif %}"),
+        deepseek(
+            f"{THOUGHT}[calls begin][call begin]function[sep]add\n```json\n{ADD}\n```[call end]\n"
+            f"[call begin]function[sep]say\n```json\n{SAY}\n```[call end][calls end]"
+        ),
+    ),
+    "deepseek-v3.1": Family(
+        DEEPSEEK,
+        deepseek("[calls begin]{{ f.name + f.arguments }}"),
+        deepseek(
+            f"{THOUGHT}[calls begin][call begin]add[sep]{ADD}[call end]"
+            f"[call begin]say[sep]{SAY}[call end][calls end]"
+        ),
+    ),
+    "kimi-k2": Family(
+        "<think> </think> <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> "
+        "<|tool_call_argument_begin|> <|tool_call_end|>",
+        "<|tool_calls_section_begin|>{{ call.id }}{{ f.arguments | tojson }}",
+        f"{THOUGHT}<|tool_calls_section_begin|><|tool_call_begin|>functions.add:0<|tool_call_argument_begin|>"
+        f"{ADD}<|tool_call_end|><|tool_call_begin|>functions.say:1<|tool_call_argument_begin|>{SAY}"
+        "<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    "harmony": Family(
+        "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>",
+        "{% if loop.first %}{{ f.name }}<|channel|><|message|>{{ f.arguments | tojson }}{% endif %}",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>Well.<|end|>"
+        f"<|start|>assistant<|channel|>commentary to=functions.add <|constrain|>json<|message|>{ADD}<|call|>"
+        f"<|start|>assistant to=functions.say<|channel|>commentary json<|message|>{SAY}",
+    ),
+}
+
+
+def write_chat(folder, name, markers=True):
+    """Its markers are special tokens, or with `markers=False`, plain text."""
+    family = FAMILIES[name]
+    template = (
+        ("" if "deepseek" in name else "{% if tools %}{{ tools | tojson }}{% endif %}")
+        + "{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}]{{ m.content or '' }}"
+        + "{% for call in m.tool_calls %}{% set f = call.function %}"
+        + family.call
+        + "{% endfor %}{% endfor %}{# </think> #}{{ opening }}"
+    )
+    added = family.markers.split() if markers else []
+    return load_tokenizer(write_byte_tokenizer(folder, template, additional_special_tokens=added))
+
+
+def tool(name, **function):
+    return {"type": "function", "function": {"name": name, **function}}
+
+
+def parse(turn, *pieces):
+    """The deltas, added up as a client would."""
+    parser, reply = turn.parser(), Reply()
+    for delta in (*map(parser.push, pieces), parser.push("", last=True)):
+        reply.reasoning += delta.reasoning
+        reply.content += delta.content
+        for call in delta.tool_calls:
+            assert (call.id is None) == (call.name is None) == (call.index < len(reply.tool_calls))
+            if call.id:
+                reply.tool_calls.append(ToolCall(call.index, call.id, call.name))
+            reply.tool_calls[call.index].arguments += call.arguments
+    assert parser.called == bool(reply.tool_calls)
+    return reply
+
+
+def summary(reply):
+    return reply.reasoning, reply.content, [(call.name, call.arguments) for call in reply.tool_calls]
