@@ -1,9 +1,10 @@
-"""`bench layer`, `bench model` and `bench refit`."""
+"""`bench layer`, `bench model`, `bench serve` and `bench refit`."""
 
+import json
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -13,7 +14,9 @@ from expertly.bench.presets import PRESETS
 from expertly.cli import options
 from expertly.report import print_facts
 
-app = typer.Typer(no_args_is_help=True, help="Measure a layer, a model or a refit. Lists take commas.")
+app = typer.Typer(
+    no_args_is_help=True, help="Measure a layer, a model, a server or a refit. Lists take commas."
+)
 
 Formats = Annotated[str, Option("--formats", "--format", help=f"A list of {options.FORMATS}.")]
 Repeats = Annotated[int, Option(min=1, help="Timed runs after the warm-up; the median is shown.")]
@@ -84,6 +87,49 @@ def model(
 
 
 @app.command()
+def serve(
+    url: Annotated[str, Option(help="An OpenAI-compatible server, such as http://127.0.0.1:8000.")],
+    model: Annotated[str | None, Option(help="By default, the first in /v1/models.")] = None,
+    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
+    streams: Annotated[int, Option(min=1, help="Requests in flight at once.")] = 32,
+    requests: Annotated[int | None, Option(min=1, help="In all; by default, four for each stream.")] = None,
+    prompts: Annotated[str, Option(help="ids, text, or chat: text for /v1/chat/completions.")] = "ids",
+    prompt_tokens: Annotated[int, Option(min=1, help="In each prompt; for text, words.")] = 512,
+    output_tokens: Annotated[int, Option(min=1, help="For each prompt.")] = 128,
+    vocab_size: Annotated[int, Option(min=2, help="Prompts' ids are below this.")] = 10_000,
+    temperature: options.Temperature = 0.0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    logprobs: Annotated[int | None, Option(min=0, help="Ask for this many top log-probabilities.")] = None,
+    ignore_eos: Annotated[bool, Option(help="Ask the server to go on past an end token.")] = True,
+    extra: Annotated[str, Option(help="A JSON object of more fields for each request.")] = "{}",
+    timeout: Annotated[float, Option(min=0.001, help="Seconds of silence that fail a request.")] = 600,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Time streamed requests to a running server."""
+    from expertly.bench import serve, serve_client
+
+    # Only what was asked for is sent, since not every server knows every field.
+    fields: dict[str, Any] = {"max_tokens": output_tokens, "temperature": temperature}
+    fields |= {"top_p": top_p} if top_p != 1 else {}
+    fields |= {"top_k": top_k} if top_k else {}
+    fields |= {"ignore_eos": True} if ignore_eos else {}
+    if logprobs is not None:
+        fields |= (
+            {"logprobs": True, "top_logprobs": logprobs} if prompts == "chat" else {"logprobs": logprobs}
+        )
+    fields |= _json_object("--extra", extra)
+    load = serve.Load(streams, requests or 4 * streams, prompts, prompt_tokens, vocab_size, fields)
+    figures = serve.measure(serve_client.Server(url, api_key, timeout), model, load)
+    if as_json:
+        print(json.dumps(figures, indent=2))
+    else:
+        print_facts(serve.facts(figures))
+    if figures["failed"]:
+        raise Error(f"{figures['failed']} of {load.requests} requests failed")
+
+
+@app.command()
 def refit(
     model: Annotated[str, typer.Argument(help="The preset, or any qwen3_moe config.")] = "qwen3-30b-a3b",
     formats: Formats = "fp8,nvfp4",
@@ -104,6 +150,16 @@ def _counts(option: str, text: str) -> list[int]:
     if not all(item.isdecimal() and 0 < int(item) <= 1 << 24 for item in items):
         raise Error(f"{option} is {text!r}, and must be counts with commas between them, such as 1,8,64")
     return [int(item) for item in items]
+
+
+def _json_object(option: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise Error(f"{option} is {text!r}, and must be a JSON object")
+    return value
 
 
 def _formats(text: str) -> list[str]:
