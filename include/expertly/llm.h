@@ -21,9 +21,18 @@ struct LlmOptions {
   bool batch_invariant = false;
   bool random_weights = false;  // for benchmarks: only the config is read
   Progress progress{};
+
+  std::optional<int> max_sequences{};  // that run at once: by default 1024 on a GPU and 256 on the CPU
+  std::optional<int> step_tokens{};    // that one step reads: 8192 and 512
+  std::optional<int> cache_tokens{};   // rounded up to whole pages; by default what memory_fraction leaves
 };
 
+// The logits pass through logit_bias, the penalties, the mask, temperature, top-k, top-p and min-p, in that
+// order. Log-probabilities are the model's own, from before all of them.
 struct SamplingParams {
+  static constexpr int kMaxTopLogprobs = 20;
+  static constexpr int kMaxBiases = 1024;
+
   int max_tokens = 64;
   float temperature = 0;
   float top_p = 1;
@@ -34,19 +43,53 @@ struct SamplingParams {
   int top_logprobs = 0;
   bool return_experts = false;
 
+  float min_p = 0;
+  int min_tokens = 0;            // no stop token is drawn until there are this many
+  float presence_penalty = 0;    // over the output
+  float frequency_penalty = 0;   // likewise
+  float repetition_penalty = 1;  // over the prompt and the output
+  std::map<int, float> logit_bias{};
+  bool masked = false;  // each token waits for LLM::allow_tokens
+
+  std::optional<int> prompt_logprobs{};  // scores the prompt, with this many of the likeliest at each token
+  int prompt_logprobs_start = 0;         // the first token to score; token 0 has no score
+
   void validate() const;
 };
 
-enum class Finish : uint8_t { running, stop, length };
+enum class Finish : uint8_t { running, stop, length, abort, error };
 
-// One generated token. Log-probabilities are the model's own, before temperature, top-k and top-p.
+// What becomes of unfinished requests: they end, they will recompute their KV, or they keep it.
+enum class Pause : uint8_t { abort, retract, in_place };
+
+using TopLogprobs = std::vector<std::pair<int, float>>;  // likeliest first
+
+// A request's next token, or with Finish::abort or Finish::error, its end without one.
 struct Generated {
   int64_t request = 0;
-  int token = 0;
+  int token = -1;
   float logprob = 0;
   Finish finish = Finish::running;
-  std::vector<std::pair<int, float>> top_logprobs{};
-  std::vector<int> experts{};  // [tokens read since the last event, MoE layers, top_k]
+  int64_t weight_version = 0;
+  TopLogprobs top_logprobs{};
+  std::vector<uint16_t> experts{};  // [tokens read since the last event, MoE layers, top_k]
+  std::string error{};
+
+  // With the first token only.
+  int cached_tokens = 0;                 // of the prompt, that came from the prefix cache
+  std::vector<float> prompt_logprobs{};  // up to the prompt's last token
+  std::vector<TopLogprobs> prompt_top_logprobs{};
+};
+
+struct EngineStats {
+  int running = 0, waiting = 0;
+  int pages = 0;
+  int free_pages = 0;
+  int cached_pages = 0;  // that only the prefix cache holds; the rest belong to running requests
+
+  // Totals since the start.
+  int64_t steps = 0, preemptions = 0;
+  int64_t prompt_tokens = 0, cached_tokens = 0, generated_tokens = 0;
 };
 
 struct ModelInfo {
@@ -67,7 +110,8 @@ struct ModelInfo {
 // Reads the config, and the tensors' headers if there are any. Throws if the model cannot run.
 ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize = {});
 
-// One thread at a time may use an LLM and its refits.
+// Any thread may submit, cancel, give masks, step, pause and read counters at any time. Nothing else, such as
+// a refit or sleep, may overlap another call.
 class LLM {
  public:
   explicit LLM(const std::filesystem::path& folder, const LlmOptions& options = {});
@@ -79,16 +123,35 @@ class LLM {
   Device device() const;
   int max_context() const;
   size_t cache_bytes() const;
+  size_t scratch_bytes() const;  // the device memory beyond weights and cache
 
   // Each prompt's tokens, in order. The end token is included.
   std::vector<std::vector<Generated>> generate(const std::vector<std::vector<int>>& prompts,
                                                const SamplingParams& params);
 
-  // The same, a step at a time: step() gives at most one token for each request.
+  // The same, a step at a time. step() gives at most one event for each request, and leaves the device
+  // working on the next step. If it throws, every request is gone.
   int64_t submit(std::vector<int> prompt, const SamplingParams& params);
   std::vector<Generated> step();
-  void cancel(int64_t request);
+  void cancel(int64_t request);  // with no further event
   bool busy() const;
+
+  // For a masked request's next token. Bit t % 32 of word t / 32 allows token t; missing words allow none.
+  void allow_tokens(int64_t request, std::span<const int32_t> mask);
+
+  // Returns the events of the step that was under way, and any aborts. Until resume(), step() does nothing,
+  // new requests wait, and refits and sleep are allowed although requests are unfinished.
+  std::vector<Generated> pause(Pause mode);
+  void resume();
+  bool paused() const;
+
+  // Empties the prefix cache, as every refit and sleep does.
+  void flush_cache();
+
+  EngineStats stats() const;
+
+  // Row-major [MoE layers, experts]: how many tokens each expert has taken.
+  std::vector<int64_t> expert_load(bool reset = false);
 
   // Row-major [tokens, vocab_size].
   std::vector<float> logits(const std::vector<int>& tokens);

@@ -3,7 +3,7 @@
 namespace expertly::python {
 namespace {
 
-void bind_values(nb::module_& module) {
+void bind_options(nb::module_& module) {
   nb::class_<LlmOptions>(module, "LlmOptions")
       .def(nb::init<>())
       .def_rw("device", &LlmOptions::device)
@@ -12,7 +12,10 @@ void bind_values(nb::module_& module) {
       .def_rw("memory_fraction", &LlmOptions::memory_fraction)
       .def_rw("batch_invariant", &LlmOptions::batch_invariant)
       .def_rw("random_weights", &LlmOptions::random_weights)
-      .def_rw("progress", &LlmOptions::progress);
+      .def_rw("progress", &LlmOptions::progress)
+      .def_rw("max_sequences", &LlmOptions::max_sequences, nb::arg().none())
+      .def_rw("step_tokens", &LlmOptions::step_tokens, nb::arg().none())
+      .def_rw("cache_tokens", &LlmOptions::cache_tokens, nb::arg().none());
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())
       .def_rw("max_tokens", &SamplingParams::max_tokens)
@@ -24,19 +27,55 @@ void bind_values(nb::module_& module) {
       .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
       .def_rw("top_logprobs", &SamplingParams::top_logprobs)
       .def_rw("return_experts", &SamplingParams::return_experts)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("min_tokens", &SamplingParams::min_tokens)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("logit_bias", &SamplingParams::logit_bias)
+      .def_rw("masked", &SamplingParams::masked)
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs, nb::arg().none())
+      .def_rw("prompt_logprobs_start", &SamplingParams::prompt_logprobs_start)
       .def("validate", &SamplingParams::validate);
+  nb::enum_<Pause>(module, "Pause")
+      .value("abort", Pause::abort)
+      .value("retract", Pause::retract)
+      .value("in_place", Pause::in_place);
+}
 
+void bind_reports(nb::module_& module) {
   nb::enum_<Finish>(module, "Finish")
       .value("running", Finish::running)
       .value("stop", Finish::stop)
-      .value("length", Finish::length);
+      .value("length", Finish::length)
+      .value("abort", Finish::abort)
+      .value("error", Finish::error);
   nb::class_<Generated>(module, "Generated")
       .def_ro("request", &Generated::request)
       .def_ro("token", &Generated::token)
       .def_ro("logprob", &Generated::logprob)
       .def_ro("finish", &Generated::finish)
       .def_ro("top_logprobs", &Generated::top_logprobs)
-      .def_ro("experts", &Generated::experts);
+      .def_prop_ro("experts",
+                   [](const Generated& event) {  // as the bytes of uint16s
+                     return nb::bytes(event.experts.data(), event.experts.size() * sizeof(uint16_t));
+                   })
+      .def_ro("weight_version", &Generated::weight_version)
+      .def_ro("error", &Generated::error)
+      .def_ro("cached_tokens", &Generated::cached_tokens)
+      .def_ro("prompt_logprobs", &Generated::prompt_logprobs)
+      .def_ro("prompt_top_logprobs", &Generated::prompt_top_logprobs);
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("running", &EngineStats::running)
+      .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("pages", &EngineStats::pages)
+      .def_ro("free_pages", &EngineStats::free_pages)
+      .def_ro("cached_pages", &EngineStats::cached_pages)
+      .def_ro("steps", &EngineStats::steps)
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
+      .def_ro("cached_tokens", &EngineStats::cached_tokens)
+      .def_ro("generated_tokens", &EngineStats::generated_tokens);
 
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def_ro("family", &ModelInfo::family)
@@ -65,10 +104,23 @@ auto logits(LLM& llm, const std::vector<int>& tokens) {
   return to_numpy(std::move(values), {tokens.size(), static_cast<size_t>(llm.info().vocab_size)});
 }
 
+auto expert_load(LLM& llm, bool reset) {
+  const ModelInfo& info = llm.info();
+  return to_numpy(llm.expert_load(reset), {static_cast<size_t>(info.moe_layers),
+                                           static_cast<size_t>(info.moe ? info.moe->num_experts : 0)});
+}
+
+using Mask = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+void allow_tokens(LLM& llm, int64_t request, const Mask& mask) {
+  llm.allow_tokens(request, {mask.data(), mask.size()});
+}
+
 }  // namespace
 
 void bind_llm(nb::module_& module) {
-  bind_values(module);
+  bind_options(module);
+  bind_reports(module);
   module.def("inspect", &inspect, nb::arg(), nb::arg().none(), WithoutGil());
   nb::class_<LLM>(module, "LLM")
       .def(nb::init<const std::filesystem::path&, const LlmOptions&>(), WithoutGil())
@@ -77,9 +129,17 @@ void bind_llm(nb::module_& module) {
       .def_prop_ro("max_context", &LLM::max_context)
       .def_prop_ro("cache_bytes", &LLM::cache_bytes)
       .def_prop_ro("weight_version", &LLM::weight_version)
+      .def_prop_ro("scratch_bytes", &LLM::scratch_bytes)
+      .def_prop_ro("paused", &LLM::paused)
       .def("submit", &LLM::submit)
       .def("step", &LLM::step, WithoutGil())
       .def("cancel", &LLM::cancel)
+      .def("allow_tokens", &allow_tokens)
+      .def("pause", &LLM::pause, WithoutGil())
+      .def("resume", &LLM::resume)
+      .def("flush_cache", &LLM::flush_cache)
+      .def("stats", &LLM::stats)
+      .def("expert_load", &expert_load)
       .def("logits", &logits)
       .def("refit", &LLM::refit)
       .def("refit_from", &LLM::refit_from, WithoutGil())

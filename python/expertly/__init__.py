@@ -1,17 +1,21 @@
 """A fast inference engine for Mixture-of-Experts language models."""
 
+from expertly.async_llm import AsyncLLM, AsyncStream
 from expertly.errors import Error
 from expertly.llm import LLM
 from expertly.moe import MoE, create_moe, load_moe
-from expertly.options import GeGLU, ReLU2, Routing, SamplingParams, SiTU, SwiGLU
+from expertly.options import GeGLU, ReLU2, Routing, SiTU, SwiGLU
 from expertly.outputs import Completion, Piece, Result
 from expertly.refit import Refit
+from expertly.sampling import SamplingParams
 from expertly.shared import SharedBucket
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
+    "AsyncStream",
     "Completion",
     "Error",
     "GeGLU",

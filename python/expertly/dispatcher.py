@@ -4,66 +4,146 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable
+
+import numpy as np
 
 from expertly import _core
 from expertly.errors import Error
 from expertly.outputs import Piece
 from expertly.request import Request
 
-Inbox = deque[Piece | Error]
+Deliver = Callable[[Piece], None]
 
 
 class Dispatcher:
-    """Whichever stream needs a token runs a step for them all.
+    """Whoever needs a token runs a step for all, and each piece goes where its request said.
 
     The lock is never held across a yield, so a stream may be left open or passed to another thread.
     """
 
     def __init__(self, engine: _core.LLM, lock: threading.RLock) -> None:
         self._engine = engine
-        self._lock = lock
-        self._running: dict[int, tuple[Request, Inbox]] = {}
+        self._lock = threading.Condition(lock)
+        self._running: dict[int, tuple[Request, Deliver]] = {}
+        self._pausers: list[None] = []  # an entry for each thread that wants the lock in order to pause
+        self._paused_by: threading.Thread | None = None
 
-    def run(self, requests: list[Request]) -> Iterator[Piece]:
-        inbox: Inbox = deque()
-        tickets: list[int] = []
+    @property
+    def paused(self) -> bool:
+        return self._paused_by is not None
+
+    @property
+    def runnable(self) -> bool:
+        return bool(self._running) and self._paused_by is None
+
+    def run(self, requests: list[Request]) -> Generator[Piece, None, None]:
+        inbox: deque[Piece] = deque()
         try:
-            with self._lock:
-                for request in requests:
-                    tickets.append(self._engine.submit(request.result.prompt_token_ids, request.params))
-                    self._running[tickets[-1]] = request, inbox
+            self.submit(requests, inbox.append)
             unfinished = len(requests)
             while unfinished:
-                with self._lock:
-                    while not inbox:
-                        self._step()
+                if not inbox:
+                    self._fill(inbox)
                 piece = inbox.popleft()
-                if isinstance(piece, Error):
-                    raise piece
                 unfinished -= piece.finish_reason is not None
                 yield piece
         finally:
-            with self._lock:
-                for ticket in tickets:
-                    self._cancel(ticket)
+            self.abort(requests)
 
-    def _step(self) -> None:
+    def submit(self, requests: list[Request], deliver: Deliver) -> None:
+        """All of them, or if one is refused, none."""
+        prompts = [request.result.prompt_token_ids for request in requests]
+        tickets: list[int] = []
+        with self._lock:
+            try:
+                # Ctrl-C cannot come between a submission and extend()'s keeping its ticket.
+                tickets.extend(map(self._engine.submit, prompts, [request.params for request in requests]))
+                for request, ticket in zip(requests, tickets, strict=True):
+                    request.ticket = ticket
+                    self._running[ticket] = request, deliver
+            except BaseException:
+                for ticket in tickets:
+                    self._engine.cancel(ticket)
+                    self._running.pop(ticket, None)
+                raise
+            for request in requests:
+                if request.matcher is not None:
+                    self._steer(request, None)
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Gives a last piece to each that is unfinished."""
+        with self._lock:
+            for request in requests:
+                self._end(request, "abort")
+
+    def step(self) -> None:
+        with self._lock:
+            self._hand_out(self._engine.step)
+
+    def pause(self, mode: _core.Pause) -> None:
+        self._pausers.append(None)
         try:
-            for generated in self._engine.step():
-                if (entry := self._running.get(generated.request)) is None:
+            with self._lock:
+                self._hand_out(lambda: self._engine.pause(mode))
+        finally:
+            with self._lock:
+                self._paused_by = threading.current_thread() if self._engine.paused else None
+                self._pausers.pop()
+                self._lock.notify_all()
+
+    def resume(self) -> None:
+        with self._lock:
+            self._engine.resume()
+            self._paused_by = None
+            self._lock.notify_all()
+
+    def _fill(self, inbox: deque[Piece]) -> None:
+        with self._lock:
+            while not inbox:
+                if self._paused_by is threading.current_thread():
+                    raise Error("this thread paused the engine, so it cannot wait for tokens: call resume()")
+                if self._pausers or self._paused_by:
+                    self._lock.wait()
+                else:
+                    self._hand_out(self._engine.step)
+
+    def _hand_out(self, advance: Callable[[], list[_core.Generated]]) -> None:
+        try:
+            for event in advance():
+                if (entry := self._running.get(event.request)) is None:
                     continue  # the garbage collector has just closed its stream
-                request, inbox = entry
-                inbox.append(piece := request.add(generated))
+                request, deliver = entry
+                deliver(piece := request.add(event))
                 if piece.finish_reason:
-                    self._cancel(generated.request)
+                    self._drop(request)
+                elif request.matcher is not None:
+                    self._steer(request, piece.token_id)
         except BaseException as error:
             # Any stream may have lost a token of this step.
-            for ticket, (_, inbox) in list(self._running.items()):
-                inbox.append(Error(f"a step that this stream shared failed: {error!r}"))
-                self._cancel(ticket)
+            for request, _ in list(self._running.values()):
+                self._end(request, "error", f"a step that this request shared failed: {error!r}")
             raise
 
-    def _cancel(self, ticket: int) -> None:
-        self._engine.cancel(ticket)
-        self._running.pop(ticket, None)
+    def _steer(self, request: Request, token: int | None) -> None:
+        assert request.matcher is not None
+        assert request.ticket is not None
+        try:
+            if token is not None:
+                request.matcher.accept(token)
+            mask = np.ascontiguousarray(request.matcher.mask())
+            if mask.dtype not in (np.int32, np.uint32):
+                raise Error(f"its mask is {mask.dtype}, and must be int32")
+            self._engine.allow_tokens(request.ticket, mask.view(np.int32).reshape(-1))
+        except Exception as error:
+            self._end(request, "error", f"the matcher failed: {error}")
+
+    def _end(self, request: Request, reason: str, error: str | None = None) -> None:
+        if deliver := self._drop(request):
+            deliver(request.end(reason, error))
+
+    def _drop(self, request: Request) -> Deliver | None:
+        if request.ticket is None or request.ticket not in self._running:
+            return None
+        self._engine.cancel(request.ticket)
+        return self._running.pop(request.ticket, (None, None))[1]

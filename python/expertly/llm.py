@@ -7,6 +7,8 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,14 @@ from numpy.typing import NDArray
 from expertly import _core, hub
 from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
-from expertly.options import SamplingParams, filled, flag, weight_format, whole
+from expertly.options import choice, filled, flag, weight_format, whole
 from expertly.outputs import Piece, Result
-from expertly.progress import byte_progress
+from expertly.progress import byte_progress, generation_progress
 from expertly.refit import Refit
 from expertly.request import Request
+from expertly.sampling import SamplingParams
 from expertly.text import Tokenizer, load_tokenizer
+from expertly.text.grammar import JsonGrammar
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -42,6 +46,9 @@ class LLM:
         *,
         random_weights: bool = False,
         progress: bool | None = None,
+        max_sequences: int | None = None,
+        step_tokens: int | None = None,
+        cache_tokens: int | None = None,
     ) -> None:
         if ranks != 1:
             raise Error(f"ranks is {ranks!r}, and only 1 is supported")
@@ -53,6 +60,9 @@ class LLM:
             memory_fraction=memory_fraction,
             batch_invariant=batch_invariant,
             random_weights=random_weights,
+            max_sequences=max_sequences,
+            step_tokens=step_tokens,
+            cache_tokens=cache_tokens,
         )
         folder = hub.resolve(model, weights=not random_weights, progress=progress is not False)
         self.tokenizer: Tokenizer | None = None if random_weights else load_tokenizer(folder)
@@ -65,16 +75,27 @@ class LLM:
         self.device: str = self._native.device
         self.max_context: int = self._native.max_context
         self.cache_bytes: int = self._native.cache_bytes
+        self.scratch_bytes: int = self._native.scratch_bytes
         for warning in self.info.warnings:
             warnings.warn(warning, stacklevel=2)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
-        """One result for each prompt. `params` may be a list, with an entry for each."""
+        """One result for each prompt. `params` may be a list, with an entry for each.
+
+        A completion that fails has the finish reason "error", and gives a warning; the others are unharmed.
+        """
         requests = self._requests(prompts, params)
-        with self._lock:
-            for _ in self._dispatcher.run(requests):
-                pass
-        return [request.result for request in requests]
+        with (
+            self._lock,
+            generation_progress(len(requests), self._progress) as advance,
+            closing(self._dispatcher.run(requests)) as pieces,
+        ):
+            for piece in pieces:
+                advance(piece.finish_reason is not None)
+        for request in requests:
+            if error := request.completion.error:
+                warnings.warn(f"prompt {request.index} failed: {error}", RuntimeWarning, stacklevel=2)
+        return [request.result for request in requests if request.choice == 0]
 
     def stream(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> Iterator[Piece]:
         """As generate, a token at a time. Closing the iterator cancels what is unfinished."""
@@ -99,6 +120,41 @@ class LLM:
         """[tokens, vocabulary]: row i predicts token i + 1."""
         with self._lock:
             return self._native.logits(self._token_ids(prompt))
+
+    @cached_property
+    def grammar(self) -> JsonGrammar:
+        """Makes the matchers that enforce JSON. The first use indexes the vocabulary."""
+        return JsonGrammar(self._tokenizer(), self.info.vocab_size, self.info.end_tokens)
+
+    def stats(self) -> _core.EngineStats:
+        """Requests and pages now, and totals since the start."""
+        with self._lock:
+            return self._native.stats()
+
+    def expert_load(self, reset: bool = False) -> NDArray[np.int64]:
+        """[MoE layers, experts]: the tokens that each expert has taken since the last reset."""
+        with self._lock:
+            return self._native.expert_load(flag("reset", reset))
+
+    def pause(self, mode: str = "abort") -> None:
+        """Stops generating, so that a refit or sleep may follow. New requests wait for resume().
+
+        Unfinished requests end ("abort"), will recompute their KV ("retract"), or keep it ("in_place").
+        """
+        self._dispatcher.pause(choice("pause mode", mode, _core.Pause))
+
+    def resume(self) -> None:
+        """Fails, and stays paused, if the engine is asleep or a refit is open or has left gaps."""
+        self._dispatcher.resume()
+
+    @property
+    def paused(self) -> bool:
+        return self._dispatcher.paused
+
+    def flush_cache(self) -> None:
+        """Empties the prefix cache, as every refit and sleep does."""
+        with self._lock:
+            self._native.flush_cache()
 
     def refit(self, partial: bool = False) -> Refit:
         """Opens a replacement of the weights. With `partial`, tensors that are not sent keep their values."""
@@ -151,10 +207,19 @@ class LLM:
         each = list(params) if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise Error(f"there are {len(batch)} prompts and {len(each)} sets of params")
-        results = [
-            Result(text if isinstance(text, str) else None, self._token_ids(text), []) for text in batch
-        ]
-        return [Request(i, result, each[i], self.tokenizer, self.info) for i, result in enumerate(results)]
+        requests = []
+        for index, (prompt, own) in enumerate(zip(batch, each, strict=True)):
+            if not isinstance(own, SamplingParams):
+                raise Error(f"params is {own!r}, and must be an expertly.SamplingParams")
+            own.validate()
+            result = Result(prompt if isinstance(prompt, str) else None, self._token_ids(prompt), [])
+            for _ in range(own.n):
+                matcher = own.new_matcher(lambda: self.grammar)
+                requests.append(Request(index, result, own, matcher, self.tokenizer, self.info))
+        matchers = [id(request.matcher) for request in requests if request.matcher is not None]
+        if len(set(matchers)) < len(matchers):
+            raise Error("one matcher cannot serve several completions: pass a function that makes one")
+        return requests
 
 
 def _listed(name: str, items: Any) -> list[Any]:

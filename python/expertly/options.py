@@ -1,11 +1,10 @@
-"""Routing, activation and sampling as plain values, and their translation for the C++ core."""
+"""Routing and activation as plain values, and their translation for the C++ core."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -48,7 +47,7 @@ def weight_format(name: str | None) -> _core.Format | None:
     return None if name is None else _core.parse_format(str(name))
 
 
-def _choice(name: str, value: str, choices: type[Choice]) -> Choice:
+def choice(name: str, value: str, choices: type[Choice]) -> Choice:
     try:
         return choices[str(value).replace("-", "_").replace("sqrtsoftplus", "sqrt_softplus")]
     except KeyError:
@@ -74,8 +73,8 @@ class Routing:
     def native(self) -> _core.Routing:
         group_score = self.group_score or ("max" if self.scoring == "softmax" else "top2_sum")
         converted = {
-            "scoring": _choice("scoring", self.scoring, _core.Scoring),
-            "group_score": _choice("group_score", group_score, _core.GroupScore),
+            "scoring": choice("scoring", self.scoring, _core.Scoring),
+            "group_score": choice("group_score", group_score, _core.GroupScore),
             "soft_cap": self.soft_cap or 0.0,
         }
         return filled(_core.Routing(), **(vars(self) | converted))
@@ -133,34 +132,3 @@ class SiTU:
 
 
 Activation = SwiGLU | GeGLU | ReLU2 | SiTU
-
-
-@dataclass
-class SamplingParams:
-    """Temperature applies first, then top-k, then top-p. Temperature 0 takes the likeliest token."""
-
-    max_tokens: int = 64
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int | None = None
-    stop: str | Sequence[str] | None = field(default_factory=list)
-    ignore_eos: bool = False
-    logprobs: int | None = None  # 0 for the sampled tokens' own; more adds that many alternatives
-    return_experts: bool = False
-    stop_token_ids: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        self.native().validate()
-        self.stop_strings()
-
-    def stop_strings(self) -> list[str]:
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
-            raise Error(f"stop is {self.stop!r}, and must be a list of strings that are not empty")
-        return list(stop)
-
-    def native(self) -> _core.SamplingParams:
-        fields = {name: value for name, value in vars(self).items() if name not in ("stop", "logprobs")}
-        fields["seed"] = None if self.seed is None else whole("seed", self.seed, bits=65) % 2**64
-        return filled(_core.SamplingParams(), top_logprobs=whole("logprobs", self.logprobs or 0), **fields)

@@ -10,26 +10,42 @@ from numpy.typing import NDArray
 
 @dataclass
 class Completion:
+    """Log-probabilities are the model's own, from before every sampling option."""
+
     text: str = ""  # without the end token or the stop string; empty if the model has no tokenizer
     token_ids: list[int] = field(default_factory=list)  # with them
-    logprobs: list[float] | None = None  # the model's own, before temperature, top-k and top-p
+    logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     experts: NDArray[np.int32] | None = None  # [prompt and output tokens but the last, MoE layers, top_k]
+    error: str | None = None
+
+    # How it was made, which is no part of its value.
+    weight_versions: list[int] = field(default_factory=list, compare=False)  # of each token
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, that the prefix cache gave
 
 
 @dataclass
 class Result:
     prompt: str | None
     prompt_token_ids: list[int]
-    outputs: list[Completion]
+    outputs: list[Completion]  # `n` of them
+
+    # An entry for each token of the prompt, which is None for those that were not scored.
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Piece:
     """One token of a stream. Its text may be empty, or include text that was held back before."""
 
     index: int  # of the prompt
-    token_id: int
+    token_id: int | None  # None when an abort or an error ends the completion
     text: str
     finish_reason: str | None
+    choice: int = 0  # which of the prompt's `n` completions
+    logprob: float | None = None  # whenever there is a token
+    top_logprobs: dict[int, float] | None = None
+    weight_version: int | None = None  # likewise
+    error: str | None = None

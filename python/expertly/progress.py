@@ -1,16 +1,21 @@
-"""A progress bar for bytes, on standard error."""
+"""Progress bars, on standard error. By default they show only on a terminal or in a notebook."""
 
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
+def _shown(enabled: bool | None) -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules if enabled is None else enabled
+
+
 @contextmanager
 def byte_progress(label: str, enabled: bool | None = None) -> Iterator[Callable[[int, int], None]]:
-    """Yields update(done, total). By default the bar shows only on a terminal or in a notebook."""
-    if not (sys.stderr.isatty() or "ipykernel" in sys.modules if enabled is None else enabled):
+    """Yields update(done, total)."""
+    if not _shown(enabled):
         yield lambda done, total: None  # calling into Python is still what lets Ctrl-C through
         return
 
@@ -22,3 +27,29 @@ def byte_progress(label: str, enabled: bool | None = None) -> Iterator[Callable[
     ) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def generation_progress(completions: int, enabled: bool | None = None) -> Iterator[Callable[[bool], None]]:
+    """Yields advance(finished), to be called for each token."""
+    if not _shown(enabled):
+        yield lambda finished: None
+        return
+
+    from rich import console, progress
+
+    tokens = done = 0
+    start = drawn = time.monotonic()
+    rate = progress.TextColumn("{task.fields[rate]:,.0f} tokens/s")
+    columns = (progress.TextColumn("Generating"), progress.BarColumn(), progress.MofNCompleteColumn(), rate)
+    with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("", total=completions, rate=0)
+
+        def advance(finished: bool) -> None:
+            nonlocal tokens, done, drawn
+            tokens, done, now = tokens + 1, done + finished, time.monotonic()
+            if done == completions or now - drawn > 0.1:
+                bar.update(task, completed=done, rate=tokens / max(now - start, 1e-6))
+                drawn = now
+
+        yield advance

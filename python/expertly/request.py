@@ -1,64 +1,98 @@
-"""One prompt's way from the engine's tokens to a Result."""
+"""One completion's way from the engine's events to pieces and a Result."""
 
 from __future__ import annotations
+
+from typing import TypeVar
 
 import numpy as np
 
 from expertly import _core
 from expertly.errors import Error
-from expertly.options import SamplingParams
 from expertly.outputs import Completion, Piece, Result
+from expertly.sampling import SamplingParams, TokenMatcher
 from expertly.text import TextStream, Tokenizer
+
+Score = TypeVar("Score")
+_RUNNING, _STOP = _core.Finish.running, _core.Finish.stop
 
 
 class Request:
+    """Adds its completion to `result`."""
+
     def __init__(
         self,
         index: int,
         result: Result,
         params: SamplingParams,
+        matcher: TokenMatcher | None,
         tokenizer: Tokenizer | None,
         info: _core.ModelInfo,
     ) -> None:
-        if not isinstance(params, SamplingParams):
-            raise Error(f"params is {params!r}, and must be an expertly.SamplingParams")
         stop = params.stop_strings()
         if stop and tokenizer is None:
             raise Error(f"stop is {stop!r}, but the model has no tokenizer; use stop_token_ids")
+        self.index = index
+        self.choice = len(result.outputs)
         self.result = result
-        self.params = params.native()
-        self._index = index
-        self._stream = TextStream(tokenizer, result.prompt_token_ids, stop) if tokenizer else None
-        self._completion = Completion(
+        self.params = params.native(self.choice)
+        self.matcher = matcher
+        self.ticket: int | None = None  # the engine's number for it
+        self.completion = Completion(
             logprobs=None if params.logprobs is None else [], top_logprobs=[] if params.logprobs else None
         )
-        result.outputs.append(self._completion)
+        result.outputs.append(self.completion)
+        self._stream = TextStream(tokenizer, result.prompt_token_ids, stop) if tokenizer else None
+        self._experts = bytearray() if params.return_experts else None
         self._info = info
-        self._experts: list[int] | None = [] if params.return_experts else None
 
-    def add(self, generated: _core.Generated) -> Piece:
-        completion, stream = self._completion, self._stream
-        token, finish = generated.token, generated.finish
+    def add(self, event: _core.Generated) -> Piece:
+        completion, stream = self.completion, self._stream
+        token, logprob, finish, version = event.token, event.logprob, event.finish, event.weight_version
+        if token < 0:
+            return self.end(finish.name, event.error or None)
+        if not completion.token_ids:
+            self._begin(event)
         completion.token_ids.append(token)
+        completion.weight_versions.append(version)
         if completion.logprobs is not None:
-            completion.logprobs.append(generated.logprob)
+            completion.logprobs.append(logprob)
+        top = None
         if completion.top_logprobs is not None:
-            completion.top_logprobs.append(dict(generated.top_logprobs))
+            completion.top_logprobs.append(top := dict(event.top_logprobs))
         if self._experts is not None:
-            self._experts += generated.experts
+            self._experts += event.experts
 
-        text = stream.push(token) if stream and finish is not _core.Finish.stop else ""
-        if finish is not _core.Finish.running or (stream and stream.stopped):
-            text += self._finish(finish)
-        return Piece(self._index, token, text, completion.finish_reason)
+        text = stream.push(token) if stream and finish is not _STOP else ""
+        if finish is not _RUNNING or (stream and stream.stopped):
+            text += self._finish(finish.name)
+        return Piece(self.index, token, text, completion.finish_reason, self.choice, logprob, top, version)
 
-    def _finish(self, finish: _core.Finish) -> str:
-        completion, stream = self._completion, self._stream
+    def end(self, reason: str, error: str | None = None) -> Piece:
+        """The last piece of a completion that is cut short."""
+        self.completion.error = error
+        return Piece(self.index, None, self._finish(reason), reason, self.choice, error=error)
+
+    def _begin(self, event: _core.Generated) -> None:
+        def aligned(scores: list[Score]) -> list[Score | None]:
+            return [*[None] * (len(self.result.prompt_token_ids) - len(scores)), *scores]
+
+        self.completion.cached_tokens = event.cached_tokens
+        if self.params.prompt_logprobs is not None:
+            self.result.prompt_logprobs = aligned(event.prompt_logprobs)
+        if self.params.prompt_logprobs:
+            self.result.prompt_top_logprobs = aligned([dict(top) for top in event.prompt_top_logprobs])
+
+    def _finish(self, reason: str) -> str:
+        completion, stream = self.completion, self._stream
         held_back = stream.flush() if stream else ""
         completion.text = stream.text if stream else ""
-        completion.finish_reason = "stop" if stream and stream.stopped else finish.name
+        stopped = stream and stream.stopped and reason not in ("abort", "error")
+        completion.finish_reason = "stop" if stopped else reason
         if self._experts is not None:
-            tokens = len(self.result.prompt_token_ids) + len(completion.token_ids) - 1
-            shape = (tokens, self._info.moe_layers, self._info.moe.routing.top_k if self._info.moe else 0)
-            completion.experts = np.array(self._experts, np.int32).reshape(shape)
+            ids = np.frombuffer(self._experts, np.uint16).astype(np.int32)
+            if moe := self._info.moe:
+                completion.experts = ids.reshape(-1, self._info.moe_layers, moe.routing.top_k)
+            else:
+                tokens = len(self.result.prompt_token_ids) + len(completion.token_ids) - 1
+                completion.experts = ids.reshape(tokens, 0, 0)
         return held_back

@@ -1,5 +1,7 @@
 #include "engine/describe.h"
 
+#include <algorithm>
+
 #include "checkpoint/coverage.h"
 #include "core/check.h"
 
@@ -26,9 +28,8 @@ std::string why_not_on_gpu(const ModelSpec& spec, const FormatChooser& formats) 
 
 }  // namespace
 
-ModelInfo describe(const ModelSpec& spec, const FormatChooser& formats, std::span<const Incoming> tensors) {
-  Layout layout(formats, cpu_backend());
-  const Decoder decoder(layout, spec);
+ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const Incoming> tensors) {
+  const ModelSpec& spec = decoder.spec();
   ModelInfo info{.family = spec.family,
                  .layers = static_cast<int>(spec.layers.size()),
                  .moe_layers = decoder.experts_per_token() / spec.moe.routing.top_k,
@@ -47,22 +48,28 @@ ModelInfo describe(const ModelSpec& spec, const FormatChooser& formats, std::spa
     info.bytes_by_format[std::string(name_of(w.format))] +=
         w.bytes_of_rows(w.rows) + w.scales_of_rows(w.rows) * sizeof(float);
   }
-  if (tensors.empty()) return info;
-
-  Coverage coverage(layout.table());
-  bool has_correction_bias = false;
-  for (const Incoming& tensor : tensors) {
-    for (const Write& write : layout.table().plan(tensor)) {
-      coverage.record(write);
-      has_correction_bias |= layout.table().slots()[write.slot].kind == Slot::Kind::optional;
-    }
-  }
-  coverage.check(false);
-  if (info.moe && spec.expects_correction_bias && !has_correction_bias) {
+  const auto is_correction_bias = [&](const Incoming& tensor) {
+    const bool named_so =
+        tensor.name.ends_with("e_score_correction_bias") || tensor.name.ends_with(spec.names.correction_bias);
+    return named_so && !layout.table().plan(tensor).empty();
+  };
+  if (info.has_weights && info.moe && spec.expects_correction_bias &&
+      std::ranges::none_of(tensors, is_correction_bias)) {
     info.warnings.emplace_back(
         "the config's router uses e_score_correction_bias and the checkpoint has none; it is taken as zero");
   }
   return info;
+}
+
+ModelInfo describe(const ModelSpec& spec, const FormatChooser& formats, std::span<const Incoming> tensors) {
+  Layout layout(formats, cpu_backend());
+  const Decoder decoder(layout, spec);
+  Coverage coverage(layout.table());
+  for (const Incoming& tensor : tensors) {
+    for (const Write& write : layout.table().plan(tensor)) coverage.record(write);
+  }
+  if (!tensors.empty()) coverage.check(false);
+  return describe(layout, decoder, tensors);
 }
 
 ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize) {

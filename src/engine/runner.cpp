@@ -1,55 +1,53 @@
 #include "engine/runner.h"
 
-#include <algorithm>
-#include <bit>
-
 namespace expertly {
-namespace {
 
-// Decoding pads to one of a few sizes, so that a few graphs serve all.
-int graph_size(int sequences) {
-  return round_up(sequences, greater(static_cast<int>(std::bit_floor(unsigned(sequences))) / 8, 1));
-}
+// Host memory. Each array has two halves, of step_tokens places each.
+struct Runner::Pinned {
+  std::byte* inputs[2];
+  Sample* samples;
+  Sample* likeliest;
+  uint16_t* experts;
 
-}  // namespace
-
-// What the host sends for a step. The layout depends only on the counts, so a graph's addresses hold.
-struct Runner::Inputs {
-  int *token_ids, *positions, *cache_slots, *token_starts, *page_starts, *output_tokens;
-  SampleRule* rules;
-  int* pages;
-
-  Inputs(Carver& memory, int tokens, int sequences, int outputs, int most_pages)
-      : token_ids(memory.take<int>(tokens)),
-        positions(memory.take<int>(tokens)),
-        cache_slots(memory.take<int>(tokens)),
-        token_starts(memory.take<int>(sequences + 1)),
-        page_starts(memory.take<int>(sequences)),
-        output_tokens(memory.take<int>(outputs)),
-        rules(memory.take<SampleRule>(sequences)),
-        pages(memory.take<int>(most_pages)) {}
-
-  static size_t most_bytes(const Limits& limits) {
-    return carved_size<Inputs>(limits.step_tokens, limits.sequences, limits.sequences,
-                               limits.pages + limits.sequences);
+  Pinned(Carver& memory, const Decoder& decoder, const Limits& limits) {
+    const size_t places = size_t{2} * limits.step_tokens;
+    for (std::byte*& half : inputs)
+      half = memory.take<std::byte>(StepInputs::most_bytes(limits, decoder.spec().vocab_size));
+    samples = memory.take<Sample>(places);
+    likeliest = memory.take<Sample>(places * SampleOp::kMaxLikeliest);
+    experts = memory.take<uint16_t>(places * decoder.experts_per_token());
   }
 };
 
 struct Runner::Work {
-  float* logits;
-  int* experts;
   std::byte* inputs;
+  bf16* hidden;
+  int* experts;
+  float* logits;
+  float* adjusted;
+  Slice* slices;
+  int* sampled;  // by row, for the next step
   std::byte* scratch;
 
-  Work(Carver& memory, const Decoder& decoder, const Limits& limits)
-      : logits(memory.take<float>(static_cast<size_t>(limits.sequences) * decoder.spec().vocab_size)),
-        experts(memory.take<int>(static_cast<size_t>(limits.step_tokens) * decoder.experts_per_token())),
-        inputs(memory.take<std::byte>(Inputs::most_bytes(limits))),
-        scratch(memory.rest()) {}
+  Work(Carver& memory, const Decoder& decoder, const Limits& limits) {
+    const size_t tokens = limits.step_tokens;
+    const size_t rows = head_rows(limits);
+    const int vocab = decoder.spec().vocab_size;
+    inputs = memory.take<std::byte>(StepInputs::most_bytes(limits, vocab));
+    hidden = memory.take<bf16>(tokens * decoder.spec().hidden_size);
+    experts = memory.take<int>(tokens * decoder.experts_per_token());
+    logits = memory.take<float>(rows * vocab);
+    adjusted = memory.take<float>(rows * vocab);
+    slices = memory.take<Slice>(rows * 2 * slices_of(vocab));
+    sampled = memory.take<int>(tokens);
+    scratch = memory.rest();
+  }
 };
 
+size_t Runner::page_bytes(const Decoder& decoder) { return decoder.page_bytes() + sizeof(int) * kPageTokens; }
+
 size_t Runner::work_bytes(const Decoder& decoder, const Limits& limits) {
-  return carved_size<Work>(decoder, limits) + decoder.scratch_bytes(limits.step_tokens, limits.sequences);
+  return carved_size<Work>(decoder, limits) + decoder.scratch_bytes(limits.step_tokens, head_rows(limits));
 }
 
 Runner::Runner(Device device, const Decoder& decoder, const Limits& limits, bool batch_invariant)
@@ -57,114 +55,96 @@ Runner::Runner(Device device, const Decoder& decoder, const Limits& limits, bool
       decoder_(decoder),
       limits_(limits),
       batch_invariant_(batch_invariant),
-      pads_(device.is_gpu()),
       stream_(runtime_.create_stream()),
-      host_inputs_(runtime_.allocate_host(Inputs::most_bytes(limits))),
-      samples_(runtime_.allocate_host(sizeof(Sample) * limits.sequences)),
-      cache_(device, decoder.page_bytes() * limits.pages),
+      pinned_(runtime_.allocate_host(carved_size<Pinned>(decoder, limits))),
+      cache_(device, page_bytes(decoder) * limits.pages),
       work_(device, work_bytes(decoder, limits)) {}
+
+Runner::Pinned Runner::pinned() const {
+  Carver memory(pinned_.get());
+  return {memory, decoder_, limits_};
+}
 
 Runner::Work Runner::work() const {
   Carver memory(work_.data());
   return {memory, decoder_, limits_};
 }
 
-Pass Runner::upload(std::span<const Chunk> chunks, int padding, bool every_token) {
-  Sequence blank;
-  blank.tokens = blank.pages = std::vector{0};
-  const int sequences = static_cast<int>(chunks.size()) + padding;
-  int tokens = padding;
-  for (const Chunk& chunk : chunks) tokens += chunk.tokens;
-  const int outputs = every_token ? tokens : sequences;
+void Runner::enqueue(const StepShape& shape) const {
+  const Backend& backend = decoder_.backend();
+  const Pinned results = pinned();
+  const Work work = this->work();
+  const Context context{stream_.get(), work.scratch};
+  Carver memory(work.inputs);
+  const StepInputs inputs(memory, shape);
+  auto* history = reinterpret_cast<int*>(cache_.data() + decoder_.page_bytes() * limits_.pages);
 
-  Carver host_memory(host_inputs_.get());
-  const Inputs host(host_memory, tokens, sequences, outputs, 0);
-  int token = 0;
-  int page = 0;
-  for (int s = 0; s < sequences; ++s) {
-    const Chunk chunk = s < std::ssize(chunks) ? chunks[s] : Chunk{&blank, 1};
-    const Sequence& sequence = *chunk.sequence;
-    const int end = sequence.cached + chunk.tokens;
-    host.token_starts[s] = token;
-    host.page_starts[s] = page;
-    for (int position = sequence.cached; position < end; ++position, ++token) {
-      host.token_ids[token] = sequence.tokens[position];
-      host.positions[token] = position;
-      host.cache_slots[token] = sequence.pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
-      host.output_tokens[every_token ? token : s] = token;
-    }
-    for (int i = 0; i < ceil_div(end, kPageTokens); ++i) host.pages[page++] = sequence.pages[i];
-    const SamplingParams& params = sequence.params;
-    host.rules[s] = {params.temperature, params.top_p, params.top_k, end, params.seed.value_or(0)};
+  backend.run(FeedTokens{shape.tokens, inputs.token_ids, work.sampled, inputs.cache_slots, history},
+              context.stream);
+  const Pass pass{.batch = {shape.tokens, shape.sequences, inputs.positions, inputs.cache_slots,
+                            inputs.token_starts, inputs.page_starts, inputs.words},
+                  .token_ids = inputs.token_ids,
+                  .cache = reinterpret_cast<bf16*>(cache_.data()),
+                  .cache_pages = limits_.pages,
+                  .batch_invariant = batch_invariant_,
+                  .hidden = work.hidden,
+                  .experts = work.experts};
+  decoder_.forward(pass, context);
+  for (int first = 0; first < shape.rows; first += head_rows(limits_)) {
+    const int rows = lesser(shape.rows - first, head_rows(limits_));
+    decoder_.head(pass, inputs.row_tokens + first, rows, work.logits, context);
+    backend.run(SampleOp{.rows = rows,
+                         .vocab = decoder_.spec().vocab_size,
+                         .logits = work.logits,
+                         .rules = inputs.rules + first,
+                         .slices = work.slices,
+                         .samples = results.samples,
+                         .likeliest = results.likeliest,
+                         .tokens = work.sampled + first,
+                         .adjusted = shape.adjusts ? work.adjusted : nullptr,
+                         .words = inputs.words,
+                         .history = history},
+                context);
   }
-  host.token_starts[sequences] = last_tokens_ = tokens;
-
-  const Work buffers = work();
-  runtime_.copy(buffers.inputs, host_inputs_.get(), host_memory.used() + page * sizeof(int), stream_.get());
-  Carver device_memory(buffers.inputs);
-  const Inputs device(device_memory, tokens, sequences, outputs, 0);
-  rules_ = device.rules;
-  return {{tokens, sequences, device.positions, device.cache_slots, device.token_starts, device.page_starts,
-           device.pages},
-          device.token_ids,
-          reinterpret_cast<bf16*>(cache_.data()),
-          limits_.pages,
-          batch_invariant_,
-          outputs,
-          device.output_tokens,
-          buffers.logits,
-          buffers.experts};
+  const int top_k = decoder_.spec().moe.routing.top_k;
+  backend.run(ReportExperts{shape.tokens, decoder_.experts_per_token() / top_k, top_k, work.experts,
+                            results.experts, inputs.first_place},
+              context.stream);
 }
 
-std::span<const Sample> Runner::step(std::span<const Chunk> chunks) {
+std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   const Handle entered = runtime_.enter();
-  const int sequences = static_cast<int>(chunks.size());
-  const bool decoding = std::ranges::all_of(chunks, [](const Chunk& chunk) { return chunk.tokens == 1; });
-  const Pass pass = upload(chunks, decoding && pads_ ? graph_size(sequences) - sequences : 0, false);
-  // The device writes the samples straight into host memory.
-  const SampleOp sampling{pass.outputs, decoder_.spec().vocab_size, pass.logits, rules_,
-                          static_cast<Sample*>(samples_.get())};
-  const auto launch = [this, pass, sampling, context = Context{stream_.get(), work().scratch}] {
-    decoder_.forward(pass, context);
-    decoder_.backend().run(sampling, context);
-  };
-  if (decoding) {
-    std::function<void()>& graph = graphs_[pass.batch.sequences];
-    if (!graph) graph = runtime_.capture(stream_.get(), launch);
+  const StepShape shape = StepShape::of(chunks, limits_);
+  const Pinned host = pinned();
+  const int half = 1 - half_;
+  const int place = half * limits_.step_tokens;
+  Carver memory(host.inputs[half]);
+  const StepInputs inputs(memory, shape);
+  const auto* end = static_cast<const std::byte*>(inputs.write(chunks, shape, place));
+  runtime_.copy(work().inputs, host.inputs[half], end - host.inputs[half], stream_.get());
+
+  if (shape.decodes()) {
+    std::function<void()>& graph = graphs_[shape];
+    if (!graph) graph = runtime_.capture(stream_.get(), [this, shape] { enqueue(shape); });
     graph();
   } else {
-    launch();
+    enqueue(shape);
   }
-  runtime_.synchronize(stream_.get());
-  return {sampling.samples, chunks.size()};
+  half_ = half;
+
+  const StepResults results{host.samples + place, host.likeliest + place * SampleOp::kMaxLikeliest,
+                            inputs.cache_slots, host.experts + int64_t{place} * decoder_.experts_per_token()};
+  return [this, results, wait = runtime_.mark(stream_.get())] {
+    const Handle entered = runtime_.enter();
+    wait();
+    return results;
+  };
 }
 
-void Runner::score(const Chunk& chunk) {
+void Runner::copy_logits(int rows, float* to) const {
   const Handle entered = runtime_.enter();
-  decoder_.forward(upload({&chunk, 1}, 0, true), {stream_.get(), work().scratch});
+  runtime_.copy(to, work().logits, sizeof(float) * rows * decoder_.spec().vocab_size, stream_.get());
   runtime_.synchronize(stream_.get());
-}
-
-void Runner::copy_logits(int first_row, int rows, float* to) const {
-  const Handle entered = runtime_.enter();
-  const size_t vocab = decoder_.spec().vocab_size;
-  runtime_.copy(to, work().logits + first_row * vocab, sizeof(float) * rows * vocab, stream_.get());
-  runtime_.synchronize(stream_.get());
-}
-
-std::vector<int> Runner::copy_experts(int first_token, int tokens) const {
-  const Handle entered = runtime_.enter();
-  const size_t top_k = decoder_.spec().moe.routing.top_k;
-  const size_t layers = decoder_.experts_per_token() / top_k;
-  std::vector<int> by_layer(layers * last_tokens_ * top_k);
-  runtime_.copy(by_layer.data(), work().experts, by_layer.size() * sizeof(int), stream_.get());
-  runtime_.synchronize(stream_.get());
-  std::vector<int> by_token;
-  for (size_t i = 0; i < tokens * layers; ++i) {
-    const int* ids = &by_layer[(i % layers * last_tokens_ + first_token + i / layers) * top_k];
-    by_token.insert(by_token.end(), ids, ids + top_k);
-  }
-  return by_token;
 }
 
 void Runner::sleep() {

@@ -3,51 +3,52 @@
 #include <map>
 
 #include "core/memory.h"
-#include "engine/scheduler.h"
+#include "engine/pipeline.h"
+#include "engine/step_inputs.h"
 #include "model/decoder.h"
 
 namespace expertly {
 
-// Runs steps on the device. It owns the KV cache, the scratch and the graphs.
-class Runner {
+// Runs steps on the device. It owns the KV cache, the scratch and the graphs. A decode step is one copy and
+// one graph, which writes its results straight into pinned memory. Steps use its two halves in turn.
+class Runner final : public Executor {
  public:
-  // Device memory beyond the weights and the cache.
+  // Device memory: of one page with its token ids, and of all beyond the weights and the cache.
+  static size_t page_bytes(const Decoder& decoder);
   static size_t work_bytes(const Decoder& decoder, const Limits& limits);
 
   Runner(Device device, const Decoder& decoder, const Limits& limits, bool batch_invariant);
 
-  // Reads the chunks. Sample i is the next token of chunk i, and means something if that reaches its end.
-  std::span<const Sample> step(std::span<const Chunk> chunks);
+  std::function<StepResults()> launch(std::span<const Chunk> chunks) override;
 
-  // Reads one chunk of at most limits.sequences tokens, and leaves the logits of all of them.
-  void score(const Chunk& chunk);
+  // The output head takes this many rows at a time, which bounds the logits' memory.
+  static int head_rows(const Limits& limits) { return lesser(limits.step_tokens, 256); }
 
-  // Of the last step.
-  void copy_logits(int first_row, int rows, float* to) const;
-  std::vector<int> copy_experts(int first_token, int tokens) const;  // [tokens, MoE layers, top_k]
+  // Of the last step, if it had no more rows than that.
+  void copy_logits(int rows, float* to) const;
 
   void sleep();
   void wake();
   bool awake() const { return cache_.resident() && work_.resident(); }
   size_t cache_bytes() const { return cache_.size(); }
+  size_t scratch_bytes() const { return work_.size(); }
 
  private:
-  struct Inputs;
+  struct Pinned;
   struct Work;
 
-  Pass upload(std::span<const Chunk> chunks, int padding, bool every_token);
+  Pinned pinned() const;
   Work work() const;
+  void enqueue(const StepShape& shape) const;
 
   const Runtime& runtime_;
   const Decoder& decoder_;
   Limits limits_;
   bool batch_invariant_;
-  bool pads_;
-  Handle stream_, host_inputs_, samples_;
-  std::map<int, std::function<void()>> graphs_;  // by the number of sequences
-  Memory cache_, work_;
-  const SampleRule* rules_ = nullptr;
-  int last_tokens_ = 0;
+  Handle stream_, pinned_;
+  std::map<StepShape, std::function<void()>> graphs_;
+  Memory cache_, work_;  // last, because giving them back waits for the device
+  int half_ = 0;
 };
 
 }  // namespace expertly

@@ -1,56 +1,54 @@
-// Decides which tokens each step reads. It knows nothing of models or devices.
+// Decides which tokens each step reads, and which pages hold them. It knows nothing of models or devices.
 #pragma once
 
-#include <list>
-#include <span>
-
-#include "expertly/llm.h"
+#include "engine/sequence.h"
 
 namespace expertly {
 
-struct Limits {
-  int step_tokens;
-  int sequences;
-  int pages;  // page 0 is kept for padding
-};
-
-struct Sequence {
-  int64_t id = 0;
-  std::vector<int> tokens;  // the prompt, then what was generated
-  int max_length = 0;
-  SamplingParams params;
-  int cached = 0;  // tokens that have been read
-  std::vector<int> pages;
-  std::vector<int> experts;  // not yet handed out
-};
-
-// The next `tokens` unread tokens of a sequence.
-struct Chunk {
-  Sequence* sequence;
-  int tokens;
-
-  bool reaches_end() const { return sequence->cached + tokens == std::ssize(sequence->tokens); }
-};
-
-// First come, first served. A sequence gets all the pages that it could need when it starts, so it never
-// has to give any back early.
+// First come, first served. When pages run out, the newest sequence gives up its own and starts again later;
+// the oldest fits alone, so it always advances.
+//
+// Steps run in the order of their planning, so a page may be given away, or shared, while a step that writes
+// it is still under way. At most one step may be unfinished when the next is planned.
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits);
+  explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages) {}
 
-  void add(Sequence sequence) { waiting_.push_back(std::move(sequence)); }
+  void add(Sequence sequence);
+  Sequence* find(int64_t id) const;
   void remove(int64_t id);
-  bool busy() const { return !waiting_.empty() || !running_.empty(); }
-  size_t free_pages() const { return free_pages_.size(); }
+  std::vector<int64_t> ids() const;  // the oldest first
+  bool busy() const { return !places_.empty(); }
 
-  std::vector<Chunk> next_step();
+  // The next step, of at most `budget` tokens. The caller must run it.
+  std::vector<Chunk> plan(int budget);
+
+  // Notes that a chunk, which is not stale, has run and gave this token if it samples.
+  void complete(const Chunk& chunk, int token);
+
+  // Sends running sequences back to wait, without their pages.
+  void retract(Sequence& sequence);
+  void retract_all();
+
+  // Empties the prefix cache, and keeps out of it whatever the running sequences go on to write.
+  void flush();
+  void forget_pages_of(const Sequence& sequence);
+
+  void report(EngineStats& stats) const;
 
  private:
+  using Queue = std::list<std::shared_ptr<Sequence>>;
+
   bool admit();
+  bool make_room(Sequence& sequence, int length);
+  void publish(Sequence& sequence, int length);
+  void end_run(Sequence& sequence);
 
   Limits limits_;
-  std::list<Sequence> waiting_, running_;
-  std::vector<int> free_pages_;
+  PagePool pool_;
+  Queue running_, waiting_;
+  std::unordered_map<int64_t, Queue::iterator> places_;
+  int64_t preemptions_ = 0;
 };
 
 }  // namespace expertly

@@ -24,13 +24,10 @@ void skip_unused(SlotTable& table, const ModelSpec& spec) {
 
 struct Decoder::Buffers {
   float* residual;
-  bf16* normed;
   bf16* branch;
 
   Buffers(Carver& scratch, size_t elements)
-      : residual(scratch.take<float>(elements)),
-        normed(scratch.take<bf16>(elements)),
-        branch(scratch.take<bf16>(elements)) {}
+      : residual(scratch.take<float>(elements)), branch(scratch.take<bf16>(elements)) {}
 };
 
 Decoder::Decoder(Layout& layout, const ModelSpec& spec) : backend_(&layout.backend()), spec_(spec) {
@@ -68,8 +65,8 @@ size_t Decoder::page_bytes() const {
   return sizeof(bf16) * layers_.size() * kPageTokens * cache.heads * cache.width;
 }
 
-size_t Decoder::scratch_bytes(int tokens, int outputs) const {
-  size_t most = backend_->scratch_bytes(LinearOp{head_, outputs});
+size_t Decoder::scratch_bytes(int tokens, int head_rows) const {
+  size_t most = backend_->scratch_bytes(LinearOp{head_, head_rows});
   for (const Layer& layer : layers_) {
     most = std::max({most, layer.attention.scratch_bytes(tokens),
                      std::visit([&](const auto& mlp) { return mlp.scratch_bytes(tokens); }, layer.mlp)});
@@ -85,17 +82,10 @@ void Decoder::forward(const Pass& pass, Context context) const {
   context.scratch = scratch.rest();
 
   // Each norm first adds what came before it to the residual stream: the embedding, and then a branch.
-  NormOp norm{nullptr,
-              spec_.eps,
-              tokens,
-              hidden,
-              reinterpret_cast<const bf16*>(embedding_.codes),
-              hidden,
-              buffers.normed,
-              hidden,
-              buffers.residual,
-              spec_.embedding_scale,
-              pass.token_ids};
+  NormOp norm{
+      nullptr,       spec_.eps,   tokens, hidden,           reinterpret_cast<const bf16*>(embedding_.codes),
+      hidden,        pass.hidden, hidden, buffers.residual, spec_.embedding_scale,
+      pass.token_ids};
   const auto add_and_normalize = [&](const float* weight) {
     norm.weight = weight;
     backend_->run(norm, context);
@@ -109,27 +99,29 @@ void Decoder::forward(const Pass& pass, Context context) const {
   int* experts = pass.experts;
   for (const Layer& layer : layers_) {
     add_and_normalize(layer.attention_norm);
-    layer.attention.forward(step, cache, buffers.normed, buffers.branch, context);
+    layer.attention.forward(step, cache, pass.hidden, buffers.branch, context);
     cache += page_bytes() / layers_.size() / sizeof(bf16) * pass.cache_pages;
     add_and_normalize(layer.mlp_norm);
     if (const auto* moe = std::get_if<MoeBlock>(&layer.mlp)) {
-      moe->forward(tokens, buffers.normed, buffers.branch, context, experts);
+      moe->forward(tokens, pass.hidden, buffers.branch, context, experts);
       experts += int64_t{tokens} * spec_.moe.routing.top_k;
     } else {
-      std::get<Mlp>(layer.mlp).forward(tokens, buffers.normed, buffers.branch, context);
+      std::get<Mlp>(layer.mlp).forward(tokens, pass.hidden, buffers.branch, context);
     }
   }
   add_and_normalize(final_norm_);
-  backend_->run(LinearOp{head_,
-                         pass.outputs,
-                         buffers.normed,
-                         hidden,
-                         pass.logits,
-                         spec_.vocab_size,
-                         DType::f32,
-                         {},
-                         spec_.logit_scale,
-                         pass.output_tokens},
+}
+
+void Decoder::head(const Pass& pass, const int* tokens, int rows, float* logits, Context context) const {
+  backend_->run(LinearOp{.weights = head_,
+                         .tokens = rows,
+                         .x = pass.hidden,
+                         .x_stride = spec_.hidden_size,
+                         .y = logits,
+                         .y_stride = spec_.vocab_size,
+                         .y_dtype = DType::f32,
+                         .scale = spec_.logit_scale,
+                         .x_rows = tokens},
                 context);
 }
 

@@ -14,10 +14,8 @@ struct Pass {
   bf16* cache = nullptr;  // [layers, cache_pages, ...]
   int cache_pages = 0;
   bool batch_invariant = false;
-  int outputs = 0;
-  const int* output_tokens = nullptr;  // the tokens whose logits are wanted
-  float* logits = nullptr;             // [outputs, vocab]
-  int* experts = nullptr;              // [MoE layers, tokens, top_k]
+  bf16* hidden = nullptr;  // [tokens, hidden_size]: the result, after the final norm
+  int* experts = nullptr;  // [MoE layers, tokens, top_k]
 };
 
 // The one decoder that every family uses.
@@ -30,8 +28,11 @@ class Decoder {
   int experts_per_token() const;  // over all layers
   size_t page_bytes() const;      // likewise
 
-  size_t scratch_bytes(int tokens, int outputs) const;
+  size_t scratch_bytes(int tokens, int head_rows) const;
   void forward(const Pass& pass, Context context) const;
+
+  // The logits, [rows, vocab], of the given tokens of a pass.
+  void head(const Pass& pass, const int* tokens, int rows, float* logits, Context context) const;
 
  private:
   struct Buffers;

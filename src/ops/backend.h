@@ -8,11 +8,13 @@
 #include "formats/transfer.h"
 #include "ops/ops.h"
 #include "ops/row_jobs.h"
+#include "ops/step_jobs.h"
 
 namespace expertly {
 
-using Job = std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes,
-                         StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows>;
+using Job =
+    std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes, StoreGroupScales,
+                 Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows, FeedTokens, ReportExperts>;
 
 // Where an operation runs, and the memory that it may overwrite (aligned as by a Carver).
 struct Context {

@@ -285,6 +285,20 @@ def test_a_bad_prompt_is_named_and_leaves_the_engine_idle(prompt, cause, llm):
         ("stop", [3]),
         ("logprobs", 21),
         ("stop_token_ids", ["a"]),
+        ("n", 0),
+        ("n", 1.5),
+        ("min_p", 1.5),
+        ("min_tokens", 65),
+        ("presence_penalty", 2.5),
+        ("frequency_penalty", float("nan")),
+        ("repetition_penalty", 0),
+        ("logit_bias", {1: float("inf")}),
+        ("logit_bias", {"1": 1.0}),
+        ("logit_bias", dict.fromkeys(range(1025), 1.0)),
+        ("prompt_logprobs", 21),
+        ("prompt_logprobs_start", -1),
+        ("json_schema", "object"),
+        ("matcher", 3),
     ],
 )
 def test_a_bad_sampling_option_is_named(name, value):
@@ -306,15 +320,15 @@ def test_without_a_tokenizer_only_token_ids_work(model, llm, device, tmp_path):
             call()
 
 
-def test_logits_that_overflow_fail_every_stream_of_the_step(reciter, device, tmp_path):
+def test_logits_that_overflow_fail_their_request_alone(reciter, device, tmp_path):
     folder = shutil.copytree(reciter, tmp_path / "model")
     with edit_tensors(folder) as tensors:
         tensors["lm_head.weight"][0, ord("c")] = 1e38
     llm = ex.LLM(folder, device)
-    bystander = llm.stream("m")
+    bystander = llm.stream("m", SamplingParams(8))
     next(bystander)
-    with pytest.raises(ex.Error, match="not finite"):
-        llm.generate("a")
-    with pytest.raises(ex.Error, match="not finite"):
-        list(bystander)
-    assert complete(llm, "m", SamplingParams(3)).text == "nop"
+    with pytest.warns(RuntimeWarning, match="prompt 0 failed.*not finite"):
+        failed, fine = (result.outputs[0] for result in llm.generate(["a", "m"], SamplingParams(5)))
+    assert (failed.text, failed.finish_reason, fine.text) == ("bc", "error", "nopqr")
+    assert "not finite after 3 tokens" in failed.error
+    assert "".join(piece.text for piece in bystander) == "opqrstu"

@@ -114,6 +114,8 @@ def _print_in_order(pieces: Iterable[Piece], leads: Sequence[str]) -> list[str]:
     current = 0
     printed: int | None = None
     for piece in pieces:
+        if piece.error:
+            raise Error(piece.error)
         texts[piece.index] += piece.text
         finished[piece.index] = piece.finish_reason is not None
         while current < len(texts):

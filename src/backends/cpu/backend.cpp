@@ -7,6 +7,7 @@
 #include "backends/cpu/products.h"
 #include "core/parallel.h"
 #include "core/team.h"
+#include "ops/adjust.h"
 #include "ops/rope.h"
 #include "ops/route.h"
 #include "ops/sample.h"
@@ -80,10 +81,15 @@ class CpuBackend final : public Backend {
   }
 
   void run(const SampleOp& op, Context /*context*/) const override {
-    parallel_for(op.rows, [&](int64_t row) {
-      SampleHistogram histogram;
-      op.samples[row] = RowSampler(SoloTeam{}, op, row, histogram).sample();
+    const int parts = adjustment_parts(op);
+    parallel_for(op.rows * parts, [&](int64_t task) {
+      std::array<uint32_t, kAdjustmentTokens> counts;
+      adjust_logits(SoloTeam{}, op, task / parts, task % parts, counts.data());
     });
+    const int slices = slices_of(op.vocab);
+    parallel_for(op.rows * slices,
+                 [&](int64_t task) { survey_slice<SoloTeam, 1>(op, task / slices, task % slices); });
+    parallel_for(op.rows, [&](int64_t row) { RowSampler<SoloTeam, SoloTeam, 1>(op, row).run(); });
   }
 
   void run(const Job& job, Stream /*stream*/) const override {

@@ -1,0 +1,210 @@
+"""The engine for asyncio: one thread steps it, and runs commands between steps."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+from expertly.errors import Error
+from expertly.llm import LLM, Params, Prompt
+from expertly.outputs import Piece, Result
+from expertly.request import Request
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+Command = Callable[[], object]
+Message = tuple[Callable[[Any], object], Any]  # for the event loop to call, and with what
+
+
+class AsyncStream:
+    """The pieces of one submission. Leaving its `with` block cancels what is unfinished.
+
+    `results` fills on the engine's thread, so it may be ahead of the pieces. A prompt's log-probabilities are
+    there by the first piece of choice 0, and a completion is whole by its last piece.
+    """
+
+    def __init__(self, requests: list[Request], abort: Callable[[list[Request]], None]) -> None:
+        self.results: list[Result] = [request.result for request in requests if request.choice == 0]
+        self._requests = requests
+        self._abort = abort
+        self._unfinished = len(requests)
+        self._pieces: deque[Piece] = deque()
+        self._arrival = asyncio.Event()
+
+    def cancel(self) -> None:
+        """Each unfinished completion soon gets a last piece, whose finish reason is "abort"."""
+        if self._unfinished:
+            self._abort(self._requests)
+
+    async def take(self) -> list[Piece]:
+        """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
+        await self._wait()
+        pieces = list(self._pieces)
+        self._pieces.clear()
+        return pieces
+
+    def __aiter__(self) -> AsyncStream:
+        return self
+
+    async def __anext__(self) -> Piece:
+        await self._wait()
+        if not self._pieces:
+            raise StopAsyncIteration
+        return self._pieces.popleft()
+
+    def __enter__(self) -> AsyncStream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def _wait(self) -> None:
+        while self._unfinished and not self._pieces:
+            self._arrival.clear()
+            await self._arrival.wait()
+
+    def _receive(self, piece: Piece) -> None:
+        self._pieces.append(piece)
+        self._unfinished -= piece.finish_reason is not None
+        self._arrival.set()
+
+
+class AsyncLLM:
+    """Drives an LLM for the running event loop. Until it closes, pause and resume only through this."""
+
+    def __init__(self, llm: LLM) -> None:
+        self.llm = llm
+        self.stats = llm.stats()  # as of the last step or command; reading it never waits
+        self._dispatcher = llm._dispatcher
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._outbox: deque[Message] = deque()
+        self._unfinished: set[Request] = set()
+        self._closed = self._stopped = False
+        self._thread = threading.Thread(target=self._serve, name="expertly-engine", daemon=True)
+        self._thread.start()
+
+    async def submit(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> AsyncStream:
+        """Returns once the engine has queued them all, or raises and queues none."""
+        # Tokenising and compiling a schema can be slow, so they hold up neither the loop nor the engine.
+        requests = await asyncio.to_thread(self.llm._requests, prompts, params)
+        stream = AsyncStream(requests, self._abort)
+        try:
+            await self.call(self._submit, requests, stream._receive)
+        except asyncio.CancelledError:
+            stream.cancel()
+            raise
+        return stream
+
+    async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
+        with await self.submit(prompts, params) as stream:
+            while await stream.take():
+                pass
+            return stream.results
+
+    async def call(
+        self, function: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Value:
+        """Runs a function between steps, in the order of calling, even if the caller is then cancelled."""
+        if self._closed:
+            raise Error("the engine is closed")
+        future: asyncio.Future[Value] = self._loop.create_future()
+
+        def command() -> None:
+            reply: Message
+            try:
+                reply = future.set_result, function(*args, **kwargs)
+            except Exception as error:
+                reply = future.set_exception, error
+            self._outbox.append((lambda outcome: future.done() or reply[0](outcome), reply[1]))
+
+        self._commands.put(command)
+        return await future
+
+    async def pause(self, mode: str = "abort") -> None:
+        """When this returns, the streams have every piece from before the pause."""
+        await self.call(self.llm.pause, mode)
+
+    async def resume(self) -> None:
+        await self.call(self.llm.resume)
+
+    async def flush_cache(self) -> None:
+        await self.call(self.llm.flush_cache)
+
+    async def refit_from(self, model: str | os.PathLike[str], partial: bool = False) -> None:
+        await self.call(self.llm.refit_from, model, partial)
+
+    async def sleep(self, weights: bool = False) -> None:
+        await self.call(self.llm.sleep, weights)
+
+    async def wake(self, kv_cache: bool = True) -> None:
+        await self.call(self.llm.wake, kv_cache)
+
+    async def abort_all(self) -> None:
+        await self.call(self._abort_all)
+
+    async def close(self) -> None:
+        """Aborts what is unfinished, and ends the thread. The LLM stays usable."""
+        self._closed = True
+        self._commands.put(self._stop)
+        await asyncio.to_thread(self._thread.join)
+
+    async def __aenter__(self) -> AsyncLLM:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _abort(self, requests: list[Request]) -> None:
+        self._commands.put(lambda: self._dispatcher.abort(requests))
+
+    # The rest runs on the engine's thread.
+
+    def _serve(self) -> None:
+        while not self._stopped:
+            if not self._dispatcher.runnable and not self._outbox:
+                self._commands.get()()
+            for _ in range(self._commands.qsize()):  # not those that come meanwhile, or steps could starve
+                self._commands.get()()
+            self._send()
+            if self._dispatcher.runnable:
+                with suppress(Exception):  # every request has been given the error
+                    self._dispatcher.step()
+                self._send()
+
+    def _send(self) -> None:
+        self.stats = self.llm.stats()
+        if messages := [self._outbox.popleft() for _ in range(len(self._outbox))]:
+            try:
+                self._loop.call_soon_threadsafe(_call_each, messages)
+            except RuntimeError:  # the loop is closed
+                self._stop()
+
+    def _submit(self, requests: list[Request], receive: Callable[[Piece], None]) -> None:
+        by_place = {(request.index, request.choice): request for request in requests}
+
+        def deliver(piece: Piece) -> None:
+            self._outbox.append((receive, piece))
+            if piece.finish_reason:
+                self._unfinished.discard(by_place[piece.index, piece.choice])
+
+        self._dispatcher.submit(requests, deliver)
+        self._unfinished.update(request for request in requests if not request.completion.finish_reason)
+
+    def _abort_all(self) -> None:
+        self._dispatcher.abort(list(self._unfinished))
+
+    def _stop(self) -> None:
+        self._abort_all()
+        self._stopped = True
+
+
+def _call_each(messages: list[Message]) -> None:
+    for function, argument in messages:
+        function(argument)

@@ -1,0 +1,96 @@
+"""What a request asks of the sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expertly import _core
+from expertly.errors import Error
+from expertly.options import filled, whole
+from expertly.text.grammar import JsonGrammar
+
+MAX_CHOICES = 1024
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps one seed's choices apart from those of the seeds near it
+_NOT_NATIVE = ("stop", "logprobs", "n", "json_schema", "matcher")
+
+
+@runtime_checkable
+class TokenMatcher(Protocol):
+    """Steers one completion. If either call raises, that completion alone ends with an error."""
+
+    def mask(self) -> NDArray[np.int32]:
+        """Bit `t % 32` of word `t // 32` allows token t next."""
+
+    def accept(self, token: int) -> None:
+        """Takes each token but the last."""
+
+
+@dataclass
+class SamplingParams:
+    """The order is bias, penalties, mask, temperature, top-k, top-p, min-p. docs/engine.md has each field."""
+
+    max_tokens: int = 64
+    temperature: float = 0.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = field(default_factory=list)
+    ignore_eos: bool = False
+    logprobs: int | None = None  # 0 for the sampled tokens' own; more adds that many of the likeliest
+    return_experts: bool = False
+    stop_token_ids: Sequence[int] = ()
+    _: KW_ONLY
+    n: int = 1
+    min_p: float = 0.0
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    prompt_logprobs: int | None = None  # as `logprobs`
+    prompt_logprobs_start: int = 0
+    json_schema: Mapping[str, Any] | None = None
+    matcher: TokenMatcher | Callable[[], TokenMatcher] | None = None
+
+    def __post_init__(self) -> None:
+        self.validate()
+
+    def validate(self) -> None:
+        self.native().validate()
+        self.stop_strings()
+        if not 1 <= whole("n", self.n) <= MAX_CHOICES:
+            raise Error(f"n is {self.n}, and must be 1 to {MAX_CHOICES}")
+        if not isinstance(self.json_schema, Mapping | None):
+            raise Error(f"json_schema is {self.json_schema!r:.100}, and must be a dict")
+        if not (self.matcher is None or callable(self.matcher) or isinstance(self.matcher, TokenMatcher)):
+            raise Error(f"matcher is {self.matcher!r}, and must have mask() and accept(), or make what has")
+        if self.json_schema is not None and (self.matcher is not None or self.ignore_eos):
+            raise Error("json_schema cannot be combined with matcher or ignore_eos")
+
+    def stop_strings(self) -> list[str]:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
+            raise Error(f"stop is {self.stop!r}, and must be a list of strings that are not empty")
+        return list(stop)
+
+    def new_matcher(self, grammar: Callable[[], JsonGrammar]) -> TokenMatcher | None:
+        if self.json_schema is not None:
+            return grammar().matcher(self.json_schema)
+        return self.matcher() if callable(self.matcher) else self.matcher
+
+    def native(self, choice: int = 0) -> _core.SamplingParams:
+        """For one of the `n` completions. Only the first scores the prompt."""
+        fields = {name: value for name, value in vars(self).items() if name not in _NOT_NATIVE}
+        if self.seed is not None:
+            fields["seed"] = (whole("seed", self.seed, bits=65) + choice * _SEED_STRIDE) % 2**64
+        if self.logit_bias is None:
+            del fields["logit_bias"]
+        if choice > 0:
+            del fields["prompt_logprobs"]
+        fields["masked"] = self.json_schema is not None or self.matcher is not None
+        return filled(_core.SamplingParams(), top_logprobs=whole("logprobs", self.logprobs or 0), **fields)

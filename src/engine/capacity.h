@@ -1,0 +1,11 @@
+#pragma once
+
+#include "engine/sequence.h"
+#include "model/decoder.h"
+
+namespace expertly {
+
+// Shares the device's free memory between weights, scratch and cache, before any of them is allocated.
+Limits plan_capacity(const Decoder& decoder, size_t weight_bytes, Device device, const LlmOptions& options);
+
+}  // namespace expertly

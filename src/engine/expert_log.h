@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ops/ops.h"
+
+namespace expertly {
+
+// The experts that each token in the cache chose, and each expert's load. It is on the host, and grows as
+// pages come into use.
+class ExpertLog {
+ public:
+  ExpertLog(int layers, int experts, int top_k)
+      : layers_(layers), experts_(experts), top_k_(top_k), load_(static_cast<size_t>(layers) * experts) {}
+
+  size_t ids_per_token() const { return static_cast<size_t>(layers_) * top_k_; }
+
+  // `ids` is one token's: [layers, top_k].
+  void store(int slot, const uint16_t* ids);
+  void count(const uint16_t* ids);
+
+  std::span<const uint16_t> at(int slot) const;
+  std::vector<int64_t> load(bool reset);
+
+ private:
+  int layers_, experts_, top_k_;
+  std::vector<std::vector<uint16_t>> pages_;
+  std::vector<int64_t> load_;
+};
+
+}  // namespace expertly

@@ -1,0 +1,85 @@
+// Keeps two steps under way, so that the device never waits for the host, and turns their results into
+// events. It knows the model only as an Executor.
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "engine/expert_log.h"
+#include "engine/scheduler.h"
+
+namespace expertly {
+
+struct StepResults {
+  const Sample* samples;    // [rows]
+  const Sample* likeliest;  // [rows, SampleOp::kMaxLikeliest]
+  const int* cache_slots;   // [tokens]
+  const uint16_t* experts;  // [tokens, MoE layers, top_k]
+};
+
+// Runs steps in order. At most two are launched and not yet waited for.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // Takes what it needs from the chunks before it returns. The function waits for the step; its results
+  // last until the next launch but one.
+  virtual std::function<StepResults()> launch(std::span<const Chunk> chunks) = 0;
+};
+
+// Threads may share it. The calls are those of LLM.
+class Pipeline {
+ public:
+  Pipeline(Executor& executor, const Limits& limits, ExpertLog experts)
+      : executor_(executor), limits_(limits), scheduler_(limits), experts_(std::move(experts)) {}
+
+  int64_t submit(Sequence sequence);
+  void allow_tokens(int64_t request, std::vector<int32_t> mask);
+  void cancel(int64_t request);
+  std::vector<Generated> step(int64_t weight_version);
+
+  std::vector<Generated> pause(Pause mode, int64_t weight_version);
+  void resume();
+  bool paused() const;
+  bool busy() const;
+
+  void flush_cache();
+
+  // Before the weights change, or the KV is lost: leaves the device idle and the prefix cache empty.
+  // Throws, naming the action, if requests could still run.
+  void quiesce(const char* action, bool keeps_kv);
+
+  // Reads the tokens with no other request about, `rows` at a time, and calls back as each step ends.
+  void read_alone(const std::vector<int>& tokens, int rows, const std::function<void(const Chunk&)>& done);
+
+  EngineStats stats() const;
+  std::vector<int64_t> expert_load(bool reset);
+
+ private:
+  struct Flight {
+    std::vector<Chunk> chunks;
+    std::function<StepResults()> wait;
+    int64_t weight_version;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  void land(Lock& lock, std::vector<Generated>& events);
+  std::vector<Generated> land_all(Lock& lock);
+  void log_experts(std::span<const Chunk> chunks, const StepResults& results);
+  std::optional<Generated> receive(const Chunk& chunk, const StepResults& results);
+  std::optional<Generated> fail_request(const Chunk& chunk, float logprob);
+  void drop_everything();
+
+  Executor& executor_;
+  Limits limits_;
+  std::mutex stepping_;       // taken first, by whoever launches or lands steps
+  mutable std::mutex state_;  // guards the rest, and is let go while waiting for the device
+  Scheduler scheduler_;
+  ExpertLog experts_;
+  std::deque<Flight> flights_;
+  EngineStats totals_;
+  int64_t next_id_ = 0;
+  bool paused_ = false;
+};
+
+}  // namespace expertly

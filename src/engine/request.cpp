@@ -1,0 +1,92 @@
+#include "engine/request.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+static_assert(SamplingParams::kMaxTopLogprobs == SampleOp::kMaxLikeliest);
+
+uint64_t random_seed() {
+  std::random_device device;  // no generator is kept, because a fork would copy it
+  return uint64_t{device()} << 32 | device();
+}
+
+void check_token(const char* name, int token, int vocab) {
+  EX_CHECK(token >= 0 && token < vocab, "{} {} is out of range: the vocabulary has {} tokens", name, token,
+           vocab);
+}
+
+}  // namespace
+
+void SamplingParams::validate() const {
+  EX_CHECK(max_tokens >= 1, "max_tokens is {}, and must be at least 1", max_tokens);
+  EX_CHECK(min_tokens >= 0 && min_tokens <= max_tokens, "min_tokens is {}, and must be 0 to max_tokens ({})",
+           min_tokens, max_tokens);
+  EX_CHECK(temperature >= 0 && std::isfinite(temperature), "temperature is {}, and must be 0 or more",
+           temperature);
+  EX_CHECK(top_p > 0 && top_p <= 1, "top_p is {}, and must be above 0 and at most 1", top_p);
+  EX_CHECK(top_k >= -1, "top_k is {}, and must be positive, or 0 for no limit", top_k);
+  EX_CHECK(min_p >= 0 && min_p <= 1, "min_p is {}, and must be 0 to 1", min_p);
+  for (const auto& [name, count] :
+       {std::pair("logprobs", top_logprobs), {"prompt_logprobs", prompt_logprobs.value_or(0)}}) {
+    EX_CHECK(count >= 0 && count <= kMaxTopLogprobs, "{} is {}, and must be 0 to {}", name, count,
+             kMaxTopLogprobs);
+  }
+  EX_CHECK(prompt_logprobs_start >= 0, "prompt_logprobs_start is {}, and must be 0 or more",
+           prompt_logprobs_start);
+  for (const auto& [name, penalty] :
+       {std::pair("presence_penalty", presence_penalty), {"frequency_penalty", frequency_penalty}}) {
+    EX_CHECK(std::abs(penalty) <= 2, "{} is {}, and must be -2 to 2", name, penalty);
+  }
+  EX_CHECK(repetition_penalty > 0 && std::isfinite(repetition_penalty),
+           "repetition_penalty is {}, and must be above 0", repetition_penalty);
+  EX_CHECK(logit_bias.size() <= kMaxBiases, "logit_bias has {} tokens, and may have {}", logit_bias.size(),
+           kMaxBiases);
+  for (const auto& [token, bias] : logit_bias)
+    EX_CHECK(bias < INFINITY, "logit_bias of token {} is {}, and must be finite or -inf", token, bias);
+}
+
+void check_prompt(std::span<const int> prompt, int vocab, int context) {
+  EX_CHECK(!prompt.empty(), "the prompt is empty: it needs at least one token");
+  for (const int token : prompt) check_token("token id", token, vocab);
+  EX_CHECK(std::ssize(prompt) <= context, "the prompt has {} tokens, and the context holds {}", prompt.size(),
+           context);
+}
+
+Sequence make_sequence(std::vector<int> prompt, const SamplingParams& params, const ModelInfo& model,
+                       int context) {
+  params.validate();
+  for (const auto& [token, bias] : params.logit_bias)
+    check_token("logit_bias token", token, model.vocab_size);
+  check_prompt(prompt, model.vocab_size, context);
+  const int length = static_cast<int>(prompt.size());
+  EX_CHECK(length < context,
+           "the prompt has {} tokens, which fills the context of {} and leaves no room to generate", length,
+           context);
+
+  Sequence sequence{.tokens = std::move(prompt),
+                    .prompt_tokens = length,
+                    .max_length = length + std::min(params.max_tokens, context - length),
+                    .params = params};
+  SamplingParams& own = sequence.params;
+  if (!own.seed) own.seed = random_seed();
+  own.top_logprobs = std::min(own.top_logprobs, model.vocab_size);
+  if (own.prompt_logprobs) own.prompt_logprobs = std::min(*own.prompt_logprobs, model.vocab_size);
+  if (!own.ignore_eos) std::ranges::copy(model.end_tokens, std::back_inserter(own.stop_token_ids));
+  std::ranges::sort(own.stop_token_ids);
+  if (own.min_tokens > 0) {
+    sequence.early_bias = own.logit_bias;
+    for (const int token : own.stop_token_ids) sequence.early_bias[token] = -INFINITY;
+    EX_CHECK(sequence.early_bias.size() <= SamplingParams::kMaxBiases,
+             "with min_tokens, logit_bias and the stop tokens may name {} tokens in all, and they name {}",
+             SamplingParams::kMaxBiases, sequence.early_bias.size());
+  }
+  return sequence;
+}
+
+}  // namespace expertly

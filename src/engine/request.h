@@ -1,0 +1,13 @@
+// Checks what a caller asks for, and makes a sequence of it.
+#pragma once
+
+#include "engine/sequence.h"
+
+namespace expertly {
+
+void check_prompt(std::span<const int> prompt, int vocab, int context);
+
+Sequence make_sequence(std::vector<int> prompt, const SamplingParams& params, const ModelInfo& model,
+                       int context);
+
+}  // namespace expertly

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "core/carver.h"
+#include "engine/sequence.h"
+
+namespace expertly {
+
+// All that a step's launches depend on, and so what a graph is kept by.
+struct StepShape {
+  int tokens = 0, sequences = 0, rows = 0;  // with padding
+  bool adjusts = false;                     // some row has a bias, a penalty or a mask
+
+  // A step of one token for each sequence is padded to one of a few sizes, so that a few graphs serve all.
+  static StepShape of(std::span<const Chunk> chunks, const Limits& limits);
+
+  bool decodes() const { return tokens == sequences; }
+  auto operator<=>(const StepShape&) const = default;
+};
+
+// What the host sends for a step, in one block. The layout depends only on the shape.
+struct StepInputs {
+  int* first_place;  // of the results
+  int *token_ids, *positions, *cache_slots, *token_starts, *page_starts;
+  int* row_tokens;
+  SampleRule* rules;
+  int* words;  // lists of any length: pages, biases and masks
+
+  StepInputs(Carver& memory, const StepShape& shape);
+
+  static size_t most_bytes(const Limits& limits, int vocab);
+
+  // Returns the end of what it wrote.
+  const void* write(std::span<const Chunk> chunks, const StepShape& shape, int place) const;
+};
+
+}  // namespace expertly
