@@ -33,7 +33,7 @@ struct SamplingParams {
   static constexpr int kMaxTopLogprobs = 20;
   static constexpr int kMaxBiases = 1024;
 
-  int max_tokens = 64;
+  int max_tokens = 64;  // 0 only reads the prompt
   float temperature = 0;
   float top_p = 1;
   int top_k = 0;
@@ -64,7 +64,7 @@ enum class Pause : uint8_t { abort, retract, in_place };
 
 using TopLogprobs = std::vector<std::pair<int, float>>;  // likeliest first
 
-// A request's next token, or with Finish::abort or Finish::error, its end without one.
+// A request's next token, or its end without one: an abort, an error, or the length when max_tokens is 0.
 struct Generated {
   int64_t request = 0;
   int token = -1;

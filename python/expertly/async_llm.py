@@ -8,7 +8,6 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 from expertly.errors import Error
@@ -37,10 +36,10 @@ class AsyncStream:
         self._pieces: deque[Piece] = deque()
         self._arrival = asyncio.Event()
 
-    def cancel(self) -> None:
-        """Each unfinished completion soon gets a last piece, whose finish reason is "abort"."""
+    def cancel(self, index: int | None = None) -> None:
+        """Each unfinished completion, or each of one prompt, soon gets a last piece that says "abort"."""
         if self._unfinished:
-            self._abort(self._requests)
+            self._abort([request for request in self._requests if index in (None, request.index)])
 
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
@@ -81,6 +80,7 @@ class AsyncLLM:
     def __init__(self, llm: LLM) -> None:
         self.llm = llm
         self.stats = llm.stats()  # as of the last step or command; reading it never waits
+        self.failure: str | None = None  # of the last step
         self._dispatcher = llm._dispatcher
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
@@ -174,8 +174,11 @@ class AsyncLLM:
                 self._commands.get()()
             self._send()
             if self._dispatcher.runnable:
-                with suppress(Exception):  # every request has been given the error
+                try:
                     self._dispatcher.step()
+                    self.failure = None
+                except Exception as error:  # every request has been given it
+                    self.failure = f"the engine's last step failed: {error}"
                 self._send()
 
     def _send(self) -> None:

@@ -197,7 +197,10 @@ class LLM:
     def _token_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self._tokenizer().encode(prompt)
-        return [whole("token id", token) for token in _listed("a prompt", prompt)]
+        ids = _listed("a prompt", prompt)
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.info.vocab_size:
+            return ids  # the usual case, with no Python call for each token
+        return [whole("token id", token) for token in ids]
 
     def _requests(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Request]:
         batch = [prompts] if isinstance(prompts, str) else _listed("prompts", prompts)

@@ -23,6 +23,7 @@ class Completion:
     # How it was made, which is no part of its value.
     weight_versions: list[int] = field(default_factory=list, compare=False)  # of each token
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, that the prefix cache gave
+    stop_reason: str | int | None = field(default=None, compare=False)  # the stop string, or the last token
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Piece:
     """One token of a stream. Its text may be empty, or include text that was held back before."""
 
     index: int  # of the prompt
-    token_id: int | None  # None when an abort or an error ends the completion
+    token_id: int | None  # None when an abort, an error or max_tokens=0 ends the completion
     text: str
     finish_reason: str | None
     choice: int = 0  # which of the prompt's `n` completions

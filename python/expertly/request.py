@@ -13,7 +13,7 @@ from expertly.sampling import SamplingParams, TokenMatcher
 from expertly.text import TextStream, Tokenizer
 
 Score = TypeVar("Score")
-_RUNNING, _STOP = _core.Finish.running, _core.Finish.stop
+_RUNNING, _STOP, _LENGTH = _core.Finish.running, _core.Finish.stop, _core.Finish.length
 
 
 class Request:
@@ -41,17 +41,26 @@ class Request:
             logprobs=None if params.logprobs is None else [], top_logprobs=[] if params.logprobs else None
         )
         result.outputs.append(self.completion)
-        self._stream = TextStream(tokenizer, result.prompt_token_ids, stop) if tokenizer else None
+        self._stream: TextStream | None = None
+        if tokenizer:
+            keep, skip = params.keep_token_ids, params.skip_special_tokens
+            prompt = result.prompt_token_ids
+            self._stream = TextStream(tokenizer, prompt, stop, keep=keep, skip_special_tokens=skip)
+        self._include_stop = params.include_stop
         self._experts = bytearray() if params.return_experts else None
         self._info = info
 
     def add(self, event: _core.Generated) -> Piece:
         completion, stream = self.completion, self._stream
         token, logprob, finish, version = event.token, event.logprob, event.finish, event.weight_version
-        if token < 0:
+        if token < 0 and finish is not _LENGTH:
             return self.end(finish.name, event.error or None)
         if not completion.token_ids:
             self._begin(event)
+        if self._experts is not None:
+            self._experts += event.experts
+        if token < 0:  # max_tokens is 0
+            return self.end("length")
         completion.token_ids.append(token)
         completion.weight_versions.append(version)
         if completion.logprobs is not None:
@@ -59,10 +68,8 @@ class Request:
         top = None
         if completion.top_logprobs is not None:
             completion.top_logprobs.append(top := dict(event.top_logprobs))
-        if self._experts is not None:
-            self._experts += event.experts
 
-        text = stream.push(token) if stream and finish is not _STOP else ""
+        text = stream.push(token) if stream and (finish is not _STOP or self._include_stop) else ""
         if finish is not _RUNNING or (stream and stream.stopped):
             text += self._finish(finish.name)
         return Piece(self.index, token, text, completion.finish_reason, self.choice, logprob, top, version)
@@ -86,13 +93,19 @@ class Request:
         completion, stream = self.completion, self._stream
         held_back = stream.flush() if stream else ""
         completion.text = stream.text if stream else ""
-        stopped = stream and stream.stopped and reason not in ("abort", "error")
-        completion.finish_reason = "stop" if stopped else reason
+        if stream and stream.stopped and reason not in ("abort", "error"):
+            reason, completion.stop_reason = "stop", stream.stop_string
+            if self._include_stop:
+                held_back += stream.stop_string
+                completion.text += stream.stop_string
+        elif reason == "stop":
+            completion.stop_reason = completion.token_ids[-1]
+        completion.finish_reason = reason
         if self._experts is not None:
             ids = np.frombuffer(self._experts, np.uint16).astype(np.int32)
             if moe := self._info.moe:
                 completion.experts = ids.reshape(-1, self._info.moe_layers, moe.routing.top_k)
             else:
-                tokens = len(self.result.prompt_token_ids) + len(completion.token_ids) - 1
+                tokens = len(self.result.prompt_token_ids) + len(completion.token_ids[:-1])
                 completion.experts = ids.reshape(tokens, 0, 0)
         return held_back

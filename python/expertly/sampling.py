@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from expertly import _core
 from expertly.errors import Error
-from expertly.options import filled, whole
+from expertly.options import filled, flag, whole
 from expertly.text.grammar import JsonGrammar
 
 MAX_CHOICES = 1024
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps one seed's choices apart from those of the seeds near it
-_NOT_NATIVE = ("stop", "logprobs", "n", "json_schema", "matcher")
+_TEXT_OPTIONS = ("stop", "include_stop", "skip_special_tokens", "keep_token_ids")
+_NOT_NATIVE = (*_TEXT_OPTIONS, "logprobs", "n", "json_schema", "matcher")
 
 
 @runtime_checkable
@@ -34,7 +35,7 @@ class TokenMatcher(Protocol):
 class SamplingParams:
     """The order is bias, penalties, mask, temperature, top-k, top-p, min-p. docs/engine.md has each field."""
 
-    max_tokens: int = 64
+    max_tokens: int = 64  # 0 only reads the prompt
     temperature: float = 0.0  # 0 takes the likeliest token
     top_p: float = 1.0
     top_k: int = 0
@@ -56,6 +57,9 @@ class SamplingParams:
     prompt_logprobs_start: int = 0
     json_schema: Mapping[str, Any] | None = None
     matcher: TokenMatcher | Callable[[], TokenMatcher] | None = None
+    include_stop: bool = False  # leaves the stop string or the end token in the text
+    skip_special_tokens: bool = True
+    keep_token_ids: Collection[int] = ()  # special tokens that are not skipped
 
     def __post_init__(self) -> None:
         self.validate()
@@ -63,6 +67,10 @@ class SamplingParams:
     def validate(self) -> None:
         self.native().validate()
         self.stop_strings()
+        flag("include_stop", self.include_stop)
+        flag("skip_special_tokens", self.skip_special_tokens)
+        if not isinstance(self.keep_token_ids, list | tuple | set | frozenset):
+            raise Error(f"keep_token_ids is {self.keep_token_ids!r:.100}, and must be a list or a set")
         if not 1 <= whole("n", self.n) <= MAX_CHOICES:
             raise Error(f"n is {self.n}, and must be 1 to {MAX_CHOICES}")
         if not isinstance(self.json_schema, Mapping | None):

@@ -138,7 +138,12 @@ std::optional<Generated> Pipeline::receive(const Chunk& chunk, const StepResults
     totals_.prompt_tokens += sequence.prompt_tokens;
     totals_.cached_tokens += run.borrowed;
   }
-  ++totals_.generated_tokens;
+  if (params.max_tokens == 0) {  // only the prompt was wanted
+    event.token = -1;
+    event.finish = Finish::length;
+  } else {
+    ++totals_.generated_tokens;
+  }
   return event;
 }
 

@@ -24,7 +24,7 @@ void check_token(const char* name, int token, int vocab) {
 }  // namespace
 
 void SamplingParams::validate() const {
-  EX_CHECK(max_tokens >= 1, "max_tokens is {}, and must be at least 1", max_tokens);
+  EX_CHECK(max_tokens >= 0, "max_tokens is {}, and must be 0 or more", max_tokens);
   EX_CHECK(min_tokens >= 0 && min_tokens <= max_tokens, "min_tokens is {}, and must be 0 to max_tokens ({})",
            min_tokens, max_tokens);
   EX_CHECK(temperature >= 0 && std::isfinite(temperature), "temperature is {}, and must be 0 or more",
@@ -65,13 +65,13 @@ Sequence make_sequence(std::vector<int> prompt, const SamplingParams& params, co
     check_token("logit_bias token", token, model.vocab_size);
   check_prompt(prompt, model.vocab_size, context);
   const int length = static_cast<int>(prompt.size());
-  EX_CHECK(length < context,
+  EX_CHECK(length < context || params.max_tokens == 0,
            "the prompt has {} tokens, which fills the context of {} and leaves no room to generate", length,
            context);
 
   Sequence sequence{.tokens = std::move(prompt),
                     .prompt_tokens = length,
-                    .max_length = length + std::min(params.max_tokens, context - length),
+                    .max_length = length + std::max(1, std::min(params.max_tokens, context - length)),
                     .params = params};
   SamplingParams& own = sequence.params;
   if (!own.seed) own.seed = random_seed();

@@ -121,7 +121,7 @@ def test_quantize_writes_a_checkpoint_and_shows_its_errors(folder, tmp_path):
     [
         (["--quantize", "fp7"], "fp7"),
         (["--device", "tpu"], "tpu"),
-        (["--max-tokens", 0], "max_tokens is 0"),
+        (["--max-tokens", -1], "max_tokens is -1"),
         (["--max-tokens", 10**30], "max_tokens"),
         (["--temperature", "nan"], "temperature"),
         (["--max-context", 2], "the prompt has 3 tokens"),

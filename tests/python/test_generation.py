@@ -272,7 +272,7 @@ def test_a_bad_prompt_is_named_and_leaves_the_engine_idle(prompt, cause, llm):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("max_tokens", 0),
+        ("max_tokens", -1),
         ("max_tokens", 2.5),
         ("temperature", -1),
         ("temperature", float("nan")),

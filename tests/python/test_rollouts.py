@@ -229,3 +229,17 @@ def test_ctrl_c_leaves_the_engine_idle_and_right(device):
 def test_the_progress_bar_counts_completions(capsys):
     engine("cpu", progress=True).generate([[1], [2]], sampled(n=2))
     assert "4/4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("length", [1, 70, 128])
+def test_no_new_tokens_only_reads_a_prompt_that_may_fill_the_context(device, length):
+    wanted = {"prompt_logprobs": 1, "return_experts": True, "repetition_penalty": 1.1}
+    llm = engine(device, max_context=128, cache_tokens=128)
+    (expected,) = engine(device).generate([text(length)], sampled(1, **wanted))
+    for read in llm.generate([text(length)] * 2, sampled(0, **wanted)):
+        (output,) = read.outputs
+        assert (output.token_ids, output.logprobs, output.finish_reason) == ([], [], "length")
+        assert read.prompt_logprobs == expected.prompt_logprobs
+        assert np.array_equal(output.experts, expected.outputs[0].experts)
+    assert llm.stats().generated_tokens == 0
+    assert_idle(llm)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import expertly
-from expertly.cli import bench, checkpoint, text
+from expertly.cli import bench, checkpoint, experts, serve, text
 
 app = typer.Typer(
     add_completion=False,
@@ -16,7 +16,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (text.generate, text.chat, checkpoint.inspect, checkpoint.quantize):
+for command in (
+    text.generate,
+    text.chat,
+    serve.serve,
+    experts.experts,
+    checkpoint.inspect,
+    checkpoint.quantize,
+):
     app.command()(command)
 app.add_typer(bench.app, name="bench")
 

@@ -10,7 +10,6 @@ import typer
 from typer import Option
 
 from expertly import Error, SamplingParams, _core
-from expertly.bench.presets import PRESETS
 from expertly.cli import options
 from expertly.report import print_facts
 
@@ -53,9 +52,7 @@ def layer(
 
 @app.command()
 def model(
-    model: Annotated[
-        str, typer.Argument(help=f"A checkpoint, or a preset with random weights: {', '.join(PRESETS)}.")
-    ] = "deepseek-v2-lite",
+    model: options.ModelOrPreset = "deepseek-v2-lite",
     quantize: options.Quantize = None,
     batch: Annotated[str, Option(help="A list of batch sizes.")] = "1",
     prompt_tokens: Annotated[int, Option(min=1, help="In each prompt.")] = 512,
@@ -64,7 +61,7 @@ def model(
     top_p: options.TopP = 1.0,
     top_k: options.TopK = 0,
     repeats: Repeats = 3,
-    random_weights: Annotated[bool, Option("--random-weights", help="Read only the config.")] = False,
+    random_weights: options.RandomWeights = False,
     device: options.Device = "auto",
     max_context: options.MaxContext = None,
 ) -> None:

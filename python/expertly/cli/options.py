@@ -4,9 +4,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from expertly.bench.presets import PRESETS
+
 FORMATS = "bf16, fp8, fp8-ue8m0, fp8-channel, fp8-tensor, nvfp4, mxfp4 or int4"
 
 Model = Annotated[str, Argument(help="A checkpoint's folder, or a Hugging Face Hub id.", show_default=False)]
+ModelOrPreset = Annotated[
+    str, Argument(help=f"A checkpoint, or a preset with random weights: {', '.join(PRESETS)}.")
+]
+RandomWeights = Annotated[bool, Option("--random-weights", help="Read only the config.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Quantize = Annotated[str | None, Option(help=f"Convert the weights as they load: {FORMATS}.")]
 MaxContext = Annotated[int | None, Option(help="The most tokens in one sequence.")]

@@ -72,7 +72,7 @@ class Chat:
             raise Error("tools were given, but the model's chat template shows no known form of tool call")
         expected = _expected_calls(offered, tool_choice)
         parallel = expected.parallel and parallel_tool_calls
-        expected = replace(expected, parallel=parallel, answer=_answer_schema(response_format))
+        expected = replace(expected, parallel=parallel, answer=answer_schema(response_format))
         ids = self._encode(convert_messages(messages), offered, template_variables or {})
         ending = self._tokenizer.decode(ids[-16:], skip_special_tokens=False).rstrip()
         if ending.endswith(THINK):
@@ -156,7 +156,7 @@ def _expected_calls(tools: list[Message], choice: object) -> Expected:
     )
 
 
-def _answer_schema(response_format: object) -> Mapping[str, Any] | None:
+def answer_schema(response_format: object) -> Mapping[str, Any] | None:
     match response_format:
         case None | {"type": "text"}:
             return None

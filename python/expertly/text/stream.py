@@ -34,6 +34,7 @@ class TextStream:
         self._held = ""  # the start, perhaps, of a stop string
         self._emitted: list[str] = []
         self.stopped = False
+        self.stop_string = ""  # that stopped it
 
     @property
     def text(self) -> str:
@@ -77,8 +78,8 @@ class TextStream:
         hits = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
         if hits:
             # The stop that ends first wins, so the result does not depend on where tokens divide the text.
-            _, end = min(hits)
-            self.stopped = True
+            after, end = min(hits)
+            self.stopped, self.stop_string = True, text[end:after]
         else:
             end = len(text) if final else self._possible_stop(text)
         self._held = text[end:]

@@ -1,0 +1,1 @@
+"""The HTTP server. Only `expertly serve` imports it."""
