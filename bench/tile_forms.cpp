@@ -1,12 +1,12 @@
-// Times the experts in each tile form, beside the form that the cost model picks.
+// Times the experts in each backend and tile form, beside what the cost model picks.
 //
-//   tile_forms [FORMAT ...]
+//   tile_forms [FORMAT ...] [TOKENS ...] [situ]
 #include <algorithm>
 #include <chrono>
 #include <numeric>
 #include <random>
 
-#include "backends/hopper/gemm.h"
+#include "backends/mega/backend.h"
 #include "core/check.h"
 #include "core/memory.h"
 #include "ops/encode.h"
@@ -25,14 +25,17 @@ constexpr LayerShape kShapes[] = {{"deepseek-v2-lite", 2048, 1408, 64, 6},
                                   {"qwen3-30b-a3b", 2048, 768, 128, 8},
                                   {"deepseek-v3", 7168, 2048, 256, 8},
                                   {"mixtral-8x7b", 4096, 14336, 8, 2}};
-constexpr int kTokenCounts[] = {1, 8, 64, 256, 512, 1024, 4096, 16384};
+constexpr hopper::Form kMegaForms[] = {hopper::Form::streaming, hopper::Form::medium};
 
 class Bench {
  public:
-  Bench(const LayerShape& shape, Format format) : shape_(shape) {
+  Bench(const LayerShape& shape, const std::string& format_name, const Activation& activation)
+      : shape_(shape) {
+    const bool fp8_activations = format_name == name_of(Format::mxfp4_fp8);
+    const Format format = fp8_activations ? Format::mxfp4 : parse_format(format_name);
     op_ = {random_weights({format, shape.experts, 2, shape.inner, shape.hidden}),
-           random_weights({format, shape.experts, 1, shape.hidden, shape.inner}), Activation::swiglu(),
-           shape.top_k};
+           random_weights({format, shape.experts, 1, shape.hidden, shape.inner}), activation, shape.top_k};
+    if (fp8_activations) op_.up.format = op_.down.format = Format::mxfp4_fp8;
   }
 
   void report(int tokens) {
@@ -44,10 +47,12 @@ class Bench {
     std::vector<const int*> routings(tokens <= 64 ? 16 : 2);
     for (const int*& ids : routings) ids = upload(random_ids(tokens));
 
-    fmt::print("{:18} {:6} {:6}", shape_.name, name_of(op_.up.format), tokens);
+    fmt::print("{:16} {:9} {:5}", shape_.name, name_of(op_.up.format), tokens);
     for (const hopper::Form form : hopper::kForms)
-      fmt::print(" {:10.1f}", microseconds(hopper::backend_with(form), routings));
-    fmt::print(" {:10.1f}\n", microseconds(hopper_backend(), routings));
+      fmt::print(" {:10.1f}", microseconds(hopper::HopperBackend(form), routings));
+    for (const hopper::Form form : kMegaForms)
+      fmt::print(" {:10.1f}", microseconds(mega::MegaBackend(form), routings));
+    fmt::print(" {:10.1f}\n", microseconds(fastest_gpu_backend(), routings));
   }
 
  private:
@@ -103,8 +108,10 @@ class Bench {
       return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
              replays;
     };
-    constexpr double kMicrosecondsToSpend = 30e3;
-    return time(static_cast<int>(kMicrosecondsToSpend / time(1)) + 1) / static_cast<double>(routings.size());
+    constexpr double kMicrosecondsToSpend = 45e3;
+    const double first = time(1);
+    const int replays = static_cast<int>(kMicrosecondsToSpend / first);
+    return (replays > 0 ? time(replays) : first) / static_cast<double>(routings.size());
   }
 
   LayerShape shape_;
@@ -121,14 +128,29 @@ class Bench {
 
 int main(int argc, char** argv) try {
   using namespace expertly;
-  fmt::print("{}: microseconds a call\n{:32} {:>10} {:>10} {:>10} {:>10}\n",
-             Runtime::of(Device::parse("cuda")).hardware(), "", "streaming", "medium", "large", "chosen");
-  std::vector<std::string> formats(argv + 1, argv + argc);
+  std::vector<std::string> formats;
+  std::vector<int> token_counts;
+  Activation activation = Activation::swiglu();
+  for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
+    if (word == "situ") {
+      activation = Activation::situ(4, 25);
+    } else if (std::isdigit(word[0])) {
+      token_counts.push_back(std::stoi(word));
+    } else {
+      formats.push_back(word);
+    }
+  }
   if (formats.empty()) formats = {"bf16", "fp8"};
+  if (token_counts.empty()) token_counts = {1, 8, 64, 256, 512, 1024, 4096, 16384};
+
+  fmt::print("{}: microseconds a call\n{:32}", Runtime::of(Device::parse("cuda")).hardware(), "");
+  for (const hopper::Form form : hopper::kForms) fmt::print(" {:>10}", name_of(form));
+  for (const hopper::Form form : kMegaForms) fmt::print(" mega {:.5}", name_of(form));
+  fmt::print(" {:>10}\n", "chosen");
   for (const std::string& format : formats) {
     for (const LayerShape& shape : kShapes) {
-      Bench bench(shape, parse_format(format));
-      for (const int tokens : kTokenCounts) bench.report(tokens);
+      Bench bench(shape, format, activation);
+      for (const int tokens : token_counts) bench.report(tokens);
     }
   }
 } catch (const std::exception& error) {

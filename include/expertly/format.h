@@ -18,6 +18,7 @@ enum class Format : uint8_t {
   f16,          // f16 and f32 serve vectors, and tensors borrowed on the CPU
   f32,
   bf16_pair,  // a BF16 value plus a BF16 remainder: float32 routers on tensor cores
+  mxfp4_fp8,  // MXFP4 as the kernels see it when the activations are FP8
 };
 
 std::string_view name_of(Format format);

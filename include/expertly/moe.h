@@ -26,6 +26,7 @@ struct MoeSpec {
   bool shared_bf16 = false;   // it stays BF16 whatever the routed experts' format
   int latent_size = 0;        // if positive, the routed experts work at this width, between two projections
   float latent_norm_eps = 0;  // if positive, their sum is RMS-normalised before the second
+  bool fp8_activations = false;  // MXFP4 experts multiply FP8 tokens: less exact, and faster in large batches
   // How fused float tensors arrive. Shape cannot tell: the matrices may be square.
   bool fused_transposed = false;   // [experts, in, out]
   bool fused_interleaved = false;  // gate and up alternate
@@ -36,6 +37,7 @@ struct MoeOptions {
   std::optional<Format> weight_format{};
   std::string backend = "auto";
   std::string device = "auto";
+  bool fp8_activations = false;  // sets the spec's
 };
 
 // Memory on the layer's device that a call may overwrite, aligned to 256 bytes. It belongs to one stream

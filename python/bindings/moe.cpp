@@ -64,7 +64,8 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("weight_format", &MoeOptions::weight_format, nb::arg().none())
       .def_rw("backend", &MoeOptions::backend)
-      .def_rw("device", &MoeOptions::device);
+      .def_rw("device", &MoeOptions::device)
+      .def_rw("fp8_activations", &MoeOptions::fp8_activations);
 }
 
 }  // namespace

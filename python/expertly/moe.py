@@ -161,11 +161,15 @@ class MoE:
 
 
 def _options(
-    weight_format: str | None, backend: str, device: object, batch_invariant: bool
+    weight_format: str | None, backend: str, device: object, batch_invariant: bool, fp8_activations: bool
 ) -> _core.MoeOptions:
     flag("batch_invariant", batch_invariant)  # every backend is, whether that is asked for or not
     return filled(
-        _core.MoeOptions(), weight_format=parse_format(weight_format), backend=backend, device=str(device)
+        _core.MoeOptions(),
+        weight_format=parse_format(weight_format),
+        backend=backend,
+        device=str(device),
+        fp8_activations=flag("fp8_activations", fp8_activations),
     )
 
 
@@ -180,6 +184,7 @@ def create_moe(
     device: str = "auto",
     batch_invariant: bool = False,
     *,
+    fp8_activations: bool = False,
     expert_bias: bool = False,
     has_router: bool = True,
     shared_size: int = 0,
@@ -212,7 +217,9 @@ def create_moe(
         fused_transposed=fused_transposed,
         fused_interleaved=fused_interleaved,
     )
-    return MoE(_core.create_moe(spec, _options(weight_format, backend, device, batch_invariant)))
+    return MoE(
+        _core.create_moe(spec, _options(weight_format, backend, device, batch_invariant, fp8_activations))
+    )
 
 
 def load_moe(
@@ -222,8 +229,11 @@ def load_moe(
     backend: str = "auto",
     device: str = "auto",
     batch_invariant: bool = False,
+    *,
+    fp8_activations: bool = False,
 ) -> MoE:
     """One layer's MoE block from a checkpoint, in its stored formats unless `weight_format` is given."""
-    layer, options = whole("layer", layer), _options(weight_format, backend, device, batch_invariant)
+    layer = whole("layer", layer)
+    options = _options(weight_format, backend, device, batch_invariant, fp8_activations)
     folder = hub.resolve(model, needed=lambda tensor: f".layers.{layer}." in f".{tensor}")
     return MoE(_core.load_moe(folder, layer, options))

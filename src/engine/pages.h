@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "ops/ops.h"
+#include "ops/attention_op.h"
 
 namespace expertly {
 

@@ -2,6 +2,7 @@
 
 #include "core/carver.h"
 #include "engine/sequence.h"
+#include "ops/sample_op.h"
 
 namespace expertly {
 

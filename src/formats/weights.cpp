@@ -9,9 +9,9 @@
 namespace expertly {
 namespace {
 
-constexpr std::array<std::string_view, 11> kNames = {"bf16",       "fp8",   "fp8-ue8m0", "fp8-channel",
+constexpr std::array<std::string_view, 12> kNames = {"bf16",       "fp8",   "fp8-ue8m0", "fp8-channel",
                                                      "fp8-tensor", "nvfp4", "mxfp4",     "int4",
-                                                     "f16",        "f32",   "bf16-pair"};
+                                                     "f16",        "f32",   "bf16-pair", "mxfp4-fp8"};
 
 }  // namespace
 

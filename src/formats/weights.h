@@ -13,8 +13,11 @@ EX_HD constexpr bool has_block_scales(Format f) { return f == Format::fp8 || f =
 EX_HD constexpr bool has_matrix_scale(Format f) { return f == Format::fp8_tensor || f == Format::nvfp4; }
 EX_HD constexpr bool has_row_scales(Format f) { return f == Format::fp8_channel || has_matrix_scale(f); }
 EX_HD constexpr bool is_fp8(Format f) { return f >= Format::fp8 && f <= Format::fp8_tensor; }
-EX_HD constexpr bool is_four_bit(Format f) { return f >= Format::nvfp4 && f <= Format::int4; }
+EX_HD constexpr bool is_four_bit(Format f) {
+  return (f >= Format::nvfp4 && f <= Format::int4) || f == Format::mxfp4_fp8;
+}
 EX_HD constexpr bool is_quantized(Format f) { return is_fp8(f) || is_four_bit(f); }
+EX_HD constexpr bool takes_fp8_tokens(Format f) { return is_fp8(f) || f == Format::mxfp4_fp8; }  // on a GPU
 
 // The dtype of an unquantised format's elements.
 EX_HD constexpr DType plain_dtype(Format f) {
@@ -40,7 +43,7 @@ struct Atom {
   EX_HD static constexpr int row_scale_bytes(Format f) { return kCols / scale_cols(f) * scale_size(f); }
   EX_HD static constexpr int bytes(Format f) { return kCodeBytes + kRows * row_scale_bytes(f); }
   EX_HD static constexpr DType scale_dtype(Format f) {
-    return f == Format::nvfp4 ? DType::e4m3 : f == Format::mxfp4 ? DType::e8m0 : DType::bf16;
+    return f == Format::nvfp4 ? DType::e4m3 : f == Format::int4 ? DType::bf16 : DType::e8m0;
   }
 };
 

@@ -5,15 +5,17 @@
 namespace expertly {
 
 const Backend& choose_backend(std::string_view name, Device device) {
-  EX_CHECK(name == "auto" || name == "cpu" || name == "hopper",
-           "unknown backend '{}': use auto, cpu or hopper", name);
+  EX_CHECK(name == "auto" || name == "cpu" || name == "hopper" || name == "mega",
+           "unknown backend '{}': use auto, cpu, hopper or mega", name);
   EX_CHECK(name == "auto" || (name == "cpu") != device.is_gpu(), "the {} backend cannot run on device {}",
            name, device.name());
-  return device.is_gpu() ? hopper_backend() : cpu_backend();
+  if (!device.is_gpu()) return cpu_backend();
+  return name == "auto" ? fastest_gpu_backend() : name == "mega" ? mega_backend() : hopper_backend();
 }
 
 Device choose_device(std::string_view device, std::string_view backend) {
-  if (device != "auto" || (backend != "cpu" && backend != "hopper")) return Device::parse(device);
+  if (device != "auto" || (backend != "cpu" && backend != "hopper" && backend != "mega"))
+    return Device::parse(device);
   try {
     return Device::parse(backend == "cpu" ? "cpu" : "cuda");
   } catch (const Error& error) {

@@ -79,6 +79,14 @@ MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spe
                       spec.fused_transposed, spec.fused_interleaved});
   down_ = layout.stack(expert_modules(prefix, spec, {names.down}, width), spec.intermediate_size,
                        {prefix + names.fused_down, 0, 0, 1, spec.fused_transposed});
+  if (spec.fp8_activations) {
+    EX_CHECK(up_.format == Format::mxfp4 && down_.format == Format::mxfp4,
+             "fp8_activations is for MXFP4 experts, and {}experts are {}", prefix,
+             name_of(up_.format == Format::mxfp4 ? down_.format : up_.format));
+    up_.format = down_.format = Format::mxfp4_fp8;
+    layout.require("fp8_activations", backend_->why_not(up_));
+  }
+  layout.require(prefix + "experts", backend_->why_not(experts_op(0, nullptr, {}, nullptr)));
 
   if (spec.shared_size > 0)
     shared_.emplace(layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation);
@@ -100,55 +108,64 @@ ExpertsOp MoeBlock::experts_op(int tokens, const bf16* x, Choices choices, bf16*
           tokens, x,     choices.ids,      choices.weights,     y};
 }
 
-size_t MoeBlock::scratch_bytes(int tokens) const {
-  return carved_size<Buffers>(spec_, tokens) +
-         std::max({backend_->scratch_bytes(route_op(tokens, nullptr, {}, nullptr)),
-                   backend_->scratch_bytes(experts_op(tokens, nullptr, {}, nullptr)),
-                   shared_ ? shared_->scratch_bytes(tokens) : 0,
-                   latent_ ? backend_->scratch_bytes(LinearOp{latent_->down, tokens}) : 0,
-                   latent_ ? backend_->scratch_bytes(LinearOp{latent_->up, tokens}) : 0});
+MoeOp MoeBlock::with_shared(ExpertsOp experts, const Buffers& buffers) const {
+  if (!shared_) return {.experts = experts};
+  experts.shared = buffers.shared;
+  experts.shared_gate = buffers.shared_gate;
+  return {{}, shared_->op(experts.tokens, experts.x, buffers.shared), experts};
 }
 
-void MoeBlock::run_experts(ExpertsOp op, const Buffers& buffers) const {
+size_t MoeBlock::scratch_bytes(int tokens) const {
+  Carver scratch;
+  MoeOp op = with_shared(experts_op(tokens, nullptr, {}, nullptr), Buffers(scratch, spec_, tokens));
+  if (spec_.has_router) op.route = route_op(tokens, nullptr, {}, nullptr);
+  return scratch.used() + std::max({backend_->scratch_bytes(op),
+                                    latent_ ? backend_->scratch_bytes(LinearOp{latent_->down, tokens}) : 0,
+                                    latent_ ? backend_->scratch_bytes(LinearOp{latent_->up, tokens}) : 0});
+}
+
+void MoeBlock::run(const MoeOp& op, const Buffers& buffers) const {
   if (!latent_) return backend_->run(op, buffers.rest);
+  const ExpertsOp& whole = op.experts;
+  const int tokens = whole.tokens;
   const int width = spec_.latent_size;
-  backend_->run(product(latent_->down, op.tokens, op.x, buffers.latent), buffers.rest);
-  const ExpertsOp whole = op;
-  op.x = op.y = buffers.latent;
-  op.shared = nullptr;
-  backend_->run(op, buffers.rest);
+  bf16* latent = buffers.latent;
+  MoeOp narrow = op;
+  narrow.experts.x = narrow.experts.y = latent;
+  narrow.experts.shared = nullptr;
+  backend_->run(product(latent_->down, tokens, whole.x, latent), buffers.rest);
+  backend_->run(narrow, buffers.rest);
   if (latent_->norm) {
-    backend_->run(NormOp{latent_->norm, spec_.latent_norm_eps, op.tokens, width, op.y, width, op.y, width},
+    backend_->run(NormOp{latent_->norm, spec_.latent_norm_eps, tokens, width, latent, width, latent, width},
                   buffers.rest);
   }
-  backend_->run(product(latent_->up, op.tokens, op.y, whole.y), buffers.rest);
+  backend_->run(product(latent_->up, tokens, latent, whole.y), buffers.rest);
   if (whole.shared)
-    backend_->run(AddRows{whole.shared, whole.shared_gate, op.tokens, spec_.hidden_size, whole.y},
+    backend_->run(AddRows{whole.shared, whole.shared_gate, tokens, spec_.hidden_size, whole.y},
                   buffers.rest.stream);
 }
 
-void MoeBlock::run_with_shared(ExpertsOp op, const Buffers& buffers) const {
-  if (shared_) shared_->forward(op.tokens, op.x, buffers.shared, buffers.rest);
-  op.shared = buffers.shared;
-  op.shared_gate = buffers.shared_gate;
-  run_experts(op, buffers);
-}
-
 void MoeBlock::forward(int tokens, const bf16* x, bf16* y, Context context, int* ids) const {
+  require_router();
   const Buffers buffers = Buffers::in(context, spec_, tokens);
   const Choices choices{ids ? ids : buffers.choices.ids, buffers.choices.weights};
-  route(tokens, x, choices, context);
-  run_with_shared(experts_op(tokens, x, choices, y), buffers);
+  MoeOp op = with_shared(experts_op(tokens, x, choices, y), buffers);
+  op.route = route_op(tokens, x, choices, buffers.shared_gate);
+  run(op, buffers);
 }
 
 void MoeBlock::forward(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const {
   const Buffers buffers = Buffers::in(context, spec_, tokens);
   if (spec_.shared_gate) route(tokens, x, buffers.choices, context);  // that gate is a row of the router
-  run_with_shared(experts_op(tokens, x, choices, y), buffers);
+  run(with_shared(experts_op(tokens, x, choices, y), buffers), buffers);
+}
+
+void MoeBlock::require_router() const {
+  EX_CHECK(spec_.has_router, "this layer has no router of its own: pass ids and weights");
 }
 
 void MoeBlock::route(int tokens, const bf16* x, Choices choices, Context context, bool ids_given) const {
-  EX_CHECK(spec_.has_router, "this layer has no router of its own: pass ids and weights");
+  require_router();
   const Buffers buffers = Buffers::in(context, spec_, tokens);
   RouteOp op = route_op(tokens, x, choices, buffers.shared_gate);
   op.ids_given = ids_given;
@@ -156,7 +173,7 @@ void MoeBlock::route(int tokens, const bf16* x, Choices choices, Context context
 }
 
 void MoeBlock::experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const {
-  run_experts(experts_op(tokens, x, choices, y), Buffers::in(context, spec_, tokens));
+  run({.experts = experts_op(tokens, x, choices, y)}, Buffers::in(context, spec_, tokens));
 }
 
 }  // namespace expertly

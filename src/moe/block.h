@@ -31,10 +31,11 @@ class MoeBlock {
     const float* norm;
   };
 
+  void require_router() const;
   RouteOp route_op(int tokens, const bf16* x, Choices choices, float* shared_gate) const;
   ExpertsOp experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const;
-  void run_with_shared(ExpertsOp op, const Buffers& buffers) const;
-  void run_experts(ExpertsOp op, const Buffers& buffers) const;
+  MoeOp with_shared(ExpertsOp experts, const Buffers& buffers) const;
+  void run(const MoeOp& op, const Buffers& buffers) const;
 
   const Backend* backend_;
   MoeSpec spec_;

@@ -5,20 +5,20 @@
 
 namespace expertly {
 
-// y = W x, for rows with no gaps.
-inline LinearOp product(const Weights& weights, int tokens, const bf16* x, bf16* y,
-                        const Activation& activation = {}) {
-  return {weights, tokens, x, weights.cols, y, weights.rows, DType::bf16, activation};
-}
-
 // A dense layer's MLP, or a shared expert.
 class Mlp {
  public:
   Mlp(Layout& layout, const std::string& prefix, int hidden, int inner, const Activation& activation,
       bool bias = false);
 
-  size_t scratch_bytes(int tokens) const;
-  void forward(int tokens, const bf16* x, bf16* y, Context context) const;
+  MlpOp op(int tokens, const bf16* x = nullptr, bf16* y = nullptr) const {
+    return {up_, down_, activation_, tokens, x, y};
+  }
+
+  size_t scratch_bytes(int tokens) const { return backend_->scratch_bytes(op(tokens)); }
+  void forward(int tokens, const bf16* x, bf16* y, Context context) const {
+    backend_->run(op(tokens, x, y), context);
+  }
 
  private:
   const Backend* backend_;

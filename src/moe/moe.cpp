@@ -45,10 +45,11 @@ struct Moe::State {
   std::shared_ptr<WeightStore> store;
   std::vector<int> experts_by_token;
 
-  State(const MoeSpec& spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options)
+  State(MoeSpec spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options)
       : device(choose_device(options.device, options.backend)),
         backend(choose_backend(options.backend, device)),
         store(std::make_shared<WeightStore>(device, backend, formats, [&](Layout& layout) {
+          spec.fp8_activations |= options.fp8_activations;
           block = std::make_unique<MoeBlock>(layout, "", spec, names);
           if (!spec.has_router)
             layout.table().skip(

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "ops/formulas.h"
+#include "ops/sample_op.h"
 
 namespace expertly {
 

@@ -6,8 +6,10 @@
 
 #include "formats/quantize.h"
 #include "formats/transfer.h"
+#include "ops/attention_op.h"
 #include "ops/ops.h"
 #include "ops/row_jobs.h"
+#include "ops/sample_op.h"
 #include "ops/step_jobs.h"
 
 namespace expertly {
@@ -34,6 +36,7 @@ class Backend {
   // Empty if the backend can do it. Only formats and sizes are read.
   virtual std::string why_not(const Weights& weights) const = 0;
   virtual std::string why_not(const AttentionOp& op) const = 0;
+  virtual std::string why_not(const ExpertsOp& /*op*/) const { return {}; }  // beyond its two matrices
 
   // Enough for this many tokens or fewer. Only formats and sizes are read.
   virtual size_t scratch_bytes(const LinearOp& op) const = 0;
@@ -49,9 +52,17 @@ class Backend {
   virtual void run(const AttentionOp& op, Context context) const = 0;
   virtual void run(const SampleOp& op, Context context) const = 0;
   virtual void run(const Job& job, Stream stream) const = 0;
+
+  // Made of the operations above, unless a backend has a better way.
+  virtual size_t scratch_bytes(const MlpOp& op) const;
+  virtual size_t scratch_bytes(const MoeOp& op) const;
+  virtual void run(const MlpOp& op, Context context) const;
+  virtual void run(const MoeOp& op, Context context) const;
 };
 
 const Backend& cpu_backend();
 const Backend& hopper_backend();
+const Backend& mega_backend();
+const Backend& fastest_gpu_backend();  // hopper or mega, call by call; the two give the same bits
 
 }  // namespace expertly

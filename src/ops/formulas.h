@@ -3,7 +3,8 @@
 
 #include <type_traits>
 
-#include "ops/ops.h"
+#include "expertly/activation.h"
+#include "formats/numbers.h"
 
 namespace expertly {
 
@@ -67,9 +68,12 @@ EX_HD void with_activation(const Activation& a, const Body& body) {
         return gate * quick_sigmoid(1.59576912F * fmaf(0.044715F * gate * gate, gate, gate)) * up;
       });
     case Kind::situ:
-      return body([&, over_beta = 1 / a.beta, over_linear = 1 / a.linear_beta](float gate, float up) {
-        const float capped_up = over_linear > 0 ? a.linear_beta * quick_tanh(up * over_linear) : up;
-        return a.beta * quick_tanh(gate * over_beta) * quick_sigmoid(gate) * capped_up;
+      return body([&, over_beta = 1 / a.beta, over_linear = 1 / a.linear_beta,
+                   factor = a.beta / 2 * (1 / a.linear_beta > 0 ? a.linear_beta : 1)](float gate, float up) {
+        // The sigmoid is (1 + tanh(gate / 2)) / 2: one special-function instruction rather than two.
+        const float capped_gate = quick_tanh(gate * over_beta);
+        const float capped_up = over_linear > 0 ? quick_tanh(up * over_linear) : up;
+        return fmaf(capped_gate, quick_tanh(0.5F * gate), capped_gate) * (capped_up * factor);
       });
   }
 }

@@ -1,7 +1,7 @@
 // One head of a RopeOp, for a team of any size.
 #pragma once
 
-#include "ops/ops.h"
+#include "ops/attention_op.h"
 
 namespace expertly {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/formulas.h"
+#include "ops/ops.h"
 
 namespace expertly {
 

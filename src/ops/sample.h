@@ -6,6 +6,7 @@
 #include <cfloat>
 
 #include "ops/formulas.h"
+#include "ops/sample_op.h"
 
 namespace expertly {
 

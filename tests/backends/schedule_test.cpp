@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
 #include <random>
 
 namespace expertly::gpu {
@@ -10,9 +11,11 @@ namespace {
 // Checks that each (token, row tile) falls in exactly one tile, of the right expert.
 void check_cover(const Schedule& schedule, const std::vector<int>& expert_of_token, int dense_tokens = 0) {
   std::vector<int> visits(expert_of_token.size() * schedule.row_tiles);
+  std::map<int, int> first_tokens;
   for (int index = 0; index < schedule.tiles(); ++index) {
     const Tile tile = schedule.tile(index, schedule.band_of(index));
     ASSERT_TRUE(tile.tokens > 0 && tile.tokens <= schedule.tile_tokens && tile.row_tile < schedule.row_tiles);
+    ASSERT_EQ(first_tokens.try_emplace(tile.token_tile, tile.first_token).first->second, tile.first_token);
     for (int i = 0; i < tile.tokens; ++i) {
       const size_t token = tile.expert * dense_tokens + tile.first_token + i;
       ASSERT_EQ(expert_of_token.at(token), tile.expert);
@@ -20,6 +23,7 @@ void check_cover(const Schedule& schedule, const std::vector<int>& expert_of_tok
     }
   }
   EXPECT_EQ(visits, std::vector<int>(visits.size(), 1));
+  EXPECT_EQ(first_tokens.size(), schedule.token_tiles());
 }
 
 TEST(Schedule, CoversSortedTokensExactlyOnce) {
@@ -54,6 +58,18 @@ TEST(Schedule, CoversDenseTokensOnceForEachMatrix) {
 TEST(Schedule, GivesALoneTokensSlotsATileEach) {
   const std::vector<int> ids = {4, -1, 4, 9};
   check_cover({{.ids = ids.data()}, 4, 6, 3, 16, 8}, {4, 0, 4, 5});
+}
+
+TEST(Schedule, SplitsATileBetweenAPairOfBlocks) {
+  for (int tokens = 1; tokens <= 256; ++tokens) {
+    const Tile whole{0, 10, tokens};
+    const Tile first = whole.half(0, 64);
+    const Tile second = whole.half(1, 64);
+    ASSERT_TRUE(first.tokens >= 1 && first.tokens <= 128 && second.tokens >= 1 && second.tokens <= 128);
+    ASSERT_EQ(first.first_token, 10);
+    ASSERT_EQ(second.first_token, std::min(10 + first.tokens, 9 + tokens));
+    ASSERT_EQ(second.first_token + second.tokens, 10 + tokens);
+  }
 }
 
 TEST(Schedule, LeavesNoRoundThin) {

@@ -91,9 +91,9 @@ class Experts : public BackendTest {
       Vector x = slice(tokens.x, first, hidden);
       for (double& value : x) value *= layer.weight_on_input ? tokens.weights[pair] : 1;
       const Vector inner = reference::linear(layer.up.decoded[id], layer.activation, x,
-                                             fp8 && is_fp8(layer.up.weights.format));
-      const Vector output =
-          reference::linear(layer.down.decoded[id], {}, inner, fp8 && is_fp8(layer.down.weights.format));
+                                             fp8 && takes_fp8_tokens(layer.up.weights.format));
+      const Vector output = reference::linear(layer.down.decoded[id], {}, inner,
+                                              fp8 && takes_fp8_tokens(layer.down.weights.format));
       for (int i = 0; i < hidden; ++i)
         y[first + i] += output[i] * (layer.weight_on_input ? 1 : tokens.weights[pair]);
     }
@@ -119,6 +119,14 @@ TEST_P(Experts, MatchTheReferenceInEveryFormat) {
   }
 }
 
+TEST_P(Experts, MultiplyMxfp4ByFp8Tokens) {
+  Layer layer = random_layer(Format::mxfp4, 5, 416, 352, Activation::gpt_oss(7), true);
+  layer.up.weights.format = layer.down.weights.format = Format::mxfp4_fp8;
+  EXPECT_EQ(backend().why_not(layer.up.weights).empty(), device_.is_gpu());
+  if (!device_.is_gpu()) return;
+  for (const int tokens : {1, 7, 250}) check(layer, tokens, 3);
+}
+
 TEST_P(Experts, HonourBiasesActivationsAndWeightsOnTheInput) {
   for (const Format format : kStoredFormats) {
     for (const Activation& activation :
@@ -134,6 +142,10 @@ TEST_P(Experts, TakeADifferentFormatForEachProduct) {
   Layer layer = random_layer(Format::fp8, 2, 64, 128);
   Layer other = random_layer(Format::bf16, 2, 64, 128);
   std::swap(layer.down, other.down);
+  if (backend().name() == "mega") {
+    EXPECT_THROW(check(layer, 300, 2), Error);
+    return;
+  }
   check(layer, 300, 2);
   check(other, 300, 2);
 }
@@ -223,7 +235,7 @@ TEST_P(Experts, SumInSlotOrder) {
   }
 }
 
-EX_ON_EVERY_TILE_FORM(Experts);
+EX_ON_EVERY_TILE_FORM(Experts, "mega_streaming", "mega_medium");
 
 }  // namespace
 }  // namespace expertly::testing

@@ -66,7 +66,7 @@ def test_two_streams_at_once():
 def test_a_wrong_device_or_size_is_named():
     reference = Reference()
     moe, x = reference.layer("cuda"), reference.inputs(3, "cuda")
-    assert (moe.device, moe.backend) == ("cuda:0", "hopper")
+    assert (moe.device, moe.backend) == ("cuda:0", "hopper+mega")
     with pytest.raises(ex.Error, match="x is on device cpu"):
         moe(x.cpu())
     with pytest.raises(ex.Error, match="out is on device cpu"):

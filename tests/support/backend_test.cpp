@@ -3,7 +3,7 @@
 #include "ops/encode.h"
 
 #if EX_HAS_CUDA
-#include "backends/hopper/gemm.h"
+#include "backends/mega/backend.h"
 #include "core/cuda_api.h"
 #endif
 
@@ -15,11 +15,15 @@ void BackendTest::SetUp() {
   if (const std::string reason = why_no_gpu(0); !reason.empty()) GTEST_SKIP() << reason;
   device_ = {0};
   entered_ = Runtime::of(device_).enter();
-  backend_ = &hopper_backend();
 #if EX_HAS_CUDA
-  if (GetParam() == "hopper_streaming") backend_ = &hopper::backend_with(hopper::Form::streaming);
-  if (GetParam() == "hopper_medium") backend_ = &hopper::backend_with(hopper::Form::medium);
-  if (GetParam() == "hopper_large") backend_ = &hopper::backend_with(hopper::Form::large);
+  const std::string& name = GetParam();
+  std::optional<hopper::Form> form;
+  for (const hopper::Form each : hopper::kForms) {
+    if (name.ends_with(name_of(each))) form = each;
+  }
+  forced_ = name.starts_with("mega") ? std::make_unique<mega::MegaBackend>(form)
+                                     : std::make_unique<hopper::HopperBackend>(form);
+  backend_ = forced_.get();
 #endif
 }
 

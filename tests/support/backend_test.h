@@ -40,13 +40,13 @@ inline void append(Vector& values, const Vector& more) {
   values.insert(values.end(), more.begin(), more.end());
 }
 
-// The parameter is "cpu", "hopper", or "hopper_" and the tile form to force.
+// The parameter is "cpu" or a GPU backend's name, which may be followed by "_" and the tile form to force.
 class BackendTest : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
 
   const Backend& backend() const { return *backend_; }
-  bool rounds_to_fp8(Format format) const { return device_.is_gpu() && is_fp8(format); }
+  bool rounds_to_fp8(Format format) const { return device_.is_gpu() && takes_fp8_tokens(format); }
 
   // Normal values that BF16 holds exactly.
   Vector random(size_t count, double deviation = 1);
@@ -103,6 +103,7 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
 
  private:
   const Backend* backend_ = nullptr;
+  std::unique_ptr<Backend> forced_;
   Handle entered_;
   std::vector<Handle> allocations_;
 };
@@ -112,8 +113,10 @@ inline auto backend_name(const ::testing::TestParamInfo<std::string>& info) { re
 #define EX_ON_EVERY_BACKEND(Suite) \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("cpu", "hopper"), backend_name)
 
-#define EX_ON_EVERY_TILE_FORM(Suite) \
-  INSTANTIATE_TEST_SUITE_P(          \
-      , Suite, ::testing::Values("cpu", "hopper_streaming", "hopper_medium", "hopper_large"), backend_name)
+#define EX_ON_EVERY_TILE_FORM(Suite, ...)                                                                \
+  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                      \
+                           ::testing::Values("cpu", "hopper_streaming", "hopper_medium", "hopper_large", \
+                                             "hopper_paired" __VA_OPT__(, ) __VA_ARGS__),                \
+                           backend_name)
 
 }  // namespace expertly::testing

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "ops/attention_op.h"
 #include "ops/ops.h"
 
 namespace expertly::reference {

@@ -33,7 +33,9 @@ class CpuBackend final : public Backend {
  public:
   std::string_view name() const override { return "cpu"; }
 
-  std::string why_not(const Weights& /*weights*/) const override { return {}; }
+  std::string why_not(const Weights& weights) const override {
+    return weights.format == Format::mxfp4_fp8 ? "it does not round activations to FP8" : "";
+  }
   std::string why_not(const AttentionOp& /*op*/) const override { return {}; }
 
   size_t scratch_bytes(const LinearOp& op) const override { return cpu::linear_scratch_bytes(op); }

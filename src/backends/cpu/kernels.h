@@ -1,6 +1,7 @@
 // The vectorised inner loops. Highway compiles them for several instruction sets and picks one at run time.
 #pragma once
 
+#include "ops/attention_op.h"
 #include "ops/ops.h"
 
 namespace expertly::cpu {

@@ -8,7 +8,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ptx.cuh"
 #include "backends/cuda/teams.cuh"
-#include "ops/ops.h"
+#include "ops/attention_op.h"
 
 namespace expertly::gpu {
 

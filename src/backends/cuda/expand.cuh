@@ -1,8 +1,9 @@
-// Four-bit codes to BF16 tensor-core fragments, in registers. Every product of a code and its scale is
+// Four-bit codes to tensor-core fragments, in registers. Every product of a code and its scale is
 // exact in BF16 for the two FP4 formats; INT4's is rounded once.
 #pragma once
 
 #include "backends/cuda/ptx.cuh"
+#include "backends/cuda/teams.cuh"
 #include "formats/weights.h"
 
 namespace expertly::gpu {
@@ -36,7 +37,38 @@ class PackedAtoms {
     }
   }
 
+  // MXFP4's scale byte for one of a row's two groups.
+  __device__ __forceinline__ int exponent(int strip, int group) const {
+    return static_cast<int>(group ? scales_[strip] >> 8 : scales_[strip] & 255);
+  }
+
+  // Two E4M3 A fragments, of 32 columns each in the order of in_atom_order(). They hold 2^(133 - largest) of
+  // their value: exactly, unless a group's scale is under 2^-11 of the largest.
+  __device__ __forceinline__ void expand_to_e4m3(const int (&largest)[2], uint32_t (&fragments)[2][4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int strip = i / 2;
+      // The eight magnitudes as a table of bytes, with the scale in their exponents.
+      const uint32_t offset = max(exponent(strip, i % 2) + (12 - largest[strip]), 0);
+      const uint32_t low = offset * 0x08080800 + 0x0C080000;
+      const uint32_t high = offset * 0x08080808 + 0x1C181410;
+      const uint32_t magnitudes = words_[i] & 0x77777777;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t signs = permute(words_[i] << 4, words_[i], half ? 0x7362 : 0x5140);
+        fragments[i % 2][2 * half + strip] =
+            permute(low, high, magnitudes >> (16 * half)) | (signs & 0x80808080);
+      }
+    }
+  }
+
  private:
+  // Unlike __byte_perm, it spends no instruction on clearing the selector's spare bits.
+  __device__ static uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
+    return a;
+  }
+
   // Every value here is two BF16s in a word. Adding -0 changes nothing, and sm_80 has no plain product.
   __device__ static uint32_t fused(uint32_t a, uint32_t b, uint32_t c) {
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -74,11 +106,44 @@ class PackedAtoms {
   }
 
   __device__ static uint32_t both(uint32_t pair, int half) {
-    return __byte_perm(pair, 0, half ? 0x3232 : 0x1010);
+    const auto values = reinterpret_cast<const __nv_bfloat162&>(pair);
+    return word_of(half ? __high2bfloat162(values) : __low2bfloat162(values));
   }
 
   uint32_t words_[4];  // [strip][group]
   uint32_t scales_[2];
+};
+
+// The largest MXFP4 scale byte so far in each of a thread's two rows. Their sums are in units of it, so a
+// block's partial sums need only the tokens' scales.
+struct RowExponents {
+  int largest[2] = {1, 1};
+
+  template <int kSums>
+  __device__ __forceinline__ void raise(const PackedAtoms<Format::mxfp4> (&atoms)[2], float* sums) {
+    int next[2] = {largest[0], largest[1]};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) next[i % 2] = max(next[i % 2], atoms[i / 4].exponent(i % 2, i / 2 % 2));
+    if (!__any_sync(kAllLanes, next[0] != largest[0] || next[1] != largest[1])) return;
+    scale<kSums>(sums, [&](int row) { return power_of_two(max(127 + largest[row] - next[row], 0)); });
+    largest[0] = next[0];
+    largest[1] = next[1];
+  }
+
+  template <int kSums>
+  __device__ __forceinline__ void restore(float* sums) const {
+    scale<kSums>(sums, [&](int row) { return power_of_two(largest[row]) / 64; });
+  }
+
+ private:
+  __device__ static float power_of_two(int biased) { return __int_as_float(biased << 23); }
+
+  template <int kSums, class Factor>
+  __device__ __forceinline__ static void scale(float* sums, const Factor& factor) {
+    const float factors[2] = {factor(0), factor(1)};
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] *= factors[i / 2 % 2];
+  }
 };
 
 }  // namespace expertly::gpu

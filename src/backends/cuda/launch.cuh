@@ -33,6 +33,7 @@ struct Grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;  // blocks
 };
 
 template <class... Params, class... Args>
@@ -42,11 +43,13 @@ void launch(void (*kernel)(Params...), const Grid& grid, Stream stream, const Ar
     // Always the most there is: a limit that followed the grid could fall under another thread's launch.
     EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
   }
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      grid.blocks, dim3(grid.threads), grid.shared_bytes, static_cast<cudaStream_t>(stream), &early, 1};
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
+                                  grid.shared_bytes, static_cast<cudaStream_t>(stream),
+                                  attributes,        grid.cluster > 1 ? 2U : 1U};
   EX_CUDA(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

@@ -5,19 +5,19 @@
 
 namespace expertly::gpu {
 
-// Up to kTiles neighbouring token tiles of one expert. Within a band, token tiles change fastest, so the
+// Neighbouring token tiles of one expert. Within a band, token tiles change fastest, so the
 // blocks that run at one time share a few weight tiles and a few token tiles in L2.
 struct alignas(16) Band {
-  static constexpr int kTiles = 8;
+  static constexpr int kTokens = 2048;  // at most; a multiple of every tile's
 
   int expert, first_token, tokens;
   int first_token_tile;  // counted over all experts
 
   // The band that holds an expert's token tile `index`, given the band of all its tokens.
   EX_HD Band part(int index, int tile_tokens) const {
-    const int first = index / kTiles * kTiles;
-    return {expert, first_token + first * tile_tokens,
-            lesser(tokens - first * tile_tokens, kTiles * tile_tokens), first_token_tile + first};
+    const int skipped = index * tile_tokens / kTokens * kTokens;
+    return {expert, first_token + skipped, lesser(tokens - skipped, kTokens),
+            first_token_tile + skipped / tile_tokens};
   }
 };
 
@@ -26,7 +26,7 @@ struct alignas(16) Band {
 struct RoutedRows {
   Band* bands = nullptr;  // one entry for each token tile
   int* token_tiles = nullptr;
-  int* claimed = nullptr;  // two counters at zero, with which the two products may hand out their tiles
+  int* claimed = nullptr;  // a counter at zero, with which a product may hand out its tiles
   const int* ids = nullptr;
 
   EX_HD bool given() const { return bands || ids; }
@@ -34,7 +34,14 @@ struct RoutedRows {
 
 struct Tile {
   int expert, first_token, tokens;
-  int row_tile;
+  int row_tile, token_tile;
+
+  // One of two thread blocks' share. If the second would have none, it repeats the last token.
+  EX_HD Tile half(int which, int token_step) const {
+    const int first_half = lesser(round_up(ceil_div(tokens, 2), token_step), tokens);
+    const int skipped = which * lesser(first_half, tokens - 1);
+    return {expert, first_token + skipped, which ? tokens - skipped : first_half, row_tile, token_tile};
+  }
 };
 
 struct Schedule {
@@ -45,9 +52,16 @@ struct Schedule {
   int tile_tokens;
   int token_step;  // a tile costs as much as its tokens rounded up to this
 
-  EX_HD int tiles() const {
-    if (routed.ids) return row_tiles * tokens;
-    return row_tiles * (routed.bands ? read(routed.token_tiles) : experts * ceil_div(tokens, tile_tokens));
+  EX_HD int token_tiles() const {
+    return routed.ids     ? tokens
+           : routed.bands ? read(routed.token_tiles)
+                          : experts * ceil_div(tokens, tile_tokens);
+  }
+  EX_HD int tiles() const { return row_tiles * token_tiles(); }
+
+  // What the host can know.
+  int most_token_tiles() const {
+    return routed.bands ? lesser(tokens, tokens / tile_tokens + experts) : token_tiles();
   }
 
   EX_HD Band band_of(int index) const {
@@ -69,7 +83,8 @@ struct Schedule {
     const int skipped = within % token_tiles * share;
     // An id out of range runs as some other expert, and the sum leaves its row out.
     return {lesser(greater(band.expert, 0), experts - 1), band.first_token + skipped,
-            lesser(share, band.tokens - skipped), within / token_tiles};
+            lesser(share, band.tokens - skipped), within / token_tiles,
+            band.first_token_tile + within % token_tiles};
   }
 
   // The fewest blocks that finish in as many rounds as all of them would, so that no round is thin.

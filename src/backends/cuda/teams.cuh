@@ -27,6 +27,16 @@ __device__ __forceinline__ T sum_of_lanes(T value) {
   return reduce_lanes<kLanes>(value, [](T a, T b) { return a + b; });
 }
 
+__device__ __forceinline__ int sum_of_earlier_lanes(int value) {
+  int sum = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, sum, distance);
+    if (threadIdx.x % 32 >= distance) sum += below;
+  }
+  return sum - value;
+}
+
 struct WarpTeam {
   __device__ static int rank() { return static_cast<int>(threadIdx.x % 32); }
   __device__ static int size() { return 32; }

@@ -1,247 +1,94 @@
-// The warpgroup that fills the ring: weights by TMA, and tokens by cp.async, which can gather.
-//
-// A stage can last under 500 cycles, and each warp here runs its instructions one after another. So all
-// that a tile's stages share is worked out once, and kept in registers.
+// The warpgroup that fills the ring. With each task's first stage, one of its threads calls announce(stage),
+// which tells the multiplying warpgroups what the task is.
 #pragma once
 
-#include "backends/cuda/launch.cuh"
-#include "backends/cuda/teams.cuh"
-#include "backends/hopper/pipeline.cuh"
-#include "backends/hopper/weight_map.h"
+#include "backends/hopper/fetch.cuh"
 
 namespace expertly::hopper {
 
-// Hides how a value came about, so that the compiler keeps it rather than working it out again.
-__device__ __forceinline__ uint32_t kept(uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-template <class T>
-__device__ __forceinline__ const T* kept(const T* pointer) {
-  asm volatile("" : "+l"(pointer));
-  return pointer;
-}
-
-__device__ __forceinline__ uint32_t loader_thread() { return threadIdx.x % kGroupThreads; }
-
-// One tile's weights. A single thread asks for them.
-template <class C>
-class WeightFetch {
+template <class Shared>
+class Loader {
  public:
-  __device__ WeightFetch(const GemmParams& params, const gpu::Tile& tile)
-      : params_(params), expert_(tile.expert) {
-    const uint32_t row = C::first_output(params.gemm, tile);
-    const bool by_strips = mapped_by_strips(params.gemm.weights);
-    row_ = by_strips ? 0 : row;
-    strip_ = by_strips ? row / Atom::kRows : 0;
-  }
+  __device__ Loader(Shared& shared, bool first_warp) : shared_(shared), first_warp_(first_warp) {}
 
-  __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
-    constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;
-    using Shared = typename C::Shared;
-    const uint32_t full = shared + offsetof(Shared, full) + stage * sizeof(Barrier);
-    const uint32_t to = shared + offsetof(Shared, weights) + stage * C::kWeightBytes;
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full), "n"(C::kWeightBytes)
-                 : "memory");
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-          "[%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(to + box * (C::kWeightBytes / kBoxes)),
-          "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(row_),
-          "r"(strip_), "r"(expert_), "r"(full), "l"(params_.cache_policy)
-          : "memory");
-    }
-  }
+  __device__ bool first_warp() const { return first_warp_; }
+  __device__ static void meet() { asm volatile("bar.sync 6, %0;" ::"n"(kGroupThreads) : "memory"); }
 
- private:
-  const GemmParams& params_;
-  uint32_t expert_, row_, strip_;
-};
-
-// One tile's tokens. Eight threads share a token's 128 bytes. Rows of the stage past the tile's tokens
-// keep what they held: they feed only sums that nobody stores.
-template <class C>
-class TokenFetch {
- public:
-  __device__ __forceinline__ TokenFetch(const GemmParams& params, const gpu::Tile& tile) {
-    const gpu::Gemm::Input& x = params.gemm.x;
-    const uint32_t token = loader_thread() / kLanes;
-    const uint32_t lane = loader_thread() % kLanes;
-    const auto stride = static_cast<uint32_t>(x.stride / kElementsIn16);
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i)
-      offsets_[i] = source_row(x, tile, i * kTokensAtOnce + token) * stride;
-    from_ = kept(static_cast<const uint4*>(x.data) + tile.expert * x.step / kElementsIn16 + lane);
-    to_ = kept(offsetof(typename C::Shared, tokens) + token * kBlockBytes + (lane ^ token % 8) * 16);
-    own_tokens_ = kept((tile.tokens + kTokensAtOnce - 1 - token) / kTokensAtOnce);
-    own_blocks_ = kept((params.gemm.weights.cols / kElementsIn16 + kLanes - 1 - lane) / kLanes);
-  }
-
-  __device__ __forceinline__ static uint32_t source_row(const gpu::Gemm::Input& x, const gpu::Tile& tile,
-                                                        int token) {
-    const int row = tile.first_token + min(token, tile.tokens - 1);
-    return x.rows ? x.rows[row] : x.repeated ? 0 : row;
-  }
-
-  __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
-#pragma unroll
-    for (int i = 0; i < C::kBlocks; ++i) {
-      const uint32_t block = step * C::kBlocks + i;
-      const bool inside = block < own_blocks_;  // past the last column, zeros are written
-      const uint4* from = from_ + (inside ? block * kLanes : 0);
-      const uint32_t to = shared + to_ + (stage * C::kBlocks + i) * C::kTokens * kBlockBytes;
-#pragma unroll
-      for (int own = 0; own < kOwnTokens; ++own) {
-        asm volatile(
-            "{ .reg .pred wanted, outside; .reg .u64 address;"
-            "setp.gt.u32 wanted, %3, %4; setp.eq.u32 outside, %5, 0; mad.wide.u32 address, %2, 16, %1;"
-            "@wanted cp.async.cg.shared.global [%0], [address], 16, outside; }" ::"r"(
-                to + own * kTokensAtOnce * kBlockBytes),
-            "l"(from), "r"(offsets_[own]), "r"(own_tokens_), "r"(own), "r"(uint32_t{inside})
-            : "memory");
-      }
-    }
-  }
-
- private:
-  static constexpr uint32_t kLanes = kBlockBytes / 16;
-  static constexpr uint32_t kTokensAtOnce = kGroupThreads / kLanes;
-  static constexpr int kOwnTokens = C::kTokens / kTokensAtOnce;
-  static constexpr int kElementsIn16 = C::kFp8 ? 16 : 8;
-
-  uint32_t offsets_[kOwnTokens];  // in units of 16 bytes, which reaches 64 GiB
-  const uint4* from_;
-  uint32_t to_, own_tokens_, own_blocks_;
-};
-
-// One FP8 scale that this thread copies in each stage, if it has one.
-template <class C>
-class ScaleFetch {
- public:
-  __device__ __forceinline__ static ScaleFetch of_tokens(const GemmParams& params, const gpu::Tile& tile) {
-    static_assert(C::kTokens * C::kBlocks <= kGroupThreads);
-    const int block = loader_thread() / C::kTokens;
-    const int token = loader_thread() % C::kTokens;
-    const gpu::Gemm::Input& x = params.gemm.x;
-    return {x.scales + TokenFetch<C>::source_row(x, tile, token) * params.blocks + block,
-            offsetof(Shared, token_scales) + sizeof(float) * (block * C::kTokens + C::scale_place(token)),
-            block < C::kBlocks && token < tile.tokens, block};
-  }
-
-  __device__ __forceinline__ static ScaleFetch of_weights(const GemmParams& params, const gpu::Tile& tile) {
-    const Weights& weights = params.gemm.weights;
-    const int index = kGroupThreads - 1 - loader_thread();  // the last warp has the least other work
-    const int group = index / 2 % C::kGroups;
-    const int block = index / (2 * C::kGroups);
-    const bool gated = weights.parts > 1;
-    const int row = C::first_output(params.gemm, tile) + (gated ? 0 : group * C::kRows / C::kGroups);
-    const int row_blocks = ceil_div(weights.rows, kScaleBlock);
-    const int matrix = tile.expert * weights.parts + (gated ? index % 2 : 0);
-    return {weights.scales + (matrix * row_blocks + min(row / kScaleBlock, row_blocks - 1)) * params.blocks +
-                block,
-            offsetof(Shared, weight_scales) + sizeof(float) * index,
-            block < C::kBlocks && has_block_scales(weights.format), block};
-  }
-
-  __device__ __forceinline__ void operator()(const GemmParams& params, uint32_t stage_start, int step) const {
-    const bool inside = C::kBlocks == 1 || step * C::kBlocks + block_ < params.blocks;
-    if (to_ != 0) gpu::copy4_async(stage_start + to_, from_ + (inside ? step * C::kBlocks : -block_), inside);
-  }
-
- private:
-  using Shared = typename C::Shared;
-
-  __device__ ScaleFetch(const float* from, size_t to, bool wanted, int block)
-      : from_(kept(from)), to_(kept(wanted ? static_cast<uint32_t>(to) : 0)), block_(block) {}
-
-  const float* from_;
-  uint32_t to_;
-  int block_;
-};
-
-// Calls body(tile) for this thread block's share of the tiles.
-//
-// Large routed tiles differ in cost, so blocks with fixed shares would drift apart until those that read
-// the same weights no longer met in L2. They take each next tile from a queue instead.
-template <class C, class Body>
-__device__ __forceinline__ void for_own_tiles(const GemmParams& params, typename C::Shared& shared,
-                                              const Body& body) {
-  const gpu::Schedule& schedule = params.schedule;
-  const bool queued = C::kGroups > 1 && schedule.routed.bands;
-  const int tiles = schedule.tiles();
-  const int grid = static_cast<int>(gridDim.x);
-  const int blocks = queued ? min(tiles, grid) : gpu::Schedule::busy_blocks(tiles, grid);
-  if (blockIdx.x >= blocks) return;
-  int index = static_cast<int>(blockIdx.x);
-  gpu::Band band = schedule.band_of(index);
-  for (int turn = 0; index < tiles; turn ^= 1) {
-    const gpu::Tile tile = schedule.tile(index, band);
-    if (!queued) {
-      index += blocks;
-      band = schedule.band_of(min(index, tiles - 1));  // a tile ahead, so that nobody waits for it
-    }
-    body(tile);
-    if (queued) {
-      if (loader_thread() == 0)
-        shared.claims[turn] = blocks + atomicAdd(schedule.routed.claimed + params.gemm.routed_earlier, 1);
-      asm volatile("bar.sync 6, %0;" ::"n"(kGroupThreads) : "memory");
-      index = __shfl_sync(gpu::kAllLanes, shared.claims[turn], 0);
-      band = schedule.band_of(min(index, tiles - 1));
-    }
-  }
-}
-
-template <class C>
-__device__ __forceinline__ void load_tiles(const GemmParams& params, typename C::Shared& shared,
-                                           bool first_warp) {
-  const uint32_t start = gpu::shared_address(&shared);
-  Cursor<C::kStages> cursor;
-  // Weights do not depend on the kernels before this one, so they can fill the ring meanwhile.
-  int early = min(C::kStages, params.steps);
-  for_own_tiles<C>(params, shared, [&](const gpu::Tile& tile) {
+  // Weights depend on no earlier work. So unless the tokens are `ready`, weights fill the ring, and only then
+  // does it wait for the tokens, in await_tokens().
+  template <class C, class Announce, class Await>
+  __device__ __forceinline__ void load(const GemmParams& params, const gpu::Tile& tile, bool ready,
+                                       const Announce& announce, const Await& await_tokens) {
+    const uint32_t start = gpu::shared_address(&shared_);
     const WeightFetch<C> weights(params, tile);
     const auto fetch_weights = [&](int step, int stage) {
-      if (!first_warp || !elect_one()) return;
-      if (step == 0) shared.tiles[stage] = tile;
+      if (!first_warp_ || !elect_one()) return;
+      if (step == 0) announce(stage);
       weights(start, step, stage);
     };
-    for (int step = 0; step < early; ++step) fetch_weights(step, step);
-    gpu::await_predecessors();
+    const int early = ready ? 0 : min(Shared::kStages, params.steps);
+    if (!ready) {
+      auto ahead = cursor_;
+#pragma unroll 1
+      for (int step = 0; step < early; ++step, ahead.advance()) {
+        await_empty(ahead);
+        fetch_weights(step, ahead.stage);
+      }
+      await_tokens();
+    }
 
     const TokenFetch<C> tokens(params, tile);
     const auto fill_stages = [&](const auto& fetch_scales) {
 #pragma unroll 1
-      for (int step = 0; step < params.steps; ++step, cursor.advance()) {
-        shared.empty[cursor.stage].wait_or_trap(cursor.parity ^ 1);
-        if (step >= early) fetch_weights(step, cursor.stage);
-        tokens(start, step, cursor.stage);
-        fetch_scales(step, cursor.stage);
-        shared.full[cursor.stage].arrive_after_copies();
+      for (int step = 0; step < params.steps; ++step, cursor_.advance()) {
+        await_empty(cursor_);
+        if (step >= early) fetch_weights(step, cursor_.stage);
+        tokens(start, step, cursor_.stage);
+        fetch_scales(step, cursor_.stage);
+        shared_.full[cursor_.stage].arrive_after_copies();
       }
     };
-    if constexpr (C::kFp8) {
+    if constexpr (C::kFp8Tokens) {
       const auto token_scale = ScaleFetch<C>::of_tokens(params, tile);
       const auto weight_scale = ScaleFetch<C>::of_weights(params, tile);
       fill_stages([&](int step, int stage) {
-        token_scale(params, start + stage * sizeof shared.token_scales[0], step);
-        weight_scale(params, start + stage * sizeof shared.weight_scales[0], step);
+        token_scale(params, start + stage * sizeof shared_.token_scales[0], step);
+        if (!C::kFourBit) weight_scale(params, start + stage * sizeof shared_.weight_scales[0], step);
       });
     } else {
       fill_stages([](int, int) {});
     }
-    early = 0;
-  });
-  gpu::await_predecessors();  // a block with no tiles too: later kernels count on it
-  for (int i = 0; i < C::kStages; ++i, cursor.advance())
-    shared.empty[cursor.stage].wait_or_trap(cursor.parity ^ 1);
-  if (first_warp) {
-    shared.tiles[cursor.stage].tokens = 0;
-    shared.full[cursor.stage].arrive_as_warp(loader_thread());
   }
-  shared.full[cursor.stage].arrive_after_copies();
-  gpu::await_copies();
-}
+
+  // A task that needs no operands takes one stage.
+  template <class Announce>
+  __device__ __forceinline__ void pass(const Announce& announce) {
+    await_empty(cursor_);
+    if (first_warp_) {
+      if (loader_thread() == 0) announce(cursor_.stage);
+      shared_.full[cursor_.stage].arrive_as_warp(loader_thread());
+    }
+    shared_.full[cursor_.stage].arrive_after_copies();
+    cursor_.advance();
+  }
+
+  // Waits for every stage to come back, and announces the end.
+  template <class Announce>
+  __device__ __forceinline__ void finish(const Announce& announce) {
+    auto ahead = cursor_;
+    for (int i = 0; i < Shared::kStages; ++i, ahead.advance()) await_empty(ahead);
+    pass(announce);
+    gpu::await_copies();
+  }
+
+ private:
+  __device__ void await_empty(Cursor<Shared::kStages> at) {
+    shared_.empty[at.stage].wait_or_trap(at.parity ^ 1);
+  }
+
+  Shared& shared_;
+  bool first_warp_;
+  Cursor<Shared::kStages> cursor_;
+};
 
 }  // namespace expertly::hopper

@@ -11,8 +11,8 @@ namespace expertly::hopper {
 template <class C, int kWidth>
 __device__ __forceinline__ void multiply_bf16(const typename C::Shared& shared, int stage, Seat seat,
                                               float* sums) {
-  const SharedTile weights(shared.weights[stage] + 64 * seat.group * kBlockBytes);
-  const SharedTile tokens(shared.tokens[stage]);
+  const SharedTile weights(C::weights(shared, stage) + 64 * seat.group * kBlockBytes);
+  const SharedTile tokens(C::tokens(shared, stage));
   wgmma_batch<kWidth>(sums, [&] {
 #pragma unroll
     for (int i = 0; i < C::kBlocks * kStepsInBlock; ++i) {
@@ -29,8 +29,8 @@ __device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shar
                                                   float* sums) {
   constexpr int kAtomBytes = Atom::bytes(C::kFormat);
   constexpr int kStripBytes = C::kBlocks * kAtomBytes;
-  const uint8_t* upper = shared.weights[stage] + 2 * (4 * seat.group + seat.warp) * kStripBytes;
-  const SharedTile tokens(shared.tokens[stage]);
+  const uint8_t* upper = C::weights(shared, stage) + 2 * (4 * seat.group + seat.warp) * kStripBytes;
+  const SharedTile tokens(C::tokens(shared, stage));
   gpu::PackedAtoms<C::kFormat> packed[C::kBlocks];
 #pragma unroll
   for (int block = 0; block < C::kBlocks; ++block)
@@ -41,9 +41,7 @@ __device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shar
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
       packed[block].expand(fragments[block]);
-#pragma unroll
-      for (int i = 0; i < 4 * kStepsInBlock; ++i)
-        asm volatile("" : "+r"(fragments[block][i / 4][i % 4])::"memory");
+      pin<4 * kStepsInBlock>(fragments[block][0]);
       wgmma_start([&] {
 #pragma unroll
         for (int k = 0; k < kStepsInBlock; ++k) {
@@ -55,15 +53,32 @@ __device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shar
   });
 }
 
+// The scale of the token that a thread's sum i belongs to.
+template <int kWidth>
+struct TokenScales {
+  float4 fours[ceil_div(kWidth, 16)];
+
+  __device__ __forceinline__ void load(const float* scales, int lane) {
+#pragma unroll
+    for (int i = 0; i < ceil_div(kWidth, 16); ++i)
+      fours[i] = reinterpret_cast<const float4*>(scales)[4 * i + lane % 4];
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    const float4 four = fours[i / 8];
+    return i % 8 < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
+  }
+};
+
 // Each block of 128 columns has its own scales, so it is summed apart and then added in float32.
 template <class C, int kWidth>
 __device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, int stage, Seat seat,
                                              float* sums) {
-  const SharedTile weights(shared.weights[stage] + 64 * seat.group * kBlockBytes);
-  const SharedTile tokens(shared.tokens[stage]);
+  const SharedTile weights(C::weights(shared, stage) + 64 * seat.group * kBlockBytes);
+  const SharedTile tokens(C::tokens(shared, stage));
   float partial[C::kBlocks][kWidth / 2];
   float2 weight_scales[C::kBlocks];
-  float4 token_scales[C::kBlocks][ceil_div(kWidth, 16)];
+  TokenScales<kWidth> token_scales[C::kBlocks];
   wgmma_await<C::kBlocks * kWidth>(partial[0], [&] {
     wgmma_start([&] {
 #pragma unroll
@@ -77,22 +92,55 @@ __device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, i
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
       weight_scales[block] = shared.weight_scales[stage][block][seat.group];
-#pragma unroll
-      for (int i = 0; i < ceil_div(kWidth, 16); ++i) {
-        token_scales[block][i] =
-            reinterpret_cast<const float4*>(shared.token_scales[stage][block])[4 * i + seat.lane % 4];
-      }
+      token_scales[block].load(shared.token_scales[stage][block], seat.lane);
     }
   });
 #pragma unroll
   for (int block = 0; block < C::kBlocks; ++block) {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      const float4 four = token_scales[block][i / 8];
-      const float token = i % 8 < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
-      sums[i] = fmaf(partial[block][i], (i % 4 < 2 ? weight_scales[block].x : weight_scales[block].y) * token,
+      sums[i] = fmaf(partial[block][i],
+                     (i % 4 < 2 ? weight_scales[block].x : weight_scales[block].y) * token_scales[block][i],
                      sums[i]);
     }
+  }
+}
+
+// MXFP4 weights as E4M3, relative to the largest scale that their row has had so far.
+template <class C, int kWidth>
+__device__ __forceinline__ void multiply_mxfp4_fp8(const typename C::Shared& shared, int stage, Seat seat,
+                                                   gpu::RowExponents& exponents, float* sums) {
+  constexpr int kAtomBytes = Atom::bytes(C::kFormat);
+  constexpr int kStripBytes = 2 * C::kBlocks * kAtomBytes;
+  const uint8_t* upper = C::weights(shared, stage) + 2 * (4 * seat.group + seat.warp) * kStripBytes;
+  const SharedTile tokens(C::tokens(shared, stage));
+#pragma unroll
+  for (int block = 0; block < C::kBlocks; ++block) {
+    gpu::PackedAtoms<Format::mxfp4> packed[2];
+#pragma unroll
+    for (int atom = 0; atom < 2; ++atom)
+      packed[atom].load(upper + (2 * block + atom) * kAtomBytes, kStripBytes, seat.lane);
+    exponents.raise<kWidth / 2>(packed, sums);
+
+    uint32_t fragments[2][2][4];
+    float partial[kWidth / 2];
+    TokenScales<kWidth> token_scales;
+    wgmma_await<kWidth>(partial, [&] {
+#pragma unroll
+      for (int atom = 0; atom < 2; ++atom) {
+        packed[atom].expand_to_e4m3(exponents.largest, fragments[atom]);
+        pin<8>(fragments[atom][0]);
+        wgmma_start([&] {
+#pragma unroll
+          for (int k = 2 * atom; k < 2 * atom + 2; ++k)
+            Wgmma<kWidth>::fp8(partial, fragments[atom][k % 2],
+                               tokens.at(block * C::kTokens * kBlockBytes + 32 * k), k > 0);
+        });
+      }
+      token_scales.load(shared.token_scales[stage][block], seat.lane);
+    });
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] = fmaf(partial[i], token_scales[i], sums[i]);
   }
 }
 
@@ -105,18 +153,22 @@ __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename
     if (tokens <= kWidth - C::kTokenStep)
       return multiply_tile<C, kWidth - C::kTokenStep>(params, shared, cursor, seat, tokens, sums);
   }
+  gpu::RowExponents exponents;
 #pragma unroll 1
   for (int step = 0; step < params.steps; ++step, cursor.advance()) {
     shared.full[cursor.stage].wait(cursor.parity);
-    if constexpr (C::kFp8) {
+    if constexpr (C::kFormat == Format::mxfp4_fp8) {
+      multiply_mxfp4_fp8<C, kWidth>(shared, cursor.stage, seat, exponents, sums);
+    } else if constexpr (C::kFp8Tokens) {
       multiply_fp8<C, kWidth>(shared, cursor.stage, seat, sums);
     } else if constexpr (C::kFourBit) {
       multiply_four_bit<C, kWidth>(shared, cursor.stage, seat, sums);
     } else {
       multiply_bf16<C, kWidth>(shared, cursor.stage, seat, sums);
     }
-    shared.empty[cursor.stage].arrive_as_warp(seat.lane);
+    shared.release(cursor.stage, seat.lane);
   }
+  if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);
 }
 
 }  // namespace expertly::hopper

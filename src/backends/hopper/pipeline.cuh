@@ -5,7 +5,7 @@
 
 #include <cuda/ptx>
 
-#include "backends/cuda/gpu_backend.h"
+#include "backends/cuda/plans.h"
 #include "backends/cuda/ptx.cuh"
 #include "backends/hopper/tiles.h"
 
@@ -26,6 +26,16 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
+__device__ __forceinline__ uint32_t rank_in_pair() { return blockIdx.x % 2; }
+
+__device__ __forceinline__ uint32_t in_partner(const void* own) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(gpu::shared_address(own)), "r"(rank_in_pair() ^ 1));
+  return address;
+}
+
 class Barrier {
  public:
   __device__ void init(int arrivals) { cuda::ptx::mbarrier_init(&word_, arrivals); }
@@ -33,6 +43,17 @@ class Barrier {
   __device__ void arrive_as_warp(int lane) {
     __syncwarp();
     if (lane == 0) cuda::ptx::mbarrier_arrive(&word_);
+  }
+
+  // At this barrier in the other thread block of a pair.
+  __device__ void arrive_in_partner() {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_partner(this)) : "memory");
+  }
+
+  __device__ void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(gpu::shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
   }
 
   // Arrives once this thread's cp.async copies have landed.
@@ -68,6 +89,7 @@ struct Cursor {
   }
 };
 
+// One product, as the kernels take it.
 struct GemmParams {
   CUtensorMap map;
   gpu::Gemm gemm;
@@ -77,44 +99,88 @@ struct GemmParams {
   uint64_t cache_policy;
 };
 
-template <Format kWeightFormat, Form kForm>
+constexpr int block_token_bytes(const TileShape& shape) { return shape.tokens * kBlockBytes; }
+constexpr int block_weight_bytes(Format format, const TileShape& shape) {
+  return is_four_bit(format)
+             ? shape.rows / Atom::kRows * block_cols(format) / Atom::kCols * Atom::bytes(format)
+             : shape.rows * kBlockBytes;
+}
+constexpr int block_bytes(Format format, Form form) {
+  return block_token_bytes(tile_shape(format, form)) + block_weight_bytes(format, tile_shape(format, form));
+}
+
+// A thread block's shared memory and its division of labour. It is cut for one format and form, and its
+// stages also hold BF16 tiles, up to the medium form.
+template <Format kFormat, Form kForm>
+struct Ring {
+  static constexpr TileShape kShape = tile_shape(kFormat, kForm);
+  static constexpr int kGroups = kShape.groups;
+  static constexpr int kStages = kShape.stages;
+  static constexpr int kResidents = kShape.residents;
+  static constexpr int kCluster = cluster_blocks(kForm);
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kStageBytes = round_up(greater(kShape.blocks * block_bytes(kFormat, kForm),
+                                                      block_bytes(Format::bf16, lesser(kForm, Form::medium))),
+                                              1024);
+  static constexpr bool kStaged = kForm != Form::streaming;
+  static constexpr bool kWide = kShape.rows > 64 * kGroups;
+
+  // Where registers are short, the loader hands some of its own to the others.
+  static constexpr bool kMovesRegisters = kThreads * kResidents != 512;
+  static constexpr int kLoaderRegisters = kWide ? 40 : kResidents > 1 ? 48 : 72;
+  static constexpr int kMultiplierRegisters =
+      (512 / kResidents / (kGroups + 1) / 8 * 8 * (kGroups + 1) - kLoaderRegisters) / kGroups;
+
+  uint8_t stages[kStages][kStageBytes];                        // tokens, then weights
+  bf16 outputs[kGroups][kStaged ? kStagedTokens : 1][64 + 8];  // padded to spread over the banks
+  alignas(16) float token_scales[kStages][kShape.blocks][takes_fp8_tokens(kFormat) ? kShape.tokens : 2];
+  float2 weight_scales[kStages][kShape.blocks][kGroups];  // gate and up, or the same scale twice
+  Barrier full[kStages], empty[kStages];
+
+  // All threads call it, and then meet.
+  __device__ void init() {
+    if (threadIdx.x == 0) {
+      for (int stage = 0; stage < kStages; ++stage) {
+        full[stage].init(kGroupThreads + 1);
+        empty[stage].init(4 * kGroups * kCluster);
+      }
+      cuda::ptx::fence_proxy_async();
+    }
+    // These stay for the formats that have no block scales.
+    if (is_fp8(kFormat) && threadIdx.x < sizeof weight_scales / sizeof(float2))
+      weight_scales[0][0][threadIdx.x] = {1, 1};
+  }
+
+  // A multiplying warp has read all that it needs of a stage.
+  __device__ void release(int stage, int lane) {
+    empty[stage].arrive_as_warp(lane);
+    if (kCluster > 1 && lane == 0) empty[stage].arrive_in_partner();
+  }
+};
+
+// Tiles of one format and form, in a ring.
+template <Format kWeightFormat, Form kForm, class Host = Ring<kWeightFormat, kForm>>
 struct Config {
+  using Shared = Host;
   static constexpr Format kFormat = kWeightFormat;
   static constexpr TileShape kShape = tile_shape(kFormat, kForm);
   static constexpr int kGroups = kShape.groups;
   static constexpr int kRows = kShape.rows;
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kTokenStep = kShape.token_step;
-  static constexpr int kBlocks = kShape.blocks;
-  static constexpr int kStages = kShape.stages;
-  static constexpr int kResidents = kShape.residents;
-  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-
-  static constexpr bool kFp8 = is_fp8(kFormat);
+  static constexpr int kBlocks = lesser(kShape.blocks, Host::kStageBytes / block_bytes(kFormat, kForm));
+  static constexpr int kStages = Host::kStages;
+  static constexpr int kTokenBytes = kBlocks * block_token_bytes(kShape);
+  static constexpr int kWeightBytes = kBlocks * block_weight_bytes(kFormat, kShape);
+  static constexpr bool kFp8Tokens = takes_fp8_tokens(kFormat);
   static constexpr bool kFourBit = is_four_bit(kFormat);
-  static constexpr int kWeightBytes =
-      kBlocks * (kFourBit ? kRows / Atom::kRows * Atom::bytes(kFormat) : kRows * kBlockBytes);
-
-  // Where registers are short, the loader hands some of its own to the others.
-  static constexpr bool kMovesRegisters = kThreads * kResidents != 512;
-  static constexpr int kLoaderRegisters = kRows > 128 ? 40 : kResidents > 1 ? 48 : 72;
-  static constexpr int kMultiplierRegisters =
-      (512 / kResidents / (kGroups + 1) / 8 * 8 * (kGroups + 1) - kLoaderRegisters) / kGroups;
-
-  static constexpr bool kStaged = kForm != Form::streaming;
   static constexpr bool kWide = kRows > 64 * kGroups;
+  static_assert(kGroups == Host::kGroups && kBlocks > 0);
 
-  struct Shared {
-    uint8_t tokens[kStages][kBlocks][kTokens][kBlockBytes];
-    uint8_t weights[kStages][kWeightBytes];
-    bf16 outputs[kGroups][kStaged ? kStagedTokens : 1][64 + 8];  // padded to spread over the banks
-    alignas(16) float token_scales[kStages][kBlocks][kFp8 ? kTokens : 2];
-    float2 weight_scales[kStages][kBlocks][kGroups];  // gate and up, or the same scale twice
-    alignas(16) gpu::Tile tiles[kStages];  // with a tile's first stage; one with no tokens ends the work
-    int claims[2];                         // the loader's next tile, by turns
-    Barrier full[kStages], empty[kStages];
-  };
-  static_assert(kResidents * (sizeof(Shared) + 1024) <= 228 * 1024);
+  __device__ static const uint8_t* tokens(const Shared& shared, int stage) { return shared.stages[stage]; }
+  __device__ static const uint8_t* weights(const Shared& shared, int stage) {
+    return shared.stages[stage] + kTokenBytes;
+  }
 
   // Token scales are ordered so that one 16-byte read gives a thread those of its next four columns.
   __device__ static constexpr int scale_place(int token) {
@@ -122,8 +188,9 @@ struct Config {
   }
 
   // Gate and up rows come in pairs, so a gated tile covers half as many outputs.
+  EX_HD static int outputs(const gpu::Gemm& gemm) { return gemm.weights.parts > 1 ? kRows / 2 : kRows; }
   __device__ static int first_output(const gpu::Gemm& gemm, const gpu::Tile& tile) {
-    return tile.row_tile * (gemm.weights.parts > 1 ? kRows / 2 : kRows);
+    return tile.row_tile * outputs(gemm);
   }
 };
 

@@ -15,7 +15,7 @@ class Staging {
       : gemm_(gemm), tile_(tile), seat_(seat), shared_(shared) {}
 
   __device__ bool possible() const {
-    return C::kStaged && gemm_.y.dtype != DType::f32 &&
+    return C::Shared::kStaged && gemm_.y.dtype != DType::f32 &&
            (gemm_.weights.rows | gemm_.y.stride | gemm_.y.step) % 8 == 0;
   }
 

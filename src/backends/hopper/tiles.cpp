@@ -1,6 +1,7 @@
 #include "backends/hopper/tiles.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace expertly::hopper {
@@ -16,6 +17,7 @@ constexpr double kCyclesToStoreSum = 1.0 / 24;
 
 double estimate_cycles(const Weights& weights, Form form, int tokens, bool routed, int multiprocessors) {
   const TileShape shape = tile_shape(weights.format, form);
+  const int cluster = cluster_blocks(form);
   const double experts = weights.experts;
   const double active = routed ? experts * (1 - std::pow(1 - 1 / experts, tokens)) : experts;
   const double each = routed ? tokens / active : tokens;
@@ -23,7 +25,8 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
   const double scatter = routed ? std::sqrt(each) : 0;
   double token_tiles = 0;
   for (const double deviations : {-1.3, -0.5, 0.0, 0.5, 1.3}) {
-    token_tiles += std::max(1.0, std::ceil((each + deviations * scatter) / shape.tokens)) / 5;
+    token_tiles +=
+        cluster * std::max(1.0, std::ceil((each + deviations * scatter) / (cluster * shape.tokens))) / 5;
   }
   const double width = each / token_tiles;
 
@@ -32,7 +35,8 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
   const double row_tiles = ceil_div(weights.rows * weights.parts, shape.rows);
   const double least = kStageCycles / shape.blocks + (is_four_bit(weights.format) ? kExpandCycles : 0);
   const double multiply = blocks * shape.rows / 64 * std::max(2 * width + shape.token_step, least);
-  const double fetch = (matrix_bytes / row_tiles + blocks * width * kBlockBytes) / kCacheBytesPerCycle;
+  const double fetch =
+      (matrix_bytes / row_tiles / cluster + blocks * width * kBlockBytes) / kCacheBytesPerCycle;
   const double tile = std::max(multiply, fetch) + shape.rows * width * kCyclesToStoreSum;
 
   const double compute = std::ceil(active * token_tiles * row_tiles / multiprocessors) * tile;
@@ -43,6 +47,10 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
 }
 
 }  // namespace
+
+std::string_view name_of(Form form) {
+  return std::array{"streaming", "medium", "large", "paired"}.at(static_cast<size_t>(form));
+}
 
 Form choose_form(std::span<const Weights> products, int tokens, bool routed, int multiprocessors) {
   return std::ranges::min(kForms, {}, [&](Form form) {

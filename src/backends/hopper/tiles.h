@@ -12,13 +12,16 @@ namespace expertly::hopper {
 enum class Form : uint8_t {
   streaming,  // a few tokens an expert: small tiles, several blocks on each SM, bound by memory
   medium,
-  large,  // many tokens an expert: bound by the tensor cores
+  large,   // many tokens an expert: bound by the tensor cores
+  paired,  // two large tiles in a cluster, which fetches their weights once
 };
-constexpr Form kForms[] = {Form::streaming, Form::medium, Form::large};
+constexpr Form kForms[] = {Form::streaming, Form::medium, Form::large, Form::paired};
+
+std::string_view name_of(Form form);
 
 // The kernel moves along the columns in blocks: 128 bytes of each token.
 constexpr int kBlockBytes = 128;
-EX_HD constexpr int block_cols(Format format) { return is_fp8(format) ? 128 : 64; }
+EX_HD constexpr int block_cols(Format format) { return takes_fp8_tokens(format) ? 128 : 64; }
 
 struct TileShape {
   int groups;      // warpgroups that multiply
@@ -32,6 +35,8 @@ struct TileShape {
 
 constexpr TileShape tile_shape(Format format, Form form) {
   const bool four_bit = is_four_bit(format);
+  if (format == Format::mxfp4_fp8)
+    return form == Form::streaming ? TileShape{1, 64, 16, 8, 2, 5, 3} : TileShape{2, 128, 128, 32, 1, 6, 1};
   if (form == Form::streaming)
     return four_bit ? TileShape{1, 64, 16, 8, 4, 4, 3} : TileShape{1, 64, 16, 8, 2, 5, 2};
   if (form == Form::medium) return {2, 128, 128, 32, four_bit ? 2 : 1, four_bit ? 5 : 6, 1};
@@ -39,6 +44,8 @@ constexpr TileShape tile_shape(Format format, Form form) {
   return is_fp8(format) ? TileShape{2, 256, 128, 64, 1, 4, 1}
                         : TileShape{2, 128, 256, 32, 1, four_bit ? 5 : 4, 1};
 }
+
+EX_HD constexpr int cluster_blocks(Form form) { return form == Form::paired ? 2 : 1; }
 
 // The form that should run a chain of products soonest.
 Form choose_form(std::span<const Weights> products, int tokens, bool routed, int multiprocessors);

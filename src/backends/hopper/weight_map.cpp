@@ -6,7 +6,7 @@
 
 namespace expertly::hopper {
 
-CUtensorMap map_weights(const Weights& weights, const TileShape& shape) {
+CUtensorMap map_weights(const Weights& weights, int box_rows, int box_blocks) {
   const bool four_bit = is_four_bit(weights.format);
   const bool by_strips = mapped_by_strips(weights);
   // A four-bit strip is one line of memory; in the other formats, each row is.
@@ -15,7 +15,7 @@ CUtensorMap map_weights(const Weights& weights, const TileShape& shape) {
   const uint64_t matrix_bytes = weights.bytes_of_rows(weights.rows);
   const auto parts = static_cast<uint32_t>(weights.parts);
   const auto rows = static_cast<uint32_t>(weights.rows);
-  const auto tile_rows = static_cast<uint32_t>(shape.rows);
+  const auto tile_rows = static_cast<uint32_t>(box_rows);
 
   const std::array<uint64_t, 5> sizes = {
       four_bit ? line_bytes / 8 : line_bytes, by_strips ? strip_lines : rows, parts,
@@ -23,7 +23,7 @@ CUtensorMap map_weights(const Weights& weights, const TileShape& shape) {
   const std::array<uint64_t, 4> strides = {line_bytes, matrix_bytes, line_bytes * strip_lines,
                                            matrix_bytes * parts};
   const std::array<uint32_t, 5> box = {
-      static_cast<uint32_t>(mapped_block_size(weights.format) * (four_bit ? shape.blocks : 1)),
+      static_cast<uint32_t>(mapped_block_size(weights.format) * (four_bit ? box_blocks : 1)),
       by_strips ? strip_lines : tile_rows, parts, by_strips ? tile_rows / (Atom::kRows * parts) : 1, 1};
   constexpr std::array<uint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
 

@@ -25,6 +25,12 @@ __device__ __forceinline__ void pin(float* sums) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t* fragments) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(fragments[i])::"memory");
+}
+
 // Starts the instructions of `issue` as one batch.
 template <class Issue>
 __device__ __forceinline__ void wgmma_start(const Issue& issue) {
@@ -84,7 +90,7 @@ struct Wgmma;
 #define EX_SUMS112 EX_SUMS96, EX_D4(96), EX_D4(100), EX_D4(104), EX_D4(108)
 #define EX_SUMS128 EX_SUMS112, EX_D4(112), EX_D4(116), EX_D4(120), EX_D4(124)
 
-#define EX_WGMMA(N, COUNT, P, Q, R, S, T)                                                                  \
+#define EX_WGMMA(N, COUNT, P, Q, R, S, T, U)                                                               \
   template <>                                                                                              \
   struct Wgmma<N> {                                                                                        \
     __device__ static void bf16(float* d, uint64_t a, uint64_t b) {                                        \
@@ -101,22 +107,28 @@ struct Wgmma;
                    "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" EX_NAMES##COUNT "}, "      \
                    "%" #P ", %" #Q ", add, 1, 1; }" : EX_SUMS##COUNT : "l"(a), "l"(b), "r"(int{add}));     \
     }                                                                                                      \
+    __device__ static void fp8(float* d, const uint32_t (&a)[4], uint64_t b, bool add) {                   \
+      asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #U ", 0;"                                        \
+                   "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" EX_NAMES##COUNT "}, "      \
+                   "{%" #P ", %" #Q ", %" #R ", %" #S "}, %" #T ", add, 1, 1; }" : EX_SUMS##COUNT          \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}));                   \
+    }                                                                                                      \
   }
 
-EX_WGMMA(8, 4, 4, 5, 6, 7, 8);
-EX_WGMMA(16, 8, 8, 9, 10, 11, 12);
-EX_WGMMA(24, 12, 12, 13, 14, 15, 16);
-EX_WGMMA(32, 16, 16, 17, 18, 19, 20);
-EX_WGMMA(48, 24, 24, 25, 26, 27, 28);
-EX_WGMMA(64, 32, 32, 33, 34, 35, 36);
-EX_WGMMA(80, 40, 40, 41, 42, 43, 44);
-EX_WGMMA(96, 48, 48, 49, 50, 51, 52);
-EX_WGMMA(112, 56, 56, 57, 58, 59, 60);
-EX_WGMMA(128, 64, 64, 65, 66, 67, 68);
-EX_WGMMA(160, 80, 80, 81, 82, 83, 84);
-EX_WGMMA(192, 96, 96, 97, 98, 99, 100);
-EX_WGMMA(224, 112, 112, 113, 114, 115, 116);
-EX_WGMMA(256, 128, 128, 129, 130, 131, 132);
+EX_WGMMA(8, 4, 4, 5, 6, 7, 8, 9);
+EX_WGMMA(16, 8, 8, 9, 10, 11, 12, 13);
+EX_WGMMA(24, 12, 12, 13, 14, 15, 16, 17);
+EX_WGMMA(32, 16, 16, 17, 18, 19, 20, 21);
+EX_WGMMA(48, 24, 24, 25, 26, 27, 28, 29);
+EX_WGMMA(64, 32, 32, 33, 34, 35, 36, 37);
+EX_WGMMA(80, 40, 40, 41, 42, 43, 44, 45);
+EX_WGMMA(96, 48, 48, 49, 50, 51, 52, 53);
+EX_WGMMA(112, 56, 56, 57, 58, 59, 60, 61);
+EX_WGMMA(128, 64, 64, 65, 66, 67, 68, 69);
+EX_WGMMA(160, 80, 80, 81, 82, 83, 84, 85);
+EX_WGMMA(192, 96, 96, 97, 98, 99, 100, 101);
+EX_WGMMA(224, 112, 112, 113, 114, 115, 116, 117);
+EX_WGMMA(256, 128, 128, 129, 130, 131, 132, 133);
 // clang-format on
 
 }  // namespace expertly::hopper

@@ -26,8 +26,8 @@ __device__ __forceinline__ void multiply_wide(const GemmParams& params, typename
   for (int step = 0; step < params.steps; ++step, cursor.advance()) {
     const int stage = cursor.stage;
     shared.full[stage].wait(cursor.parity);
-    const SharedTile weights(shared.weights[stage] + 128 * seat.group * kBlockBytes);
-    const SharedTile tokens(shared.tokens[stage]);
+    const SharedTile weights(C::weights(shared, stage) + 128 * seat.group * kBlockBytes);
+    const SharedTile tokens(C::tokens(shared, stage));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       float partial[64];
@@ -48,7 +48,7 @@ __device__ __forceinline__ void multiply_wide(const GemmParams& params, typename
           scales[i] = (i < 2 ? weight.x : weight.y) * token[i % 2 * C::scale_place(8)];
         pin<4>(scales);
       });
-      if (pass == kPasses - 1) shared.empty[stage].arrive_as_warp(seat.lane);
+      if (pass == kPasses - 1) shared.release(stage, seat.lane);
 #pragma unroll
       for (int i = 0; i < 64; ++i) sums[pass][i] = fmaf(partial[i], scales[i / 2 % 4], sums[pass][i]);
     }

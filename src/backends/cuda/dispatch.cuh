@@ -1,0 +1,140 @@
+// The operations of dispatch.h, as pieces of work for any kernel.
+#pragma once
+
+#include "backends/cuda/dispatch.h"
+#include "backends/cuda/quantize.cuh"
+
+namespace expertly::gpu {
+
+// Each kQuantizeLanes lanes take the 128 columns that they name. The whole warp must call.
+__device__ __forceinline__ void quantize_at(const QuantizeOp& op, int64_t row, int group,
+                                            bool wanted = true) {
+  const int col = group * kScaleBlock + static_cast<int>(threadIdx.x) % kQuantizeLanes * 16;
+  const bool valid = wanted && row < op.rows && col < op.cols;
+  const int64_t source = valid && op.x_rows ? op.x_rows[row] : row;
+  Quantized result = quantize_group(op.x + source * op.x_stride + col, valid);
+  if (op.shuffled) result.codes = in_atom_order(result.codes);
+  if (!valid) return;
+  *reinterpret_cast<uint4*>(op.codes + row * op.cols + col) = result.codes;
+  if (col % kScaleBlock == 0) op.scales[row * ceil_div(op.cols, kScaleBlock) + group] = result.scale;
+}
+
+template <class Team>
+__device__ __forceinline__ void quantize_share(Team team, const QuantizeOp& op, uint32_t share) {
+  const uint32_t groups = ceil_div(op.cols, kScaleBlock);
+  const uint32_t group = share * (team.size() / kQuantizeLanes) + team.rank() / kQuantizeLanes;
+  quantize_at(op, group / groups, static_cast<int>(group % groups));
+}
+
+struct SortMemory {
+  int earlier[Routing::kMaxExperts], later[Routing::kMaxExperts];  // pairs before this share, and the others
+  int next_rows[Routing::kMaxExperts];
+};
+
+// Where the rows and the token tiles of a warp's 32 experts begin.
+__device__ __forceinline__ Band band_of_expert(const SortOp& op, const SortMemory& memory, int expert) {
+  const auto tokens_of = [&](int e) { return e < op.experts ? memory.earlier[e] + memory.later[e] : 0; };
+  int rows = 0;
+  int tiles = 0;
+  for (int e = expert % 32; e < expert; e += 32) {
+    rows += tokens_of(e);
+    tiles += ceil_div(tokens_of(e), op.tile_tokens);
+  }
+  const int tokens = tokens_of(expert);
+  return {expert, __reduce_add_sync(kAllLanes, rows) + sum_of_earlier_lanes(tokens), tokens,
+          __reduce_add_sync(kAllLanes, tiles) + sum_of_earlier_lanes(ceil_div(tokens, op.tile_tokens))};
+}
+
+// Every share counts all the pairs, which costs less than a second round, and then places its own.
+// The order within an expert varies from run to run; a row's result does not depend on its place.
+template <class Team>
+__device__ __forceinline__ void sort_share(Team team, const SortOp& op, int share, int shares,
+                                           SortMemory& memory) {
+  const int thread = team.rank();
+  const int each = ceil_div(op.pairs, shares);
+  const int first = share * each;
+  const auto in_range = [&](int id) { return id >= 0 && id < op.experts; };
+  for (int e = thread; e < op.experts; e += team.size()) memory.earlier[e] = memory.later[e] = 0;
+  team.sync();
+
+  constexpr int kLoads = 8;  // in flight at once
+  for (int start = thread; start < op.pairs; start += kLoads * team.size()) {
+    int ids[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i)
+      ids[i] = start + i * team.size() < op.pairs ? op.ids[start + i * team.size()] : -1;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (in_range(ids[i]))
+        atomicAdd((start + i * team.size() < first ? memory.earlier : memory.later) + ids[i], 1);
+    }
+  }
+  team.sync();
+
+  for (int expert = thread; expert < round_up(op.experts, 32); expert += team.size()) {
+    const Band all = band_of_expert(op, memory, expert);
+    if (expert >= op.experts) break;
+    const int tiles = ceil_div(all.tokens, op.tile_tokens);
+    for (int tile = share; tile < tiles; tile += shares)
+      op.routed.bands[all.first_token_tile + tile] = all.part(tile, op.tile_tokens);
+    memory.next_rows[expert] = all.first_token + memory.earlier[expert];
+    if (share > 0 || expert < op.experts - 1) continue;
+    *op.routed.token_tiles = all.first_token_tile + tiles;
+    op.routed.claimed[0] = op.routed.claimed[1] = 0;
+  }
+  team.sync();
+
+  for (int pair = first + thread; pair < min(first + each, op.pairs); pair += team.size()) {
+    const int id = op.ids[pair];
+    if (!in_range(id)) continue;
+    const int row = atomicAdd(memory.next_rows + id, 1);
+    op.rows[pair] = row;
+    op.sources[row] = pair / op.pairs_per_source;
+  }
+}
+
+// For one warp.
+__device__ __forceinline__ void combine_piece(const CombineOp& combine, int piece) {
+  const auto& [op, outputs, rows] = combine;
+  const int width = op.down.rows;
+  const int pieces = ceil_div(width, CombineOp::kPieceColumns);
+  const int lane = WarpTeam::rank();
+  const int64_t token = piece / pieces;
+  const int col = piece % pieces * CombineOp::kPieceColumns + lane * 8;
+  const int pair = static_cast<int>(token) * op.top_k + min(lane, op.top_k - 1);
+  const float given_weight = op.weights[pair];
+  const bool used = lane < op.top_k && op.ids[pair] >= 0 && op.ids[pair] < op.up.experts;
+  const int sorted_row = rows ? rows[pair] : pair;
+  const int own_row = used ? sorted_row : -1;
+  const float own_weight = own_row < 0 ? 0 : op.weight_on_input ? 1 : given_weight;
+
+  constexpr int kLoads = 8;  // in flight at once
+  float sum[8] = {};
+  for (int first = 0; first < op.top_k; first += kLoads) {
+    uint4 packed[kLoads] = {};
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int64_t row = __shfl_sync(kAllLanes, own_row, first + i);
+      if (row >= 0 && col < width) packed[i] = *reinterpret_cast<const uint4*>(outputs + row * width + col);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const float weight = __shfl_sync(kAllLanes, own_weight, first + i);
+      float values[8];
+      load_bf16x8(reinterpret_cast<const bf16*>(packed + i), values);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sum[j] = fmaf(weight, values[j], sum[j]);
+    }
+  }
+  if (col >= width) return;
+  if (op.shared) {
+    const float gate = op.shared_gate ? op.shared_gate[token] : 1;
+    float values[8];
+    load_bf16x8(op.shared + token * width + col, values);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) sum[j] = fmaf(gate, values[j], sum[j]);
+  }
+  store_bf16x8(op.y + token * width + col, sum);
+}
+
+}  // namespace expertly::gpu

@@ -1,0 +1,49 @@
+// What surrounds the experts' two products: quantise, sort, combine.
+#pragma once
+
+#include "backends/cuda/schedule.h"
+#include "ops/ops.h"
+
+namespace expertly::gpu {
+
+// A pair is a token and one of its slots. Sorted by expert, the pairs are the rows of the grouped products.
+struct SortOp {
+  const int* ids;
+  int pairs, experts;
+  int pairs_per_source;  // sources[row] = pair / pairs_per_source
+  int tile_tokens;
+  int* sources;
+  int* rows;          // of each pair whose id is in range
+  RoutedRows routed;  // `claimed` is two counters here: one for each product
+};
+
+// BF16 rows to E4M3, with a scale for each 128 columns.
+struct QuantizeOp {
+  const bf16* x;
+  int64_t x_stride;
+  const int* x_rows;
+  int rows, cols;
+  uint8_t* codes;
+  float* scales;
+  bool shuffled;  // each 32 columns go in the order in which MXFP4 atoms expand
+
+  EX_HD int64_t groups() const { return int64_t{rows} * ceil_div(cols, kScaleBlock); }
+};
+
+// The weighted sum of each token's rows of `outputs`. With no `rows`, each pair is its own row.
+struct CombineOp {
+  static constexpr int kPieceColumns = 256;  // a warp's
+
+  ExpertsOp experts;
+  const bf16* outputs;
+  const int* rows;
+
+  EX_HD int pieces() const { return experts.tokens * ceil_div(experts.down.rows, kPieceColumns); }
+};
+
+// The two are independent, so they share a launch.
+void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream);
+void quantize_rows(const QuantizeOp& op, Stream stream);
+void combine_experts(const CombineOp& op, Stream stream);
+
+}  // namespace expertly::gpu

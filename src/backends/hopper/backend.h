@@ -1,0 +1,25 @@
+#pragma once
+
+#include "backends/cuda/gpu_backend.h"
+#include "backends/hopper/tiles.h"
+
+namespace expertly::hopper {
+
+gpu::Tiling tiling_of(std::span<const Weights> products, Form form);
+
+class HopperBackend : public gpu::GpuBackend {
+ public:
+  // Tests and benchmarks may fix the form.
+  explicit HopperBackend(std::optional<Form> form = {}) : form_(form) {}
+
+  std::string_view name() const override { return "hopper"; }
+
+ protected:
+  gpu::Tiling choose_tiling(std::span<const Weights> products, int tokens, bool routed) const override;
+  void multiply(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) const override;
+
+ private:
+  std::optional<Form> form_;
+};
+
+}  // namespace expertly::hopper

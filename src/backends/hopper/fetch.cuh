@@ -1,0 +1,175 @@
+// How a tile reaches shared memory: weights by TMA, and tokens by cp.async, which can gather.
+//
+// A stage can last under 500 cycles, and each warp here runs its instructions one after another. So all
+// that a tile's stages share is worked out once, and kept in registers.
+#pragma once
+
+#include "backends/hopper/pipeline.cuh"
+#include "backends/hopper/weight_map.h"
+
+namespace expertly::hopper {
+
+// Hides how a value came about, so that the compiler keeps it rather than working it out again.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class T>
+__device__ __forceinline__ const T* kept(const T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+__device__ __forceinline__ uint32_t loader_thread() { return threadIdx.x % kGroupThreads; }
+
+// One tile's weights. A single thread asks for them. In a pair, it asks for half the rows, for both blocks.
+template <class C>
+class WeightFetch {
+ public:
+  __device__ WeightFetch(const GemmParams& params, const gpu::Tile& tile)
+      : params_(params), expert_(tile.expert) {
+    const uint32_t row =
+        C::first_output(params.gemm, tile) + (kPaired ? rank_in_pair() * C::outputs(params.gemm) / 2 : 0);
+    const bool by_strips = mapped_by_strips(params.gemm.weights);
+    row_ = by_strips ? 0 : row;
+    strip_ = by_strips ? row / Atom::kRows : 0;
+  }
+
+  __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
+    constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;
+    const uint32_t full = shared + offsetof(Shared, full) + stage * sizeof(Barrier);
+    const uint32_t to = shared + stage * Shared::kStageBytes + C::kTokenBytes;
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full), "n"(C::kWeightBytes)
+                 : "memory");
+    if constexpr (kPaired) {
+      static_assert(C::kBlocks == 1);
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+          " [%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(to + rank_in_pair() * C::kWeightBytes / 2),
+          "l"(&params_.map), "r"(step * mapped_block_size(C::kFormat)), "r"(row_), "r"(strip_), "r"(expert_),
+          "r"(full), "h"(uint16_t{0b11})
+          : "memory");
+    } else {
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        asm volatile(
+            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+            "[%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(to + box * (C::kWeightBytes / kBoxes)),
+            "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(row_),
+            "r"(strip_), "r"(expert_), "r"(full), "l"(params_.cache_policy)
+            : "memory");
+      }
+    }
+  }
+
+ private:
+  using Shared = typename C::Shared;
+  static constexpr bool kPaired = Shared::kCluster > 1;
+
+  const GemmParams& params_;
+  uint32_t expert_, row_, strip_;
+};
+
+// One tile's tokens. Eight threads share a token's 128 bytes. Rows of the stage past the tile's tokens
+// keep what they held: they feed only sums that nobody stores.
+template <class C>
+class TokenFetch {
+ public:
+  __device__ __forceinline__ TokenFetch(const GemmParams& params, const gpu::Tile& tile) {
+    const gpu::Gemm::Input& x = params.gemm.x;
+    const uint32_t token = loader_thread() / kLanes;
+    const uint32_t lane = loader_thread() % kLanes;
+    const auto stride = static_cast<uint32_t>(x.stride / kElementsIn16);
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i)
+      offsets_[i] = source_row(x, tile, i * kTokensAtOnce + token) * stride;
+    from_ = kept(static_cast<const uint4*>(x.data) + tile.expert * x.step / kElementsIn16 + lane);
+    to_ = kept(token * kBlockBytes + (lane ^ token % 8) * 16);
+    own_tokens_ = kept((tile.tokens + kTokensAtOnce - 1 - token) / kTokensAtOnce);
+    own_blocks_ = kept((params.gemm.weights.cols / kElementsIn16 + kLanes - 1 - lane) / kLanes);
+  }
+
+  __device__ __forceinline__ static uint32_t source_row(const gpu::Gemm::Input& x, const gpu::Tile& tile,
+                                                        int token) {
+    const int row = tile.first_token + min(token, tile.tokens - 1);
+    return x.rows ? x.rows[row] : x.repeated ? 0 : row;
+  }
+
+  __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
+#pragma unroll
+    for (int i = 0; i < C::kBlocks; ++i) {
+      const uint32_t block = step * C::kBlocks + i;
+      const bool inside = block < own_blocks_;  // past the last column, zeros are written
+      const uint4* from = from_ + (inside ? block * kLanes : 0);
+      const uint32_t to = shared + to_ + stage * C::Shared::kStageBytes + i * C::kTokens * kBlockBytes;
+#pragma unroll
+      for (int own = 0; own < kOwnTokens; ++own) {
+        asm volatile(
+            "{ .reg .pred wanted, outside; .reg .u64 address;"
+            "setp.gt.u32 wanted, %3, %4; setp.eq.u32 outside, %5, 0; mad.wide.u32 address, %2, 16, %1;"
+            "@wanted cp.async.cg.shared.global [%0], [address], 16, outside; }" ::"r"(
+                to + own * kTokensAtOnce * kBlockBytes),
+            "l"(from), "r"(offsets_[own]), "r"(own_tokens_), "r"(own), "r"(uint32_t{inside})
+            : "memory");
+      }
+    }
+  }
+
+ private:
+  static constexpr uint32_t kLanes = kBlockBytes / 16;
+  static constexpr uint32_t kTokensAtOnce = kGroupThreads / kLanes;
+  static constexpr int kOwnTokens = C::kTokens / kTokensAtOnce;
+  static constexpr int kElementsIn16 = C::kFp8Tokens ? 16 : 8;
+
+  uint32_t offsets_[kOwnTokens];  // in units of 16 bytes, which reaches 64 GiB
+  const uint4* from_;
+  uint32_t to_, own_tokens_, own_blocks_;
+};
+
+// One FP8 scale that this thread copies in each stage, if it has one.
+template <class C>
+class ScaleFetch {
+ public:
+  __device__ __forceinline__ static ScaleFetch of_tokens(const GemmParams& params, const gpu::Tile& tile) {
+    static_assert(C::kTokens * C::kBlocks <= kGroupThreads);
+    const int block = loader_thread() / C::kTokens;
+    const int token = loader_thread() % C::kTokens;
+    const gpu::Gemm::Input& x = params.gemm.x;
+    return {x.scales + TokenFetch<C>::source_row(x, tile, token) * params.blocks + block,
+            offsetof(Shared, token_scales) + sizeof(float) * (block * C::kTokens + C::scale_place(token)),
+            block < C::kBlocks && token < tile.tokens, block};
+  }
+
+  __device__ __forceinline__ static ScaleFetch of_weights(const GemmParams& params, const gpu::Tile& tile) {
+    const Weights& weights = params.gemm.weights;
+    const int index = kGroupThreads - 1 - loader_thread();  // the last warp has the least other work
+    const int group = index / 2 % C::kGroups;
+    const int block = index / (2 * C::kGroups);
+    const bool gated = weights.parts > 1;
+    const int row = C::first_output(params.gemm, tile) + (gated ? 0 : group * C::kRows / C::kGroups);
+    const int row_blocks = ceil_div(weights.rows, kScaleBlock);
+    const int matrix = tile.expert * weights.parts + (gated ? index % 2 : 0);
+    return {weights.scales + (matrix * row_blocks + min(row / kScaleBlock, row_blocks - 1)) * params.blocks +
+                block,
+            offsetof(Shared, weight_scales) + sizeof(float) * index,
+            block < C::kBlocks && has_block_scales(weights.format), block};
+  }
+
+  __device__ __forceinline__ void operator()(const GemmParams& params, uint32_t stage_start, int step) const {
+    const bool inside = C::kBlocks == 1 || step * C::kBlocks + block_ < params.blocks;
+    if (to_ != 0) gpu::copy4_async(stage_start + to_, from_ + (inside ? step * C::kBlocks : -block_), inside);
+  }
+
+ private:
+  using Shared = typename C::Shared;
+
+  __device__ ScaleFetch(const float* from, size_t to, bool wanted, int block)
+      : from_(kept(from)), to_(kept(wanted ? static_cast<uint32_t>(to) : 0)), block_(block) {}
+
+  const float* from_;
+  uint32_t to_;
+  int block_;
+};
+
+}  // namespace expertly::hopper

@@ -1,0 +1,101 @@
+// The MoE layer as one persistent kernel: tasks.h has the idea.
+#include "backends/hopper/gemm.h"
+#include "backends/mega/claim.cuh"
+#include "backends/mega/plan.h"
+#include "backends/mega/work.cuh"
+
+namespace expertly::mega {
+namespace {
+
+__device__ int lent_counters[kLentSets][kLentLayout.size()];
+
+template <class L>
+__global__ void __launch_bounds__(L::Shared::kThreads, L::Shared::kResidents)
+    layer_kernel(const __grid_constant__ LayerParams params) {
+  auto& memory = hopper::block_memory<typename L::Memory>();
+  if (threadIdx.x < kProducts && params.products[threadIdx.x].steps > 0)
+    hopper::prefetch_map(params.products[threadIdx.x]);
+  memory.init();
+  __syncthreads();
+  int* counters = params.lent_set < 0 ? params.counters : lent_counters[params.lent_set];
+  hopper::take_roles<typename L::Shared>(
+      memory, [&](auto& loader) { load_tasks<L>(params, counters, memory, loader); },
+      [&](hopper::Seat seat) { do_tasks<L>(params, counters, memory, seat); });
+}
+
+template <class L>
+const gpu::Schedule& add_product(LayerParams& params, Phase phase, const gpu::Gemm& gemm) {
+  hopper::GemmParams& product = params.products[product_of(phase)];
+  L::with_config(gemm, [&]<class C> { product = hopper::describe_product<C>(gemm, C::kTokens); });
+  params.tasks[phase] = gemm.routed.given() ? product.schedule.row_tiles : product.schedule.tiles();
+  return product.schedule;
+}
+
+// Returns how often the first product raises each token tile's signal.
+template <class L>
+int add_mlp(LayerParams& params, Phase up, Phase down, const gpu::MlpPlan& mlp) {
+  const int row_tiles = add_product<L>(params, up, mlp.up).row_tiles;
+  add_product<L>(params, down, mlp.down);
+  params.requantize[up == Phase::up] = mlp.requantize;
+  const int groups = ceil_div(mlp.up.weights.rows, kScaleBlock);
+  params.inner_groups = greater(params.inner_groups, groups);
+  return mlp.requantize.rows > 0 ? groups : row_tiles;
+}
+
+template <class L>
+LayerParams describe_layer(const Plan& plan, int blocks) {
+  LayerParams params{
+      .quantize = plan.experts.mlp.quantize, .sort = plan.experts.sort, .combine = plan.experts.combine};
+  TaskList& tasks = params.tasks;
+  if (plan.route) {
+    add_product<L>(params, Phase::router, plan.router);
+    params.route = *plan.route;
+    params.routing_warps = lesser<int>(L::kMultipliers / 32,
+                                       L::Shared::kStageBytes / sizeof(uint32_t) / route_words(*plan.route));
+    tasks[Phase::route] = ceil_div(plan.route->tokens, params.routing_warps);
+  }
+  if (plan.shared) {
+    tasks.shared_inner_parts = add_mlp<L>(params, Phase::shared_up, Phase::shared_down, *plan.shared);
+    tasks.shared_token_tiles = params.products[product_of(Phase::shared_up)].schedule.token_tiles();
+    tasks.shared_quantized = plan.shared->quantize.rows > 0;
+  }
+  tasks.inner_parts = add_mlp<L>(params, Phase::up, Phase::down, plan.experts.mlp);
+
+  // Chores are many and short, so that no block is left with a long queue of them.
+  const auto chores = [&](int64_t pieces, int each) {
+    return static_cast<int>(lesser<int64_t>(ceil_div(pieces, each), 16 * blocks));
+  };
+  tasks[Phase::quantize] = chores(params.quantize.groups(), L::kMultipliers / gpu::kQuantizeLanes);
+  tasks[Phase::sum] = chores(params.combine.pieces(), L::kMultipliers / 32);
+  tasks[Phase::sort] = lesser(ceil_div(params.sort.pairs, 1024), 32);
+  return params;
+}
+
+template <class L>
+void launch_as(const Plan& plan, std::optional<int> wanted_blocks, Stream stream) {
+  const int blocks = wanted_blocks.value_or(multiprocessor_count() * L::Shared::kResidents);
+  LayerParams params = describe_layer<L>(plan, blocks);
+  const bool small = plan.layout.signals <= kLentLayout.signals &&
+                     (!L::Own::kFp8Tokens || plan.layout.arrivals <= kLentLayout.arrivals);
+  params.lent_set = small ? borrow_counters(stream) : -1;
+  params.layout = params.lent_set < 0 ? plan.layout : kLentLayout;
+  params.counters = plan.counters;
+  if (params.lent_set < 0)
+    EX_CUDA(cudaMemsetAsync(plan.counters, 0, plan.layout.size() * sizeof(int),
+                            static_cast<cudaStream_t>(stream)));
+  gpu::launch(layer_kernel<L>, {dim3(blocks), L::Shared::kThreads, sizeof(typename L::Memory)}, stream,
+              params);
+}
+
+}  // namespace
+
+template <Format kFormat>
+void launch_layer(const Plan& plan, std::optional<int> blocks, Stream stream) {
+  if (static_cast<Form>(plan.experts.mlp.tiling.id) == Form::streaming)
+    return launch_as<Layer<kFormat, Form::streaming>>(plan, blocks, stream);
+  launch_as<Layer<kFormat, Form::medium>>(plan, blocks, stream);
+}
+
+template void launch_layer<Format::EX_KERNEL_FORMAT>(const Plan&, std::optional<int>, Stream);
+
+}  // namespace expertly::mega

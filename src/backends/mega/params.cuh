@@ -1,0 +1,79 @@
+#pragma once
+
+#include "backends/hopper/block.cuh"
+#include "backends/mega/counters.h"
+#include "backends/mega/tasks.h"
+
+namespace expertly::mega {
+
+using hopper::Form;
+
+constexpr int kProducts = 5;
+
+// -1 for the phases that are no products: the chores.
+EX_HD constexpr int product_of(Phase phase) {
+  if (phase == Phase::router) return 0;
+  return phase >= Phase::shared_up && phase <= Phase::down
+             ? static_cast<int>(phase) - static_cast<int>(Phase::sort)
+             : -1;
+}
+
+struct LayerParams {
+  hopper::GemmParams products[kProducts];
+  TaskList tasks;
+  RouteOp route;
+  gpu::QuantizeOp quantize;
+  gpu::SortOp sort;
+  gpu::QuantizeOp requantize[2];  // the shared expert's, and the routed ones'
+  gpu::CombineOp combine;
+  int routing_warps;
+  int inner_groups;  // arrivals for each token tile
+  int lent_set;      // or -1, and then `counters`
+  int* counters;
+  CounterLayout layout;
+};
+
+// What the loader tells the multiplying warpgroups.
+struct alignas(16) Task {
+  gpu::Tile tile;  // of a chore, only row_tile is set: to its index
+  int phase;
+  int raises;  // among the counters
+};
+
+// Tiles in the routed experts' format, and BF16 tiles in the same ring.
+template <Format kFormat, Form kForm>
+struct Layer {
+  using Shared = hopper::Ring<kFormat, kForm>;
+  using Own = hopper::Config<kFormat, kForm>;
+  using Guest = hopper::Config<Format::bf16, kForm, Shared>;
+  static constexpr int kMultipliers = Shared::kGroups * hopper::kGroupThreads;
+
+  struct Memory : Shared {
+    Task tasks[Shared::kStages];  // with each task's first stage
+    struct Claim {
+      Task task;
+      Need need;  // its signal is a place among the counters
+      bool ready;
+    } claims[2];
+    bool arrived_last;
+  };
+
+  // Calls body<C>() with the product's configuration.
+  template <class Body>
+  EX_HD static void with_config(const gpu::Gemm& gemm, const Body& body) {
+    if constexpr (kFormat != Format::bf16) {
+      if (gemm.weights.format == Format::bf16) return body.template operator()<Guest>();
+    }
+    body.template operator()<Own>();
+  }
+};
+
+// The multiplying warpgroups as one team.
+template <int kThreads>
+struct Multipliers {
+  __device__ static int rank() { return static_cast<int>(threadIdx.x); }
+  __device__ static constexpr int size() { return kThreads; }
+  __device__ static void sync() { asm volatile("bar.sync 7, %0;" ::"n"(kThreads) : "memory"); }
+};
+
+}  // namespace expertly::mega

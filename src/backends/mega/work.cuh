@@ -1,0 +1,102 @@
+// The multiplying warpgroups' side: they do each task, and raise its signal.
+#pragma once
+
+#include "backends/cuda/dispatch.cuh"
+#include "backends/mega/params.cuh"
+#include "ops/route.h"
+
+namespace expertly::mega {
+
+// A phase's `count` tasks share its pieces. A chore may use its stage as working memory.
+template <class L>
+__device__ __forceinline__ void do_chore(const LayerParams& params, Phase phase, int index, uint8_t* stage) {
+  constexpr Multipliers<L::kMultipliers> kTeam{};
+  constexpr int kWarps = L::kMultipliers / 32;
+  static_assert(sizeof(gpu::SortMemory) <= L::Shared::kStageBytes);
+  const int count = params.tasks[phase];
+  const int warp = kTeam.rank() / 32;
+  if (phase == Phase::quantize) {
+    for (int64_t share = index; share * (kTeam.size() / gpu::kQuantizeLanes) < params.quantize.groups();
+         share += count)
+      gpu::quantize_share(kTeam, params.quantize, share);
+  } else if (phase == Phase::route) {
+    const int token = index * params.routing_warps + warp;
+    if (warp >= params.routing_warps || token >= params.route.tokens) return;
+    route_token(gpu::WarpTeam{}, params.route, static_cast<const float*>(params.products[0].gemm.y.data),
+                token, reinterpret_cast<uint32_t*>(stage) + warp * route_words(params.route));
+  } else if (phase == Phase::sort) {
+    gpu::sort_share(kTeam, params.sort, index, count, *reinterpret_cast<gpu::SortMemory*>(stage));
+  } else {
+    for (int piece = index * kWarps + warp; piece < params.combine.pieces(); piece += count * kWarps)
+      gpu::combine_piece(params.combine, piece);
+  }
+}
+
+// Several tiles make up the 128 outputs that share an FP8 scale. The last of them to finish quantises for
+// all. Returns whether this one did.
+template <class L>
+__device__ __forceinline__ bool requantize(const LayerParams& params, int* counters,
+                                           typename L::Memory& memory, Phase phase, const gpu::Tile& tile) {
+  constexpr Multipliers<L::kMultipliers> kTeam{};
+  const hopper::GemmParams& product = params.products[product_of(phase)];
+  const int tiles_in_part = kScaleBlock / L::Own::outputs(product.gemm);
+  const int part = tile.row_tile / tiles_in_part;
+  if (kTeam.rank() == 0) {
+    const int token_tile = params.tasks.raised_by(phase, tile.token_tile) - kPhases;
+    const uint32_t last = min(tiles_in_part, product.schedule.row_tiles - part * tiles_in_part) - 1;
+    uint32_t earlier;
+    asm volatile(
+        "atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+        : "=r"(earlier)
+        : "l"(counters + params.layout.first_arrival() + int64_t{token_tile} * params.inner_groups + part),
+          "r"(last)
+        : "memory");
+    memory.arrived_last = earlier == last;
+  }
+  kTeam.sync();
+  if (!memory.arrived_last) return false;
+
+  for (int first = 0; first < tile.tokens; first += kTeam.size() / gpu::kQuantizeLanes) {
+    const int token = first + kTeam.rank() / gpu::kQuantizeLanes;
+    gpu::quantize_at(params.requantize[phase == Phase::up], tile.first_token + token, part,
+                     token < tile.tokens);
+  }
+  kTeam.sync();
+  return true;
+}
+
+template <class L>
+__device__ __forceinline__ void do_tasks(const LayerParams& params, int* counters, typename L::Memory& memory,
+                                         hopper::Seat seat) {
+  constexpr Multipliers<L::kMultipliers> kTeam{};
+  gpu::admit_successor();  // only now that the launch before has finished: the next one has its counters
+  for (hopper::Cursor<L::Shared::kStages> cursor;;) {
+    memory.full[cursor.stage].wait(cursor.parity);
+    Task task = memory.tasks[cursor.stage];
+    task.tile.tokens = hopper::uniform(task.tile.tokens);
+    const auto phase = static_cast<Phase>(hopper::uniform(task.phase));
+    if (phase == Phase::done) return;
+    if (product_of(phase) < 0) {
+      do_chore<L>(params, phase, task.tile.row_tile, memory.stages[cursor.stage]);
+      cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // TMA writes this stage next
+      memory.release(cursor.stage, seat.lane);
+      cursor.advance();
+      if (phase == Phase::sum) continue;
+    } else {
+      const hopper::GemmParams& product = params.products[product_of(phase)];
+      L::with_config(product.gemm,
+                     [&]<class C> { hopper::run_tile<C>(product, memory, cursor, seat, task.tile); });
+    }
+    kTeam.sync();
+    if constexpr (L::Own::kFp8Tokens) {
+      const bool first_product = phase == Phase::shared_up || phase == Phase::up;
+      if (first_product && params.requantize[phase == Phase::up].rows > 0 &&
+          !requantize<L>(params, counters, memory, phase, task.tile))
+        continue;
+    }
+    if (kTeam.rank() == 0)
+      asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counters + task.raises) : "memory");
+  }
+}
+
+}  // namespace expertly::mega
