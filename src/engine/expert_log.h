@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/ops.h"
+#include "ops/attention_op.h"
 
 namespace expertly {
 

@@ -7,6 +7,7 @@
 
 #include "engine/expert_log.h"
 #include "engine/scheduler.h"
+#include "ops/sample_op.h"
 
 namespace expertly {
 

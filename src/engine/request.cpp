@@ -5,6 +5,7 @@
 #include <random>
 
 #include "core/check.h"
+#include "ops/sample_op.h"
 
 namespace expertly {
 namespace {

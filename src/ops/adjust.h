@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "ops/attention_op.h"
 #include "ops/formulas.h"
 #include "ops/sample_op.h"
 

@@ -6,10 +6,12 @@
 
 namespace expertly {
 
+constexpr int kRouteLoads = 4;  // in flight at once: a lone token waits for each round of them
+
 EX_HD float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // Words of working memory that route_token needs.
-EX_HD int route_words(const RouteOp& op) { return 2 * op.experts + op.rule.groups; }
+EX_HD int route_words(const RouteOp& op) { return 2 * op.experts + greater(op.rule.groups, op.rule.top_k); }
 
 // The router as an ordinary BF16 matrix, whose outputs 2e and 2e + 1 add up to logit e.
 inline LinearOp router_product(const RouteOp& op, Carver& scratch) {
@@ -69,7 +71,12 @@ EX_HD float mixer_weight(Team team, const RouteOp& op, const Logit& logit, const
 template <class Team>
 EX_HD int best_expert(Team team, const uint32_t* keys, int experts) {
   uint64_t best = 0;
-  for (int e = team.rank(); e < experts; e += team.size()) best = greater(best, candidate(keys[e], e));
+  for (int first = team.rank(); first < experts; first += kRouteLoads * team.size()) {
+    EX_UNROLL for (int i = 0; i < kRouteLoads; ++i) {
+      const int e = first + i * team.size();
+      best = greater(best, candidate(e < experts ? keys[e] : 0, e));
+    }
+  }
   return index_of(team.max(best));
 }
 
@@ -85,12 +92,19 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
 
   float top = -INFINITY;
   float largest_correction = 0;
-  for (int e = team.rank(); e < op.experts; e += team.size()) {
-    float logit = products[2 * e] + products[2 * e + 1] + (op.logit_bias ? op.logit_bias[e] : 0);
-    if (rule.soft_cap > 0) logit = rule.soft_cap * tanhf(logit / rule.soft_cap);
-    stored[e] = bits_as<uint32_t>(logit);
-    top = fmaxf(top, logit);
-    largest_correction = fmaxf(largest_correction, fabsf(correction(e)));
+  for (int first = team.rank(); first < op.experts; first += kRouteLoads * team.size()) {
+    float logits[kRouteLoads];
+    EX_UNROLL for (int i = 0; i < kRouteLoads; ++i) {
+      const int e = lesser(first + i * team.size(), op.experts - 1);
+      logits[i] = products[2 * e] + products[2 * e + 1] + (op.logit_bias ? op.logit_bias[e] : 0);
+      largest_correction = fmaxf(largest_correction, fabsf(correction(e)));
+    }
+    EX_UNROLL for (int i = 0; i < kRouteLoads; ++i) {
+      if (first + i * team.size() >= op.experts) break;
+      const float logit = rule.soft_cap > 0 ? rule.soft_cap * tanhf(logits[i] / rule.soft_cap) : logits[i];
+      stored[first + i * team.size()] = bits_as<uint32_t>(logit);
+      top = fmaxf(top, logit);
+    }
   }
   const bool corrected = team.max(largest_correction) > 0;
 
@@ -113,7 +127,7 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
   team.sync();
 
   int* ids = op.ids + token * rule.top_k;
-  float* weights = op.weights + token * rule.top_k;
+  uint32_t* chosen = words + 2 * op.experts;
   const bool mixer = rule.scoring == Routing::Scoring::sparse_mixer;
   float chosen_total = 0;
   for (int slot = 0; slot < rule.top_k; ++slot) {
@@ -125,11 +139,14 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
     }
     chosen_total += weight;
     if (slot % team.size() != team.rank()) continue;
-    weights[slot] = weight;
+    chosen[slot] = bits_as<uint32_t>(weight);
     if (!op.ids_given) ids[slot] = winner;
   }
-  for (int slot = team.rank(); slot < rule.top_k; slot += team.size())
-    weights[slot] = rule.scale * (rule.normalize ? weights[slot] / (chosen_total + 1e-20F) : weights[slot]);
+  for (int slot = team.rank(); slot < rule.top_k; slot += team.size()) {
+    const auto weight = bits_as<float>(chosen[slot]);
+    op.weights[token * rule.top_k + slot] =
+        rule.scale * (rule.normalize ? weight / (chosen_total + 1e-20F) : weight);
+  }
   if (op.router.rows > op.experts && team.rank() == 0) {
     op.shared_gate[token] = sigmoid(products[2 * op.experts] + products[2 * op.experts + 1]);
   }

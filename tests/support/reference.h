@@ -5,6 +5,7 @@
 
 #include "ops/attention_op.h"
 #include "ops/ops.h"
+#include "ops/sample_op.h"
 
 namespace expertly::reference {
 

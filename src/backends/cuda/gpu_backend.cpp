@@ -1,6 +1,7 @@
 #include "backends/cuda/gpu_backend.h"
 
 #include <array>
+#include <utility>
 
 #include "core/check.h"
 #include "ops/route.h"
@@ -47,21 +48,29 @@ void GpuBackend::run(const LinearOp& op, Context context) const {
   Carver scratch(context.scratch);
   const LinearPlan plan(scratch, op);
   EX_CHECK(plan.quantize.rows == 0 || op.x_step == 0, "a product by heads needs weights that are not FP8");
-  quantize_rows(plan.quantize, context.stream);
-  multiply(plan.gemm, choose_tiling({&op.weights, 1}, op.tokens, false), context.stream);
+  quantize_and_multiply(plan.quantize, plan.gemm, choose_tiling({&op.weights, 1}, op.tokens, false),
+                        context.stream);
+}
+
+void GpuBackend::quantize_and_multiply(const QuantizeOp& quantize, Gemm gemm, const Tiling& tiling,
+                                       Stream stream) const {
+  if (quantize.groups() <= tiling.own_groups) {
+    gemm.quantize = quantize;
+  } else {
+    quantize_rows(quantize, stream);
+  }
+  multiply(gemm, tiling, stream);
 }
 
 void GpuBackend::multiply(const MlpPlan& plan, Stream stream) const {
-  multiply(plan.up, plan.tiling, stream);
-  quantize_rows(plan.requantize, stream);
-  multiply(plan.down, plan.tiling, stream);
+  quantize_and_multiply(plan.quantize, plan.up, plan.tiling, stream);
+  quantize_and_multiply(plan.requantize, plan.down, plan.tiling, stream);
 }
 
 void GpuBackend::run(const MlpOp& op, Context context) const {
   if (op.tokens == 0) return;
   Carver scratch(context.scratch);
   const MlpPlan plan(scratch, op, op.tokens, choose_tiling(std::array{op.up, op.down}, op.tokens, false));
-  quantize_rows(plan.quantize, context.stream);
   multiply(plan, context.stream);
 }
 
@@ -75,14 +84,10 @@ void GpuBackend::run(const RouteOp& op, Context context) const {
 void GpuBackend::run(const ExpertsOp& op, Context context) const {
   if (op.tokens == 0) return;
   Carver scratch(context.scratch);
-  const ExpertsPlan plan(scratch, op,
-                         choose_tiling(std::array{op.up, op.down}, static_cast<int>(op.pairs()), true));
+  ExpertsPlan plan(scratch, op,
+                   choose_tiling(std::array{op.up, op.down}, static_cast<int>(op.pairs()), true));
   run_job(plan.weigh, context.stream);
-  if (plan.sort.pairs > 0) {
-    sort_by_expert(plan.sort, plan.mlp.quantize, context.stream);
-  } else {
-    quantize_rows(plan.mlp.quantize, context.stream);
-  }
+  if (plan.sort.pairs > 0) sort_by_expert(plan.sort, std::exchange(plan.mlp.quantize, {}), context.stream);
   multiply(plan.mlp, context.stream);
   combine_experts(plan.combine, context.stream);
 }

@@ -40,6 +40,8 @@ class GpuBackend : public Backend {
   virtual void multiply(const Gemm& gemm, const Tiling& tiling, Stream stream) const = 0;
 
  private:
+  void quantize_and_multiply(const QuantizeOp& quantize, Gemm gemm, const Tiling& tiling,
+                             Stream stream) const;
   void multiply(const MlpPlan& plan, Stream stream) const;
 };
 

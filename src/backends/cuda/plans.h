@@ -33,6 +33,7 @@ struct Gemm {
   Output y;
   RoutedRows routed{};
   bool routed_earlier = false;  // an earlier product has waited for the routing, so this one need not
+  QuantizeOp quantize{};        // if it has rows, each thread block first makes the FP8 tokens for itself
 };
 
 struct Tiling {
@@ -41,6 +42,8 @@ struct Tiling {
   int id = 0;  // the backend's own
   int tile_tokens = kFewestTokens;
   bool requantizes = false;  // the first product can write FP8 for the second
+  int own_groups =
+      0;  // so many groups of FP8 tokens are quicker to make in every thread block than in a kernel before
 };
 
 // A QuantizeOp or a SortOp that is not needed has no rows or no pairs. Scratch does not depend on the tiling.

@@ -12,7 +12,8 @@ gpu::Tiling tiling_of(std::span<const Weights> products, Form form) {
   for (const Weights& weights : products)
     tile_tokens = lesser(tile_tokens, tile_shape(weights.format, form).tokens);
   return {static_cast<int>(form), tile_tokens * cluster_blocks(form),
-          tile_shape(first.format, form).rows == 2 * kScaleBlock && first.parts == 2};
+          tile_shape(first.format, form).rows == 2 * kScaleBlock && first.parts == 2,
+          form == Form::streaming ? 64 : 0};
 }
 
 gpu::Tiling HopperBackend::choose_tiling(std::span<const Weights> products, int tokens, bool routed) const {

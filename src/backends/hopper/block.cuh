@@ -64,6 +64,7 @@ GemmParams describe_product(const gpu::Gemm& gemm, int tile_tokens) {
   // The L2 policies that createpolicy would make.
   constexpr uint64_t kEvictNormally = 0x1000000000000000;
   constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+  constexpr int64_t kCacheBytes = 30 << 20;
   constexpr int kCluster = C::Shared::kCluster;
 
   const Weights& weights = gemm.weights;
@@ -79,7 +80,9 @@ GemmParams describe_product(const gpu::Gemm& gemm, int tile_tokens) {
           schedule,
           column_blocks,
           ceil_div(column_blocks, C::kBlocks),
-          read_once ? kEvictFirst : kEvictNormally};
+          read_once ? kEvictFirst : kEvictNormally,
+          !gemm.routed.given() &&
+              weights.bytes_of_rows(weights.rows) * weights.parts * weights.experts <= kCacheBytes};
 }
 
 }  // namespace expertly::hopper

@@ -37,7 +37,6 @@ class WeightFetch {
   }
 
   __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
-    constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;
     const uint32_t full = shared + offsetof(Shared, full) + stage * sizeof(Barrier);
     const uint32_t to = shared + stage * Shared::kStageBytes + C::kTokenBytes;
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full), "n"(C::kWeightBytes)
@@ -63,8 +62,19 @@ class WeightFetch {
     }
   }
 
+  __device__ __forceinline__ void into_cache(int step) const {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      asm volatile(
+          "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, 0, %3, %4}];" ::"l"(&params_.map),
+          "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(row_), "r"(strip_), "r"(expert_)
+          : "memory");
+    }
+  }
+
  private:
   using Shared = typename C::Shared;
+  static constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;
   static constexpr bool kPaired = Shared::kCluster > 1;
 
   const GemmParams& params_;

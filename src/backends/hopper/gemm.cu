@@ -1,6 +1,7 @@
 // The grouped GEMM as a kernel of its own. A dense layer is the case of one expert.
 #include "backends/hopper/gemm.h"
 
+#include "backends/cuda/dispatch.cuh"
 #include "backends/hopper/block.cuh"
 
 namespace expertly::hopper {
@@ -67,6 +68,21 @@ __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
   }
 }
 
+// Every block writes the same bytes, and then reads back what it knows to be there.
+template <class C>
+__device__ __forceinline__ void make_own_tokens(const gpu::QuantizeOp& op, bool loads) {
+  if constexpr (C::kFp8Tokens && C::kGroups == 1) {
+    if (op.rows == 0) return;
+    for (int share = 0; share * (C::Shared::kThreads / gpu::kQuantizeLanes) < op.groups(); ++share)
+      gpu::quantize_share(gpu::BlockTeam{}, op, share);
+    if (loads) {
+      asm volatile("bar.sync 7, %0;" ::"n"(C::Shared::kThreads) : "memory");
+    } else {
+      asm volatile("bar.arrive 7, %0;" ::"n"(C::Shared::kThreads) : "memory");
+    }
+  }
+}
+
 template <class C>
 __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kResidents)
     gemm_kernel(const __grid_constant__ GemmParams params) {
@@ -89,15 +105,20 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kResidents)
 
   const auto load = [&](Loader<Shared>& loader) {
     bool ready = false;
+    const auto await_tokens = [&] {
+      gpu::await_predecessors();
+      make_own_tokens<C>(params.gemm.quantize, true);
+    };
     for_own_tiles<C>(params.schedule, memory, [&](const gpu::Tile& tile) {
       loader.template load<C>(
-          params, tile, ready, [&](int stage) { memory.tiles[stage] = tile; }, gpu::await_predecessors);
+          params, tile, ready, [&](int stage) { memory.tiles[stage] = tile; }, await_tokens);
       ready = true;
     });
-    gpu::await_predecessors();  // a block with no tiles too: later kernels count on it
+    if (!ready) await_tokens();  // a block with no tiles too: later kernels count on it
     loader.finish([&](int stage) { memory.tiles[stage].tokens = 0; });
   };
   const auto multiply = [&](Seat seat) {
+    make_own_tokens<C>(params.gemm.quantize, false);
     for (Cursor<C::kStages> cursor;;) {
       memory.full[cursor.stage].wait(cursor.parity);
       gpu::Tile tile = memory.tiles[cursor.stage];

@@ -34,6 +34,10 @@ class Loader {
         await_empty(ahead);
         fetch_weights(step, ahead.stage);
       }
+      if (C::kGroups == 1 && params.fits_in_cache && first_warp_ && elect_one()) {
+#pragma unroll 1
+        for (int step = early; step < params.steps; ++step) weights.into_cache(step);
+      }
       await_tokens();
     }
 

@@ -97,6 +97,7 @@ struct GemmParams {
   int blocks;  // along the columns
   int steps;   // stages for one tile
   uint64_t cache_policy;
+  bool fits_in_cache;  // so weights that the ring has no room for may wait in L2
 };
 
 constexpr int block_token_bytes(const TileShape& shape) { return shape.tokens * kBlockBytes; }
