@@ -19,7 +19,8 @@ struct LlmOptions {
   std::optional<int> max_context{};  // by default the model's, or what the memory holds if that is less
   double memory_fraction = 0.9;      // of the memory that is free at the start
   bool batch_invariant = false;
-  bool random_weights = false;  // for benchmarks: only the config is read
+  bool fp8_activations = false;  // for MXFP4 experts: see MoeSpec
+  bool random_weights = false;   // for benchmarks: only the config is read
   Progress progress{};
 
   std::optional<int> max_sequences{};  // that run at once: by default 1024 on a GPU and 256 on the CPU
@@ -101,6 +102,7 @@ struct ModelInfo {
   std::vector<int> end_tokens;
   std::map<std::string, size_t> bytes_by_format;
   size_t weight_bytes = 0;
+  size_t active_bytes = 0;  // of the matrices that one token reads
   size_t kv_bytes_per_token = 0;
   bool has_weights = false;
   std::string why_not_on_gpu;  // from inspect(): empty if this build has GPU kernels that suit its shapes

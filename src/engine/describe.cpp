@@ -42,12 +42,19 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
                  .kv_bytes_per_token = decoder.page_bytes() / kPageTokens,
                  .has_weights = !tensors.empty()};
   if (info.moe_layers > 0) info.moe = spec.moe;
+  size_t routed_bytes = 0;
   for (const Slot& slot : layout.table().slots()) {
     const Weights& w = slot.weights;
     if (slot.is_vector() || w.format == Format::bf16_pair) continue;
-    info.bytes_by_format[std::string(name_of(w.format))] +=
-        w.bytes_of_rows(w.rows) + w.scales_of_rows(w.rows) * sizeof(float);
+    const size_t bytes = w.bytes_of_rows(w.rows) + w.scales_of_rows(w.rows) * sizeof(float);
+    info.bytes_by_format[std::string(name_of(w.format))] += bytes;
+    if (slot.module.find(".experts.") != std::string::npos) {
+      routed_bytes += bytes;
+    } else if (spec.tied_embeddings || !slot.module.ends_with("embed_tokens")) {
+      info.active_bytes += bytes;
+    }
   }
+  if (info.moe) info.active_bytes += routed_bytes / spec.moe.num_experts * spec.moe.routing.top_k;
   const auto is_correction_bias = [&](const Incoming& tensor) {
     const bool named_so =
         tensor.name.ends_with("e_score_correction_bias") || tensor.name.ends_with(spec.names.correction_bias);

@@ -35,7 +35,8 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   State& state = *state_;
   state.device = Device::parse(options.device);
   const Backend& backend = choose_backend("auto", state.device);
-  const ModelSpec spec = read_model_spec(folder, Scope::whole_model);
+  ModelSpec spec = read_model_spec(folder, Scope::whole_model);
+  spec.moe.fp8_activations = options.fp8_activations;
   const std::vector<Incoming> tensors =
       options.random_weights ? std::vector<Incoming>() : read_checkpoint(folder);
   const FormatChooser formats(spec.quantization, options.quantize, tensors);

@@ -107,7 +107,7 @@ class Reference:
         self.options = defaults | {"routing": ex.Routing(2), "activation": ex.SwiGLU()} | options
         self.generator = torch.Generator(home).manual_seed(0)
         self.tensors = {}
-        self.fp8_activations = False
+        self.fp8_activations = options.get("fp8_activations", False)
         option = self.options.get
         experts, hidden, latent = option("num_experts"), option("hidden_size"), option("latent_size")
         self._add_linear("gate", experts, hidden, bias=option("routing").logit_bias)

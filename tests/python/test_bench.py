@@ -115,7 +115,8 @@ def test_model_reports_each_batch(config, device):
     shown = facts("bench", "model", config, "--random-weights", "--quantize", "fp8", *options)
     assert "fp8" in shown["model"]
     for batch in ("batch 1", "batch 3"):
-        assert re.fullmatch(r"prompt \d+ tokens/s, decode [\d.]+ tokens/s", shown[batch])
+        assert re.fullmatch(r"prompt \S+ tokens/s, decode \S+ tokens/s, overall \S+ tokens/s", shown[batch])
+    assert "of each layer's" in shown["experts"]
 
 
 def test_refit_sends_every_tensor(config, device):

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from expertly import Routing, _core, create_moe
+from expertly import Routing, SiTU, SwiGLU, _core, create_moe
 from expertly.bench import workload
+from expertly.bench.cards import card
 from expertly.bench.workload import Batch, Shape
 from expertly.report import human_bytes
 
@@ -30,14 +31,22 @@ class Run(NamedTuple):
     output: torch.Tensor
 
 
+class Setup(NamedTuple):
+    device: str
+    backend: str = "auto"
+    skew: float = 0.0
+    situ: bool = False  # the peer has SwiGLU only, so it stays out
+
+
 def measure(
-    shapes: Mapping[str, Shape], formats: Sequence[str], tokens: Sequence[int], skew: float, device: str
+    shapes: Mapping[str, Shape], formats: Sequence[str], tokens: Sequence[int], setup: Setup
 ) -> Iterator[Row | str]:
     """Rows, and a note for whatever is skipped."""
+    device, skew = setup.device, setup.skew
     for name, shape in shapes.items():
         peer: dict[int, Run] = {}
         work: Work = {}
-        for weight_format in (None, *formats):  # None is the peer
+        for weight_format in formats if setup.situ else (None, *formats):  # None is the peer
             if shortage := _shortage(shape, weight_format or "bf16", max(tokens), device):
                 yield f"skipped {name} {weight_format or 'peer'}: {shortage}"
                 continue
@@ -45,8 +54,8 @@ def measure(
             if weight_format is None:
                 peer = dict(_runs(_peer(shape, device), work))
                 continue
-            for count, run in _runs(_expertly(shape, weight_format, device), work):
-                floor = workload.floor_us(shape, weight_format, work[count], workload.card(device))
+            for count, run in _runs(_expertly(shape, weight_format, setup), work):
+                floor = workload.floor_us(shape, weight_format, work[count], card(device))
                 torch_us = peer[count].us if peer else None
                 error = _relative_error(run.output, peer[count].output) if peer else None
                 yield Row(name, weight_format, count, run.us, torch_us, floor, error)
@@ -69,18 +78,21 @@ def _relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return float(torch.dist(ours.float(), theirs.float()) / torch.linalg.vector_norm(theirs.float()))
 
 
-def _expertly(shape: Shape, weight_format: str, device: str) -> Layer:
+def _expertly(shape: Shape, weight_format: str, setup: Setup) -> Layer:
     moe = create_moe(
         shape.experts,
         shape.hidden,
         shape.intermediate,
         Routing(shape.top_k),
-        weight_format=weight_format,
-        device=device,
+        SiTU(beta=4, linear_beta=25) if setup.situ else SwiGLU(),
+        weight_format.removesuffix("-fp8"),
+        setup.backend,
+        setup.device,
+        fp8_activations=weight_format == workload.MXFP4_FP8,
         has_router=False,
     )
     with moe.refit() as refit:
-        for expert, (gate_up, down) in enumerate(workload.expert_weights(shape, device)):
+        for expert, (gate_up, down) in enumerate(workload.expert_weights(shape, setup.device)):
             matrices = zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True)
             refit.load({f"experts.{expert}.{name}_proj.weight": matrix for name, matrix in matrices})
     return lambda batch: moe.experts(*batch)

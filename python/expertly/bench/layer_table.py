@@ -85,7 +85,15 @@ def report(results: Iterable[Row | str], peers: Peers | None, output: Path | Non
 
 
 def _recorded(row: Row, peers: Peers) -> Recorded:
-    return peers.get((row.shape, row.format, row.tokens), Recorded())
+    """Four-bit formats have no peer, and stand against FP8 while weights bound the time, and then BF16."""
+    if not _is_four_bit(row.format):
+        return peers.get((row.shape, row.format, row.tokens), Recorded())
+    rival = "fp8" if row.tokens <= 512 else "bf16"
+    return Recorded(peers.get((row.shape, rival, row.tokens), Recorded()).best_us)
+
+
+def _is_four_bit(weight_format: str) -> bool:
+    return cost(weight_format).bytes_per_weight < 1
 
 
 def _values(row: Row, peers: Peers) -> dict[str, Any]:
@@ -106,6 +114,10 @@ def _summary(rows: Sequence[Row], peers: Peers) -> Iterator[str]:
         ]
         if means:
             yield f"geometric mean, {weight_format}: {', '.join(means)}"
+        if _is_four_bit(weight_format):
+            for label, counts in (("up to 64", range(65)), ("from 4096", range(4096, 1 << 32))):
+                if ratios := [v["vs_best"] for v in table if v["vs_best"] and v["tokens"] in counts]:
+                    yield f"  {label} tokens: vs_best {geometric_mean(ratios):.3f}"
 
     drifts = [
         row.torch_us / then for row in rows if row.torch_us and (then := _recorded(row, peers).torch_us)

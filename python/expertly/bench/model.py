@@ -1,18 +1,23 @@
 """A whole model: loading, reading prompts and decoding."""
 
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from expertly import LLM, Error, SamplingParams, _core, hub
-from expertly.bench.meters import MemoryMeter, seconds, warm_median
+from expertly.bench.cards import READ_BYTES_PER_S, card
+from expertly.bench.meters import MemoryMeter
 from expertly.bench.presets import PRESETS, config_folder
 from expertly.report import human_bytes
+
+_WARM_UP_PROMPTS = 256
 
 
 def measure(
@@ -23,16 +28,15 @@ def measure(
     *,
     repeats: int,
     device: str,
-    quantize: str | None,
-    max_context: int | None,
     random_weights: bool,
+    **engine_options: Any,
 ) -> Iterator[tuple[str, str]]:
     preset = None if Path(model).exists() else PRESETS.get(model)
     random_weights = random_weights or preset is not None
     source = config_folder(preset) if preset else nullcontext(hub.resolve(model, weights=not random_weights))
     with source as folder, MemoryMeter(device, interval=0.02) as memory:
         start = time.perf_counter()
-        llm = LLM(folder, device, quantize, max_context, random_weights=random_weights)
+        llm = LLM(folder, device, random_weights=random_weights, **engine_options)
         load_time = time.perf_counter() - start
     if (needed := prompt_tokens + params.max_tokens) > llm.max_context:
         raise Error(f"the prompt and output have {needed} tokens, and the context holds {llm.max_context}")
@@ -49,27 +53,53 @@ def measure(
 
     random = np.random.default_rng(0)
     for batch in batches:
-        shape = (batch, prompt_tokens)
-        prompt = warm_median(partial(_prompt_rate, llm, random, shape, params), repeats)
-        decode = warm_median(partial(_decode_rate, llm, random, shape, params), repeats)
-        yield f"batch {batch}", f"prompt {prompt:.0f} tokens/s, decode {decode:.1f} tokens/s"
+        prompts = (
+            random.integers(llm.info.vocab_size, size=(batch, prompt_tokens)).tolist() for _ in count()
+        )
+        spread = _warm_up(llm, next(prompts)[:_WARM_UP_PROMPTS], params)
+        runs = [_run(llm, next(prompts), params) for _ in range(repeats)]
+        rates = Rates(*map(statistics.median, zip(*runs, strict=True)))
+        figures = [f"{name} {rate:.1f} tokens/s" for name, rate in rates._asdict().items() if rate]
+        yield f"batch {batch}", ", ".join(figures)
+        if batch == 1 and rates.decode and (ceiling := READ_BYTES_PER_S.get(card(device))):
+            read = (
+                llm.info.active_bytes + (prompt_tokens + params.max_tokens // 2) * llm.info.kv_bytes_per_token
+            )
+            yield (
+                "  reads",
+                f"{human_bytes(read)} a token, {rates.decode * read / ceiling:.0%} of the ceiling",
+            )
+        if batch > 1 and spread is not None:
+            yield "  experts", f"a step touches at least {spread:.0%} of each layer's"
 
 
-def _prompt_rate(
-    llm: LLM, random: np.random.Generator, shape: tuple[int, int], params: SamplingParams
-) -> float:
-    prompts = random.integers(llm.info.vocab_size, size=shape).tolist()
-    return shape[0] * shape[1] / seconds(lambda: llm.generate(prompts, replace(params, max_tokens=1)))
+class Rates(NamedTuple):
+    prompt: float  # until every prompt has given its first token
+    decode: float  # from then on
+    overall: float  # output tokens over the whole time
 
 
-def _decode_rate(
-    llm: LLM, random: np.random.Generator, shape: tuple[int, int], params: SamplingParams
-) -> float:
-    """The clock starts once every prompt has given its first token."""
-    pieces = llm.stream(random.integers(llm.info.vocab_size, size=shape).tolist(), params)
-    waiting = set(range(shape[0]))
+def _run(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> Rates:
+    start = time.perf_counter()
+    pieces = llm.stream(prompts, params)
+    waiting = set(range(len(prompts)))
     while waiting:
         waiting.discard(next(pieces).index)
-    start = time.perf_counter()
-    tokens = sum(1 for _ in pieces)
-    return tokens / (time.perf_counter() - start)
+    all_begun = time.perf_counter()
+    later = sum(1 for _ in pieces)
+    end = time.perf_counter()
+    return Rates(
+        sum(map(len, prompts)) / (all_begun - start),
+        later / (end - all_begun),
+        len(prompts) * params.max_tokens / (end - start),
+    )
+
+
+def _warm_up(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> float | None:
+    """Returns the least share of a layer's experts that the prompts' first decoding step touches."""
+    short = replace(params, max_tokens=min(params.max_tokens, 4), return_experts=True)
+    chosen = [result.outputs[0].experts for result in llm.generate(prompts, short)]
+    if llm.info.moe is None or short.max_tokens == 1:
+        return None
+    step = np.stack([experts[len(prompts[0])] for experts in chosen if experts is not None], axis=1)
+    return min(len(np.unique(layer)) for layer in step) / llm.info.moe.num_experts

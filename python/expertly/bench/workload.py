@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from expertly.bench.cards import READ_BYTES_PER_S
 from expertly.bench.meters import seconds
 from expertly.errors import Error
 
@@ -47,18 +48,20 @@ SHAPES = {
 CPU_SHAPES = tuple(SHAPES)[:2]
 GPU_SHAPES = tuple(SHAPES)[:4]
 
+MXFP4_FP8 = "mxfp4-fp8"  # with fp8_activations
+
 _COSTS = {
     "bf16": Cost(2, 790e12, 0.015),
     "fp8": Cost(1 + 4 / 128**2, 1430e12, 0.1),
     "nvfp4": Cost(0.5 + 1 / 16, 790e12, 0.26),
     "mxfp4": Cost(0.5 + 1 / 32, 790e12, 0.32),
+    MXFP4_FP8: Cost(0.5 + 1 / 32, 1430e12, 0.32),
     "int4": Cost(0.5 + 2 / 32, 790e12, 0.26),
 }
-_READ_BYTES_PER_S = {"H100": 3.11e12, "H200": 4.5e12}
 
 
 def cost(weight_format: str) -> Cost:
-    return _COSTS[weight_format.partition("-")[0]]
+    return _COSTS.get(weight_format) or _COSTS[weight_format.partition("-")[0]]
 
 
 def parse_shape(name: str) -> Shape:
@@ -68,11 +71,6 @@ def parse_shape(name: str) -> Shape:
     if len(sizes) != 4 or min(sizes) < 1 or sizes[3] > sizes[2]:
         raise Error(f"unknown shape {name!r}: use {', '.join(SHAPES)}, or HIDDENxWIDTHxEXPERTSxTOPK")
     return Shape(*sizes)
-
-
-def card(device: str) -> str:
-    """As in the first column of peers.tsv."""
-    return "CPU" if device == "cpu" else torch.cuda.get_device_name(device).removeprefix("NVIDIA ").split()[0]
 
 
 def expert_weights(shape: Shape, device: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -104,13 +102,13 @@ def batches(shape: Shape, tokens: int, skew: float, device: str) -> list[Batch]:
 
 def floor_us(shape: Shape, weight_format: str, work: Sequence[Batch], card: str) -> float | None:
     """The larger of: the touched weights read once, and the products at the dense matrix rate."""
-    if card not in _READ_BYTES_PER_S:
+    if card not in READ_BYTES_PER_S:
         return None
     tokens = len(work[0].x)
     touched = statistics.mean(len(set(batch.ids.flatten().tolist())) for batch in work)
     moved = touched * shape.expert_weights * cost(weight_format).bytes_per_weight + 4 * tokens * shape.hidden
     flops = 2 * tokens * shape.top_k * shape.expert_weights
-    return 1e6 * max(moved / _READ_BYTES_PER_S[card], flops / cost(weight_format).flops)
+    return 1e6 * max(moved / READ_BYTES_PER_S[card], flops / cost(weight_format).flops)
 
 
 def time_us(layer: Callable[[Batch], object], work: Sequence[Batch]) -> float:

@@ -10,6 +10,7 @@ import typer
 from typer import Option
 
 from expertly import Error, SamplingParams, _core
+from expertly.bench.cards import card
 from expertly.cli import options
 from expertly.report import print_facts
 
@@ -29,6 +30,10 @@ def layer(
     formats: Formats = "bf16,fp8",
     tokens: Annotated[str | None, Option(help="A list of token counts.")] = None,
     skew: Annotated[float, Option(min=0, help="The Zipf exponent of the experts' popularity.")] = 0.0,
+    situ: Annotated[
+        bool, Option("--situ", help="Kimi K3's activation in place of SwiGLU, with no peer.")
+    ] = False,
+    backend: Annotated[str, Option(help="auto, cpu, hopper or mega.")] = "auto",
     peers: Annotated[Path | None, Option(help="Other kernels' times, as in bench/peers.tsv.")] = None,
     output: Annotated[Path | None, Option(help="Also write the rows to this TSV file.")] = None,
     device: options.Device = "auto",
@@ -39,15 +44,16 @@ def layer(
     if peers and (skew or on_cpu):
         raise Error("the peers were measured on a GPU with no skew, so --peers needs a GPU and no --skew")
     counts = _counts("--tokens", tokens or ("1,8,64" if on_cpu else "1,8,64,512,4096,16384"))
-    names = _formats(formats)
+    names = _formats(formats, also="mxfp4-fp8")
     _require_torch(device, ["transformers"] if on_cpu else [])
     from expertly.bench import layer, layer_table, workload
 
     shapes = shapes or ",".join(workload.CPU_SHAPES if on_cpu else workload.GPU_SHAPES)
     chosen = {name: workload.parse_shape(name) for name in shapes.split(",")}
-    known = layer_table.read_peers(peers, workload.card(device)) if peers else None
+    known = layer_table.read_peers(peers, card(device)) if peers else None
     print(f"{_core.hardware(device)}; microseconds a call")
-    layer_table.report(layer.measure(chosen, names, counts, skew, device), known, output)
+    setup = layer.Setup(device, backend, skew, situ)
+    layer_table.report(layer.measure(chosen, names, counts, setup), known, output)
 
 
 @app.command()
@@ -56,11 +62,16 @@ def model(
     quantize: options.Quantize = None,
     batch: Annotated[str, Option(help="A list of batch sizes.")] = "1",
     prompt_tokens: Annotated[int, Option(min=1, help="In each prompt.")] = 512,
-    output_tokens: Annotated[int, Option(min=2, help="For each prompt.")] = 128,
+    output_tokens: Annotated[int, Option(min=1, help="For each prompt.")] = 128,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
     top_k: options.TopK = 0,
+    logprobs: Annotated[
+        bool, Option("--logprobs", help="Return the sampled tokens' log-probabilities.")
+    ] = False,
     repeats: Repeats = 3,
+    batch_invariant: Annotated[bool, Option("--batch-invariant", help="The same bits in any batch.")] = False,
+    fp8_activations: Annotated[bool, Option("--fp8-activations", help="For MXFP4 experts.")] = False,
     random_weights: options.RandomWeights = False,
     device: options.Device = "auto",
     max_context: options.MaxContext = None,
@@ -68,7 +79,9 @@ def model(
     """Time loading, reading prompts and decoding, by the wall clock."""
     from expertly.bench.model import measure
 
-    params = SamplingParams(output_tokens, temperature, top_p, top_k, seed=0, ignore_eos=True)
+    params = SamplingParams(
+        output_tokens, temperature, top_p, top_k, ignore_eos=True, logprobs=0 if logprobs else None
+    )
     facts = measure(
         model,
         _counts("--batch", batch),
@@ -79,8 +92,10 @@ def model(
         quantize=quantize,
         max_context=max_context,
         random_weights=random_weights,
+        batch_invariant=batch_invariant,
+        fp8_activations=fp8_activations,
     )
-    print_facts(facts, width=10)
+    print_facts(facts, width=11)
 
 
 @app.command()
@@ -159,8 +174,9 @@ def _json_object(option: str, text: str) -> dict[str, Any]:
     return value
 
 
-def _formats(text: str) -> list[str]:
-    return [_core.parse_format(name.strip()).name.replace("_", "-") for name in text.split(",")]
+def _formats(text: str, also: str | None = None) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    return [name if name == also else _core.parse_format(name).name.replace("_", "-") for name in names]
 
 
 def _require_torch(device: str, others: Sequence[str] = ()) -> None:
