@@ -138,7 +138,9 @@ void Writer::write(const Write& write, const Weights& to, int id) {
 void Writer::fill_randomly(const Slot& slot, uint64_t seed) {
   const Weights& to = slot.weights;
   // Products keep the size of their input.
-  const float deviation = slot.is_vector() ? 0.01F : 1 / std::sqrt(static_cast<float>(to.cols));
+  float deviation = slot.is_vector() ? 0.01F : 1 / std::sqrt(static_cast<float>(to.cols));
+  // Attention makes tokens alike. Embeddings that outweigh it keep them apart, and so their experts.
+  if (slot.module.ends_with("embed_tokens")) deviation = 8;
   encode(to, rows_in_chunk(to.cols * sizeof(bf16)), {}, [&](int first, int rows) {
     auto* values = reinterpret_cast<bf16*>(staging(sizeof(bf16) * rows * to.cols));
     run(FillRandom{values, rows, to.cols, slot.kind == Slot::Kind::gain ? 1.0F : 0.0F, deviation,
