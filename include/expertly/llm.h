@@ -107,6 +107,15 @@ struct ModelInfo {
   bool has_weights = false;
   std::string why_not_on_gpu;  // from inspect(): empty if this build has GPU kernels that suit its shapes
   std::vector<std::string> warnings;
+  std::vector<int> moe_layer_ids;  // the decoder layers that have experts
+};
+
+// What each layer did with some tokens. An input has been through its norm, and an output has yet to join the
+// residual stream.
+struct Trace {
+  // Each is [layers, tokens, hidden_size].
+  std::vector<float> attention_input, attention_output, mlp_input, mlp_output;
+  std::vector<int> experts;  // [tokens, MoE layers, top_k]
 };
 
 // Reads the config, and the tensors' headers if there are any. Throws if the model cannot run.
@@ -157,6 +166,10 @@ class LLM {
 
   // Row-major [tokens, vocab_size].
   std::vector<float> logits(const std::vector<int>& tokens);
+
+  // Reads the tokens with generation's kernels, in steps of the given sizes, of which the last repeats: {n,
+  // 1} is a prompt of n tokens, and then decoding. By default the steps are as large as the engine's.
+  Trace trace(const std::vector<int>& tokens, std::vector<int> step_tokens = {});
 
   Refit refit(bool partial = false);
   void refit_from(const std::filesystem::path& folder, bool partial = false, const Progress& progress = {});

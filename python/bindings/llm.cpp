@@ -1,3 +1,5 @@
+#include <nanobind/stl/tuple.h>
+
 #include "bindings.h"
 
 namespace expertly::python {
@@ -82,6 +84,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("family", &ModelInfo::family)
       .def_ro("layers", &ModelInfo::layers)
       .def_ro("moe_layers", &ModelInfo::moe_layers)
+      .def_ro("moe_layer_ids", &ModelInfo::moe_layer_ids)
       .def_ro("hidden_size", &ModelInfo::hidden_size)
       .def_ro("vocab_size", &ModelInfo::vocab_size)
       .def_ro("max_positions", &ModelInfo::max_positions)
@@ -104,6 +107,24 @@ auto logits(LLM& llm, const std::vector<int>& tokens) {
     values = llm.logits(tokens);
   }
   return to_numpy(std::move(values), {tokens.size(), static_cast<size_t>(llm.info().vocab_size)});
+}
+
+auto trace(LLM& llm, const std::vector<int>& tokens, const std::vector<int>& step_tokens) {
+  Trace trace;
+  {
+    const nb::gil_scoped_release released;
+    trace = llm.trace(tokens, step_tokens);
+  }
+  const ModelInfo& info = llm.info();
+  const auto by_layer = [&](std::vector<float>& values) {
+    return to_numpy(std::move(values),
+                    {static_cast<size_t>(info.layers), tokens.size(), static_cast<size_t>(info.hidden_size)});
+  };
+  return std::tuple(
+      by_layer(trace.attention_input), by_layer(trace.attention_output), by_layer(trace.mlp_input),
+      by_layer(trace.mlp_output),
+      to_numpy(std::move(trace.experts), {tokens.size(), static_cast<size_t>(info.moe_layers),
+                                          static_cast<size_t>(info.moe ? info.moe->routing.top_k : 0)}));
 }
 
 auto expert_load(LLM& llm, bool reset) {
@@ -143,6 +164,7 @@ void bind_llm(nb::module_& module) {
       .def("stats", &LLM::stats)
       .def("expert_load", &expert_load)
       .def("logits", &logits)
+      .def("trace", &trace)
       .def("refit", &LLM::refit)
       .def("refit_from", &LLM::refit_from, WithoutGil())
       .def("checksums", &LLM::checksums, WithoutGil())

@@ -5,7 +5,7 @@ from expertly.errors import Error
 from expertly.llm import LLM
 from expertly.moe import MoE, create_moe, load_moe
 from expertly.options import GeGLU, ReLU2, Routing, SiTU, SwiGLU
-from expertly.outputs import Completion, Piece, Result
+from expertly.outputs import Completion, Piece, Result, Trace
 from expertly.refit import Refit
 from expertly.sampling import SamplingParams
 from expertly.shared import SharedBucket
@@ -29,6 +29,7 @@ __all__ = [
     "SharedBucket",
     "SiTU",
     "SwiGLU",
+    "Trace",
     "create_moe",
     "load_moe",
 ]

@@ -18,7 +18,7 @@ from expertly import _core, hub
 from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
 from expertly.options import choice, filled, flag, weight_format, whole
-from expertly.outputs import Piece, Result
+from expertly.outputs import Piece, Result, Trace
 from expertly.progress import byte_progress, generation_progress
 from expertly.refit import Refit
 from expertly.request import Request
@@ -122,6 +122,17 @@ class LLM:
         """[tokens, vocabulary]: row i predicts token i + 1."""
         with self._lock:
             return self._native.logits(self._token_ids(prompt))
+
+    def trace(self, prompt: Prompt, step_tokens: int | Sequence[int] | None = None) -> Trace:
+        """Each block's input and output, and the chosen experts, from the kernels that generation runs.
+
+        `step_tokens` is the size of each step; the last repeats. [n, 1] reads n tokens and decodes the rest.
+        """
+        sizes = [] if step_tokens is None else np.atleast_1d(np.array(step_tokens, object)).tolist()
+        with self._lock:
+            return Trace(
+                *self._native.trace(self._token_ids(prompt), [whole("step_tokens", n) for n in sizes])
+            )
 
     @cached_property
     def grammar(self) -> JsonGrammar:

@@ -50,3 +50,14 @@ class Piece:
     top_logprobs: dict[int, float] | None = None
     weight_version: int | None = None  # likewise
     error: str | None = None
+
+
+@dataclass(eq=False)
+class Trace:
+    """What each layer did. Inputs have been through their norm; outputs have yet to join the residual."""
+
+    attention_input: NDArray[np.float32]  # [layers, tokens, hidden], as are the next three
+    attention_output: NDArray[np.float32]
+    mlp_input: NDArray[np.float32]  # of the dense MLP or the MoE block
+    mlp_output: NDArray[np.float32]
+    experts: NDArray[np.int32]  # [tokens, MoE layers, top_k]

@@ -42,6 +42,9 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
                  .kv_bytes_per_token = decoder.page_bytes() / kPageTokens,
                  .has_weights = !tensors.empty()};
   if (info.moe_layers > 0) info.moe = spec.moe;
+  for (int layer = 0; layer < info.layers; ++layer) {
+    if (spec.layers[layer].sparse) info.moe_layer_ids.push_back(layer);
+  }
   size_t routed_bytes = 0;
   for (const Slot& slot : layout.table().slots()) {
     const Weights& w = slot.weights;

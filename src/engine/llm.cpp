@@ -1,5 +1,8 @@
 #include "expertly/llm.h"
 
+#include <algorithm>
+#include <array>
+
 #include "checkpoint/store.h"
 #include "core/check.h"
 #include "engine/capacity.h"
@@ -9,6 +12,15 @@
 #include "moe/backends.h"
 
 namespace expertly {
+namespace {
+
+void require_host_memory(const char* what, size_t tokens, size_t bytes) {
+  EX_CHECK(bytes <= Runtime::of({}).memory().free,
+           "the {} of {} tokens take {}, which is more than the host has free", what, tokens,
+           human_bytes(bytes));
+}
+
+}  // namespace
 
 struct LLM::State {
   Device device;
@@ -123,15 +135,52 @@ std::vector<float> LLM::logits(const std::vector<int>& tokens) {
   check_prompt(tokens, info().vocab_size, max_context());
   state.require_running();
   const size_t vocab = info().vocab_size;
-  const size_t bytes = sizeof(float) * tokens.size() * vocab;
-  EX_CHECK(bytes <= Runtime::of({}).memory().free,
-           "the logits of {} tokens take {}, which is more than the host has free", tokens.size(),
-           human_bytes(bytes));
+  require_host_memory("logits", tokens.size(), sizeof(float) * tokens.size() * vocab);
   std::vector<float> logits(tokens.size() * vocab);
-  state.pipeline->read_alone(tokens, Runner::head_rows(state.limits), [&](const Chunk& chunk) {
+  const int rows[] = {Runner::head_rows(state.limits)};
+  state.pipeline->read_alone("compute logits", tokens, rows, [&](const Chunk& chunk, const StepResults&) {
     state.runner->copy_logits(chunk.rows, &logits[chunk.begin * vocab]);
   });
   return logits;
+}
+
+Trace LLM::trace(const std::vector<int>& tokens, std::vector<int> step_tokens) {
+  State& state = *state_;
+  check_prompt(tokens, info().vocab_size, max_context());
+  const int most = state.limits.step_tokens;
+  if (step_tokens.empty()) step_tokens = {most};
+  for (const int size : step_tokens)
+    EX_CHECK(size >= 1 && size <= most, "step_tokens has {}, and this engine's steps take 1 to {}", size,
+             most);
+  state.require_running();
+
+  Trace trace;
+  const std::array arrays{&trace.attention_input, &trace.attention_output, &trace.mlp_input,
+                          &trace.mlp_output};
+  const size_t hidden = info().hidden_size;
+  const size_t elements = info().layers * tokens.size() * hidden;
+  require_host_memory("activations", tokens.size(),
+                      (sizeof(float) + sizeof(bf16)) * arrays.size() * elements);
+  for (std::vector<float>* array : arrays) array->resize(elements);
+
+  std::vector<bf16> blocks;
+  state.runner->record_blocks(&blocks);
+  const Handle recording(nullptr, [&](void*) { state.runner->record_blocks(nullptr); });
+  state.pipeline->read_alone(
+      "trace", tokens, step_tokens, [&](const Chunk& chunk, const StepResults& results) {
+        const size_t size = chunk.tokens() * hidden;
+        const bf16* from = blocks.data();
+        for (int layer = 0; layer < info().layers; ++layer) {
+          for (std::vector<float>* array : arrays) {
+            std::transform(from, from + size, array->data() + (layer * tokens.size() + chunk.begin) * hidden,
+                           [](bf16 value) { return static_cast<float>(value); });
+            from += size;
+          }
+        }
+        trace.experts.insert(trace.experts.end(), results.experts,
+                             results.experts + int64_t{chunk.tokens()} * state.decoder->experts_per_token());
+      });
+  return trace;
 }
 
 Refit LLM::refit(bool partial) {

@@ -218,12 +218,13 @@ void Pipeline::quiesce(const char* action, bool keeps_kv) {
   scheduler_.flush();
 }
 
-void Pipeline::read_alone(const std::vector<int>& tokens, int rows,
-                          const std::function<void(const Chunk&)>& done) {
+void Pipeline::read_alone(const char* action, const std::vector<int>& tokens,
+                          std::span<const int> step_tokens,
+                          const std::function<void(const Chunk&, const StepResults&)>& done) {
   const Lock turn(stepping_);
   Lock lock(state_);
-  EX_CHECK(!scheduler_.busy(),
-           "cannot compute logits while requests are unfinished: finish or cancel them first");
+  EX_CHECK(!scheduler_.busy(), "cannot {} while requests are unfinished: finish or cancel them first",
+           action);
   land_all(lock);
   const int length = static_cast<int>(tokens.size());
   const int64_t id = next_id_++;
@@ -234,10 +235,11 @@ void Pipeline::read_alone(const std::vector<int>& tokens, int rows,
                   .params = {.prompt_logprobs = 0},
                   .uses_prefix_cache = false});
   try {
-    for (int read = 0; read < length; read += rows) {
-      const std::vector<Chunk> chunks = scheduler_.plan(rows);
-      executor_.launch(chunks)();
-      done(chunks.front());
+    for (int read = 0; read < length;) {
+      const std::vector<Chunk> chunks = scheduler_.plan(step_tokens.front());
+      done(chunks.front(), executor_.launch(chunks)());
+      read = chunks.front().end;
+      if (step_tokens.size() > 1) step_tokens = step_tokens.subspan(1);
     }
   } catch (...) {
     drop_everything();

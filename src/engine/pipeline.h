@@ -50,8 +50,10 @@ class Pipeline {
   // Throws, naming the action, if requests could still run.
   void quiesce(const char* action, bool keeps_kv);
 
-  // Reads the tokens with no other request about, `rows` at a time, and calls back as each step ends.
-  void read_alone(const std::vector<int>& tokens, int rows, const std::function<void(const Chunk&)>& done);
+  // Reads the tokens with no other request about, and calls back as each step ends. The steps have the given
+  // sizes, of which the last repeats.
+  void read_alone(const char* action, const std::vector<int>& tokens, std::span<const int> step_tokens,
+                  const std::function<void(const Chunk&, const StepResults&)>& done);
 
   EngineStats stats() const;
   std::vector<int64_t> expert_load(bool reset);

@@ -70,6 +70,18 @@ Runner::Work Runner::work() const {
   return {memory, decoder_, limits_};
 }
 
+BlockObserver Runner::recorder(int tokens) const {
+  if (!blocks_) return {};
+  const size_t size = size_t{1} * tokens * decoder_.spec().hidden_size;
+  blocks_->resize(4 * decoder_.spec().layers.size() * size);
+  return [this, size, to = blocks_->data()](const bf16* x, const bf16* y) mutable {
+    for (const bf16* from : {x, y}) {
+      runtime_.copy(to, from, sizeof(bf16) * size, stream_.get());
+      to += size;
+    }
+  };
+}
+
 void Runner::enqueue(const StepShape& shape) const {
   const Backend& backend = decoder_.backend();
   const Pinned results = pinned();
@@ -88,7 +100,8 @@ void Runner::enqueue(const StepShape& shape) const {
                   .cache_pages = limits_.pages,
                   .batch_invariant = batch_invariant_,
                   .hidden = work.hidden,
-                  .experts = work.experts};
+                  .experts = work.experts,
+                  .observer = recorder(shape.tokens)};
   decoder_.forward(pass, context);
   for (int first = 0; first < shape.rows; first += head_rows(limits_)) {
     const int rows = lesser(shape.rows - first, head_rows(limits_));
@@ -123,7 +136,7 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   const auto* end = static_cast<const std::byte*>(inputs.write(chunks, shape, place));
   runtime_.copy(work().inputs, host.inputs[half], end - host.inputs[half], stream_.get());
 
-  if (shape.decodes()) {
+  if (shape.decodes() && !blocks_) {
     std::function<void()>& graph = graphs_[shape];
     if (!graph) graph = runtime_.capture(stream_.get(), [this, shape] { enqueue(shape); });
     graph();

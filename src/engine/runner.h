@@ -27,6 +27,10 @@ class Runner final : public Executor {
   // Of the last step, if it had no more rows than that.
   void copy_logits(int rows, float* to) const;
 
+  // While `blocks` is set, a step leaves there each block's input and output, [2 * layers, 2, tokens,
+  // hidden], and launches its kernels without a graph.
+  void record_blocks(std::vector<bf16>* blocks) { blocks_ = blocks; }
+
   void sleep();
   void wake();
   bool awake() const { return cache_.resident() && work_.resident(); }
@@ -39,6 +43,7 @@ class Runner final : public Executor {
 
   Pinned pinned() const;
   Work work() const;
+  BlockObserver recorder(int tokens) const;
   void enqueue(const StepShape& shape) const;
 
   const Runtime& runtime_;
@@ -49,6 +54,7 @@ class Runner final : public Executor {
   std::map<StepShape, std::function<void()>> graphs_;
   Memory cache_, work_;  // last, because giving them back waits for the device
   int half_ = 0;
+  std::vector<bf16>* blocks_ = nullptr;
 };
 
 }  // namespace expertly

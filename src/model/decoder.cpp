@@ -100,6 +100,7 @@ void Decoder::forward(const Pass& pass, Context context) const {
   for (const Layer& layer : layers_) {
     add_and_normalize(layer.attention_norm);
     layer.attention.forward(step, cache, pass.hidden, buffers.branch, context);
+    if (pass.observer) pass.observer(pass.hidden, buffers.branch);
     cache += page_bytes() / layers_.size() / sizeof(bf16) * pass.cache_pages;
     add_and_normalize(layer.mlp_norm);
     if (const auto* moe = std::get_if<MoeBlock>(&layer.mlp)) {
@@ -108,6 +109,7 @@ void Decoder::forward(const Pass& pass, Context context) const {
     } else {
       std::get<Mlp>(layer.mlp).forward(tokens, pass.hidden, buffers.branch, context);
     }
+    if (pass.observer) pass.observer(pass.hidden, buffers.branch);
   }
   add_and_normalize(final_norm_);
 }

@@ -1,11 +1,15 @@
 #pragma once
 
+#include <functional>
 #include <variant>
 
 #include "model/attention.h"
 #include "moe/block.h"
 
 namespace expertly {
+
+// Is called after each attention block and each MLP has been launched, with its input and its output.
+using BlockObserver = std::function<void(const bf16* x, const bf16* y)>;
 
 // One forward pass. All pointers are the device's.
 struct Pass {
@@ -16,6 +20,7 @@ struct Pass {
   bool batch_invariant = false;
   bf16* hidden = nullptr;  // [tokens, hidden_size]: the result, after the final norm
   int* experts = nullptr;  // [MoE layers, tokens, top_k]
+  BlockObserver observer{};
 };
 
 // The one decoder that every family uses.
