@@ -1,6 +1,7 @@
 #include "engine/export.h"
 
 #include "bindings.h"
+#include "engine/describe.h"
 
 namespace expertly::python {
 namespace {
@@ -17,6 +18,7 @@ nb::ndarray<nb::numpy, const uint8_t> view(const std::vector<uint8_t>& bytes) {
 }  // namespace
 
 void bind_export(nb::module_& module) {
+  module.def("needed_tensors", &needed_tensors, WithoutGil());
   nb::class_<Matrix>(module, "StoredMatrix")
       .def_ro("slot", &Matrix::slot)
       .def_ro("module", &Matrix::module)

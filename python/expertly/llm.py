@@ -19,7 +19,7 @@ from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
 from expertly.options import choice, filled, flag, weight_format, whole
 from expertly.outputs import Piece, Result, Trace
-from expertly.progress import byte_progress, generation_progress
+from expertly.progress import Progress, byte_progress, generation_progress
 from expertly.refit import Refit
 from expertly.request import Request
 from expertly.sampling import SamplingParams
@@ -46,7 +46,7 @@ class LLM:
         *,
         fp8_activations: bool = False,
         random_weights: bool = False,
-        progress: bool | None = None,
+        progress: Progress = None,
         max_sequences: int | None = None,
         step_tokens: int | None = None,
         cache_tokens: int | None = None,

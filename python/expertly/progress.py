@@ -7,16 +7,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+Progress = bool | Callable[[int, int], None] | None  # a function takes the place of the bars
 
-def _shown(enabled: bool | None) -> bool:
+
+def _shown(enabled: Progress) -> bool:
+    if callable(enabled):
+        return False
     return sys.stderr.isatty() or "ipykernel" in sys.modules if enabled is None else enabled
 
 
 @contextmanager
-def byte_progress(label: str, enabled: bool | None = None) -> Iterator[Callable[[int, int], None]]:
+def byte_progress(label: str, enabled: Progress = None) -> Iterator[Callable[[int, int], None]]:
     """Yields update(done, total)."""
     if not _shown(enabled):
-        yield lambda done, total: None  # calling into Python is still what lets Ctrl-C through
+        # Calling into Python is still what lets Ctrl-C through.
+        yield enabled if callable(enabled) else lambda done, total: None
         return
 
     from rich import console, progress
@@ -30,7 +35,7 @@ def byte_progress(label: str, enabled: bool | None = None) -> Iterator[Callable[
 
 
 @contextmanager
-def generation_progress(completions: int, enabled: bool | None = None) -> Iterator[Callable[[bool], None]]:
+def generation_progress(completions: int, enabled: Progress = None) -> Iterator[Callable[[bool], None]]:
     """Yields advance(finished), to be called for each token."""
     if not _shown(enabled):
         yield lambda finished: None

@@ -63,23 +63,16 @@ std::vector<Write> WeightStore::plan(std::span<const Incoming> tensors) const {
 }
 
 void WeightStore::write(const std::vector<Write>& writes, const Progress& progress) {
-  const auto bytes_of = [](const Write& piece) {
-    return size_t{1} * piece.rows * piece.cols * size_of(piece.dtype);
-  };
-  size_t total = 0;
-  for (const Write& piece : writes) total += bytes_of(piece);
   try {
     const Runtime& runtime = Runtime::of(device_);
     const Handle entered = runtime.enter();
     // A caller's stream may still be reading the old weights, or writing the new.
     runtime.synchronize_all();
-    size_t done = 0;
     for (int i = 0; i < std::ssize(writes); ++i) {
       coverage_->record(writes[i]);
       writer_->write(writes[i], table_.slots()[writes[i].slot].weights, i + 1);
-      if (progress) progress(done += bytes_of(writes[i]), total);
     }
-    const int faulty = writer_->finish();
+    const int faulty = writer_->finish(progress);
     EX_CHECK(faulty == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
              writes[faulty - 1].from->name);
   } catch (...) {
@@ -148,6 +141,7 @@ void WeightStore::fill_randomly() {
     writer_->fill_randomly(slot, i);
     coverage_->record({.slot = i, .pieces = slot.pieces()});
   }
+  writer_->finish();
   commit(false);
 }
 

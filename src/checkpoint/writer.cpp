@@ -1,19 +1,62 @@
 #include "checkpoint/writer.h"
 
+#include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <unordered_map>
+#include <utility>
 
+#include "checkpoint/extent.h"
 #include "core/parallel.h"
 #include "ops/encode.h"
 
 namespace expertly {
 namespace {
 
-constexpr size_t kChunkBytes = size_t{16} << 20;
-constexpr size_t kReadBytes = size_t{256} << 10;  // for one thread
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kStagingBytes = 16 * kMiB;
 
-// A whole number of scale blocks, so that chunks can be quantised apart.
-int rows_in_chunk(size_t row_bytes) {
-  return static_cast<int>(greater<size_t>(kChunkBytes / row_bytes / kScaleBlock, 1) * kScaleBlock);
+// The threads that read, and the most that each holds. A CPU's chunk stays in its core's cache, and a GPU's
+// is large enough to hide the driver's calls.
+struct Crew {
+  int threads;
+  size_t share;
+};
+
+Crew crew_for(Device device, int most_threads) {
+  if (device.is_gpu()) return {lesser(thread_count(), 16), 8 * kMiB};
+  const int threads = lesser(thread_count(), most_threads);
+  return {threads, lesser(kMiB, kStagingBytes / threads)};
+}
+
+bool is_floats(const Write& write) { return (write.pieces & kCodes) && is_wide_float(write.dtype); }
+
+// Otherwise it is a bias or a few scales, which come in one piece.
+bool comes_by_rows(const Write& write, Format format) {
+  return (write.pieces & kCodes) || (write.pieces == kScales && is_four_bit(format));
+}
+
+size_t bytes_of(const Write& write) { return size_t{1} * write.rows * write.cols * size_of(write.dtype); }
+
+// A multiple of the granule, so that chunks can be quantised apart.
+int rows_in_chunk(const Write& write, const Weights& to, size_t chunk_bytes) {
+  const int64_t spacing = greater<int64_t>(lesser(write.row_stride, write.col_stride), 1);
+  const bool with_gaps = write.from && write.from->file && write.row_stride > write.cols * spacing;
+  const size_t row_bytes = (with_gaps ? write.row_stride : write.cols * spacing) * size_of(write.dtype);
+  const size_t granule = write.from ? to.row_granule() : kScaleBlock;  // noise is the same in every format
+  return static_cast<int>(greater<size_t>(chunk_bytes / row_bytes / granule, 1) * granule);
+}
+
+Job store_job(const Write& write, const Source& source, const Weights& to, const float* amax, Alarm alarm) {
+  if (is_floats(write)) return encode_job(source, to, amax, alarm);
+  if (write.pieces == kCodes) return StoreCodes{source, to, alarm};
+  if (write.pieces == kBias) return Convert{source, to.rows, 1, to.bias, DType::f32, alarm};
+  if (comes_by_rows(write, to.format)) return StoreGroupScales{source, to.cols / write.cols, to, alarm};
+  if (has_block_scales(to.format))
+    return Convert{source, write.rows, write.cols, to.scales, DType::f32, alarm};
+  // One scale for the matrix is repeated for every row.
+  const Source repeated{source.data, source.dtype, write.rows == 1 ? 0 : source.row_stride};
+  return Convert{repeated, to.rows, 1, to.scales, DType::f32, alarm, write.reciprocal};
 }
 
 }  // namespace
@@ -23,139 +66,186 @@ Writer::Writer(Device device, const Backend& backend)
   for (Lane& lane : lanes_) lane.stream = runtime_.create_stream();
 }
 
-std::byte* Writer::staging(size_t bytes) {
-  Memory& memory = lanes_.at(lane_).staging;
-  if (bytes > memory.size()) {
-    memory = {};
-    memory = Memory(device_, greater(bytes, kChunkBytes));
-  }
-  return memory.data();
-}
-
-Writer::HostBuffer& Writer::next_host_buffer(size_t bytes) {
-  HostBuffer& buffer = host_buffers_.at(host_turn_++ % host_buffers_.size());
-  if (buffer.wait_until_free) buffer.wait_until_free();
-  if (bytes > buffer.bytes)
-    buffer = {runtime_.allocate_host(greater(bytes, kChunkBytes)), greater(bytes, kChunkBytes), {}};
-  return buffer;
-}
-
-Source Writer::stage(const Write& write, int first_row, int rows) {
-  const Incoming& from = *write.from;
-  const int64_t element = size_of(write.dtype);
-  const int64_t start = (write.offset + first_row * write.row_stride) * element;
-  const auto* memory = static_cast<const std::byte*>(from.tensor.data);
-  if (!from.file && from.tensor.device == device_)
-    return {memory + start, write.dtype, write.row_stride, write.col_stride};
-
-  // The source is copied as runs along its faster axis, with whatever lies between their elements.
-  const bool by_rows = write.row_stride >= write.col_stride;
-  const int64_t run = by_rows ? (write.cols - 1) * write.col_stride + 1 : (rows - 1) * write.row_stride + 1;
-  const int64_t pitch = by_rows ? write.row_stride : write.col_stride;
-  const int64_t runs = by_rows ? rows : write.cols;
-  const size_t bytes = runs * run * element;
-  const bool whole = pitch == run || runs == 1;
-  std::byte* to = staging(bytes);
-  const Source staged{to, write.dtype, by_rows ? run : write.row_stride, by_rows ? write.col_stride : run};
-
-  if (!from.file && (whole || from.tensor.device.is_gpu())) {
-    const Runtime& copier = device_.is_gpu() ? runtime_ : Runtime::of(from.tensor.device);
-    for (int64_t i = 0; i < (whole ? 1 : runs); ++i) {
-      copier.copy(to + i * run * element, memory + start + i * pitch * element, whole ? bytes : run * element,
-                  stream());
-    }
-    if (!device_.is_gpu()) copier.synchronize(stream());
-    return staged;
-  }
-
-  HostBuffer* buffer = device_.is_gpu() ? &next_host_buffer(bytes) : nullptr;
-  std::byte* host = buffer ? static_cast<std::byte*>(buffer->memory.get()) : to;
-  const size_t piece = whole ? kReadBytes : run * element;
-  parallel_for(static_cast<int64_t>(ceil_div(bytes, piece)), [&](int64_t i) {
-    const size_t at = start + i * (whole ? piece : pitch * element);
-    const size_t size = lesser(piece, bytes - i * piece);
-    if (from.file) {
-      from.file->read(from.offset + at, size, host + i * piece);
-    } else {
-      std::memcpy(host + i * piece, memory + at, size);
-    }
-  });
-  if (buffer) {
-    runtime_.copy(to, host, bytes, stream());
-    buffer->wait_until_free = runtime_.mark(stream());
-  }
-  return staged;
-}
-
-// fetch(first row, rows) gives those rows on the device.
-template <class Fetch>
-void Writer::encode(const Weights& to, int chunk_rows, Alarm alarm, const Fetch& fetch) {
-  const bool measured = has_matrix_scale(to.format);
-  float* amax = &cells()->amax.at(lane_);
-  Source source;
-  if (measured) runtime_.zero(amax, sizeof(float), stream());
-  for (int first = 0; measured && first < to.rows; first += chunk_rows) {
-    const int rows = lesser(chunk_rows, to.rows - first);
-    source = fetch(first, rows);
-    run(Measure{source, rows, to.cols, amax, alarm});
-  }
-  for (int first = 0; first < to.rows; first += chunk_rows) {
-    const int rows = lesser(chunk_rows, to.rows - first);
-    if (!measured || rows < to.rows) source = fetch(first, rows);
-    run(encode_job(source, to.slice(first, rows), amax, alarm));
-  }
-}
-
-Job Writer::scale_job(const Write& write, const Source& source, const Weights& to, Alarm alarm) {
-  if (write.pieces == kBias) return Convert{source, to.rows, 1, to.bias, DType::f32, alarm};
-  if (has_block_scales(to.format))
-    return Convert{source, write.rows, write.cols, to.scales, DType::f32, alarm};
-  // One scale for the matrix is repeated for every row.
-  const Source repeated{source.data, source.dtype, write.rows == 1 ? 0 : source.row_stride};
-  return Convert{repeated, to.rows, 1, to.scales, DType::f32, alarm, write.reciprocal};
-}
-
 void Writer::write(const Write& write, const Weights& to, int id) {
-  lane_ = device_.is_gpu() ? write.slot % kLanes : 0;
-  const Alarm alarm{&cells()->alarm, id};
-  const bool in_place = !write.from->file && write.from->tensor.device == device_;
-  const int64_t spacing = greater<int64_t>(lesser(write.row_stride, write.col_stride), 1);
-  const int chunk_rows = in_place ? to.rows : rows_in_chunk(write.cols * spacing * size_of(write.dtype));
-  const auto fetch = [&](int first, int rows) { return stage(write, first, rows); };
-
-  if ((write.pieces & kCodes) && is_wide_float(write.dtype)) return encode(to, chunk_rows, alarm, fetch);
-  if (write.pieces != kCodes && (write.pieces != kScales || !is_four_bit(to.format))) {
-    return run(scale_job(write, fetch(0, write.rows), to, alarm));
-  }
-  for (int first = 0; first < to.rows; first += chunk_rows) {
-    const Weights slice = to.slice(first, lesser(chunk_rows, to.rows - first));
-    const Source source = fetch(first, slice.rows);
-    run(write.pieces == kCodes ? Job(StoreCodes{source, slice, alarm})
-                               : StoreGroupScales{source, to.cols / write.cols, slice, alarm});
-  }
+  queue_.push_back({write, to, id, route_of(write, to)});
 }
 
-void Writer::fill_randomly(const Slot& slot, uint64_t seed) {
+void Writer::fill_randomly(const Slot& slot, int index) {
   const Weights& to = slot.weights;
+  const Write write{nullptr, index, kMatrix, DType::bf16, to.rows, to.cols};
   // Products keep the size of their input.
   float deviation = slot.is_vector() ? 0.01F : 1 / std::sqrt(static_cast<float>(to.cols));
   // Attention makes tokens alike. Embeddings that outweigh it keep them apart, and so their experts.
   if (slot.module.ends_with("embed_tokens")) deviation = 8;
-  encode(to, rows_in_chunk(to.cols * sizeof(bf16)), {}, [&](int first, int rows) {
-    auto* values = reinterpret_cast<bf16*>(staging(sizeof(bf16) * rows * to.cols));
-    run(FillRandom{values, rows, to.cols, slot.kind == Slot::Kind::gain ? 1.0F : 0.0F, deviation,
-                   seed << 32 | first});
-    return Source{values, DType::bf16, to.cols};
-  });
+  const float mean = slot.kind == Slot::Kind::gain ? 1 : 0;
+  const FillRandom noise{nullptr, 0, to.cols, mean, deviation, static_cast<uint64_t>(index) << 32};
+  queue_.push_back({write, to, 0, Route::random, noise});
 }
 
-int Writer::finish() {
-  for (const Lane& lane : lanes_) runtime_.synchronize(lane.stream.get());
+Writer::Route Writer::route_of(const Write& write, const Weights& to) const {
+  const Incoming& from = *write.from;
+  if (from.file) return Route::gathered;
+  if (from.tensor.device == device_) return Route::in_place;
+  const Extent chunk(write, 0, lesser(write.rows, rows_in_chunk(write, to, kStagingBytes)));
+  return from.tensor.device.is_gpu() || chunk.is_one_run() ? Route::copied : Route::gathered;
+}
+
+bool Writer::uses_buffer(Route route) const {
+  return device_.is_gpu() ? route == Route::gathered : route != Route::in_place;
+}
+
+std::vector<Writer::Task> Writer::cut(std::span<const Order> orders, size_t share) const {
+  std::vector<Task> tasks;
+  for (const Order& order : orders) {
+    const Write& write = order.write;
+    // Few rows of a transposed matrix would be many short reads.
+    const bool shared = order.route == Route::in_place ||
+                        (order.route == Route::gathered && write.row_stride >= write.col_stride);
+    const bool whole =
+        !comes_by_rows(write, order.to.format) || (order.route == Route::in_place && device_.is_gpu());
+    const int chunk_rows =
+        whole ? write.rows
+              : lesser(write.rows, rows_in_chunk(write, order.to, shared ? share : kStagingBytes));
+    const int task_rows = is_floats(write) && has_matrix_scale(order.to.format) ? write.rows : chunk_rows;
+    const size_t buffer_bytes = !uses_buffer(order.route)      ? 0
+                                : order.route == Route::random ? sizeof(bf16) * chunk_rows * write.cols
+                                                               : Extent(write, 0, chunk_rows).bytes();
+    for (int first = 0; first < write.rows; first += task_rows)
+      tasks.push_back({&order, first, lesser(task_rows, write.rows - first), chunk_rows, buffer_bytes});
+  }
+  return tasks;
+}
+
+// Calls use(source), which must queue all that reads it.
+template <class Use>
+void Writer::fetch(const Order& order, int first, int rows, Porter& porter, Lane& lane, const Use& use) {
+  const Stream stream = lane.stream.get();
+  std::unique_lock lock(lane.staging_mutex, std::defer_lock);
+  const auto take_staging = [&](size_t bytes) {
+    if (!device_.is_gpu()) return porter.buffer;
+    lock.lock();
+    if (bytes > lane.staging.size()) {
+      lane.staging = {};
+      lane.staging = Memory(device_, greater(bytes, kStagingBytes));
+    }
+    return lane.staging.data();
+  };
+
+  if (order.route == Route::random) {
+    FillRandom noise = order.noise;
+    noise.to = reinterpret_cast<bf16*>(take_staging(sizeof(bf16) * rows * noise.cols));
+    noise.rows = rows;
+    noise.seed |= first;
+    backend_.run(noise, stream);
+    return use(Source{noise.to, DType::bf16, noise.cols});
+  }
+  const Extent extent(order.write, first, rows);
+  if (order.route == Route::in_place) return use(extent.original());
+  if (order.route == Route::gathered) {
+    if (porter.wait_until_free) porter.wait_until_free();
+    extent.gather(porter.buffer);
+  }
+  std::byte* staging = take_staging(extent.bytes());
+  if (order.route == Route::copied) {
+    const Runtime& copier = device_.is_gpu() ? runtime_ : Runtime::of(order.write.from->tensor.device);
+    const Handle entered = device_.is_gpu() ? nullptr : copier.enter();
+    extent.copy(staging, copier, stream);
+    if (!device_.is_gpu()) copier.synchronize(stream);
+  } else if (staging != porter.buffer) {
+    runtime_.copy(staging, porter.buffer, extent.bytes(), stream);
+    porter.wait_until_free = runtime_.mark(stream);
+  }
+  use(extent.copied_to(staging));
+}
+
+void Writer::perform(const Task& task, Porter& porter, Lane& lane, float* amax) {
+  const Order& order = *task.order;
+  const Stream stream = lane.stream.get();
+  const Alarm alarm{&cells()->alarm, order.id};
+  const auto for_each_chunk = [&](bool measure, bool store) {
+    for (int first = task.first; first < task.first + task.rows; first += task.chunk_rows) {
+      const int rows = lesser(task.chunk_rows, task.first + task.rows - first);
+      const Weights to = comes_by_rows(order.write, order.to.format) ? order.to.slice(first, rows) : order.to;
+      fetch(order, first, rows, porter, lane, [&](const Source& source) {
+        if (measure) backend_.run(Measure{source, rows, to.cols, amax, alarm}, stream);
+        if (store) backend_.run(store_job(order.write, source, to, amax, alarm), stream);
+      });
+    }
+  };
+  if (!is_floats(order.write) || !has_matrix_scale(order.to.format)) return for_each_chunk(false, true);
+  const bool one_chunk = task.rows <= task.chunk_rows;
+  runtime_.zero(amax, sizeof(float), stream);
+  for_each_chunk(true, one_chunk);
+  if (!one_chunk) for_each_chunk(false, true);
+}
+
+void Writer::perform_all(std::span<const Task> tasks, int threads, const Report& report) {
+  if (tasks.empty()) return;
+  threads = lesser(threads, static_cast<int>(tasks.size()));
+  const size_t each = round_up(std::ranges::max(tasks, {}, &Task::buffer_bytes).buffer_bytes, size_t{4096});
+  if (each * threads > buffers_bytes_) {
+    buffers_ = nullptr;
+    buffers_bytes_ = 0;
+    buffers_ = runtime_.allocate_host(each * threads);
+    buffers_bytes_ = each * threads;
+  }
+  std::vector<Porter> porters(threads);
+  for (int rank = 0; rank < threads; ++rank)
+    porters[rank].buffer = static_cast<std::byte*>(buffers_.get()) + rank * each;
+
+  share_out(std::ssize(tasks), threads, [&](int64_t index, int rank) {
+    const Handle entered = rank == 0 ? nullptr : runtime_.enter();
+    const Task& task = tasks[index];
+    perform(task, porters[rank], lanes_.at(index % kLanes), &cells()->amax[rank][index % kLanes]);
+    report(task.bytes(), rank);
+  });
+  synchronize();
+}
+
+// No two of the orders may write the same piece.
+void Writer::carry_out(std::span<const Order> orders, const Report& report) {
+  const Crew crew = crew_for(device_, kMaxThreads);
+  std::vector<Task> tasks = cut(orders, crew.share);
+  size_t total = 0;
+  for (const Order& order : orders) total += bytes_of(order.write);
+  // The rest are taken one by one: a GPU needs no help with them, or all the threads share each.
+  const auto rest = std::ranges::stable_partition(tasks, [&](const Task& task) {
+    return (!device_.is_gpu() || task.order->route == Route::gathered) && task.buffer_bytes <= crew.share &&
+           task.bytes() <= greater(total / crew.threads, crew.share);
+  });
+  perform_all({tasks.begin(), rest.begin()}, crew.threads, report);
+  perform_all(rest, 1, report);
+}
+
+int Writer::finish(const Progress& progress) {
+  const std::vector<Order> orders = std::exchange(queue_, {});
+  size_t total = 0;
+  for (const Order& order : orders) total += bytes_of(order.write);
+  std::atomic<size_t> done = 0;
+  const Report report = [&](size_t bytes, int rank) {
+    done += bytes;
+    if (progress && rank == 0) progress(done, total);
+  };
+
+  report(0, 0);
+  for (auto first = orders.begin(), end = first; first != orders.end(); first = end) {
+    std::unordered_map<int, Pieces> taken;
+    for (; end != orders.end() && !(taken[end->write.slot] & end->write.pieces); ++end)
+      taken[end->write.slot] |= end->write.pieces;
+    carry_out({first, end}, report);
+  }
+  report(0, 0);
+
   int id = 0;
-  runtime_.copy(&id, &cells()->alarm, sizeof id, stream());
-  runtime_.zero(&cells()->alarm, sizeof id, stream());
-  runtime_.synchronize(stream());
+  const Stream stream = lanes_[0].stream.get();
+  runtime_.copy(&id, &cells()->alarm, sizeof id, stream);
+  runtime_.zero(&cells()->alarm, sizeof id, stream);
+  runtime_.synchronize(stream);
   return id;
+}
+
+void Writer::synchronize() const {
+  for (const Lane& lane : lanes_) runtime_.synchronize(lane.stream.get());
 }
 
 }  // namespace expertly

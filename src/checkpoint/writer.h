@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <mutex>
+#include <span>
 
 #include "checkpoint/slots.h"
 #include "core/memory.h"
@@ -9,54 +11,87 @@
 namespace expertly {
 
 // Carries pieces into their slots, converting on the slots' device. What is not on that device already
-// passes through a small staging buffer, a few rows at a time. Its destruction waits for its work.
+// passes through small buffers, a chunk of rows at a time. Each thread takes whole chunks, so none waits for
+// another, and a GPU copies and converts some while the next are read. Destruction waits for the device.
 class Writer {
  public:
+  using Progress = std::function<void(size_t, size_t)>;
+
   Writer(Device device, const Backend& backend);
 
-  // Queues the work, in order with the slot's other writes. A value that no weight may have makes
-  // finish() return `id`, which must not be 0.
+  // These two only queue the work. Of two writes of one piece, the later counts. A value that no weight
+  // may have makes finish() return `id`, which must not be 0.
   void write(const Write& write, const Weights& to, int id);
-  void fill_randomly(const Slot& slot, uint64_t seed);
-  void run(const Job& job) const { backend_.run(job, stream()); }
+  void fill_randomly(const Slot& slot, int index);
 
-  // Waits for the queue, and returns the id of a faulty write, or 0.
-  int finish();
+  // Does the queued work and waits for it. Returns the id of a faulty write, or 0. Progress is in bytes,
+  // and is reported on the caller's thread.
+  int finish(const Progress& progress = {});
 
-  Stream stream() const { return lanes_.at(lane_).stream.get(); }
+  // At once, and so before any work that is still queued.
+  void run(const Job& job) const { backend_.run(job, lanes_[0].stream.get()); }
 
  private:
-  // Neighbouring slots use different lanes, so that one is converted while the next crosses the bus.
   static constexpr int kLanes = 2;
+  static constexpr int kMaxThreads = 64;
+
+  // How rows reach the place where a job reads them.
+  enum class Route : uint8_t {
+    in_place,
+    copied,    // by a GPU's copy engine
+    gathered,  // by the host, into its buffer
+    random,
+  };
+  struct Order {
+    Write write;
+    Weights to;
+    int id;
+    Route route;
+    FillRandom noise{};
+  };
+  // Rows of one order that a thread takes alone: a chunk, or a matrix that has one scale.
+  struct Task {
+    const Order* order;
+    int first, rows, chunk_rows;
+    size_t buffer_bytes;
+
+    size_t bytes() const { return size_t{1} * rows * order->write.cols * size_of(order->write.dtype); }
+  };
+  // Neighbouring tasks use different lanes, so that one is converted while the next crosses the bus.
   struct Lane {
     Handle stream;
     Memory staging;
+    std::mutex staging_mutex;
   };
-  struct HostBuffer {
-    Handle memory;
-    size_t bytes = 0;
+  struct Porter {
+    std::byte* buffer = nullptr;  // on the host
     std::function<void()> wait_until_free;
   };
   struct Cells {
     int alarm;
-    std::array<float, kLanes> amax;
+    float amax[kMaxThreads][kLanes];
   };
 
-  template <class Fetch>
-  void encode(const Weights& to, int chunk_rows, Alarm alarm, const Fetch& fetch);
-  static Job scale_job(const Write& write, const Source& source, const Weights& to, Alarm alarm);
-  Source stage(const Write& write, int first_row, int rows);
-  std::byte* staging(size_t bytes);
-  HostBuffer& next_host_buffer(size_t bytes);
+  using Report = std::function<void(size_t bytes, int rank)>;
+
+  Route route_of(const Write& write, const Weights& to) const;
+  bool uses_buffer(Route route) const;
+  std::vector<Task> cut(std::span<const Order> orders, size_t share) const;
+  void carry_out(std::span<const Order> orders, const Report& report);
+  void perform_all(std::span<const Task> tasks, int threads, const Report& report);
+  void perform(const Task& task, Porter& porter, Lane& lane, float* amax);
+  template <class Use>
+  void fetch(const Order& order, int first, int rows, Porter& porter, Lane& lane, const Use& use);
+  void synchronize() const;
   Cells* cells() const { return reinterpret_cast<Cells*>(cells_.data()); }
 
   Device device_;
   const Runtime& runtime_;
   const Backend& backend_;
-  std::array<HostBuffer, 3> host_buffers_;
-  size_t host_turn_ = 0;
+  std::vector<Order> queue_;
+  Handle buffers_;
+  size_t buffers_bytes_ = 0;
   std::array<Lane, kLanes> lanes_;
-  int lane_ = 0;
   Memory cells_;  // last, so that it goes first: unmapping waits for the device
 };
 

@@ -82,6 +82,20 @@ ModelInfo describe(const ModelSpec& spec, const FormatChooser& formats, std::spa
   return describe(layout, decoder, tensors);
 }
 
+std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem::path& folder_or_config) {
+  const ModelSpec spec = read_model_spec(folder_or_config, Scope::whole_model);
+  const FormatChooser formats({}, std::nullopt, {});
+  Layout layout(formats, cpu_backend());
+  const Decoder decoder(layout, spec);
+  std::vector<std::pair<std::string, Shape>> tensors;
+  for (const Slot& slot : layout.table().slots()) {
+    const Weights& w = slot.weights;
+    tensors.emplace_back(slot.tensor_name(kCodes), slot.is_vector() ? Shape{w.cols} : Shape{w.rows, w.cols});
+    if (slot.pieces() & kBias) tensors.emplace_back(slot.tensor_name(kBias), Shape{w.rows});
+  }
+  return tensors;
+}
+
 ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize) {
   const ModelSpec spec = read_model_spec(folder_or_config, Scope::whole_model);
   const std::vector<Incoming> tensors =

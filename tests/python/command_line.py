@@ -36,7 +36,7 @@ def output(*arguments, stdin=""):
 
 
 def facts(*arguments):
-    return dict(re.split(r"  +", line, maxsplit=1) for line in output(*arguments).splitlines())
+    return dict(re.split(r"  +", line.lstrip(), maxsplit=1) for line in output(*arguments).splitlines())
 
 
 def refusal(*arguments, stdin=""):

@@ -119,6 +119,17 @@ def test_model_reports_each_batch(config, device):
     assert "of each layer's" in shown["experts"]
 
 
+@pytest.mark.parametrize("family", ["deepseek_v2", "gpt_oss"])
+def test_start_writes_a_checkpoint_times_it_and_removes_it(family, device, tmp_path):
+    tiny_config(family).save_pretrained(tmp_path)
+    printed = output("bench", "start", tmp_path / "config.json", "--directory", tmp_path, "--device", device)
+    times = {name: float(time) for name, time in re.findall(r"^ *(\w[\w ]*?)  +([\d.]+) s", printed, re.M)}
+    total = times.pop("start 1")
+    assert list(times) == ["python", "imports", "device", "planning", "weights", "KV cache", "first token"]
+    assert sum(times.values()) == pytest.approx(total, abs=0.05)
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
 def test_refit_sends_every_tensor(config, device):
     shown = facts("bench", "refit", config, "--formats", "nvfp4", "--soak", 3, "--device", device)
     assert shown["a refit"].startswith(f"{3 + 2 * (9 + 8 * 3)} tensors")
@@ -135,6 +146,8 @@ def test_refit_sends_every_tensor(config, device):
         ("layer --peers peers.tsv", "GPU"),
         ("layer --output {config}/absent/out.tsv", "out.tsv"),
         ("model {config} --random-weights --prompt-tokens 500", "628 tokens"),
+        ("start {config}", "model.safetensors"),
+        ("start {config}/config.json --directory {config}/absent", "absent"),
         ("refit gpt-oss-20b", "gpt_oss"),
     ],
 )

@@ -158,6 +158,21 @@ def test_refit_from_a_folder(device, tmp_path):
     assert behaviour(llm) == fresh_behaviour(1, device, "nvfp4")
 
 
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "fp8-tensor", "nvfp4"])
+def test_files_of_many_chunks_equal_their_tensors(device, weight_format, tmp_path):
+    model = tiny_model(
+        "qwen3_moe", hidden_size=1024, moe_intermediate_size=640, num_experts=4, vocab_size=5000
+    )
+    save(model, tmp_path)
+    reports = []
+    llm = ex.LLM(tmp_path, device, weight_format, 128, progress=lambda *report: reports.append(report))
+    assert reports == sorted(reports)
+    assert (reports[0][0], reports[-1][0]) == (0, reports[0][1])
+    loaded = llm.checksums()
+    refit(llm, {name: value.to(device) for name, value in model.named_parameters()})
+    assert llm.checksums() == loaded
+
+
 def inside_larger(value, step, skip):
     larger = value.new_zeros(*value.shape[:-1], skip + step * value.shape[-1] + 3)
     view = larger[..., skip : skip + step * value.shape[-1] : step]

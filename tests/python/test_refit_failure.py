@@ -1,6 +1,7 @@
 """Coverage, failed refits and sleep: the engine serves one whole set of weights, or says why it cannot."""
 
 import gc
+import os
 import re
 
 import pytest
@@ -225,6 +226,18 @@ def test_ctrl_c_while_a_folder_is_read(llm, device, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         llm._native.refit_from(write_checkpoint(checkpoint(1), tmp_path), False, interrupt)
     assert_refuses(llm, "KeyboardInterrupt")
+    assert_heals(llm, device)
+
+
+def test_a_file_that_shrinks_while_it_is_read(llm, device, tmp_path):
+    folder = write_checkpoint(checkpoint(1), tmp_path)
+
+    def cut(done, total):
+        os.truncate(folder / "model.safetensors", total // 2)
+
+    with raises("model.safetensors is truncated"):
+        llm._native.refit_from(folder, False, cut)
+    assert_refuses(llm, "truncated")
     assert_heals(llm, device)
 
 

@@ -1,4 +1,4 @@
-"""`bench layer`, `bench model`, `bench serve` and `bench refit`."""
+"""`bench layer`, `bench model`, `bench start`, `bench serve` and `bench refit`."""
 
 import json
 from collections.abc import Sequence
@@ -11,11 +11,12 @@ from typer import Option
 
 from expertly import Error, SamplingParams, _core
 from expertly.bench.cards import card
+from expertly.bench.presets import PRESETS
 from expertly.cli import options
 from expertly.report import print_facts
 
 app = typer.Typer(
-    no_args_is_help=True, help="Measure a layer, a model, a server or a refit. Lists take commas."
+    no_args_is_help=True, help="Measure a layer, a model, a start, a server or a refit. Lists take commas."
 )
 
 Formats = Annotated[str, Option("--formats", "--format", help=f"A list of {options.FORMATS}.")]
@@ -96,6 +97,24 @@ def model(
         fp8_activations=fp8_activations,
     )
     print_facts(facts, width=11)
+
+
+@app.command()
+def start(
+    model: Annotated[
+        str, typer.Argument(help=f"A checkpoint; or, to write one, a config.json or {', '.join(PRESETS)}.")
+    ] = "deepseek-v2-lite",
+    directory: Annotated[Path | None, Option(help="Where to write it; it is removed afterwards.")] = None,
+    repeats: Annotated[int, Option(min=1, help="Processes to start, one after another.")] = 1,
+    quantize: options.Quantize = None,
+    device: options.Device = "auto",
+) -> None:
+    """Time a fresh process, from its start to its first token."""
+    from expertly.bench.start import measure
+
+    if quantize:
+        _core.parse_format(quantize)  # before the files are written
+    print_facts(measure(model, directory, repeats, device, quantize), width=13)
 
 
 @app.command()

@@ -42,19 +42,20 @@ class Entry:
 
 
 class Shards:
-    def __init__(self, folder: Path, modules: Iterable[list[Entry]]) -> None:
+    def __init__(self, folder: Path, modules: Iterable[list[Entry]], shard_bytes: int | None = None) -> None:
         """Writes the headers and the index. A module's tensors share a shard, as some readers require."""
         shards: list[list[Entry]] = [[]]
         total = used = 0
         for entries in modules:
             size = sum(entry.nbytes for entry in entries)
-            if used and used + size > SHARD_BYTES:
+            if used and used + size > (shard_bytes or SHARD_BYTES):
                 shards.append([])
                 used = 0
             shards[-1] += entries
             used += size
             total += size
 
+        self.contents = shards
         self._places: dict[str, tuple[Path, int]] = {}
         if len(shards) == 1:
             self._start(folder / "model.safetensors", shards[0])

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cpu/jobs.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/products.h"
 #include "core/parallel.h"
@@ -94,11 +95,7 @@ class CpuBackend final : public Backend {
     parallel_for(op.rows, [&](int64_t row) { RowSampler<SoloTeam, SoloTeam, 1>(op, row).run(); });
   }
 
-  void run(const Job& job, Stream /*stream*/) const override {
-    std::visit(
-        [](const auto& work) { parallel_for(work.tasks(), [&](int64_t task) { work(SoloTeam{}, task); }); },
-        job);
-  }
+  void run(const Job& job, Stream /*stream*/) const override { cpu::run_job(job); }
 };
 
 }  // namespace
