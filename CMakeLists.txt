@@ -19,11 +19,11 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/backends/cpu/*.cpp)
-list(FILTER sources EXCLUDE REGEX "_cuda\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "(_cuda|/gloo)\\.cpp$")
 add_library(expertly STATIC ${sources})
 target_include_directories(expertly PUBLIC include src)
 target_link_libraries(expertly PUBLIC fmt::fmt
-                      PRIVATE hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+                      PRIVATE hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Without contraction, the CPU quantises to the same bits as a GPU, whatever its instruction set.
 target_compile_options(expertly PUBLIC
                        $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off>)
@@ -37,6 +37,11 @@ if(EXPERTLY_HAS_CUDA)
   expertly_add_gpu_backends(expertly)
 else()
   target_sources(expertly PRIVATE src/core/runtime_no_cuda.cpp src/core/ipc_no_cuda.cpp src/backends/hopper/absent.cpp)
+endif()
+
+if(Gloo_FOUND)
+  add_library(expertly_gloo STATIC src/ranks/gloo.cpp)
+  target_link_libraries(expertly_gloo PUBLIC expertly PRIVATE gloo)
 endif()
 
 if(EXPERTLY_PYTHON)

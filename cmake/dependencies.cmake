@@ -22,6 +22,7 @@ expertly_find(hwy 1.0.3 google/highway 1.2.0)
 if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
 endif()
+find_package(Gloo CONFIG QUIET)  # optional: only several ranks on CPUs need it
 if(EXPERTLY_TESTS)
   expertly_find(GTest 1.11 google/googletest v1.15.2)
 endif()

@@ -22,6 +22,9 @@ struct LlmOptions {
   bool fp8_activations = false;  // for MXFP4 experts: see MoeSpec
   bool random_weights = false;   // for benchmarks: only the config is read
   Progress progress{};
+  // Makes this one rank of the model. Every rank then makes the same calls in the same order, and gets the
+  // same results. Sizes in bytes, and checksums, are those of the rank's own share.
+  std::shared_ptr<Collective> collective{};
 
   std::optional<int> max_sequences{};  // that run at once: by default 1024 on a GPU and 256 on the CPU
   std::optional<int> step_tokens{};    // that one step reads: 8192 and 512

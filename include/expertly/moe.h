@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "expertly/activation.h"
+#include "expertly/collective.h"
 #include "expertly/error.h"
 #include "expertly/format.h"
 #include "expertly/refit.h"
@@ -38,6 +39,8 @@ struct MoeOptions {
   std::string backend = "auto";
   std::string device = "auto";
   bool fp8_activations = false;  // sets the spec's
+  // Makes this one rank of the layer. Every rank then makes the same calls, and gets the whole result.
+  std::shared_ptr<Collective> collective{};
 };
 
 // Memory on the layer's device that a call may overwrite, aligned to 256 bytes. It belongs to one stream

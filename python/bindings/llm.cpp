@@ -16,6 +16,7 @@ void bind_options(nb::module_& module) {
       .def_rw("fp8_activations", &LlmOptions::fp8_activations)
       .def_rw("random_weights", &LlmOptions::random_weights)
       .def_rw("progress", &LlmOptions::progress)
+      .def_rw("collective", &LlmOptions::collective, nb::arg().none())
       .def_rw("max_sequences", &LlmOptions::max_sequences, nb::arg().none())
       .def_rw("step_tokens", &LlmOptions::step_tokens, nb::arg().none())
       .def_rw("cache_tokens", &LlmOptions::cache_tokens, nb::arg().none());
@@ -165,7 +166,7 @@ void bind_llm(nb::module_& module) {
       .def("expert_load", &expert_load)
       .def("logits", &logits)
       .def("trace", &trace)
-      .def("refit", &LLM::refit)
+      .def("refit", &LLM::refit, WithoutGil())
       .def("refit_from", &LLM::refit_from, WithoutGil())
       .def("checksums", &LLM::checksums, WithoutGil())
       .def("sleep", &LLM::sleep, WithoutGil())

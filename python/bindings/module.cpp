@@ -20,6 +20,7 @@ NB_MODULE(_core, module) {
     }
   });
   bind_tensors(module);
+  bind_ranks(module);
   bind_moe(module);
   bind_llm(module);
   bind_export(module);

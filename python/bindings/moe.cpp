@@ -65,7 +65,8 @@ void bind_options(nb::module_& module) {
       .def_rw("weight_format", &MoeOptions::weight_format, nb::arg().none())
       .def_rw("backend", &MoeOptions::backend)
       .def_rw("device", &MoeOptions::device)
-      .def_rw("fp8_activations", &MoeOptions::fp8_activations);
+      .def_rw("fp8_activations", &MoeOptions::fp8_activations)
+      .def_rw("collective", &MoeOptions::collective, nb::arg().none());
 }
 
 }  // namespace
@@ -91,7 +92,7 @@ void bind_moe(nb::module_& module) {
             moe.load_weights(tensors, partial);
           },
           WithoutGil())
-      .def("refit", &Moe::refit)
+      .def("refit", &Moe::refit, WithoutGil())
       .def("checksums", &Moe::checksums, WithoutGil())
       .def("scratch_bytes", &Moe::scratch_bytes)
       .def("forward", nb::overload_cast<View, View, Workspace>(&Moe::forward, nb::const_), WithoutGil())

@@ -39,6 +39,12 @@ void copy(const Tensor& to, const Tensor& from) {
 void bind_tensors(nb::module_& module) {
   // A view: Python keeps the memory alive.
   nb::class_<Tensor>(module, "Tensor")
+      .def_prop_ro("address", [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data); })
+      .def_prop_ro("dtype", [](const Tensor& tensor) { return name_of(tensor.dtype); })
+      .def_prop_ro("itemsize", [](const Tensor& tensor) { return size_of(tensor.dtype); })
+      .def_prop_ro("device", [](const Tensor& tensor) { return tensor.device.name(); })
+      .def_ro("shape", &Tensor::shape)
+      .def_rw("strides", &Tensor::strides)
       .def_static("view", &view, nb::arg("array").noconvert(), nb::arg("dtype"))
       .def_static("at", [](uintptr_t address, std::string_view dtype, Shape shape, std::string_view device) {
         return Tensor{reinterpret_cast<void*>(address), parse_dtype(dtype), std::move(shape),
@@ -69,7 +75,10 @@ void bind_tensors(nb::module_& module) {
       .value("int4", Format::int4);
   module.def("parse_format", &parse_format);
 
-  nb::class_<NamedTensor>(module, "NamedTensor").def(nb::init<std::string, Tensor>());
+  nb::class_<NamedTensor>(module, "NamedTensor")
+      .def(nb::init<std::string, Tensor>())
+      .def_ro("name", &NamedTensor::name)
+      .def_ro("tensor", &NamedTensor::tensor);
   nb::class_<Refit>(module, "Refit")
       .def(
           "load", [](Refit& refit, const std::vector<NamedTensor>& bucket) { refit.load(bucket); },

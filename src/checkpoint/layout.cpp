@@ -81,25 +81,36 @@ SideBySide Layout::side_by_side(const std::vector<Module>& modules, int cols) {
   return result;
 }
 
-Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fused) {
+Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fused,
+                      std::optional<Share> held) {
   const Module& first = modules.front();
   const Format format = formats_.choose(first.name, fused.module, false);
   for (const Module& module : modules) {
     // A module with no tensor is reported later, as missing.
-    const Format own =
+    const Format stored =
         formats_.stores(module.name) ? formats_.choose(module.name, fused.module, false) : format;
-    EX_CHECK(own == format || !formats_.stores(first.name),
+    EX_CHECK(stored == format || !formats_.stores(first.name),
              "{} is {} and {} is {}, but they share one product and need one format", first.name,
-             name_of(format), module.name, name_of(own));
+             name_of(format), module.name, name_of(stored));
   }
   const int experts = static_cast<int>(modules.size()) / fused.parts;
-  const Weights weights = place(first.name, {format, experts, fused.parts, first.rows, cols}, first.bias);
+  const Share own = held.value_or(Share{0, experts});
+  const Weights weights = place(first.name, {format, own.count, fused.parts, first.rows, cols}, first.bias);
   fused.first = static_cast<int>(table_.slots().size());
   fused.experts = experts;
-  for (int i = 0; i < std::ssize(modules); ++i)
-    add_slot(modules[i], weights.matrix(0, i), Slot::Kind::linear);
+  for (int i = 0; i < std::ssize(modules); ++i) {
+    const int index = i - own.first * fused.parts;
+    const bool here = index >= 0 && index < own.count * fused.parts;
+    add_slot(modules[i], here ? weights.matrix(0, index) : weights.slice(0, 0), Slot::Kind::linear);
+    if (!here) table_.cut_rows(modules[i].name, 0, first.rows);
+  }
   if (!fused.module.empty()) table_.add_fused(fused);
   return weights;
+}
+
+// Whole blocks keep the scales of weights, and of FP8 activations, what they are on one rank.
+int Layout::granule(const std::string& module) const {
+  return is_quantized(formats_.choose(module, {}, false)) ? kScaleBlock : Atom::kRows;
 }
 
 }  // namespace expertly

@@ -2,7 +2,7 @@
 
 #include "checkpoint/quantization.h"
 #include "checkpoint/slots.h"
-#include "ops/backend.h"
+#include "ranks/ranks.h"
 
 namespace expertly {
 
@@ -22,8 +22,9 @@ struct SideBySide {
 // What a model's constructor asks for its weights. It runs twice: once with no memory, to measure.
 class Layout {
  public:
-  Layout(const FormatChooser& formats, const Backend& backend, void* weights = nullptr, void* kept = nullptr)
-      : formats_(formats), backend_(backend), weights_(weights), kept_(kept) {}
+  Layout(const FormatChooser& formats, const Backend& backend, Ranks ranks = {}, void* weights = nullptr,
+         void* kept = nullptr)
+      : formats_(formats), backend_(backend), ranks_(std::move(ranks)), weights_(weights), kept_(kept) {}
 
   const float* vector(const std::string& name, int size, Slot::Kind kind = Slot::Kind::gain);
   const float* constant(const std::vector<float>& values);
@@ -32,8 +33,12 @@ class Layout {
   Weights fixed(Format format, const std::vector<Module>& modules, int cols);
   SideBySide side_by_side(const std::vector<Module>& modules, int cols);
 
-  // Each expert's parts, expert by expert. With no fused name it is a single MLP.
-  Weights stack(const std::vector<Module>& modules, int cols, SlotRun fused);
+  // Each expert's parts, expert by expert. With no fused name it is a single MLP. Only the `held` experts
+  // get memory.
+  Weights stack(const std::vector<Module>& modules, int cols, SlotRun fused, std::optional<Share> held = {});
+
+  // Ranks may cut the module's matrix only at multiples of this.
+  int granule(const std::string& module) const;
 
   // BF16 memory with no tensor of its own, which `job` fills after each load.
   Weights derived(const Weights& shape);
@@ -43,6 +48,7 @@ class Layout {
   void require(const std::string& what, const std::string& why_not) const;
 
   const Backend& backend() const { return backend_; }
+  const Ranks& ranks() const { return ranks_; }
   SlotTable& table() { return table_; }
   const SlotTable& table() const { return table_; }
   const std::vector<Job>& derivations() const { return derivations_; }
@@ -56,6 +62,7 @@ class Layout {
 
   const FormatChooser& formats_;
   const Backend& backend_;
+  Ranks ranks_;
   Carver weights_;
   Carver kept_;  // survives sleep
   SlotTable table_;

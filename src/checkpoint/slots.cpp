@@ -13,7 +13,11 @@ namespace {
 class PieceFinder {
  public:
   PieceFinder(const Incoming& incoming, const Slot& slot, const SlotRun& run)
-      : incoming_(incoming), slot_(slot), run_(run), weights_(slot.weights), dtype_(incoming.tensor.dtype) {}
+      : incoming_(incoming), slot_(slot), run_(run), weights_(slot.weights), dtype_(incoming.tensor.dtype) {
+    if (!slot.cut) return;
+    weights_.rows = slot.cut->rows;
+    weights_.cols = slot.cut->cols;
+  }
 
   Write find(Role role) const {
     switch (role) {
@@ -87,7 +91,7 @@ class PieceFinder {
   const Incoming& incoming_;
   const Slot& slot_;
   const SlotRun& run_;
-  const Weights& weights_;
+  Weights weights_;  // with the whole matrix's shape
   DType dtype_;
 };
 
@@ -153,6 +157,31 @@ std::vector<Write> spread(Write write, const SlotRun& run) {
   return writes;
 }
 
+// From a piece of the whole matrix to the part of it that the slot holds.
+void narrow(Write& write, const Slot& slot) {
+  const Cut& cut = *slot.cut;
+  const Weights& own = slot.weights;
+  // Parts that are cut by columns are summed, so only the first has the bias.
+  if (!slot.is_held() || (write.pieces == kBias && cut.first_col > 0)) {
+    write.rows = 0;
+    return;
+  }
+  const bool blocks = write.pieces == kScales && has_block_scales(own.format);
+  if (write.rows > 1) {
+    const int height = blocks ? kScaleBlock : 1;
+    write.offset += cut.first_row / height * write.row_stride;
+    write.rows = ceil_div(own.rows, height);
+  }
+  if (write.cols > 1) {
+    const int width = blocks ? kScaleBlock : cut.cols / write.cols;
+    EX_CHECK(blocks || (cut.first_col % width == 0 && own.cols % width == 0),
+             "tensor {} has a scale for each {} columns, and cannot be split over this many ranks",
+             write.from->name, width);
+    write.offset += cut.first_col / width * write.col_stride;
+    write.cols = ceil_div(own.cols, width);
+  }
+}
+
 }  // namespace
 
 Pieces Slot::pieces() const {
@@ -183,6 +212,16 @@ void SlotTable::add_alias(const std::string& tensor_name, int slot) {
   aliases_.emplace(canonical_module(tensor_name), slots_[slot].tensor_name(kCodes));
 }
 
+void SlotTable::cut_rows(const std::string& module, int first, int total) {
+  Slot& slot = slots_[runs_.at(canonical_module(module)).first];
+  slot.cut = {total, slot.weights.cols, first, 0};
+}
+
+void SlotTable::cut_cols(const std::string& module, int first, int total) {
+  Slot& slot = slots_[runs_.at(canonical_module(module)).first];
+  slot.cut = {slot.weights.rows, total, 0, first};
+}
+
 std::vector<Write> SlotTable::plan(const Incoming& tensor) const {
   const auto alias = aliases_.empty() ? aliases_.end() : aliases_.find(canonical_module(tensor.name));
   const TensorName name = parse_name(alias == aliases_.end() ? tensor.name : alias->second);
@@ -194,7 +233,11 @@ std::vector<Write> SlotTable::plan(const Incoming& tensor) const {
     return {};
   }
   const SlotRun& run = found->second;
-  return spread(PieceFinder(tensor, slots_[run.first], run).find(name.role), run);
+  std::vector<Write> writes = spread(PieceFinder(tensor, slots_[run.first], run).find(name.role), run);
+  for (Write& write : writes) {
+    if (slots_[write.slot].cut) narrow(write, slots_[write.slot]);
+  }
+  return writes;
 }
 
 }  // namespace expertly

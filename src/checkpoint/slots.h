@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <unordered_map>
 
 #include "checkpoint/safetensors.h"
@@ -13,6 +14,12 @@ namespace expertly {
 using Pieces = uint8_t;
 constexpr Pieces kCodes = 1, kScales = 2, kGlobalScale = 4, kBias = 8;
 constexpr Pieces kMatrix = kCodes | kScales | kGlobalScale;
+
+// The shape of a matrix of which a rank holds only some, and where that part begins.
+struct Cut {
+  int rows, cols;
+  int first_row = 0, first_col = 0;
+};
 
 // One matrix, with its bias. A vector is a float32 matrix of one row.
 struct Slot {
@@ -28,7 +35,10 @@ struct Slot {
   Weights weights;
   Kind kind = Kind::linear;
   bool bare = false;  // the tensor's name has no ".weight"
+  std::optional<Cut> cut{};
 
+  // Another rank's expert has a slot with no rows, so that every rank checks a refit alike.
+  bool is_held() const { return weights.rows > 0; }
   bool is_vector() const { return kind >= Kind::gain; }
   Pieces pieces() const;
   std::string tensor_name(Pieces piece) const;
@@ -49,7 +59,7 @@ struct Write {
   int slot = 0;
   Pieces pieces = 0;  // all of the matrix's, when it comes as floats
   DType dtype = DType::f32;
-  int rows = 0, cols = 0;
+  int rows = 0, cols = 0;  // no rows, if it is all another rank's
   int64_t offset = 0, row_stride = 0, col_stride = 0;
   bool reciprocal = false;
 };
@@ -59,6 +69,10 @@ class SlotTable {
   int add(Slot slot);
   void add_fused(const SlotRun& run);
   void add_alias(const std::string& tensor_name, int slot);
+
+  // The module's slot holds only some of `total` rows, or columns, from `first` on.
+  void cut_rows(const std::string& module, int first, int total);
+  void cut_cols(const std::string& module, int first, int total);
 
   // Modules, in canonical spelling, that are left out on purpose.
   void skip(std::function<bool(std::string_view)> rule) { skip_rules_.push_back(std::move(rule)); }

@@ -22,11 +22,11 @@ std::string current_reason() {
 }  // namespace
 
 WeightStore::WeightStore(Device device, const Backend& backend, const FormatChooser& formats,
-                         const Build& build)
-    : device_(device), backend_(backend) {
+                         const Build& build, Ranks ranks)
+    : device_(device), backend_(backend), ranks_(std::move(ranks)) {
   const Runtime& runtime = Runtime::of(device);
   const Handle entered = runtime.enter();
-  Layout measured(formats, backend);
+  Layout measured(formats, backend, ranks_);
   build(measured);
   const size_t free = runtime.memory().free;
   EX_CHECK(measured.weight_bytes() <= free, "not enough memory on {}: the weights need {} and {} is free",
@@ -34,7 +34,7 @@ WeightStore::WeightStore(Device device, const Backend& backend, const FormatChoo
   weights_ = Memory(device, measured.weight_bytes());
   kept_ = Memory(device, measured.kept_bytes());
 
-  Layout layout(formats, backend, weights_.data(), kept_.data());
+  Layout layout(formats, backend, ranks_, weights_.data(), kept_.data());
   build(layout);
   for (const auto& [to, values] : layout.constants())
     runtime.copy(to, values.data(), values.size() * sizeof(float), nullptr);
@@ -46,35 +46,42 @@ WeightStore::WeightStore(Device device, const Backend& backend, const FormatChoo
 
 void WeightStore::begin() {
   EX_CHECK(!open_, "{}", kAlreadyOpen);
-  EX_CHECK(weights_.resident(), "the weights' memory was given back by sleep(): call wake() before a refit");
-  const Handle entered = Runtime::of(device_).enter();
-  writer_.emplace(device_, backend_);
+  ranks_.together([&] {
+    EX_CHECK(weights_.resident(),
+             "the weights' memory was given back by sleep(): call wake() before a refit");
+    const Handle entered = Runtime::of(device_).enter();
+    writer_.emplace(device_, backend_);
+  });
   open_ = true;
 }
 
 std::vector<Write> WeightStore::plan(std::span<const Incoming> tensors) const {
   std::vector<Write> writes;
-  for (const Incoming& tensor : tensors) {
-    const std::vector<Write> own = table_.plan(tensor);
-    EX_CHECK(own.empty() || tensor.file || tensor.tensor.data, "tensor {} has no data", tensor.name);
-    writes.insert(writes.end(), own.begin(), own.end());
-  }
+  ranks_.together([&] {
+    for (const Incoming& tensor : tensors) {
+      const std::vector<Write> own = table_.plan(tensor);
+      EX_CHECK(own.empty() || tensor.file || tensor.tensor.data, "tensor {} has no data", tensor.name);
+      writes.insert(writes.end(), own.begin(), own.end());
+    }
+  });
   return writes;
 }
 
 void WeightStore::write(const std::vector<Write>& writes, const Progress& progress) {
   try {
-    const Runtime& runtime = Runtime::of(device_);
-    const Handle entered = runtime.enter();
-    // A caller's stream may still be reading the old weights, or writing the new.
-    runtime.synchronize_all();
-    for (int i = 0; i < std::ssize(writes); ++i) {
-      coverage_->record(writes[i]);
-      writer_->write(writes[i], table_.slots()[writes[i].slot].weights, i + 1);
-    }
-    const int faulty = writer_->finish(progress);
-    EX_CHECK(faulty == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
-             writes[faulty - 1].from->name);
+    for (const Write& piece : writes) coverage_->record(piece);
+    ranks_.together([&] {
+      const Runtime& runtime = Runtime::of(device_);
+      const Handle entered = runtime.enter();
+      // A caller's stream may still be reading the old weights, or writing the new.
+      runtime.synchronize_all();
+      for (int i = 0; i < std::ssize(writes); ++i) {
+        if (writes[i].rows > 0) writer_->write(writes[i], table_.slots()[writes[i].slot].weights, i + 1);
+      }
+      const int faulty = writer_->finish(progress);
+      EX_CHECK(faulty == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
+               writes[faulty - 1].from->name);
+    });
   } catch (...) {
     abandon(current_reason());
     throw;
@@ -87,13 +94,15 @@ void WeightStore::commit(bool partial) {
   try {
     const Handle entered = Runtime::of(device_).enter();
     coverage_->check(partial);
-    for (int i = 0; i < std::ssize(table_.slots()); ++i) {
-      const Weights& weights = table_.slots()[i].weights;
-      if (weights.format == Format::fp8_ue8m0 && coverage_->arrived_quantized(i))
-        writer_->run(Resmooth{weights});
-    }
-    for (const Job& job : derivations_) writer_->run(job);
-    writer_->finish();
+    ranks_.together([&] {
+      for (int i = 0; i < std::ssize(table_.slots()); ++i) {
+        const Weights& weights = table_.slots()[i].weights;
+        if (weights.format == Format::fp8_ue8m0 && coverage_->arrived_quantized(i))
+          writer_->run(Resmooth{weights});
+      }
+      for (const Job& job : derivations_) writer_->run(job);
+      writer_->finish();
+    });
   } catch (...) {
     abandon(current_reason());
     throw;
@@ -138,7 +147,7 @@ void WeightStore::fill_randomly() {
   for (int i = 0; i < std::ssize(table_.slots()); ++i) {
     const Slot& slot = table_.slots()[i];
     if (slot.kind == Slot::Kind::optional) continue;
-    writer_->fill_randomly(slot, i);
+    if (slot.is_held()) writer_->fill_randomly(slot, i);
     coverage_->record({.slot = i, .pieces = slot.pieces()});
   }
   writer_->finish();
@@ -179,6 +188,7 @@ std::map<std::string, uint64_t> WeightStore::checksums() const {
 
   std::map<std::string, uint64_t> by_name;
   for (size_t i = 0; i < slots.size(); ++i) {
+    if (!slots[i].is_held()) continue;
     by_name[slots[i].tensor_name(kCodes)] = sums[2 * i];
     if (slots[i].weights.bias) by_name[slots[i].tensor_name(kBias)] = sums[2 * i + 1];
   }

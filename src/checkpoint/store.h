@@ -9,14 +9,15 @@
 namespace expertly {
 
 // A model's or a layer's weights: allocated once, never moved, and written only by refits. Loading is
-// the first refit.
+// the first refit. With several ranks, each step of a refit fails on all of them or on none.
 class WeightStore {
  public:
   using Build = std::function<void(Layout&)>;
   using Progress = std::function<void(size_t, size_t)>;
 
   // Calls `build` to measure, allocates, and calls it again. Only the second call's pointers are real.
-  WeightStore(Device device, const Backend& backend, const FormatChooser& formats, const Build& build);
+  WeightStore(Device device, const Backend& backend, const FormatChooser& formats, const Build& build,
+              Ranks ranks = {});
 
   // A whole refit, whose coverage is checked before anything is written.
   void replace(std::span<const Incoming> tensors, bool partial, const Progress& progress = {});
@@ -46,6 +47,7 @@ class WeightStore {
 
   Device device_;
   const Backend& backend_;
+  Ranks ranks_;
   Memory weights_, kept_;
   SlotTable table_;
   std::vector<Job> derivations_;

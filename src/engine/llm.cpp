@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 
 #include "checkpoint/store.h"
 #include "core/check.h"
@@ -24,6 +25,8 @@ void require_host_memory(const char* what, size_t tokens, size_t bytes) {
 
 struct LLM::State {
   Device device;
+  Ranks ranks;
+  std::atomic<uint64_t> next_seed = 0;  // with several ranks, which must all draw alike
   ModelInfo info;
   Limits limits{};
   std::unique_ptr<Decoder> decoder;
@@ -47,27 +50,39 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   State& state = *state_;
   state.device = Device::parse(options.device);
   const Backend& backend = choose_backend("auto", state.device);
-  ModelSpec spec = read_model_spec(folder, Scope::whole_model);
-  spec.moe.fp8_activations = options.fp8_activations;
-  const std::vector<Incoming> tensors =
-      options.random_weights ? std::vector<Incoming>() : read_checkpoint(folder);
-  const FormatChooser formats(spec.quantization, options.quantize, tensors);
-
   const Handle entered = Runtime::of(state.device).enter();
-  state.store = std::make_shared<WeightStore>(state.device, backend, formats, [&](Layout& layout) {
+  const Ranks& ranks = state.ranks = Ranks(options.collective, state.device, backend);
+
+  ModelSpec spec;
+  std::vector<Incoming> tensors;
+  const auto build = [&](Layout& layout) {
     const bool measuring = !state.decoder;
     state.decoder = std::make_unique<Decoder>(layout, spec);
     if (!measuring) return;
     state.info = describe(layout, *state.decoder, tensors);
     state.limits = plan_capacity(*state.decoder, state.info.weight_bytes, state.device, options);
+  };
+  ranks.together([&] {
+    spec = read_model_spec(folder, Scope::whole_model);
+    spec.moe.fp8_activations = options.fp8_activations;
+    if (!options.random_weights) tensors = read_checkpoint(folder);
+    const FormatChooser formats(spec.quantization, options.quantize, tensors);
+    state.store = std::make_shared<WeightStore>(state.device, backend, formats, build, ranks);
   });
+  // Every rank runs the scheduler, and they must decide alike.
+  for (int* limit : {&state.limits.pages, &state.limits.context})
+    *limit = static_cast<int>(ranks.least(*limit));
+  state.next_seed = ranks.least(static_cast<int64_t>(random_seed()));
+
   if (options.random_weights) {
     state.store->fill_randomly();
   } else {
     state.store->replace(tensors, false, options.progress);
   }
-  state.runner =
-      std::make_unique<Runner>(state.device, *state.decoder, state.limits, options.batch_invariant);
+  ranks.together([&] {
+    state.runner =
+        std::make_unique<Runner>(state.device, *state.decoder, state.limits, options.batch_invariant);
+  });
   state.pipeline = std::make_unique<Pipeline>(
       *state.runner, state.limits,
       ExpertLog(state.info.moe_layers, spec.moe.num_experts, spec.moe.routing.top_k));
@@ -96,6 +111,7 @@ std::vector<int64_t> LLM::expert_load(bool reset) { return state_->pipeline->exp
 
 int64_t LLM::submit(std::vector<int> prompt, const SamplingParams& params) {
   Sequence sequence = make_sequence(std::move(prompt), params, info(), max_context());
+  if (!params.seed && state_->ranks.size() > 1) sequence.params.seed = mix_bits(state_->next_seed++);
   if (!paused()) state_->require_generating();
   return state_->pipeline->submit(std::move(sequence));
 }
@@ -190,7 +206,9 @@ Refit LLM::refit(bool partial) {
 
 void LLM::refit_from(const std::filesystem::path& folder, bool partial, const Progress& progress) {
   state_->pipeline->quiesce("refit", true);
-  state_->store->replace(read_checkpoint(folder), partial, progress);
+  std::vector<Incoming> tensors;
+  state_->ranks.together([&] { tensors = read_checkpoint(folder); });
+  state_->store->replace(tensors, partial, progress);
 }
 
 void LLM::sleep(bool drop_weights) {
@@ -200,8 +218,15 @@ void LLM::sleep(bool drop_weights) {
 }
 
 void LLM::wake(bool with_cache) {
-  state_->store->wake();
-  if (with_cache) state_->runner->wake();
+  try {
+    state_->ranks.together([&] {
+      state_->store->wake();
+      if (with_cache) state_->runner->wake();
+    });
+  } catch (...) {
+    state_->runner->sleep();  // on every rank, so that none runs alone
+    throw;
+  }
 }
 
 }  // namespace expertly

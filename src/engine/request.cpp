@@ -12,17 +12,17 @@ namespace {
 
 static_assert(SamplingParams::kMaxTopLogprobs == SampleOp::kMaxLikeliest);
 
-uint64_t random_seed() {
-  std::random_device device;  // no generator is kept, because a fork would copy it
-  return uint64_t{device()} << 32 | device();
-}
-
 void check_token(const char* name, int token, int vocab) {
   EX_CHECK(token >= 0 && token < vocab, "{} {} is out of range: the vocabulary has {} tokens", name, token,
            vocab);
 }
 
 }  // namespace
+
+uint64_t random_seed() {
+  std::random_device device;  // no generator is kept, because a fork would copy it
+  return uint64_t{device()} << 32 | device();
+}
 
 void SamplingParams::validate() const {
   EX_CHECK(max_tokens >= 0, "max_tokens is {}, and must be 0 or more", max_tokens);

@@ -136,7 +136,7 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   const auto* end = static_cast<const std::byte*>(inputs.write(chunks, shape, place));
   runtime_.copy(work().inputs, host.inputs[half], end - host.inputs[half], stream_.get());
 
-  if (shape.decodes() && !blocks_) {
+  if (shape.decodes() && !blocks_ && decoder_.ranks().capturable()) {
     std::function<void()>& graph = graphs_[shape];
     if (!graph) graph = runtime_.capture(stream_.get(), [this, shape] { enqueue(shape); });
     graph();

@@ -30,12 +30,16 @@ struct Decoder::Buffers {
       : residual(scratch.take<float>(elements)), branch(scratch.take<bf16>(elements)) {}
 };
 
-Decoder::Decoder(Layout& layout, const ModelSpec& spec) : backend_(&layout.backend()), spec_(spec) {
+Decoder::Decoder(Layout& layout, const ModelSpec& spec)
+    : backend_(&layout.backend()), ranks_(layout.ranks()), spec_(spec), heads_(Heads::of(layout, spec)) {
   embedding_ = layout.fixed(Format::bf16, {{"model.embed_tokens", spec.vocab_size}}, spec.hidden_size);
   const RopeSpec& rope = spec.attention.rope;
   rope_ = {layout.constant(rope.frequencies), 2 * static_cast<int>(rope.frequencies.size()), rope.interleaved,
            rope.amplitude};
-  for (int i = 0; i < std::ssize(spec.layers); ++i) layers_.push_back(declare_layer(layout, i));
+  for (int i = 0; i < std::ssize(spec.layers); ++i) {
+    layers_.push_back(declare_layer(layout, i));
+    heads_.locate(layout.table(), fmt::format("model.layers.{}.self_attn.", i), spec.attention);
+  }
   final_norm_ = layout.vector("model.norm", spec.hidden_size);
   head_ = spec.tied_embeddings
               ? embedding_
@@ -48,7 +52,7 @@ Decoder::Layer Decoder::declare_layer(Layout& layout, int index) const {
   const int hidden = spec_.hidden_size;
   using Either = decltype(Layer::mlp);
   return {layout.vector(prefix + "input_layernorm", hidden),
-          Attention(layout, prefix + "self_attn.", spec_, spec_.layers[index].window),
+          Attention(layout, prefix + "self_attn.", heads_.narrowed(spec_), spec_.layers[index].window),
           layout.vector(prefix + "post_attention_layernorm", hidden),
           spec_.layers[index].sparse
               ? Either(MoeBlock(layout, prefix + spec_.names.block + ".", spec_.moe, spec_.names))
@@ -66,7 +70,8 @@ size_t Decoder::page_bytes() const {
 }
 
 size_t Decoder::scratch_bytes(int tokens, int head_rows) const {
-  size_t most = backend_->scratch_bytes(LinearOp{head_, head_rows});
+  size_t most = std::max(backend_->scratch_bytes(LinearOp{head_, head_rows}),
+                         ranks_.scratch_bytes(int64_t{tokens} * spec_.hidden_size));
   for (const Layer& layer : layers_) {
     most = std::max({most, layer.attention.scratch_bytes(tokens),
                      std::visit([&](const auto& mlp) { return mlp.scratch_bytes(tokens); }, layer.mlp)});
@@ -100,6 +105,7 @@ void Decoder::forward(const Pass& pass, Context context) const {
   for (const Layer& layer : layers_) {
     add_and_normalize(layer.attention_norm);
     layer.attention.forward(step, cache, pass.hidden, buffers.branch, context);
+    ranks_.sum(buffers.branch, int64_t{tokens} * hidden, heads_.queries.parts, context);
     if (pass.observer) pass.observer(pass.hidden, buffers.branch);
     cache += page_bytes() / layers_.size() / sizeof(bf16) * pass.cache_pages;
     add_and_normalize(layer.mlp_norm);

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "model/attention.h"
+#include "model/heads.h"
 #include "moe/block.h"
 
 namespace expertly {
@@ -30,6 +31,7 @@ class Decoder {
 
   const ModelSpec& spec() const { return spec_; }
   const Backend& backend() const { return *backend_; }
+  const Ranks& ranks() const { return ranks_; }
   int experts_per_token() const;  // over all layers
   size_t page_bytes() const;      // likewise
 
@@ -51,7 +53,9 @@ class Decoder {
   Layer declare_layer(Layout& layout, int index) const;
 
   const Backend* backend_;
+  Ranks ranks_;
   ModelSpec spec_;
+  Heads heads_;
   Weights embedding_, head_;
   Rope rope_;
   std::vector<Layer> layers_;

@@ -1,6 +1,7 @@
 #include "moe/block.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/check.h"
 
@@ -59,8 +60,11 @@ struct MoeBlock::Buffers {
 };
 
 MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names)
-    : backend_(&layout.backend()), spec_(spec) {
+    : backend_(&layout.backend()), ranks_(layout.ranks()), spec_(spec) {
   validate(spec);
+  EX_CHECK(ranks_.size() <= spec.num_experts,
+           "ranks is {}, and there are only {} experts to spread over them", ranks_.size(), spec.num_experts);
+  own_ = ranks_.share(spec.num_experts);
   if (spec.has_router) {
     std::vector<Module> rows = {{prefix + names.router, spec.num_experts, spec.routing.logit_bias}};
     if (spec.shared_gate) rows.push_back({prefix + "shared_expert_gate", 1});
@@ -76,9 +80,10 @@ MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spe
   const std::vector<std::string> parts = gated ? std::vector{names.gate, names.up} : std::vector{names.up};
   up_ = layout.stack(expert_modules(prefix, spec, parts, spec.intermediate_size), width,
                      {prefix + (gated ? names.fused_up : "experts.up_proj"), 0, 0, gated ? 2 : 1,
-                      spec.fused_transposed, spec.fused_interleaved});
+                      spec.fused_transposed, spec.fused_interleaved},
+                     own_);
   down_ = layout.stack(expert_modules(prefix, spec, {names.down}, width), spec.intermediate_size,
-                       {prefix + names.fused_down, 0, 0, 1, spec.fused_transposed});
+                       {prefix + names.fused_down, 0, 0, 1, spec.fused_transposed}, own_);
   if (spec.fp8_activations) {
     EX_CHECK(up_.format == Format::mxfp4 && down_.format == Format::mxfp4,
              "fp8_activations is for MXFP4 experts, and {}experts are {}", prefix,
@@ -88,8 +93,11 @@ MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spe
   }
   layout.require(prefix + "experts", backend_->why_not(experts_op(0, nullptr, {}, nullptr)));
 
-  if (spec.shared_size > 0)
-    shared_.emplace(layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation);
+  if (spec.shared_size > 0) {
+    // Beside latent experts it cannot join their sum over ranks, so every rank runs all of it.
+    shared_.emplace(layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation,
+                    false, spec.latent_size > 0);
+  }
   if (spec.latent_size > 0) {
     latent_ = {
         layout.linear({prefix + "routed_expert_down_proj", width}, spec.hidden_size, Slot::Kind::precise),
@@ -109,7 +117,7 @@ ExpertsOp MoeBlock::experts_op(int tokens, const bf16* x, Choices choices, bf16*
 }
 
 MoeOp MoeBlock::with_shared(ExpertsOp experts, const Buffers& buffers) const {
-  if (!shared_) return {.experts = experts};
+  if (!shared_ || (!latent_ && !shared_->contributes())) return {.experts = experts};
   experts.shared = buffers.shared;
   experts.shared_gate = buffers.shared_gate;
   return {{}, shared_->op(experts.tokens, experts.x, buffers.shared), experts};
@@ -119,13 +127,26 @@ size_t MoeBlock::scratch_bytes(int tokens) const {
   Carver scratch;
   MoeOp op = with_shared(experts_op(tokens, nullptr, {}, nullptr), Buffers(scratch, spec_, tokens));
   if (spec_.has_router) op.route = route_op(tokens, nullptr, {}, nullptr);
-  return scratch.used() + std::max({backend_->scratch_bytes(op),
-                                    latent_ ? backend_->scratch_bytes(LinearOp{latent_->down, tokens}) : 0,
-                                    latent_ ? backend_->scratch_bytes(LinearOp{latent_->up, tokens}) : 0});
+  return scratch.used() +
+         std::max({backend_->scratch_bytes(op), ranks_.scratch_bytes(int64_t{tokens} * down_.rows),
+                   latent_ ? backend_->scratch_bytes(LinearOp{latent_->down, tokens}) : 0,
+                   latent_ ? backend_->scratch_bytes(LinearOp{latent_->up, tokens}) : 0});
+}
+
+void MoeBlock::run_over_ranks(MoeOp op, const Buffers& buffers) const {
+  if (own_.parts == 1) return backend_->run(op, buffers.rest);
+  ExpertsOp& experts = op.experts;
+  int* own_ids = buffers.choices.ids;  // the caller's, if it gave any, must stay as they are
+  if (const auto route = std::exchange(op.route, std::nullopt)) backend_->run(*route, buffers.rest);
+  backend_->run(OwnExperts{experts.ids, static_cast<int>(experts.pairs()), own_.first, own_.count, own_ids},
+                buffers.rest.stream);
+  experts.ids = own_ids;
+  backend_->run(op, buffers.rest);
+  ranks_.sum(experts.y, int64_t{experts.tokens} * down_.rows, own_.parts, buffers.rest);
 }
 
 void MoeBlock::run(const MoeOp& op, const Buffers& buffers) const {
-  if (!latent_) return backend_->run(op, buffers.rest);
+  if (!latent_) return run_over_ranks(op, buffers);
   const ExpertsOp& whole = op.experts;
   const int tokens = whole.tokens;
   const int width = spec_.latent_size;
@@ -134,7 +155,7 @@ void MoeBlock::run(const MoeOp& op, const Buffers& buffers) const {
   narrow.experts.x = narrow.experts.y = latent;
   narrow.experts.shared = nullptr;
   backend_->run(product(latent_->down, tokens, whole.x, latent), buffers.rest);
-  backend_->run(narrow, buffers.rest);
+  run_over_ranks(narrow, buffers);
   if (latent_->norm) {
     backend_->run(NormOp{latent_->norm, spec_.latent_norm_eps, tokens, width, latent, width, latent, width},
                   buffers.rest);

@@ -10,7 +10,8 @@ struct Choices {
   float* weights;
 };
 
-// One MoE block on BF16 rows: the engine's layers and create_moe's are both this.
+// One MoE block on BF16 rows: the engine's layers and create_moe's are both this. With several ranks, each
+// routes every token and runs its own experts, and their results are summed.
 class MoeBlock {
  public:
   MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names);
@@ -36,9 +37,12 @@ class MoeBlock {
   ExpertsOp experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const;
   MoeOp with_shared(ExpertsOp experts, const Buffers& buffers) const;
   void run(const MoeOp& op, const Buffers& buffers) const;
+  void run_over_ranks(MoeOp op, const Buffers& buffers) const;
 
   const Backend* backend_;
+  Ranks ranks_;
   MoeSpec spec_;
+  Share own_;  // of the experts
   Weights router_, up_, down_;
   const float* correction_bias_ = nullptr;
   std::optional<Mlp> shared_;

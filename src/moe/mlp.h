@@ -5,23 +5,27 @@
 
 namespace expertly {
 
-// A dense layer's MLP, or a shared expert.
+// A dense layer's MLP, or a shared expert. Ranks divide its inner features, unless it is kept `whole`.
 class Mlp {
  public:
   Mlp(Layout& layout, const std::string& prefix, int hidden, int inner, const Activation& activation,
-      bool bias = false);
+      bool bias = false, bool whole = false);
 
+  // Whether this rank's part counts in the sum.
+  bool contributes() const { return ranks_.rank() < share_.parts; }
+
+  // This rank's part alone.
   MlpOp op(int tokens, const bf16* x = nullptr, bf16* y = nullptr) const {
     return {up_, down_, activation_, tokens, x, y};
   }
 
-  size_t scratch_bytes(int tokens) const { return backend_->scratch_bytes(op(tokens)); }
-  void forward(int tokens, const bf16* x, bf16* y, Context context) const {
-    backend_->run(op(tokens, x, y), context);
-  }
+  size_t scratch_bytes(int tokens) const;
+  void forward(int tokens, const bf16* x, bf16* y, Context context) const;
 
  private:
   const Backend* backend_;
+  Ranks ranks_;
+  Share share_;
   Activation activation_;
   Weights up_, down_;
 };

@@ -47,14 +47,16 @@ struct Moe::State {
 
   State(MoeSpec spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options)
       : device(choose_device(options.device, options.backend)),
-        backend(choose_backend(options.backend, device)),
-        store(std::make_shared<WeightStore>(device, backend, formats, [&](Layout& layout) {
-          spec.fp8_activations |= options.fp8_activations;
-          block = std::make_unique<MoeBlock>(layout, "", spec, names);
-          if (!spec.has_router)
-            layout.table().skip(
-                [](std::string_view module) { return module == "gate" || module == kHashTable; });
-        })) {}
+        backend(choose_backend(options.backend, device)) {
+    spec.fp8_activations |= options.fp8_activations;
+    const auto build = [&](Layout& layout) {
+      block = std::make_unique<MoeBlock>(layout, "", spec, names);
+      if (!spec.has_router)
+        layout.table().skip([](std::string_view module) { return module == "gate" || module == kHashTable; });
+    };
+    const Ranks ranks(options.collective, device, backend);
+    ranks.together([&] { store = std::make_shared<WeightStore>(device, backend, formats, build, ranks); });
+  }
 
   Call call(const Tensor& x) const {
     store->require_ready();

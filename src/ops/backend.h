@@ -8,15 +8,16 @@
 #include "formats/transfer.h"
 #include "ops/attention_op.h"
 #include "ops/ops.h"
+#include "ops/rank_jobs.h"
 #include "ops/row_jobs.h"
 #include "ops/sample_op.h"
 #include "ops/step_jobs.h"
 
 namespace expertly {
 
-using Job =
-    std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes, StoreGroupScales,
-                 Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows, FeedTokens, ReportExperts>;
+using Job = std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes,
+                         StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows,
+                         FeedTokens, ReportExperts, OwnExperts, SumRows>;
 
 // Where an operation runs, and the memory that it may overwrite (aligned as by a Carver).
 struct Context {

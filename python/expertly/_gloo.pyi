@@ -1,0 +1,3 @@
+from expertly._core import Collective, Rendezvous
+
+def connect(rendezvous: Rendezvous, address: str, /) -> Collective: ...

@@ -1,0 +1,96 @@
+#include "ranks/ranks.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+// Up to this many elements, one exchange beats two that move fewer bytes.
+constexpr int64_t kShortSum = 1 << 16;
+
+using Complaint = std::array<char, 1024>;  // empty if all went well
+
+Complaint complaint_of(std::string_view text) {
+  Complaint complaint{};
+  text.copy(complaint.data(), complaint.size() - 1);
+  return complaint;
+}
+
+}  // namespace
+
+Ranks::Ranks(std::shared_ptr<Collective> collective, Device device, const Backend& backend) {
+  if (!collective) return;
+  const int size = collective->size;
+  EX_CHECK(collective->rank >= 0 && collective->rank < size, "there is no rank {} among {}", collective->rank,
+           size);
+  EX_CHECK(collective->device == device, "the device is {}, and the collective joined from {}", device.name(),
+           collective->device.name());
+  if (size == 1) return;
+  const Runtime& runtime = Runtime::of(device);
+  const Handle entered = runtime.enter();
+  link_ = std::make_shared<Link>(Link{std::move(collective), &backend, runtime.create_stream(),
+                                      Memory(device, sizeof(Complaint) * (size + 1))});
+}
+
+size_t Ranks::scratch_bytes(int64_t count) const {
+  if (!link_) return 0;
+  const int64_t gathered = size() * lesser(count, greater<int64_t>(kShortSum, 8 * size()));
+  return round_up(sizeof(bf16) * greater(gathered, count + count / size()), Carver::kAlignment);
+}
+
+void Ranks::sum(bf16* y, int64_t count, int parts, Context context) const {
+  if (parts == 1) return;
+  Collective& collective = *link_->collective;
+  auto* received = reinterpret_cast<bf16*>(context.scratch);
+
+  // Each rank sums one piece of a long array, and hands it round.
+  const int64_t piece = count > kShortSum ? count / size() / 8 * 8 : 0;
+  if (piece > 0) {
+    bf16* summed = received + piece * size();
+    collective.all_to_all(y, received, sizeof(bf16) * piece, context.stream);
+    link_->backend->run(SumRows{received, parts, piece, summed}, context.stream);
+    collective.all_gather(summed, y, sizeof(bf16) * piece, context.stream);
+  }
+  // Every rank sums all of what is left.
+  if (const int64_t left = count - piece * size(); left > 0) {
+    collective.all_gather(y + count - left, received, sizeof(bf16) * left, context.stream);
+    link_->backend->run(SumRows{received, parts, left, y + count - left}, context.stream);
+  }
+}
+
+template <class Note>
+std::vector<Note> Ranks::gather(const Note& own) const {
+  const Runtime& runtime = Runtime::of(link_->collective->device);
+  const Handle entered = runtime.enter();
+  auto* notes = reinterpret_cast<Note*>(link_->notes.data());
+  const Stream stream = link_->stream.get();
+  std::vector<Note> all(size());
+  runtime.copy(notes + size(), &own, sizeof own, stream);
+  link_->collective->all_gather(notes + size(), notes, sizeof own, stream);
+  runtime.copy(all.data(), notes, sizeof own * size(), stream);
+  runtime.synchronize(stream);
+  return all;
+}
+
+void Ranks::together(const std::function<void()>& work) const {
+  if (!link_) return work();
+  try {
+    work();
+  } catch (const Error& error) {
+    gather(complaint_of(error.what()));
+    throw;
+  } catch (...) {
+    gather(complaint_of("it was interrupted, or is out of memory"));
+    throw;
+  }
+  const std::vector<Complaint> complaints = gather(Complaint{});
+  for (int rank = 0; rank < size(); ++rank)
+    EX_CHECK(complaints[rank][0] == 0, "on rank {}: {}", rank, complaints[rank].data());
+}
+
+int64_t Ranks::least(int64_t value) const { return link_ ? std::ranges::min(gather(value)) : value; }
+
+}  // namespace expertly

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "core/memory.h"
+#include "expertly/collective.h"
+#include "ops/backend.h"
+#include "ranks/share.h"
+
+namespace expertly {
+
+// What the ranks of one model do together. By default there is one rank, and none of this costs anything.
+class Ranks {
+ public:
+  Ranks() = default;
+  Ranks(std::shared_ptr<Collective> collective, Device device, const Backend& backend);
+
+  int rank() const { return link_ ? link_->collective->rank : 0; }
+  int size() const { return link_ ? link_->collective->size : 1; }
+  bool capturable() const { return !link_ || link_->collective->capturable(); }
+  Share share(int total, int unit = 1) const { return Share::of(total, unit, rank(), size()); }
+
+  // Every rank's y becomes the sum of those of the first `parts` ranks. Each element is summed in their
+  // order, so its bits depend on neither `count` nor its place.
+  void sum(bf16* y, int64_t count, int parts, Context context) const;
+  size_t scratch_bytes(int64_t count) const;
+
+  // The rest waits for the other ranks.
+
+  // If the work throws on any rank, this throws on all. The work itself must not involve the others.
+  void together(const std::function<void()>& work) const;
+  int64_t least(int64_t value) const;
+
+ private:
+  struct Link {
+    std::shared_ptr<Collective> collective;
+    const Backend* backend;
+    Handle stream;
+    Memory notes;
+  };
+
+  template <class Note>
+  std::vector<Note> gather(const Note& own) const;
+
+  std::shared_ptr<Link> link_;
+};
+
+}  // namespace expertly

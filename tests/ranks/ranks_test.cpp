@@ -1,0 +1,308 @@
+// The whole engine on several ranks, judged by one rank. tests/python has the other families and formats.
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <map>
+#include <random>
+
+#include "expertly/llm.h"
+#include "model/decoder.h"
+#include "moe/backends.h"
+#include "support/thread_ranks.h"
+
+namespace expertly::testing {
+namespace {
+
+using ::testing::Each;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+constexpr int kVocabulary = 200;
+
+// Neither the experts nor the blocks of an MLP divide evenly, and there are fewer KV heads than ranks.
+constexpr const char* kLatent = R"({
+  "model_type": "deepseek_v3", "vocab_size": 200, "hidden_size": 256, "max_position_embeddings": 512,
+  "num_hidden_layers": 2, "first_k_dense_replace": 1, "intermediate_size": 352, "n_group": 1, "topk_group": 1,
+  "n_routed_experts": 11, "num_experts_per_tok": 3, "n_shared_experts": 3, "moe_intermediate_size": 96,
+  "num_attention_heads": 8, "q_lora_rank": 96, "kv_lora_rank": 128,
+  "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64
+})";
+constexpr const char* kGrouped = R"({
+  "model_type": "qwen3_moe", "vocab_size": 200, "hidden_size": 256, "max_position_embeddings": 512,
+  "num_hidden_layers": 2, "intermediate_size": 96, "moe_intermediate_size": 96, "norm_topk_prob": true,
+  "num_experts": 9, "num_experts_per_tok": 3, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128
+})";
+
+// A config in a folder, and random weights for it.
+class Model {
+ public:
+  explicit Model(const char* config) {
+    std::filesystem::create_directories(folder_);
+    std::ofstream(folder_ / "config.json") << config;
+    const FormatChooser formats({}, {});
+    Layout layout(formats, cpu_backend());
+    const Decoder decoder(layout, read_model_spec(folder_, Scope::whole_model));
+    std::mt19937 generator(1);
+    for (const Slot& slot : layout.table().slots()) {
+      const int rows = slot.weights.rows, cols = slot.weights.cols;
+      const float spread = slot.is_vector() ? 0.1F : std::sqrt(3.0F / static_cast<float>(cols));
+      std::uniform_real_distribution noise(-spread, spread);
+      std::vector<float>& values = values_[slot.tensor_name(kCodes)];
+      values.resize(rows * cols, slot.kind == Slot::Kind::gain ? 1 : 0);
+      for (float& value : values) value += noise(generator);
+      tensors.push_back({slot.tensor_name(kCodes), {values.data(), DType::f32, {rows, cols}}});
+    }
+  }
+  ~Model() { std::filesystem::remove_all(folder_); }
+
+  LLM load(LlmOptions options) const {
+    options.random_weights = true;
+    options.max_sequences = 4;
+    options.step_tokens = 512;
+    LLM llm(folder_, options);
+    Refit refit = llm.refit();
+    refit.load(tensors);
+    refit.commit();
+    return llm;
+  }
+
+  std::vector<NamedTensor> tensors;
+
+ private:
+  std::map<std::string, std::vector<float>> values_;
+  std::filesystem::path folder_ = ::testing::TempDir() + "expertly_ranks_" + std::to_string(getpid());
+};
+
+std::vector<int> text(int length) {
+  std::vector<int> tokens(length);
+  for (int i = 0; i < length; ++i) tokens[i] = static_cast<int>(mix_bits(i) % kVocabulary);
+  return tokens;
+}
+
+std::vector<int> tokens_of(const std::vector<Generated>& output) {
+  std::vector<int> tokens(output.size());
+  std::ranges::transform(output, tokens.begin(), &Generated::token);
+  return tokens;
+}
+
+// The median over tokens, since rounding may change the experts of a few.
+double typical_error(const std::vector<float>& logits, const std::vector<float>& expected) {
+  std::vector<double> errors;
+  for (size_t row = 0; row < expected.size(); row += kVocabulary) {
+    double error = 0, norm = 0;
+    for (size_t i = row; i < row + kVocabulary; ++i) {
+      error += std::pow(logits.at(i) - expected[i], 2);
+      norm += std::pow(expected[i], 2);
+    }
+    errors.push_back(std::sqrt(error / norm));
+  }
+  std::ranges::sort(errors);
+  return errors[errors.size() / 2];
+}
+
+class Ranks : public ::testing::TestWithParam<std::tuple<std::string, int>> {
+ protected:
+  void SetUp() override {
+    try {
+      device_ = Device::parse(std::get<0>(GetParam()));
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  int size() const { return std::get<1>(GetParam()); }
+
+  template <class Work>
+  auto on_engines(const Model& model, LlmOptions options, const Work& work) const {
+    options.device = device_.name();
+    return on_ranks(size(), device_, [&](const std::shared_ptr<Collective>& collective) {
+      LlmOptions own = options;
+      own.collective = collective;
+      LLM llm = model.load(own);
+      return work(llm);
+    });
+  }
+
+  Device device_;
+};
+
+TEST_P(Ranks, SumsAreInTheOrderOfTheRanksWhateverTheirLength) {
+  const auto term = [](int rank, int64_t i) {
+    const uint64_t noise = mix_bits(i * 8 + rank);
+    return bf16(std::ldexp(static_cast<float>(noise % 255) - 127, static_cast<int>(noise >> 60) * 2));
+  };
+  for (const int64_t count : {1, 77, 1 << 16, (1 << 16) + 37, 1 << 17}) {
+    const int parts = count == 77 ? size() - 1 : size();
+    const auto wrong = on_ranks(size(), device_, [&](const std::shared_ptr<Collective>& collective) {
+      const expertly::Ranks ranks(collective, device_, choose_backend("auto", device_));
+      const Runtime& runtime = Runtime::of(device_);
+      std::vector<bf16> values(count);
+      for (int64_t i = 0; i < count; ++i) values[i] = term(ranks.rank(), i);
+      const Memory y(device_, count * sizeof(bf16)), scratch(device_, ranks.scratch_bytes(count));
+      runtime.copy(y.data(), values.data(), count * sizeof(bf16), nullptr);
+      std::byte* at_the_end = scratch.data() + scratch.size() - ranks.scratch_bytes(count);
+      ranks.sum(reinterpret_cast<bf16*>(y.data()), count, parts, {nullptr, at_the_end});
+      runtime.copy(values.data(), y.data(), count * sizeof(bf16), nullptr);
+      runtime.synchronize(nullptr);
+      int differences = 0;
+      for (int64_t i = 0; i < count && parts > 1; ++i) {
+        float sum = 0;
+        for (int rank = 0; rank < parts; ++rank) sum += static_cast<float>(term(rank, i));
+        differences += static_cast<float>(values[i]) != static_cast<float>(bf16(sum));
+      }
+      return differences;
+    });
+    EXPECT_THAT(wrong, Each(0)) << count << " elements";
+  }
+}
+
+TEST_P(Ranks, TheEngineMatchesOneRank) {
+  for (const char* config : {kLatent, kGrouped}) {
+    const Model model(config);
+    for (const Format format : {Format::bf16, Format::fp8}) {
+      SCOPED_TRACE(fmt::format("{} in {}", config == kLatent ? "MLA" : "GQA", name_of(format)));
+      const std::vector<int> prompt = text(24);
+      const auto results = on_engines(model, {.quantize = format}, [&](LLM& llm) {
+        std::vector<int> tokens = prompt;
+        std::vector<float> logprobs;
+        const auto outputs = llm.generate({prompt}, {.max_tokens = 9, .temperature = 1});  // with no seed
+        for (const Generated& event : outputs.front()) {
+          tokens.push_back(event.token);
+          logprobs.push_back(event.logprob);
+        }
+        return std::tuple(tokens, logprobs, llm.logits(tokens));
+      });
+      ASSERT_THAT(results, Each(results.front()));
+
+      const auto& [tokens, logprobs, logits] = results.front();
+      LLM alone = model.load({.device = device_.name(), .quantize = format});
+      // A GPU rounds activations to FP8, whose steps are 32 times those of BF16.
+      const double tolerance = format == Format::fp8 && device_.is_gpu() ? 0.1 : 0.02;
+      EXPECT_LT(typical_error(logits, alone.logits(tokens)), tolerance);
+
+      const SamplingParams scoring{.max_tokens = 0, .prompt_logprobs = 0, .prompt_logprobs_start = 24};
+      std::vector<float> errors = alone.generate({tokens}, scoring).front().front().prompt_logprobs;
+      ASSERT_EQ(errors.size(), logprobs.size());
+      for (size_t i = 0; i < errors.size(); ++i) errors[i] = std::abs(errors[i] - logprobs[i]);
+      std::ranges::sort(errors);
+      EXPECT_LT(errors[errors.size() / 2], 2 * tolerance);  // the logits' deviation is about 1
+    }
+  }
+}
+
+TEST_P(Ranks, AnInvariantRequestIsUnmovedByItsBatch) {
+  const auto same = on_engines(Model(kLatent), {.batch_invariant = true}, [](LLM& llm) {
+    const SamplingParams params{.max_tokens = 4, .temperature = 1, .seed = 3};
+    const std::vector<Generated> alone = llm.generate({text(5)}, params).front();
+    const std::vector<Generated> among = llm.generate({text(300), text(5)}, params).back();  // a long sum
+    return int{std::ranges::equal(alone, among, {}, &Generated::logprob, &Generated::logprob)};
+  });
+  EXPECT_THAT(same, Each(1));
+}
+
+TEST_P(Ranks, ARefitThatFailsOnOneRankFailsOnAll) {
+  const Model model(kGrouped);
+  const NamedTensor sound =
+      *std::ranges::find(model.tensors, "model.layers.1.mlp.experts.8.up_proj.weight", &NamedTensor::name);
+  std::vector<float> not_numbers(sound.tensor.size(), NAN);
+  NamedTensor spoilt = sound;
+  spoilt.tensor.data = not_numbers.data();
+  const auto versions = on_engines(model, {}, [&](LLM& llm) {
+    const std::vector<float> before = llm.logits(text(3));
+    EXPECT_THAT([&] { llm.refit(true).load({&spoilt, 1}); }, ThrowsMessage<Error>(HasSubstr("holds a NaN")));
+    EXPECT_THAT([&] { llm.logits(text(3)); },
+                ThrowsMessage<Error>(HasSubstr("must still write " + sound.name)));
+    Refit repair = llm.refit(true);
+    repair.load({&sound, 1});
+    repair.commit();
+    EXPECT_EQ(llm.logits(text(3)), before);
+    return llm.weight_version();
+  });
+  EXPECT_THAT(versions, Each(2));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Ranks,
+                         ::testing::Combine(::testing::Values("cpu", "cuda"), ::testing::Values(2, 4, 8)),
+                         [](const auto& info) {
+                           return fmt::format("{}_{}", std::get<0>(info.param), std::get<1>(info.param));
+                         });
+
+// Rank 0 of two, to whom the other seems to send whatever it sends. NCCL's group of one moves the bytes.
+class Echo final : public Collective {
+ public:
+  Echo(std::shared_ptr<Collective> nccl, bool in_graphs)
+      : Collective(0, 2, nccl->device), nccl_(std::move(nccl)), in_graphs_(in_graphs) {}
+
+  void all_gather(const void* from, void* to, size_t bytes, Stream stream) override {
+    nccl_->all_gather(from, to, bytes, stream);
+    nccl_->all_to_all(from, static_cast<std::byte*>(to) + bytes, bytes, stream);
+    ++calls;
+  }
+
+  void all_to_all(const void* from, void* to, size_t bytes, Stream stream) override {
+    all_gather(from, to, bytes, stream);
+  }
+
+  bool capturable() const override { return in_graphs_; }
+
+  int calls = 0;
+
+ private:
+  std::shared_ptr<Collective> nccl_;
+  bool in_graphs_;
+};
+
+TEST(NcclRanks, AGraphHoldsTheSums) {
+  std::shared_ptr<Collective> nccl;
+  try {
+    std::string id;
+    nccl = connect_nccl({0, 1, [&](auto&, auto& value) { id = value; }, [&](auto&) { return id; }},
+                        Device::parse("cuda"));
+  } catch (const Error& error) {
+    if (why_no_gpu(0).empty()) {
+      ASSERT_THAT(error.what(), HasSubstr("cannot be loaded"));
+    }
+    GTEST_SKIP() << error.what();
+  }
+  const Model model(kLatent);
+  const auto run = [&](bool in_graphs) {
+    const auto echo = std::make_shared<Echo>(nccl, in_graphs);
+    LLM llm = model.load({.device = "cuda", .collective = echo});
+    const auto outputs = llm.generate({text(5), text(300)}, {.max_tokens = 20, .temperature = 1, .seed = 3});
+    return std::tuple(tokens_of(outputs[0]), outputs[1].back().logprob, echo->calls);
+  };
+  const auto [tokens, logprob, calls] = run(false);
+  const auto [replayed_tokens, replayed_logprob, captured_calls] = run(true);
+  EXPECT_EQ(tokens.size(), 20);
+  EXPECT_EQ(replayed_tokens, tokens);
+  EXPECT_EQ(replayed_logprob, logprob);
+  EXPECT_LT(captured_calls, calls);
+}
+
+TEST(Heads, EveryQueryHeadIsSummedOnceBesideItsKeys) {
+  std::mt19937 generator(2);
+  const auto pick = [&](int most) { return std::uniform_int_distribution(1, most)(generator); };
+  for (int trial = 0; trial < 2000; ++trial) {
+    const int kv_heads = pick(9), group = pick(9), width = 16 * pick(16), ranks = pick(20);
+    const int granule = pick(2) == 1 ? 8 : kScaleBlock;
+    const AttentionSpec spec{.heads = kv_heads * group, .kv_heads = kv_heads, .head_width = width};
+    int next = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const auto [queries, keys] = Heads::of(spec, granule, rank, ranks);
+      ASSERT_TRUE(queries.count > 0 && queries.count % keys.count == 0 && queries.parts <= ranks);
+      for (int head = 0; head < queries.count; ++head)
+        ASSERT_EQ((queries.first + head) / group, keys.first + head / (queries.count / keys.count));
+      ASSERT_EQ(queries.first * width % granule + keys.first * width % granule, 0);
+      if (rank >= queries.parts) continue;
+      ASSERT_EQ(queries.first, next);
+      next += queries.count;
+    }
+    ASSERT_EQ(next, spec.heads);
+  }
+}
+
+}  // namespace
+}  // namespace expertly::testing
