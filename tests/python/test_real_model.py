@@ -1,10 +1,12 @@
 """A published model, end to end."""
 
+import json
 import math
 
 import pytest
 import torch
 import transformers
+from server_support import NAME, serving
 
 import expertly as ex
 
@@ -30,7 +32,7 @@ def folder():
 
 @pytest.fixture(scope="module")
 def llm(folder, device):
-    return ex.LLM(folder, device, max_context=512)
+    return ex.LLM(folder, device, max_context=512, batch_invariant=True)
 
 
 def perplexity(logits, tokens):
@@ -56,3 +58,48 @@ def test_perplexity_is_within_one_percent_of_transformers(llm, folder, record_pr
     ours = perplexity(torch.tensor(llm.logits(tokens)), tokens)
     record_property("perplexity", {"tokens": len(tokens), "expertly": ours, "transformers": theirs})
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # what the client calls /v1/completions
+def test_the_official_client_streamed_and_not(llm, folder):
+    messages = [{"role": "user", "content": "What is the capital of France? Answer with an emoji too."}]
+    fields = {"model": NAME, "max_tokens": 16, "temperature": 0}
+    with serving(llm) as server:
+        chat, complete = server.openai.chat.completions.create, server.openai.completions.create
+        reply = chat(messages=messages, **fields, extra_body={"return_token_ids": True})
+        deltas = [
+            chunk.choices[0].delta.content or "" for chunk in chat(messages=messages, **fields, stream=True)
+        ]
+        fields |= {"prompt": "Monday, Tuesday, Wednesday,", "stop": " Saturday"}
+        text = complete(**fields).choices[0].text
+        pieces = [chunk.choices[0].text for chunk in complete(**fields, stream=True)]
+    assert "Paris" in reply.choices[0].message.content == "".join(deltas)
+    assert text == "".join(pieces) == " Thursday, Friday,"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert (
+        reply.prompt_token_ids
+        == tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    )
+
+
+def test_the_official_client_gets_a_tool_call_and_json(llm):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    city["additionalProperties"] = False
+    weather = {"name": "get_weather", "description": "The weather in a city.", "parameters": city}
+    fields = {"model": NAME, "max_tokens": 48, "temperature": 0}
+    with serving(llm) as server:
+        chat = server.openai.chat.completions.create
+        called = chat(
+            messages=[{"role": "user", "content": "What is the weather in Oslo?"}],
+            tools=[{"type": "function", "function": weather}],
+            **fields,
+        ).choices[0]
+        answered = chat(
+            messages=[{"role": "user", "content": "Name the capital of France, in JSON."}],
+            response_format={"type": "json_schema", "json_schema": {"name": "capital", "schema": city}},
+            **fields,
+        ).choices[0]
+    (call,) = called.message.tool_calls
+    assert (called.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Oslo"}
+    assert json.loads(answered.message.content) == {"city": "Paris"}
