@@ -102,6 +102,19 @@ def test_a_bad_template_fails_chat_only(tmp_path, template, message):
 
 
 @pytest.mark.parametrize(
+    "template",
+    [
+        "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) }}{% endmacro %}{{ f(50) }}",
+    ],
+)
+def test_a_template_that_runs_too_long(tmp_path, template, monkeypatch):
+    monkeypatch.setattr("expertly.text.template.MAX_SECONDS", 0.01)
+    with pytest.raises(Error, match="ran for more than"):
+        load_tokenizer(write_byte_tokenizer(tmp_path, template)).encode_chat(MESSAGES)
+
+
+@pytest.mark.parametrize(
     ("messages", "tools", "message"),
     [
         ([], None, "at least one"),

@@ -1,20 +1,27 @@
 """Chat templates, in the dialect of Jinja that transformers defines."""
 
 import json
+import time
 from collections.abc import Mapping
+from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import Error
 
+# Of processor time. Some published templates take time quadratic in the number of messages.
+MAX_SECONDS = 5.0
+_deadline: ContextVar[float] = ContextVar("deadline")
+
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
+    _deadline.set(time.thread_time() + MAX_SECONDS)
     try:
         return _compile(source).render(variables)
     except TemplateSyntaxError as error:
@@ -29,9 +36,21 @@ def _compile(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters.update(tojson=_to_json, check_deadline=_check_deadline)
     environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
-    return environment.from_string(source)
+    tree = environment.parse(source)
+    check = environment.parse("{{ none | check_deadline }}").body
+    repeated: list[Any] = list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
+    for statement in repeated:
+        statement.body[:0] = check
+    return environment.from_string(tree)
+
+
+@pass_context  # or Jinja would call it only once, while compiling
+def _check_deadline(*_: object) -> str:
+    if time.thread_time() > _deadline.get():
+        raise TemplateError(f"it ran for more than {MAX_SECONDS:g} seconds")
+    return ""
 
 
 class _Generation(Extension):
