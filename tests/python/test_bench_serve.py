@@ -84,7 +84,6 @@ def test_tokens_are_counted_from_usage(mock, prompts):
     ]
     assert counts == ["mock", 8, 0, 56, 96, 32]
     assert figures["output_tokens_per_s"] == pytest.approx(96 / figures["seconds"])
-    assert figures["between_tokens_ms"]["p99"] == pytest.approx(figures["between_chunks_ms"]["p99"] / 3)
 
     sent = [body["messages"][0]["content"] if prompts == "chat" else body["prompt"] for body in mock.bodies]
     sent = sent if prompts == "ids" else [text.split() for text in sent]
@@ -174,6 +173,12 @@ def test_chunks_of_several_tokens(sizes, told):
     assert figures["output_tokens_per_s"] == 8
     assert figures["first_token_ms"] == pytest.approx({"p50": 1040, "p99": 1040})
     assert figures["between_tokens_ms"] == pytest.approx({"p50": 10, "p99": 10})
+
+
+def test_chunks_that_arrive_together_share_their_wait():
+    figures = summarize([Trace(0, [1] + [1.03] * 3 + [1.06] * 3, [None] * 7, output_tokens=7)], seconds=2)
+    assert figures["between_tokens_ms"] == pytest.approx({"p50": 10, "p99": 10})
+    assert figures["between_chunks_ms"] == pytest.approx({"p50": 0, "p99": 30})
 
 
 def test_percentiles():

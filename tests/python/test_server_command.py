@@ -83,7 +83,7 @@ def test_bench_serve_against_the_server(device, options):
         figures = json.loads(output(*command, *load, "--prompts", *options))
         assert server.llm.stats().generated_tokens == 9 * 20  # with the warm-up
     assert (figures["model"], figures["failed"], figures["output_tokens"]) == ("tiny", 0, 8 * 20)
-    for wait in (figures["first_token_ms"], figures["between_tokens_ms"]):
+    for wait in (figures["first_token_ms"], figures["between_chunks_ms"]):
         assert 0 <= wait["p50"] <= wait["p99"]
 
 

@@ -78,7 +78,7 @@ def summarize(traces: Sequence[Trace], seconds: float) -> dict[str, Any]:
     good = [trace for trace in traces if trace.error is None]
     output_tokens = sum(trace.output_tokens or 0 for trace in good)
     gaps = np.concatenate([[], *(np.diff(trace.arrivals) for trace in good)])
-    tokens = np.concatenate([[], *(_chunk_tokens(trace)[1:] for trace in good)])
+    waits, tokens = np.concatenate([[[], []], *map(_token_waits, good)], axis=1)
     return {
         "requests": len(traces),
         "failed": len(traces) - len(good),
@@ -89,7 +89,7 @@ def summarize(traces: Sequence[Trace], seconds: float) -> dict[str, Any]:
         "chunks": sum(len(trace.arrivals) for trace in good),
         "output_tokens_per_s": output_tokens / seconds,
         "first_token_ms": _percentiles([trace.arrivals[0] - trace.sent for trace in good]),
-        "between_tokens_ms": _percentiles(gaps[tokens > 0] / tokens[tokens > 0], tokens[tokens > 0]),
+        "between_tokens_ms": _percentiles(waits, tokens),
         "between_chunks_ms": _percentiles(gaps),
     }
 
@@ -108,6 +108,13 @@ def facts(figures: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "client", f"{figures['client_cpu_share']:.0%} of a core"
     for error, count in list(figures["errors"].items())[:5]:
         yield f"{count} failed", error
+
+
+def _token_waits(trace: Trace) -> Any:
+    """For each read but the first, the wait for each of its tokens, and their count."""
+    times, reads = np.unique(trace.arrivals, return_inverse=True)  # Chunks may arrive together.
+    gaps, tokens = np.diff(times), np.bincount(reads, _chunk_tokens(trace))[1:]
+    return gaps[tokens > 0] / tokens[tokens > 0], tokens[tokens > 0]
 
 
 def _chunk_tokens(trace: Trace) -> Any:
