@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import numpy as np
 import pytest
@@ -84,6 +85,27 @@ def test_a_request_as_slime_sends_it(server, fresh):
         "a<|eos|>",
         {"type": "stop", "matched": EOS},
     )
+
+
+def test_layers_are_numbered_with_the_dense_ones(device):
+    llm = engine(device, family="deepseek_v3")
+    expected = complete(llm, PROMPT, sampled(return_experts=True)).experts
+    with serving(llm) as server:
+        body = rollout(PROMPT, return_routed_experts=True, routed_experts_start_len=7)
+        packed = server.post("/generate", **body)["meta_info"]["routed_experts"]
+        assert set(re.findall(r'layer="(\d+)"', server.get("/metrics/experts"))) == {"1"}
+    experts = np.frombuffer(base64.b64decode(packed), np.int32).reshape(70 + 12 - 1 - 7, 2, -1)
+    assert not experts[:, 0].any()
+    assert np.array_equal(experts[:, 1:], expected[7:])
+
+
+def test_sglangs_defaults(device):
+    spelt_out = {"background": False, "return_bytes": False, "log_metrics": True, "data_parallel_rank": 0}
+    with serving(engine(device, max_context=256)) as server:
+        for limit, length in (({}, 128), ({"max_new_tokens": None}, 256 - 70)):
+            sampling = {"ignore_eos": True, **limit}
+            reply = server.post("/generate", input_ids=PROMPT, sampling_params=sampling, **spelt_out)
+            assert len(reply["output_ids"]) == length
 
 
 @pytest.mark.parametrize("start", [0, 69])

@@ -40,9 +40,11 @@ def experts(
         raise Error(f"{model} has no tokenizer, so it cannot read {text}")
     tokens = llm.tokenizer.encode(content)
     load = _measure(llm, tokens, min(window, llm.max_context))
-    _print_table(load)
+    _print_table(load, llm.info.moe_layer_ids)
     if plot:
-        _draw(load, f"{Path(model).name} on {text.name}, {len(tokens):,} tokens", plot)
+        _draw(
+            load, llm.info.moe_layer_ids, f"{Path(model).name} on {text.name}, {len(tokens):,} tokens", plot
+        )
         typer.echo(f"Wrote {plot}", err=True)
 
 
@@ -59,9 +61,9 @@ def _over_even_share(load: Load) -> NDArray[np.float64]:
     return np.asarray(load / load.mean(axis=1, keepdims=True))
 
 
-def _print_table(load: Load) -> None:
+def _print_table(load: Load, layers: list[int]) -> None:
     print("layer  imbalance  busiest  its tokens  idle experts")
-    for layer, (row, imbalance) in enumerate(zip(load, _over_even_share(load).max(axis=1), strict=True)):
+    for layer, row, imbalance in zip(layers, load, _over_even_share(load).max(axis=1), strict=True):
         print(f"{layer:5}  {imbalance:9.2f}  {row.argmax():7}  {row.max():10}  {np.sum(row == 0):12}")
 
 
@@ -72,7 +74,7 @@ def _require_plottable(path: Path) -> None:
         raise Error(f"--plot is {str(path)!r}, and must be a .png, .svg or .pdf in a folder that exists")
 
 
-def _draw(load: Load, title: str, path: Path) -> None:
+def _draw(load: Load, layers: list[int], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -81,9 +83,9 @@ def _draw(load: Load, title: str, path: Path) -> None:
     figure.suptitle(title, parse_math=False)
     heat, bars = figure.subplots(1, 2, sharey=True, width_ratios=(5, 1))
     image = heat.imshow(shares, aspect="auto", cmap="magma", interpolation="nearest", vmin=0)
-    heat.set(xlabel="expert", ylabel="MoE layer")
-    for axis in (heat.xaxis, heat.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    heat.set(xlabel="expert", ylabel="layer")
+    heat.set_yticks(range(len(layers)), list(map(str, layers)), size=7)
+    heat.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.colorbar(image, ax=heat, label="tokens, over an even share", pad=0.01)
     bars.bar_label(
         bars.barh(range(len(load)), shares.max(axis=1), color="0.6"), fmt="%.2f", size=7, padding=2

@@ -13,13 +13,22 @@ from expertly.server.fields import Fields, take_prompts, take_sampling
 from expertly.server.model import Model
 from expertly.server.wire import Json, event, parse_json
 
-_HARMLESS = ("log_metrics", "no_logs", "priority", "routing_key", "session_id", "conversation_id")
-_NEUTRAL = {
-    "image_data": [],
-    "return_hidden_states": False,
-    "return_sampling_mask": False,
-    "return_entropy": False,
-}
+_HARMLESS = (
+    *("log_metrics", "no_logs", "custom_labels", "external_trace_header", "received_time", "priority"),
+    *("routing_key", "session_id", "conversation_id", "routed_dp_rank", "data_parallel_rank"),
+)
+_SWITCHES = (
+    *(
+        "return_hidden_states",
+        "return_sampling_mask",
+        "return_entropy",
+        "return_indexer_topk",
+        "return_bytes",
+    ),
+    *("return_flat_raw_top_logprobs", "return_flat_raw_top_logprobs_b64"),
+    *("use_audio_in_video", "background", "require_reasoning"),
+)
+_NEUTRAL = {"image_data": [], **dict.fromkeys(_SWITCHES, False)}
 
 
 @dataclass
@@ -49,7 +58,9 @@ class Generate(Exchange):
 
         reports = self._take_reports(fields)
         given = self._for_each_prompt(fields, "sampling_params", fields.raw("sampling_params"))
-        self.params = [_sampling({} if each is None else each, reports) for each in given]
+        self.params = [
+            _sampling({} if each is None else each, reports, model.llm.max_context) for each in given
+        ]
         self._n = self.params[0].n
         if any(params.n != self._n for params in self.params):
             fields.refuse("sampling_params", "must give every prompt the same n")
@@ -121,7 +132,7 @@ class Generate(Exchange):
         if last.finish_reason:
             meta["e2e_latency"] = time.monotonic() - self._started
             if completion.experts is not None:
-                experts = completion.experts[self._experts_start :]
+                experts = self._model.with_dense_layers(completion.experts[self._experts_start :])
                 meta["routed_experts"] = base64.b64encode(experts.tobytes()).decode()
         reply: Json = {"text": said.text, "output_ids": said.ids, "meta_info": meta}
         if self._with_prompt:
@@ -140,11 +151,12 @@ class Generate(Exchange):
             said.scores.setdefault(f"{side}_top_logprobs", []).extend(tops)
 
 
-def _sampling(given: object, reports: Json) -> SamplingParams:
+def _sampling(given: Any, reports: Json, max_context: int) -> SamplingParams:
     fields = Fields(given, "sampling_params")
     schema = fields.take("json_schema", str)
     params = SamplingParams(
-        max_tokens=fields.take("max_new_tokens", int, 128),
+        # Here alone, a null is not the default: it means no limit.
+        max_tokens=fields.take("max_new_tokens", int, max_context if "max_new_tokens" in given else 128),
         min_tokens=fields.take("min_new_tokens", int, 0),
         seed=fields.take("sampling_seed", int),
         include_stop=fields.take("no_stop_trim", bool, False),

@@ -61,17 +61,16 @@ class Metrics(Collector):
     async def scrape_experts(self, _: web.Request) -> web.Response:
         """Apart from the rest, because a model has thousands of these series."""
         load = await self._engine.call(self._engine.llm.expert_load)
-        return web.Response(
-            body=await asyncio.to_thread(generate_latest, _ExpertLoad(load)), headers=_HEADERS
-        )
+        collector = _ExpertLoad(load, self._engine.llm.info.moe_layer_ids)
+        return web.Response(body=await asyncio.to_thread(generate_latest, collector), headers=_HEADERS)
 
 
 class _ExpertLoad(Collector):
-    def __init__(self, load: NDArray[np.int64]) -> None:
-        self._load = load
+    def __init__(self, load: NDArray[np.int64], layers: list[int]) -> None:
+        self._load, self._layers = load, layers
 
     def collect(self) -> Iterator[Metric]:
         tokens = CounterMetricFamily("expertly_expert_tokens", "Tokens computed.", labels=["layer", "expert"])
-        for (layer, expert), count in np.ndenumerate(self._load):
-            tokens.add_metric([str(layer), str(expert)], int(count))
+        for (row, expert), count in np.ndenumerate(self._load):
+            tokens.add_metric([str(self._layers[row]), str(expert)], int(count))
         yield tokens

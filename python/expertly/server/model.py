@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import groupby
 
+import numpy as np
+from numpy.typing import NDArray
+
 from expertly.errors import Error
 from expertly.llm import LLM
 from expertly.server.wire import Json
@@ -37,6 +40,12 @@ class Model:
             return data.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def with_dense_layers(self, experts: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Trainers that replay routing expect a row for every layer. A dense layer's is zero."""
+        padded = np.zeros((len(experts), self.llm.info.layers, experts.shape[2]), np.int32)
+        padded[:, self.llm.info.moe_layer_ids] = experts
+        return padded
 
     def label(self, version: int | None = None) -> str:
         version = self.llm.weight_version if version is None else version

@@ -125,7 +125,8 @@ class OpenAiExchange(Exchange):
             choice["stop_reason"] = None if stop in self.model.llm.info.end_tokens else stop
             choice["weight_versions"] = self.model.spans(completion.weight_versions)
             if completion.experts is not None:
-                np.save(file := io.BytesIO(), completion.experts.astype(np.uint16))
+                experts = self.model.with_dense_layers(completion.experts)
+                np.save(file := io.BytesIO(), experts.astype(np.uint16))
                 choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         return choice
 

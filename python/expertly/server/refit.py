@@ -81,7 +81,7 @@ class RefitRoutes:
         return {"status": "ok", "message": "waiting for memory or weights" if self._llm.paused else "running"}
 
     async def flush_cache(self, fields: Fields) -> Json:
-        fields.finish(_HARMLESS)
+        fields.finish([*_HARMLESS, "timeout_s"])  # It never has to wait for requests to end.
         await self._engine.flush_cache()
         return {"message": "the prefix cache is empty"}
 
