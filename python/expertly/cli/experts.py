@@ -91,5 +91,5 @@ def _draw(load: Load, layers: list[int], title: str, path: Path) -> None:
         bars.barh(range(len(load)), shares.max(axis=1), color="0.6"), fmt="%.2f", size=7, padding=2
     )
     bars.axvline(1, color="black", linewidth=0.8)
-    bars.set(xlabel="imbalance (max / mean)", xlim=(0, 1.3 * shares.max()))
+    bars.set(xlabel="imbalance\n(max / mean)", xlim=(0, 1.3 * shares.max()))
     figure.savefig(path)
