@@ -6,6 +6,7 @@ from expertly.llm import LLM
 from expertly.moe import MoE, create_moe, load_moe
 from expertly.options import GeGLU, ReLU2, Routing, SiTU, SwiGLU
 from expertly.outputs import Completion, Piece, Result, Trace
+from expertly.ranks.connect import Collective, connect_ranks
 from expertly.refit import Refit
 from expertly.sampling import SamplingParams
 from expertly.shared import SharedBucket
@@ -16,6 +17,7 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "AsyncStream",
+    "Collective",
     "Completion",
     "Error",
     "GeGLU",
@@ -30,6 +32,7 @@ __all__ = [
     "SiTU",
     "SwiGLU",
     "Trace",
+    "connect_ranks",
     "create_moe",
     "load_moe",
 ]

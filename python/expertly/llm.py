@@ -9,17 +9,20 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expertly import _core, hub
+from expertly.broadcast import TrainerGroup
 from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
 from expertly.options import choice, filled, flag, weight_format, whole
 from expertly.outputs import Piece, Result, Trace
 from expertly.progress import Progress, byte_progress, generation_progress
+from expertly.ranks.remote import RemoteLLM, ranks_to_start
+from expertly.ranks.worker import describe
 from expertly.refit import Refit
 from expertly.request import Request
 from expertly.sampling import SamplingParams
@@ -42,7 +45,7 @@ class LLM:
         max_context: int | None = None,
         memory_fraction: float = 0.9,
         batch_invariant: bool = False,
-        ranks: int = 1,
+        ranks: int | _core.Collective = 1,
         *,
         fp8_activations: bool = False,
         random_weights: bool = False,
@@ -51,11 +54,9 @@ class LLM:
         step_tokens: int | None = None,
         cache_tokens: int | None = None,
     ) -> None:
-        if ranks != 1:
-            raise Error(f"ranks is {ranks!r}, and only 1 is supported")
         options = filled(
             _core.LlmOptions(),
-            device=_core.resolve_device(str(device)),
+            device=str(device),
             quantize=weight_format(quantize),
             max_context=max_context,
             memory_fraction=memory_fraction,
@@ -66,10 +67,18 @@ class LLM:
             step_tokens=step_tokens,
             cache_tokens=cache_tokens,
         )
+        if not (spread := ranks_to_start(ranks, options)):
+            options.device = _core.resolve_device(options.device)
         folder = hub.resolve(model, weights=not random_weights, progress=progress is not False)
         self.tokenizer: Tokenizer | None = None if random_weights else load_tokenizer(folder)
-        with byte_progress("Loading", False if random_weights else progress) as options.progress:
-            self._native = _core.LLM(folder, options)
+        with byte_progress("Loading", False if random_weights else progress) as update:
+            if spread:
+                remote = RemoteLLM(spread, folder, options)
+                self._native, self.ranks = cast(_core.LLM, remote), remote.ranks
+            else:
+                options.progress = update
+                self._native = _core.LLM(folder, options)
+                self.ranks = [describe(self._native)]
         self._lock = threading.RLock()
         self._progress = progress
         self._dispatcher = Dispatcher(self._native, self._lock)
@@ -179,6 +188,24 @@ class LLM:
         folder = hub.resolve(model, progress=self._progress is not False)
         with self._lock, byte_progress("Refitting", self._progress) as update:
             self._native.refit_from(folder, flag("partial", partial), update)
+
+    def join_trainer(
+        self,
+        host: str,
+        port: int,
+        rank_offset: int,
+        world_size: int,
+        name: str = "weight_update_group",
+        backend: str = "nccl",
+        timeout: float = 300.0,
+    ) -> TrainerGroup:
+        """Joins a trainer's torch.distributed group, with one place for each rank from `rank_offset` on."""
+        return TrainerGroup(self._native, host, port, rank_offset, world_size, name, backend, timeout)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the ranks were stopped, if one was lost. Nothing runs after that."""
+        return self._native.team.failure if isinstance(self._native, RemoteLLM) else None
 
     @property
     def weight_version(self) -> int:

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from expertly.arrays import Array, NamedArrays
 from expertly.errors import Error
 from expertly.options import Activation, Routing, SwiGLU, filled, flag, whole
 from expertly.options import weight_format as parse_format
+from expertly.ranks.remote import RemoteMoe, ranks_to_start
+from expertly.ranks.worker import describe
 from expertly.refit import Refit
 
 
@@ -33,6 +35,7 @@ class MoE:
         self.intermediate_size: int = native.spec.intermediate_size
         self.top_k: int = native.spec.routing.top_k
         self.weight_bytes: int = native.weight_bytes
+        self.ranks = native.ranks if isinstance(native, RemoteMoe) else [describe(native)]
 
     @functools.cached_property
     def experts_by_token(self) -> NDArray[np.int32] | None:
@@ -63,6 +66,8 @@ class MoE:
 
     def reserve(self, max_tokens: int) -> None:
         """Takes scratch now, for the current stream, so that later calls find it waiting. Layers share it."""
+        if isinstance(self._native, RemoteMoe):
+            return
         torch = sys.modules.get("torch") if self.device != "cpu" else None
         arrays.workspace(
             torch and torch.empty(0, device=self.device), self.device, self.scratch_bytes(max_tokens)
@@ -77,7 +82,7 @@ class MoE:
             ids, weights = self.route(x, ids)
         routing = {} if ids is None and weights is None else self._routing(ids, weights)
         out = self._output(x, out)
-        self._run(self._native.forward, {"x": rows} | routing, {"out": out.reshape(rows.shape)})
+        self._run("forward", {"x": rows} | routing, {"out": out.reshape(rows.shape)})
         return out
 
     def route(self, x: Array, ids: Array | None = None) -> tuple[Array, Array]:
@@ -86,10 +91,10 @@ class MoE:
         weights = arrays.empty(x, (len(rows), self.top_k), "float32")
         if ids is None:
             ids = arrays.empty(x, weights.shape, "int32")
-            self._run(self._native.route, {"x": rows}, {"ids": ids, "weights": weights})
+            self._run("route", {"x": rows}, {"ids": ids, "weights": weights})
         else:
             ids = self._routing(ids, weights)["ids"]
-            self._run(self._native.weigh, {"x": rows, "ids": ids}, {"weights": weights})
+            self._run("weigh", {"x": rows, "ids": ids}, {"weights": weights})
         shape = (*x.shape[:-1], self.top_k)
         return ids.reshape(shape), weights.reshape(shape)
 
@@ -98,7 +103,7 @@ class MoE:
         rows = self._input(x)
         inputs = {"x": rows} | self._routing(ids, weights)
         out = self._output(x, out)
-        self._run(self._native.experts, inputs, {"out": out.reshape(rows.shape)})
+        self._run("experts", inputs, {"out": out.reshape(rows.shape)})
         return out
 
     def _routing(self, ids: Array, weights: Array) -> dict[str, Array]:
@@ -136,8 +141,11 @@ class MoE:
             raise Error("out must be contiguous and writable")
         return out
 
-    def _run(self, method: Callable[..., None], inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
-        x = inputs["x"]
+    def _run(self, call: str, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+        if isinstance(self._native, RemoteMoe):
+            (sent, _alive), (wanted, _) = arrays.named_views(inputs), arrays.named_views(outputs)
+            return self._native.run(call, sent, wanted)
+        x, method = inputs["x"], getattr(self._native, call)
         named = inputs | outputs
         workspace, _alive = arrays.workspace(x, self.device, self._native.scratch_bytes(len(x)))
         with self._lock:
@@ -173,6 +181,12 @@ def _options(
     )
 
 
+def _make(maker: str, ranks: int | _core.Collective, *args: Any) -> MoE:
+    if spread := ranks_to_start(ranks, args[-1]):
+        return MoE(cast(_core.Moe, RemoteMoe(spread, maker, *args)))
+    return MoE(getattr(_core, maker)(*args))
+
+
 def create_moe(
     num_experts: int,
     hidden_size: int,
@@ -184,6 +198,7 @@ def create_moe(
     device: str = "auto",
     batch_invariant: bool = False,
     *,
+    ranks: int | _core.Collective = 1,
     fp8_activations: bool = False,
     expert_bias: bool = False,
     has_router: bool = True,
@@ -217,9 +232,8 @@ def create_moe(
         fused_transposed=fused_transposed,
         fused_interleaved=fused_interleaved,
     )
-    return MoE(
-        _core.create_moe(spec, _options(weight_format, backend, device, batch_invariant, fp8_activations))
-    )
+    options = _options(weight_format, backend, device, batch_invariant, fp8_activations)
+    return _make("create_moe", ranks, spec, options)
 
 
 def load_moe(
@@ -230,10 +244,11 @@ def load_moe(
     device: str = "auto",
     batch_invariant: bool = False,
     *,
+    ranks: int | _core.Collective = 1,
     fp8_activations: bool = False,
 ) -> MoE:
     """One layer's MoE block from a checkpoint, in its stored formats unless `weight_format` is given."""
     layer = whole("layer", layer)
     options = _options(weight_format, backend, device, batch_invariant, fp8_activations)
     folder = hub.resolve(model, needed=lambda tensor: f".layers.{layer}." in f".{tensor}")
-    return MoE(_core.load_moe(folder, layer, options))
+    return _make("load_moe", ranks, folder.absolute(), layer, options)

@@ -8,6 +8,7 @@ from typing import Any
 
 from expertly import _core
 from expertly.arrays import NamedArrays, named_views
+from expertly.broadcast import TrainerGroup
 from expertly.shared import Description, open_bucket
 
 
@@ -34,6 +35,11 @@ class Refit:
             except BaseException as error:
                 self._native.abandon(_reason(error))
                 raise
+
+    def load_received(self, group: TrainerGroup) -> None:
+        """As load, for the bucket that the group received last."""
+        with self._lock:
+            group._load_into(self._native)
 
     def commit(self) -> None:
         """Checks coverage and rebuilds what derives from the weights. The refit is over even if it fails."""

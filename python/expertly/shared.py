@@ -176,10 +176,10 @@ def _round_up(size: int) -> int:
 
 def _span(name: str, array: Array) -> int:
     arrays.require_array(f"tensor {name}", array)
-    return _round_up(math.prod(array.shape) * _element_bytes(name, arrays.dtype_name(array)))
+    return _round_up(math.prod(array.shape) * element_bytes(name, arrays.dtype_name(array)))
 
 
-def _element_bytes(name: str, dtype: str) -> int:
+def element_bytes(name: str, dtype: str) -> int:
     if dtype not in _ELEMENT_BYTES:
         raise Error(f"tensor {name} is {dtype}, and must be one of {', '.join(_ELEMENT_BYTES)}")
     return _ELEMENT_BYTES[dtype]
@@ -272,7 +272,7 @@ def _described_tensor(entry: Any, region: _Region) -> _core.NamedTensor:
         _field(entry, "shape", list),
         _field(entry, "offset", int),
     )
-    element = _element_bytes(name, dtype)
+    element = element_bytes(name, dtype)
     if len(shape) > 8 or not all(type(size) is int and 0 <= size < 2**31 for size in shape):
         raise Error(f"tensor {name} has the impossible shape {reprlib.repr(shape)}")
     if offset % element or offset < _ALIGNMENT:

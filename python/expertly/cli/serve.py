@@ -33,6 +33,7 @@ def serve(
     batch_invariant: Annotated[
         bool, Option("--batch-invariant", help="Make each reply independent of the other requests.")
     ] = False,
+    ranks: Annotated[int, Option(min=1, help="Spread the model over this many GPUs, with Ray.")] = 1,
     random_weights: options.RandomWeights = False,
     max_sequences: Annotated[int | None, Option(help="The most that run at once.")] = None,
     step_tokens: Annotated[int | None, Option(help="The most tokens that a step reads.")] = None,
@@ -73,6 +74,7 @@ def serve(
             max_context,
             memory_fraction,
             batch_invariant,
+            ranks,
             random_weights=random_weights or preset is not None,
             max_sequences=max_sequences,
             step_tokens=step_tokens,

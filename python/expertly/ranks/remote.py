@@ -1,0 +1,195 @@
+"""Stand-ins for the core's objects, which pass each call on to every rank."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from expertly import _core
+from expertly.errors import Error
+from expertly.options import whole
+from expertly.ranks import worker
+from expertly.ranks.cluster import require_ray
+from expertly.ranks.wire import Bucket, Parcel, fields
+from expertly.ranks.worker import Order, RankInfo
+
+if TYPE_CHECKING:
+    from expertly.ranks.team import Team
+
+
+def ranks_to_start(ranks: int | _core.Collective, options: _core.LlmOptions | _core.MoeOptions) -> int:
+    """0 if the model is to live in this process. A collective goes into the options."""
+    if isinstance(ranks, _core.Collective):
+        options.collective = ranks
+        options.device = ranks.device if options.device == "auto" else options.device
+        return 0
+    if whole("ranks", ranks) < 1:
+        raise Error(f"ranks is {ranks}, and must be at least 1")
+    return ranks if ranks > 1 else 0
+
+
+class Remote:
+    """An object that every rank holds, until this one is collected."""
+
+    def __init__(self, team: Team) -> None:
+        self.team, self.held = team, team.new_key()
+        weakref.finalize(self, team.drop, self.held)
+
+
+class RemoteOwner(Remote):
+    """A model or a layer, with ranks of its own. Its properties are the first rank's, as of the last call."""
+
+    weight_version: int
+
+    def __init__(self, size: int, maker: str, *args: Any) -> None:
+        device = args[-1].device
+        if device.startswith("cuda:"):
+            raise Error(f"device is {device!r}, but Ray chooses the GPUs of {size} ranks: use 'cuda'")
+        on_cpu = device == "cpu" or (device != "cuda" and _core.resolve_device(device) == "cpu")
+        on_cpu |= device == "auto" and getattr(args[-1], "backend", "") == "cpu"
+        if on_cpu and isinstance(args[-1], _core.LlmOptions) and 0 < args[-1].memory_fraction <= 1:
+            args[-1].memory_fraction /= size  # they share one host's memory
+        require_ray()
+        from expertly.ranks.team import Team
+
+        super().__init__(team := Team(size, "cpu" if on_cpu else "cuda"))
+        self._deferred: deque[Order] = deque()
+        try:
+            team.run_each(lambda _: Order(worker.build, (maker, team.collective, *args), self.held.key))
+            vars(self).update(team.run_each(lambda _: Order(fields, [self.held]))[0])
+            self.ranks: list[RankInfo] = team.run_each(lambda _: Order(worker.describe, [self.held]))
+        except BaseException:
+            team.stop("loading failed")
+            raise
+
+    def begin(self, order: Order) -> Future[Any]:
+        def work() -> Any:
+            deferred = [self._deferred.popleft() for _ in range(len(self._deferred))]
+            *_, result, state = self.team.run([*deferred, order, Order(_state, [self.held])])
+            vars(self).update(state)
+            return result
+
+        return self.team.in_turn(work)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self.begin(Order(method, (self.held, *args))).result()
+
+    def refit(self, partial: bool) -> RemoteRefit:
+        refit = RemoteRefit(self)
+        self.begin(Order("refit", (self.held, partial), refit.held.key)).result()
+        return refit
+
+    def checksums(self) -> dict[str, int]:
+        """A tensor that is not cut has the sum that it has on one rank."""
+        parts: dict[str, set[int]] = {}
+        for own in self.team.run_each(lambda _: Order("checksums", [self.held])):
+            for name, checksum in own.items():
+                parts.setdefault(name, set()).add(checksum)
+        return {name: sum(parts[name]) % 2**64 for name in sorted(parts)}
+
+
+def _state(native: _core.LLM | _core.Moe) -> dict[str, Any]:
+    engine = {"paused": native.paused, "_stats": native.stats()} if isinstance(native, _core.LLM) else {}
+    return engine | {"weight_version": native.weight_version}
+
+
+def _bucket(tensors: list[_core.NamedTensor]) -> Bucket:
+    return Bucket(Parcel.of(each.name, each.tensor) for each in tensors)
+
+
+class RemoteRefit(Remote):
+    def __init__(self, owner: RemoteOwner) -> None:
+        super().__init__(owner.team)
+        self._owner = owner
+
+    def load(self, tensors: list[_core.NamedTensor]) -> None:
+        self._owner.begin(Order("load", (self.held, _bucket(tensors)))).result()
+
+    def commit(self) -> None:
+        self._owner.begin(Order("commit", [self.held])).result()
+
+    def abandon(self, reason: str) -> None:
+        with suppress(Error):  # the ranks are gone
+            self._owner.begin(Order("abandon", (self.held, reason))).result()
+
+
+class RemoteLLM(RemoteOwner):
+    _stats: Any
+
+    def __init__(self, size: int, folder: Path, options: _core.LlmOptions) -> None:
+        super().__init__(size, "LLM", Path(folder).absolute(), options)
+        self._unfinished: set[int] = set()
+        self.call("stats")
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        getattr(_core.LLM, method)
+        return lambda *args: _writable(self.call(method, *args))
+
+    def submit(self, prompt: list[int], params: _core.SamplingParams) -> int:
+        submission = self.begin(Order("submit", (self.held, prompt, params)))
+        try:
+            self._unfinished.add(request := submission.result())
+        except KeyboardInterrupt:
+            with suppress(Error):
+                self._deferred.append(Order("cancel", (self.held, submission.result())))
+            raise
+        return int(request)
+
+    def step(self) -> list[_core.Generated]:
+        return self._note(self.call("step"))
+
+    def pause(self, mode: _core.Pause) -> list[_core.Generated]:
+        return self._note(self.call("pause", mode))
+
+    def cancel(self, request: int) -> None:
+        """With the next call: the garbage collector may come here in the middle of another."""
+        if request in self._unfinished:
+            self._unfinished.discard(request)
+            self._deferred.append(Order("cancel", (self.held, request)))
+
+    def stats(self) -> Any:
+        if self._deferred:
+            with suppress(Error):
+                self.call("stats")
+        if self.team.failure:
+            self._stats.running = self._stats.waiting = 0
+        return self._stats
+
+    def refit_from(self, folder: Path, partial: bool, _progress: object) -> None:
+        self.call("refit_from", Path(folder).absolute(), partial, _unwatched)
+
+    def _note(self, events: list[_core.Generated]) -> list[_core.Generated]:
+        self._unfinished -= {event.request for event in events if event.finish != _core.Finish.running}
+        return events
+
+
+def _unwatched(done: int, total: int) -> None:
+    pass
+
+
+def _writable(result: Any) -> Any:
+    """Ray's arrays are not."""
+    if isinstance(result, tuple):
+        return tuple(map(_writable, result))
+    return result.copy() if isinstance(result, np.ndarray) else result
+
+
+class RemoteMoe(RemoteOwner):
+    def scratch_bytes(self, tokens: int) -> int:
+        return int(self.call("scratch_bytes", tokens))
+
+    def load_weights(self, tensors: list[_core.NamedTensor], partial: bool) -> None:
+        self.call("load_weights", _bucket(tensors), partial)
+
+    def run(self, method: str, inputs: list[_core.NamedTensor], outputs: list[_core.NamedTensor]) -> None:
+        sent = list(_bucket(inputs)), list(_bucket(outputs))
+        results = self.begin(Order(worker.run_layer, (self.held, method, *sent))).result()
+        for result, output in zip(results, outputs, strict=True):
+            result.copy_to(output.tensor.address, output.tensor.device)

@@ -1,0 +1,137 @@
+"""A Ray actor for each rank, kept in step."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from expertly.errors import Error
+from expertly.ranks import worker
+from expertly.ranks.wire import Bucket, Held
+from expertly.ranks.worker import Order
+
+Value = TypeVar("Value")
+
+_PLACEMENT_SECONDS = 60
+_GRACE_SECONDS = 10  # for the other ranks to fail as one has; after that they are waiting for it in vain
+
+
+class Team:
+    """Gives every rank the same orders. If one dies or falls out of step, all are stopped."""
+
+    def __init__(self, size: int, device: str) -> None:
+        self.size = size
+        self.failure: str | None = None
+        self._keys = itertools.count()
+        self._dropped: deque[int] = deque()
+        self._thread = ThreadPoolExecutor(1, "expertly-ranks")
+
+        gpus = int(device != "cpu")
+        if (free := int(ray.cluster_resources().get("GPU", 0))) < gpus * size:
+            raise Error(f"ranks is {size}, and each needs a GPU of its own, but Ray has {free}")
+        # Ranks mostly wait for a GPU, or share their host's cores, so they book next to none.
+        bundle = {"CPU": 0.001} | ({"GPU": 1.0} if gpus else {})
+        place = ray.util.placement_group([bundle] * size)
+        self._actors: list[Any] = []
+        self._stop = weakref.finalize(self, _stop, self._actors, place)
+        self._stop.atexit = False  # by then Ray has done it
+        if not place.wait(_PLACEMENT_SECONDS):
+            raise self.stop(f"Ray found no room for {size} ranks in {_PLACEMENT_SECONDS} seconds")
+
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, len(os.sched_getaffinity(0)) // size))
+        actor: Any = ray.remote(worker.Worker)
+        for rank in range(size):
+            strategy = PlacementGroupSchedulingStrategy(place, rank)
+            options = {
+                "scheduling_strategy": strategy,
+                "runtime_env": {"env_vars": {"OMP_NUM_THREADS": threads}},
+            }
+            self._actors.append(actor.options(num_cpus=bundle["CPU"], num_gpus=gpus, **options).remote())
+
+        self.collective, group = self.new_key(), secrets.token_hex(8)
+        self.run_each(lambda rank: Order(worker.join, (group, rank, size, device), self.collective.key))
+
+    def new_key(self) -> Held:
+        return Held(next(self._keys))
+
+    def drop(self, held: Held) -> None:
+        """With the next order. This never waits, so the garbage collector may call it."""
+        self._dropped.append(held.key)
+
+    def stop(self, reason: str) -> Error:
+        self.failure = (
+            self.failure or f"{reason}; all the ranks were stopped, and the model must be loaded again"
+        )
+        self._stop()
+        return Error(self.failure)
+
+    def in_turn(self, work: Callable[[], Value]) -> Future[Value]:
+        """On the team's own thread, where Ctrl-C cannot leave some ranks with an order and others without."""
+        return self._thread.submit(work)
+
+    def run_each(self, order: Callable[[int], Order], alone: bool = False) -> list[Any]:
+        """Each rank's result. Orders that a rank carries out `alone` may fail on some and not on others."""
+        orders = [[order(rank)] for rank in range(self.size)]
+        return [results[0] for results in self.in_turn(lambda: self._send(orders, self.size, alone)).result()]
+
+    def run(self, orders: list[Order]) -> list[Any]:
+        """The first rank's results. Only for work in_turn."""
+        bulky = any(isinstance(arg, Bucket) for order in orders for arg in order.args)
+        shared = ray.put(orders) if bulky and not self.failure else orders
+        return self._send([shared] * self.size, 1, False)[0]
+
+    def _send(self, orders: list[Any], wanted: int, alone: bool) -> list[list[Any]]:
+        if self.failure:
+            raise Error(self.failure)
+        dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        try:
+            calls = [
+                actor.run.remote(dropped, orders[rank], rank < wanted)
+                for rank, actor in enumerate(self._actors)
+            ]
+            replies = self._collect(calls, alone)
+        except Error:
+            raise
+        except Exception as error:
+            raise self.stop(f"Ray failed: {error}") from None
+        errors = {rank: reply for rank, reply in sorted(replies.items()) if isinstance(reply, Error)}
+        for rank, first in errors.items():
+            raise first if alone or len(errors) == self.size else self.stop(f"rank {rank} failed: {first}")
+        return [replies[rank] for rank in range(self.size)]
+
+    def _collect(self, calls: list[Any], alone: bool) -> dict[int, Any]:
+        replies: dict[int, Any] = {}
+        pending, deadline = calls, float("inf")
+        while pending and time.monotonic() < deadline:
+            done, pending = ray.wait(pending, num_returns=len(pending), timeout=0.25)
+            for call in done:
+                rank = calls.index(call)
+                try:
+                    replies[rank] = ray.get(call)
+                except ray.exceptions.RayTaskError as error:
+                    raise self.stop(f"rank {rank} failed: {error.cause!r}") from error
+                except ray.exceptions.RayError as error:
+                    raise self.stop(f"rank {rank} died") from error
+                if isinstance(replies[rank], Error) and not alone:
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        return replies
+
+
+def _stop(actors: list[Any], place: PlacementGroup) -> None:
+    if ray.is_initialized():
+        with suppress(Exception):  # the Ray that ran them may be gone
+            for actor in actors:
+                ray.kill(actor)
+            ray.util.remove_placement_group(place)

@@ -1,0 +1,92 @@
+"""What runs in a rank's process."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from expertly import _core
+from expertly.errors import Error
+from expertly.ranks.cluster import RayStore
+from expertly.ranks.connect import connect_ranks
+from expertly.ranks.wire import Bucket, Held, Parcel
+
+
+@dataclass(frozen=True)
+class Order:
+    """function(*args), or with a name, that method of args[0]. A result with a `key` stays with the rank."""
+
+    function: Callable[..., Any] | str
+    args: Sequence[Any]
+    key: int | None = None
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """Where a rank runs, and the bytes of its share of the weights."""
+
+    host: str
+    pid: int
+    weight_bytes: int
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._held: dict[int, Any] = {}
+
+    def run(self, dropped: list[int], orders: list[Order], wanted: bool) -> list[Any] | Error:
+        """Stops at the first error, and returns it. The results are left out unless they are wanted."""
+        for key in dropped:
+            self._held.pop(key, None)
+        try:
+            results = [self._carry_out(order) for order in orders]
+        except Error as error:
+            return Error(str(error))
+        return results if wanted else []
+
+    def _carry_out(self, order: Order) -> Any:
+        args = [self._unpacked(arg) for arg in order.args]
+        function = getattr(args.pop(0), order.function) if isinstance(order.function, str) else order.function
+        if order.key is None:
+            return function(*args)
+        self._held[order.key] = function(*args)
+        return None
+
+    def _unpacked(self, arg: Any) -> Any:
+        if isinstance(arg, Bucket):
+            return [_core.NamedTensor(parcel.name, parcel.view()) for parcel in arg]
+        return self._held[arg.key] if isinstance(arg, Held) else arg
+
+
+def join(group: str, rank: int, size: int, device: str) -> _core.Collective:
+    import ray
+
+    return connect_ranks(rank, size, RayStore(group), device, ray.util.get_node_ip_address())
+
+
+def build(maker: str, collective: _core.Collective, *args: Any) -> Any:
+    """One of the core's models or layers. The last argument is its options."""
+    args[-1].collective, args[-1].device = collective, collective.device
+    return getattr(_core, maker)(*args)
+
+
+def describe(native: _core.LLM | _core.Moe) -> RankInfo:
+    size = native.weight_bytes if isinstance(native, _core.Moe) else native.info.weight_bytes
+    return RankInfo(socket.gethostname(), os.getpid(), size)
+
+
+def run_layer(moe: _core.Moe, method: str, inputs: list[Parcel], outputs: list[Parcel]) -> list[Parcel]:
+    parcels, device = inputs + outputs, moe.device
+    scratch = _core.Memory(device, moe.scratch_bytes(inputs[0].shape[0]))
+    blocks = [_core.Memory(device, parcel.data.size) for parcel in parcels]
+    for parcel, block in zip(inputs, blocks, strict=False):
+        parcel.copy_to(block.address, device)
+    views = [parcel.view(block.address, device) for parcel, block in zip(parcels, blocks, strict=True)]
+    getattr(moe, method)(*views, _core.Workspace(scratch.address, scratch.size, 0))
+    return [
+        each.refilled(block.address, device)
+        for each, block in zip(outputs, blocks[len(inputs) :], strict=True)
+    ]

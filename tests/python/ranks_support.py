@@ -1,0 +1,57 @@
+"""A trainer that broadcasts its weights as reinforcement-learning frameworks do to SGLang."""
+
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # PyTorch's Gloo, here and in the ranks, stays on loopback
+
+
+class Trainer:
+    """Rank 0 of a group. Its calls run on a thread, since they wait for the engine."""
+
+    def __init__(self, thread, receivers, name):
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.port, self.world_size, self.name = listener.getsockname()[1], 1 + receivers, name
+        self._thread = thread
+        self._joined = thread.submit(self._join, listener.detach())
+
+    def _join(self, listener):
+        patience = timedelta(seconds=120)
+        store = dist.TCPStore(
+            "127.0.0.1",
+            self.port,
+            self.world_size,
+            True,
+            patience,
+            master_listen_fd=listener,
+            use_libuv=False,
+        )
+        group, _ = distributed_c10d._new_process_group_helper(
+            self.world_size, 0, [], "gloo", dist.PrefixStore(self.name, store), self.name, timeout=patience
+        )
+        distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(self.world_size)}
+        return group
+
+    def send(self, tensors):
+        """Starts the broadcasts, and returns what announces them."""
+        for tensor in tensors.values():
+            self._thread.submit(lambda tensor=tensor: dist.broadcast(tensor, 0, self._joined.result()))
+        return {
+            "names": list(tensors),
+            "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
+            "shapes": [list(tensor.shape) for tensor in tensors.values()],
+        }
+
+
+@contextmanager
+def trainer(receivers, name="weight_update_group"):
+    with ThreadPoolExecutor(1) as thread:
+        sender = Trainer(thread, receivers, name)
+        yield sender
+    dist.destroy_process_group(sender._joined.result())

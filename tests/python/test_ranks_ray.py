@@ -1,0 +1,215 @@
+"""Ranks as real Ray processes, judged by one rank. They share a private Ray, which stays on loopback."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from engine_support import assert_idle, sampled
+from layer_reference import Reference, probe_input, probe_tensors
+from published import LAYOUTS, SIZES, publish, read_tensors
+from ranks_support import trainer
+from refit_support import refit
+from server_support import until
+from tiny_models import relative_error, save, tiny_config, tiny_model
+
+import expertly as ex
+
+ray = pytest.importorskip("ray")
+pytest.importorskip("expertly._gloo")
+
+TOKENS = list(range(5, 245, 10))
+LAST_EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_ray():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Two FP8 checkpoints. An even split of their MLPs (384) or heads (96) would cut a scale block.
+
+    The correction bias settles the routing on experts 0 and 1, so the last rank never gets a token.
+    """
+    folders = []
+    for seed in (0, 1):
+        sizes = SIZES | {"intermediate_size": 384, "n_shared_experts": 3, "num_experts_per_tok": 2}
+        model = tiny_model("deepseek_v3", seed, **sizes, num_attention_heads=8, num_key_value_heads=8)
+        model.model.layers[1].mlp.gate.e_score_correction_bias[:2] += 10
+        folders.append(tmp_path_factory.mktemp("fp8"))
+        publish(save(model, tmp_path_factory.mktemp("source")), folders[-1], LAYOUTS["block-f32"])
+    return folders
+
+
+def engine(folder, ranks=1):
+    return ex.LLM(folder, "cpu", max_context=256, max_sequences=4, batch_invariant=True, ranks=ranks)
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def spread(request, folders):
+    return engine(folders[0], request.param)
+
+
+@pytest.fixture
+def llm(spread, folders):
+    yield spread
+    if not spread.failure:
+        assert_idle(spread)
+        spread.refit_from(folders[0])
+
+
+def assert_matches_one_rank(llm, folder):
+    alone = engine(folder)
+    assert relative_error(llm.logits(TOKENS), alone.logits(TOKENS)) <= 0.02
+    prompts = [TOKENS, TOKENS[:3]]
+    for prompt, result in zip(prompts, llm.generate(prompts, sampled(6, seed=None)), strict=True):
+        output = result.outputs[0]
+        scores = torch.from_numpy(alone.logits(prompt + output.token_ids)).log_softmax(-1)
+        expected = scores[len(prompt) - 1 + torch.arange(6), output.token_ids]
+        np.testing.assert_allclose(output.logprobs, expected, atol=0.05)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def test_generation_matches_one_rank(llm, folders):
+    assert len({rank.pid for rank in llm.ranks} - {os.getpid()}) == len(llm.ranks) > 1
+    assert_matches_one_rank(llm, folders[0])
+    assert llm.expert_load()[0, :2].all() and not llm.expert_load()[0, 2:].any()
+    assert llm.checksums()[LAST_EXPERT] == engine(folders[0]).checksums()[LAST_EXPERT]
+
+
+def test_requests_come_and_go(llm):
+    alone = llm.generate([TOKENS], sampled(5))[0].outputs[0]
+    abandoned = llm.stream([TOKENS[:4]], sampled(100))
+    next(abandoned)
+    llm.pause("retract")
+    llm.sleep()
+    llm.wake()
+    llm.resume()
+    assert llm.generate([TOKENS], sampled(5))[0].outputs[0].logprobs == alone.logprobs
+    abandoned.close()
+    with pytest.raises(ex.Error, match="token id 999"):
+        llm.generate([[1], [999]])
+
+
+def test_a_refit_matches_one_rank(llm, folders):
+    tensors, version = list(read_tensors(folders[1]).items()), llm.weight_version
+    with llm.refit() as opened, ex.SharedBucket(4 << 20, "cpu") as bucket:
+        opened.load({name: tensor.t().contiguous().t() for name, tensor in tensors[::2]})
+        opened.load_shared(bucket.pack(tensors[1::2]))
+    assert llm.weight_version == version + 1
+    assert_matches_one_rank(llm, folders[1])
+
+
+def test_all_ranks_commit_or_none_serves(llm, folders):
+    before, version = llm.logits(TOKENS), llm.weight_version
+    with pytest.raises(ex.Error, match="unknown tensor"):
+        refit(llm, {"model.layers.1.mlp.experts.4.up_proj.weight": torch.zeros(128, 256)}, partial=True)
+    assert np.array_equal(llm.logits(TOKENS), before)
+
+    with pytest.raises(ex.Error, match=rf"on rank {len(llm.ranks) - 1}: tensor {LAST_EXPERT} holds a NaN"):
+        refit(llm, {LAST_EXPERT: torch.full((128, 256), torch.nan)}, partial=True)
+    with pytest.raises(ex.Error, match=f"a refit must still write {LAST_EXPERT}"):
+        llm.generate([TOKENS])
+    assert llm.weight_version == version
+
+    repair = {name: tensor for name, tensor in read_tensors(folders[0]).items() if LAST_EXPERT in name}
+    refit(llm, repair, partial=True)
+    assert np.array_equal(llm.logits(TOKENS), before)
+
+
+def test_a_killed_rank_is_an_error_and_takes_the_others_with_it(llm):
+    pieces = llm.stream([TOKENS], sampled(200))
+    next(pieces)
+    os.kill(llm.ranks[-1].pid, signal.SIGKILL)
+    start = time.monotonic()
+    with pytest.raises(ex.Error, match=f"rank {len(llm.ranks) - 1} died"):
+        list(pieces)
+    until(lambda: not any(is_alive(rank.pid) for rank in llm.ranks))
+    assert time.monotonic() - start < 30
+    with pytest.raises(ex.Error, match="must be loaded again"):
+        llm.logits(TOKENS)
+
+
+def test_a_trainer_broadcasts_to_every_rank(folders):
+    llm, tensors = engine(folders[0], 2), read_tensors(folders[1])
+    with trainer(2) as sender:
+        group = llm.join_trainer("127.0.0.1", sender.port, 1, 3, backend="gloo")
+        with llm.refit() as opened:
+            for half in (list(tensors)[::2], list(tensors)[1::2]):
+                bucket = {
+                    name: tensors[name].view(torch.uint8) if tensors[name].itemsize == 1 else tensors[name]
+                    for name in half
+                }
+                group.receive(**sender.send(bucket) | {"dtypes": [tensors[name].dtype for name in half]})
+                opened.load_received(group)
+    assert_matches_one_rank(llm, folders[1])
+
+
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0]) << 10
+
+
+def test_each_rank_holds_only_its_share(tmp_path):
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 1024, "num_experts": 32, "vocab_size": 4096}
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config("qwen3_moe", **sizes).to_dict()))
+    llm = ex.LLM(tmp_path, "cpu", max_context=64, max_sequences=1, random_weights=True, ranks=3)
+    expert, replicated = (
+        2 * 3 * 512 * 1024 * 2,
+        2 * 4096 * 512 * 2,
+    )  # in two layers; the embedding and the head
+
+    llm.sleep()
+    before = [resident_bytes(rank.pid) for rank in llm.ranks]
+    llm.sleep(weights=True)
+    for rank, held, experts in zip(llm.ranks, before, (10, 11, 11), strict=True):
+        share = pytest.approx(experts * expert + replicated, rel=0.1)
+        assert (rank.weight_bytes, held - resident_bytes(rank.pid)) == (share, share)
+
+    pids = [rank.pid for rank in llm.ranks]
+    del llm
+    until(lambda: not any(map(is_alive, pids)))
+
+
+def test_a_shared_expert_and_the_routed_scale_count_once():
+    moe = ex.create_moe(
+        2, 128, 128, ex.Routing(1, normalize=True, scale=2.5), shared_size=128, device="cpu", ranks=2
+    )
+    tensors = probe_tensors(2, logits=[1, 0])
+    parts = (*tensors["experts.gate_up_proj"][0].chunk(2), tensors["experts.down_proj"][0])
+    names = (f"shared_experts.{part}_proj.weight" for part in ("gate", "up", "down"))
+    moe.load_weights(tensors | dict(zip(names, parts, strict=True)))
+    assert moe(probe_input(1, "cpu"))[0, 0] / torch.nn.functional.silu(torch.tensor(1.0)) == pytest.approx(
+        3.5, rel=0.01
+    )
+    assert moe(np.zeros((0, 128), np.float32)).shape == (0, 128)
+
+
+def test_the_latent_norm_follows_the_whole_sum():
+    block = Reference(
+        routing=ex.Routing(4, "sigmoid", normalize=True),
+        activation=ex.SiTU(4.0, 25.0),
+        latent_size=64,
+        latent_norm_eps=1e-5,
+        shared_size=64,
+    )
+    moe = ex.create_moe(**block.options, device="cpu", ranks=3)
+    moe.load_weights(block.tensors)
+    x = block.inputs(21)
+    assert torch.equal(moe.route(x)[0].long(), block.route(x)[0])
+    assert relative_error(moe(x), block(x)) <= 0.01
+    assert relative_error(moe(x.float().t().contiguous().t()), block(x)) <= 0.01
