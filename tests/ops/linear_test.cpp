@@ -38,6 +38,37 @@ class Linear : public BackendTest {
     }
     EXPECT_LT(reference::relative_error(multiply(backend(), weights, x, activation), expected), 0.01);
   }
+
+  // One-hot tokens read the weights back through the kernel.
+  void check_every_code() {
+    constexpr int kCols = 256;
+    Vector identity(size_t{kCols} * kCols);
+    for (size_t i = 0; i < kCols; ++i) identity[i * kCols + i] = 448;  // its FP8 scale is exactly 1
+    for (const Format format : {Format::fp8, Format::nvfp4, Format::mxfp4, Format::int4}) {
+      const int rows = format == Format::mxfp4 ? 232 : 120;
+      const Weights weights = place({.format = format, .rows = rows, .cols = kCols});
+      std::vector<uint8_t> codes(static_cast<size_t>(rows) * kCols);
+      std::vector<uint8_t> scales(codes.size());
+      for (size_t i = 0; i < codes.size(); ++i) {
+        codes[i] = format == Format::fp8 && is_e4m3_nan(i) ? 0 : i * (format == Format::fp8 ? 1 : 37);
+        scales[i] = i / kCols + i % 8 + (format == Format::mxfp4 ? 2 : 0);
+      }
+      run_job(StoreCodes{{upload(codes), DType::u8, kCols}, weights, {}});
+      if (is_four_bit(format)) {
+        const Source source{upload(scales), format == Format::mxfp4 ? DType::e8m0 : DType::e4m3, kCols};
+        run_job(StoreGroupScales{source, Atom::scale_cols(format), weights, {}});
+      }
+      const std::vector<float> ones(weights.scales_of_rows(rows), 1);
+      copy(weights.scales, ones.data(), ones.size() * sizeof(float));
+
+      const Vector decoded = decode(weights).decoded[0][0].values;
+      const Vector read_back = multiply<float>(backend(), weights, identity);
+      for (size_t i = 0; i < decoded.size(); ++i) {
+        ASSERT_EQ(read_back[i % kCols * rows + i / kCols], 448 * decoded[i])
+            << name_of(format) << ", weight " << i;
+      }
+    }
+  }
 };
 
 TEST_P(Linear, MatchesTheReferenceAtEveryWidthOfTile) {
@@ -123,36 +154,7 @@ TEST_P(Linear, ATokenGetsTheSameBitsAloneAsInABatch) {
   }
 }
 
-// One-hot tokens read the weights back through the kernel.
-TEST_P(Linear, DecodesEveryCodeWithEveryScale) {
-  constexpr int kCols = 256;
-  Vector identity(size_t{kCols} * kCols);
-  for (size_t i = 0; i < kCols; ++i) identity[i * kCols + i] = 448;  // its FP8 scale is exactly 1
-  for (const Format format : {Format::fp8, Format::nvfp4, Format::mxfp4, Format::int4}) {
-    const int rows = format == Format::mxfp4 ? 232 : 120;
-    const Weights weights = place({.format = format, .rows = rows, .cols = kCols});
-    std::vector<uint8_t> codes(static_cast<size_t>(rows) * kCols);
-    std::vector<uint8_t> scales(codes.size());
-    for (size_t i = 0; i < codes.size(); ++i) {
-      codes[i] = format == Format::fp8 && is_e4m3_nan(i) ? 0 : i * (format == Format::fp8 ? 1 : 37);
-      scales[i] = i / kCols + i % 8 + (format == Format::mxfp4 ? 2 : 0);
-    }
-    run_job(StoreCodes{{upload(codes), DType::u8, kCols}, weights, {}});
-    if (is_four_bit(format)) {
-      const Source source{upload(scales), format == Format::mxfp4 ? DType::e8m0 : DType::e4m3, kCols};
-      run_job(StoreGroupScales{source, Atom::scale_cols(format), weights, {}});
-    }
-    const std::vector<float> ones(weights.scales_of_rows(rows), 1);
-    copy(weights.scales, ones.data(), ones.size() * sizeof(float));
-
-    const Vector decoded = decode(weights).decoded[0][0].values;
-    const Vector read_back = multiply<float>(backend(), weights, identity);
-    for (size_t i = 0; i < decoded.size(); ++i) {
-      ASSERT_EQ(read_back[i % kCols * rows + i / kCols], 448 * decoded[i])
-          << name_of(format) << ", weight " << i;
-    }
-  }
-}
+TEST_P(Linear, DecodesEveryCodeWithEveryScale) { check_every_code(); }
 
 EX_ON_EVERY_TILE_FORM(Linear);
 
@@ -171,6 +173,25 @@ TEST_P(CpuLinear, IsRightWithEveryInstructionSet) {
     }
     for (const Format format : {Format::f16, Format::f32})
       check(random_weights({.format = format, .rows = 9, .cols = 37}), 3);
+    check_every_code();
+  }
+}
+
+TEST_P(CpuLinear, IsBatchInvariantWithEveryInstructionSet) {
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const Format format : kStoredFormats) {
+      const int cols = random_int(1, 300);
+      SCOPED_TRACE(fmt::format("{}, {}, {} columns", hwy::TargetName(target), name_of(format), cols));
+      const TestWeights matrix = random_weights({.format = format, .rows = random_int(20, 70), .cols = cols});
+      check(matrix, 1);
+      const Vector x = random(size_t{13} * cols);
+      const Vector all = multiply<float>(backend(), matrix.weights, x);
+      for (int64_t tokens = 1; tokens < 13; ++tokens) {
+        EXPECT_EQ(multiply<float>(backend(), matrix.weights, slice(x, 0, tokens * cols)),
+                  slice(all, 0, tokens * matrix.weights.rows));
+      }
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/products.h"
+#include "backends/cpu/vectorise.h"
 #include "core/parallel.h"
 #include "core/team.h"
 #include "ops/adjust.h"
@@ -68,7 +69,9 @@ class CpuBackend final : public Backend {
 
   void run(const RopeOp& op, Context /*context*/) const override {
     parallel_for(op.batch.tokens, [&](int64_t token) {
-      for (int head = 0; head < rope_heads(op); ++head) rope_head(SoloTeam{}, op, token, head);
+      cpu::vectorise([&] {
+        for (int head = 0; head < rope_heads(op); ++head) rope_head(SoloTeam{}, op, token, head);
+      });
     });
   }
 

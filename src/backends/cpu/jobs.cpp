@@ -1,5 +1,6 @@
 #include "backends/cpu/jobs.h"
 
+#include "backends/cpu/vectorise.h"
 #include "core/parallel.h"
 #include "core/team.h"
 
@@ -30,7 +31,10 @@ void run_task(const Convert& work, int64_t task) {
 
 void run_job(const Job& job) {
   std::visit(
-      [](const auto& work) { parallel_for(work.tasks(), [&](int64_t task) { run_task(work, task); }); }, job);
+      [](const auto& work) {
+        parallel_for(work.tasks(), [&](int64_t task) { vectorise([&] { run_task(work, task); }); });
+      },
+      job);
 }
 
 }  // namespace expertly::cpu

@@ -25,6 +25,7 @@ bool takes_pairs(const Weights& weights);
 
 // Every sum takes the same order, however many rows and tokens the panel has.
 void multiply_panel(const Panel& panel, PanelSums& sums);
+void multiply_four_bit(const Panel& panel, PanelSums& sums);  // its part for those formats
 
 void attend_head(const AttentionOp& op, int sequence, int token, int head);
 

@@ -1,4 +1,4 @@
-// Weights stay in their stored format, and become floats a vector at a time.
+// Products with weights that lie in plain rows. They keep their format, and become floats a vector at a time.
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -10,23 +10,16 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/matmul.cpp"
 #include <hwy/foreach_target.h>
 // foreach_target.h must come first.
-#include <hwy/highway.h>
+#include "backends/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace expertly::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Floats = hn::CappedTag<float, kMaxLanes>;
-using Vector = hn::Vec<Floats>;
-constexpr Floats kFloats;
-constexpr int kLanes = static_cast<int>(hn::MaxLanes(kFloats));
-
 // The sums and their operands must fit in the vector registers.
 constexpr int kTileRows = 4;
 constexpr int kTileTokens = kLanes == 16 || HWY_ARCH_ARM ? 6 : 2;
 constexpr int kDecodingTileTokens = lesser(kTileTokens, 4);
-constexpr int kCacheLine = 64;
 
 // A row reader gives the kLanes weights from a column on.
 
@@ -47,29 +40,12 @@ struct PlainRow {
   }
 };
 
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
 // AVX-512 BF16 multiplies a word's two halves at once, so a row is read as half as many floats.
 struct PairedRow : PlainRow<float> {
   static PairedRow of(const Weights& matrix, int row) {
     return {{reinterpret_cast<const float*>(matrix.codes + matrix.bytes_of_rows(row))}};
   }
 };
-
-bool has_pairs() { return __builtin_cpu_supports("avx512bf16"); }
-
-HWY_INLINE Vector multiply_add(const PairedRow& /*row*/, Vector weights, Vector x, Vector sum) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(x.raw));  // Highway 1.0 lacks it
-  return sum;
-}
-#else
-struct PairedRow;
-bool has_pairs() { return false; }
-#endif
-
-template <class Row>
-HWY_INLINE Vector multiply_add(const Row& /*row*/, Vector weights, Vector x, Vector sum) {
-  return hn::MulAdd(weights, x, sum);
-}
 
 struct Fp8Row {
   const int8_t* codes = nullptr;
@@ -93,7 +69,7 @@ struct Fp8Row {
   }
 };
 
-// Any format, slowly: for the ends of rows, and for targets with no byte shuffle.
+// Any format, slowly: for the ends of rows.
 struct ScalarRow {
   const Weights* matrix = nullptr;
   int row = 0;
@@ -106,66 +82,6 @@ struct ScalarRow {
     return hn::LoadU(kFloats, values.data());
   }
 };
-
-#if HWY_TARGET == HWY_SCALAR
-template <Format>
-using FourBitRow = ScalarRow;
-#else
-template <class T, size_t kCount, class Function>
-HWY_INLINE std::array<T, kCount> tabulate(const Function& function) {
-  std::array<T, kCount> table{};
-  for (size_t i = 0; i < kCount; ++i) table[i] = static_cast<T>(function(static_cast<uint32_t>(i)));
-  return table;
-}
-
-template <Format kFormat>
-struct FourBitRow {
-  struct Tables {
-    std::array<uint32_t, Atom::kGroupCols> bytes, shifts;  // where each column's nibble is
-    std::array<uint8_t, 16> values;                        // twice each code's value
-    std::array<float, 256> scales;
-  };
-
-  const Tables* tables = nullptr;
-  const uint8_t* codes = nullptr;
-  const uint8_t* scales = nullptr;
-  float row_scale = 0;
-
-  static FourBitRow of(const Weights& matrix, int row) {
-    static const Tables tables{
-        tabulate<uint32_t, Atom::kGroupCols>([](uint32_t col) { return col % 8 * 2 + col / 16; }),
-        tabulate<uint32_t, Atom::kGroupCols>([](uint32_t col) { return col / 8 % 2 * 4; }),
-        tabulate<uint8_t, 16>([](uint32_t code) {
-          return kFormat == Format::int4 ? 2 * static_cast<int>(code) - 16
-                                         : static_cast<int>(2 * from_e2m1(code));
-        }),
-        tabulate<float, 256>(
-            [](uint8_t code) { return kFormat == Format::nvfp4 ? from_e4m3(code) : from_e8m0(code); })};
-    return {&tables, reinterpret_cast<const uint8_t*>(&matrix.group(row, 0)), matrix.group_scale(row, 0),
-            (has_row_scales(kFormat) ? matrix.scales[row] : 1) / 2};
-  }
-
-  HWY_INLINE Vector load(int signed_col) const {
-    const hn::RebindToUnsigned<Floats> words;
-    const hn::Repartition<uint8_t, Floats> bytes;
-    const auto col = static_cast<size_t>(signed_col);
-    const size_t atom = col / Atom::kCols * Atom::bytes(kFormat);
-    const auto group =
-        hn::LoadDup128(bytes, codes + atom + col / Atom::kGroupCols % 2 * Atom::kRows * Atom::kGroupBytes);
-    const auto picked = hn::TableLookupBytes(group, hn::LoadU(words, &tables->bytes[col % Atom::kGroupCols]));
-    const auto nibbles = hn::And(hn::Shr(picked, hn::LoadU(words, &tables->shifts[col % Atom::kGroupCols])),
-                                 hn::Set(words, 15));
-    const auto looked_up = hn::TableLookupBytes(hn::LoadDup128(bytes, tables->values.data()), nibbles);
-    const auto doubled =
-        hn::ShiftRight<24>(hn::ShiftLeft<24>(hn::BitCast(hn::RebindToSigned<Floats>(), looked_up)));
-
-    const size_t index = col % Atom::kCols / Atom::scale_cols(kFormat);
-    const float scale = kFormat == Format::int4 ? load_float(scales + atom, DType::bf16, index)
-                                                : tables->scales[scales[atom + index]];
-    return hn::Mul(hn::ConvertTo(kFloats, doubled), hn::Set(kFloats, scale * row_scale));
-  }
-};
-#endif
 
 template <class Row>
 using Rows = std::array<Row, kTileRows>;
@@ -199,10 +115,14 @@ struct RowTile {
 
 template <int kTokens, class Row>
 HWY_NOINLINE void multiply_tokens(const RowTile<Row>& tile, const Panel& panel, int first_token, float* out) {
+  // A lone token waits for memory, which is faster with two streams than with four.
+  constexpr int kRowsAtOnce = kTokens == 1 ? 2 : kTileRows;
+  constexpr int kFetchLevel = kTokens == 1 ? 3 : 2;
   const Rows<Row> rows = tile.rows;
   const int whole = tile.words / kLanes * kLanes;
   // Spread over all the tokens' steps, so that the memory stays busy as long as the multipliers do.
-  const int64_t steps = int64_t{greater(panel.tokens / kTokens, 1)} * greater(whole / kLanes, 1);
+  const int64_t steps =
+      int64_t{greater(panel.tokens / kTokens, 1)} * greater(whole / kLanes, 1) * (kTileRows / kRowsAtOnce);
   const int64_t fetch_step = first_token == 0 ? ceil_div(tile.bytes, steps) : 0;
   const std::byte* fetch = tile.next;
 
@@ -212,27 +132,36 @@ HWY_NOINLINE void multiply_tokens(const RowTile<Row>& tile, const Panel& panel, 
     Vector sums[kTokens][kTileRows];
 #pragma GCC unroll 24
     for (int i = 0; i < kTokens * kTileRows; ++i) sums[i / kTileRows][i % kTileRows] = hn::Zero(kFloats);
-    const auto accumulate = [&](int col, const auto& load) HWY_ATTR {
+#pragma GCC unroll 2
+    for (int first = 0; first < kTileRows; first += kRowsAtOnce) {
+      const auto accumulate = [&](int col, const auto& load) HWY_ATTR {
+        Vector weights[kRowsAtOnce];
 #pragma GCC unroll 4
-      for (int r = 0; r < kTileRows; ++r) {
-        const Vector weights = load(r);
+        for (int r = 0; r < kRowsAtOnce; ++r) weights[r] = load(first + r);
 #pragma GCC unroll 6
-        for (int t = 0; t < kTokens; ++t)
-          sums[t][r] = multiply_add(rows[r], weights, hn::LoadU(kFloats, x[t] + col), sums[t][r]);
+        for (int t = 0; t < kTokens; ++t) {
+          const Vector values = hn::LoadU(kFloats, x[t] + col);
+#pragma GCC unroll 4
+          for (int r = 0; r < kRowsAtOnce; ++r) {
+            sums[t][first + r] =
+                multiply_add<std::is_same_v<Row, PairedRow>>(weights[r], values, sums[t][first + r]);
+          }
+        }
+      };
+      for (int col = 0; col < whole; col += kLanes, fetch += fetch_step) {
+        for (int64_t line = 0; line < fetch_step; line += kCacheLine)
+          __builtin_prefetch(fetch + line, 0, kFetchLevel);
+        accumulate(col, [&](int r) HWY_ATTR { return rows[r].load(col); });
       }
-    };
-    for (int col = 0; col < whole; col += kLanes, fetch += fetch_step) {
-      for (int64_t line = 0; line < fetch_step; line += kCacheLine) __builtin_prefetch(fetch + line, 0, 2);
-      accumulate(col, [&](int r) HWY_ATTR { return rows[r].load(col); });
+      if (whole < tile.words)
+        accumulate(whole, [&](int r) HWY_ATTR { return hn::LoadU(kFloats, tile.ends + r * kLanes); });
     }
-    if (whole < tile.words)
-      accumulate(whole, [&](int r) HWY_ATTR { return hn::LoadU(kFloats, tile.ends + r * kLanes); });
 #pragma GCC unroll 6
     for (int t = 0; t < kTokens; ++t)
       store_sums(sums[t][0], sums[t][1], sums[t][2], sums[t][3], out + (first_token + t) * kPanelRows);
   }
   if constexpr (kTokens > 1) {
-    if (first_token < panel.tokens) multiply_tokens<kTokens / 2>(tile, panel, first_token, out);
+    if (first_token < panel.tokens) multiply_tokens<kTokens - 1>(tile, panel, first_token, out);
   }
 }
 
@@ -247,12 +176,11 @@ void multiply_as(const Panel& panel, PanelSums& sums) {
   thread_local std::vector<float> decoded;
   if (decode_first) decoded.resize(static_cast<size_t>(kTileRows) * whole + kMaxLanes);
 
-  const int64_t tile_bytes = matrix.bytes_of_rows(2 * kTileRows) / 2;  // half a strip
+  const int64_t tile_bytes = matrix.bytes_of_rows(kTileRows);
   const std::byte* start = matrix.codes + matrix.bytes_of_rows(panel.first_row);
   for (int first = 0; first < panel.rows; first += kTileRows) {
     std::array<float, size_t{kTileRows} * kLanes> ends{};
-    const int ahead = first / kTileRows + (is_four_bit(matrix.format) ? 2 : 1);
-    RowTile<Row> tile{{}, words, ends.data(), start + ahead * tile_bytes, tile_bytes};
+    RowTile<Row> tile{{}, words, ends.data(), start + (first / kTileRows + 1) * tile_bytes, tile_bytes};
     for (int r = 0; r < kTileRows; ++r) {
       const int row = panel.first_row + lesser(first + r, panel.rows - 1);
       tile.rows[r] = Row::of(matrix, row);
@@ -261,6 +189,10 @@ void multiply_as(const Panel& panel, PanelSums& sums) {
       } else if (whole < words) {
         hn::StoreU(ScalarRow::of(matrix, row).load(whole), kFloats, &ends[r * kLanes]);
       }
+    }
+    if (panel.tokens == 1) {
+      multiply_tokens<1>(tile, panel, 0, &sums[0][first]);
+      continue;
     }
     if (!decode_first) {
       multiply_tokens<kQuantized ? kDecodingTileTokens : kTileTokens>(tile, panel, 0, &sums[0][first]);
@@ -278,21 +210,22 @@ void multiply_as(const Panel& panel, PanelSums& sums) {
 
 }  // namespace
 
-bool takes_pairs(const Weights& weights) {
-  return weights.format == Format::bf16 && weights.cols % 2 == 0 && has_pairs();
+bool multiplies_pairs() {
+#if EX_AVX512
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
 }
 
-void multiply_panel(const Panel& panel, PanelSums& sums) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+void multiply_rows(const Panel& panel, PanelSums& sums) {
+#if EX_AVX512
   if (takes_pairs(panel.matrix)) return multiply_as<PairedRow>(panel, sums);
 #endif
   switch (panel.matrix.format) {
     case Format::bf16: return multiply_as<PlainRow<hwy::bfloat16_t>>(panel, sums);
     case Format::f16: return multiply_as<PlainRow<hwy::float16_t>>(panel, sums);
     case Format::f32: return multiply_as<PlainRow<float>>(panel, sums);
-    case Format::nvfp4: return multiply_as<FourBitRow<Format::nvfp4>, true>(panel, sums);
-    case Format::mxfp4: return multiply_as<FourBitRow<Format::mxfp4>, true>(panel, sums);
-    case Format::int4: return multiply_as<FourBitRow<Format::int4>, true>(panel, sums);
     case Format::bf16_pair: return multiply_as<ScalarRow, true>(panel, sums);
     default: return multiply_as<Fp8Row, true>(panel, sums);
   }
@@ -304,13 +237,17 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace expertly::cpu {
 
-HWY_EXPORT(takes_pairs);
-HWY_EXPORT(multiply_panel);
+HWY_EXPORT(multiplies_pairs);
+HWY_EXPORT(multiply_rows);
 
-bool takes_pairs(const Weights& weights) { return HWY_DYNAMIC_DISPATCH(takes_pairs)(weights); }
+bool takes_pairs(const Weights& weights) {
+  return (weights.format == Format::bf16 || is_four_bit(weights.format)) && weights.cols % 2 == 0 &&
+         HWY_DYNAMIC_DISPATCH(multiplies_pairs)();
+}
 
 void multiply_panel(const Panel& panel, PanelSums& sums) {
-  HWY_DYNAMIC_DISPATCH(multiply_panel)(panel, sums);
+  if (is_four_bit(panel.matrix.format)) return multiply_four_bit(panel, sums);
+  HWY_DYNAMIC_DISPATCH(multiply_rows)(panel, sums);
 }
 
 }  // namespace expertly::cpu

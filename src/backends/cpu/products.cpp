@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/vectorise.h"
 #include "core/parallel.h"
 #include "ops/formulas.h"
 
@@ -69,37 +70,63 @@ struct ScaledInput {
   float scale;
 };
 
-// Calls store(token, first row, values) for one panel of the tile's outputs. input(token) gives a
-// ScaledInput.
-template <class Input, class Store>
-void multiply_tile(const Weights& weights, const Activation& activation, const TokenTile& tile, int panel,
-                   const Input& input, const Store& store) {
-  const float* x[kPanelTokens];
-  for (int t = 0; t < tile.tokens; ++t) x[t] = input(tile.first + t).values;
-  const int first_row = panel * kPanelRows;
-  const int rows = std::min(kPanelRows, weights.rows - first_row);
-
-  PanelSums sums[2];
-  for (int part = 0; part < weights.parts; ++part) {
-    const Weights matrix = weights.matrix(tile.expert, part);
-    multiply_panel({matrix, first_row, rows, x, tile.tokens}, sums[part]);
-    for (int t = 0; t < tile.tokens; ++t) {
-      const float scale = input(tile.first + t).scale;
-      for (int r = 0; r < rows; ++r) sums[part][t][r] *= scale;
-      for (int r = 0; matrix.bias && r < rows; ++r) sums[part][t][r] += matrix.bias[first_row + r];
-    }
+// Whole rows of the panel, so that every loop has a fixed length; those past the matrix's end hold zeros.
+void finish_sums(const Weights& matrix, int first_row, int rows, std::span<const float> scales,
+                 PanelSums& sums) {
+  for (size_t t = 0; t < scales.size(); ++t) {
+    std::fill(sums[t] + rows, sums[t] + kPanelRows, 0.0F);
+    for (float& sum : sums[t]) sum *= scales[t];
+    for (int r = 0; matrix.bias && r < rows; ++r) sums[t][r] += matrix.bias[first_row + r];
   }
+}
+
+// In place, into the first of the two.
+void activate(const Activation activation, int tokens, PanelSums (&sums)[2]) {
   with_activation(activation, [&](const auto& apply) {
-    for (int t = 0; t < tile.tokens; ++t) {
-      for (int r = 0; r < rows; ++r) {
+    for (int t = 0; t < tokens; ++t) {
+      for (int r = 0; r < kPanelRows; ++r) {
         if constexpr (kTakesGate<decltype(apply)>) {
           sums[0][t][r] = apply(sums[0][t][r], sums[1][t][r]);
         } else {
           sums[0][t][r] = apply(sums[0][t][r]);
         }
       }
-      store(tile.first + t, first_row, std::span<const float>(sums[0][t], rows));
     }
+  });
+}
+
+void multiply_and_activate(const Weights& weights, const Activation& activation, int expert, Panel panel,
+                           std::span<const float> scales, PanelSums (&sums)[2]) {
+  vectorise([&] {
+    for (int part = 0; part < weights.parts; ++part) {
+      panel.matrix = weights.matrix(expert, part);
+      multiply_panel(panel, sums[part]);
+      finish_sums(panel.matrix, panel.first_row, panel.rows, scales, sums[part]);
+    }
+    activate(activation, panel.tokens, sums);
+  });
+}
+
+// Calls store(token, first row, values) for one panel of the tile's outputs. input(token) gives a
+// ScaledInput.
+template <class Input, class Store>
+void multiply_tile(const Weights& weights, const Activation& activation, const TokenTile& tile, int panel,
+                   const Input& input, const Store& store) {
+  const float* x[kPanelTokens];
+  float scales[kPanelTokens];
+  for (int t = 0; t < tile.tokens; ++t) {
+    const ScaledInput token = input(tile.first + t);
+    x[t] = token.values;
+    scales[t] = token.scale;
+  }
+  const int first_row = panel * kPanelRows;
+  const int rows = std::min(kPanelRows, weights.rows - first_row);
+  alignas(64) PanelSums sums[2];
+  multiply_and_activate(weights, activation, tile.expert, {{}, first_row, rows, x, tile.tokens},
+                        std::span(scales, tile.tokens), sums);
+  vectorise([&] {
+    for (int t = 0; t < tile.tokens; ++t)
+      store(tile.first + t, first_row, std::span<const float>(sums[0][t], rows));
   });
 }
 
