@@ -64,6 +64,7 @@ auto on_ranks(int size, Device device, const Work& work) {
   ThreadCollective::Meeting meeting{std::vector<const std::byte*>(size)};
   std::vector<decltype(work(std::shared_ptr<Collective>()))> results(size);
   std::vector<std::thread> threads;
+  threads.reserve(size);
   for (int rank = 0; rank < size; ++rank) {
     threads.emplace_back([&, rank] {
       try {
