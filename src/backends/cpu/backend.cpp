@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/kernels.h"
@@ -17,18 +18,33 @@
 namespace expertly {
 namespace {
 
+template <class Value>
+void normalize(const NormOp& op, const Value* values, bf16* y) {
+  constexpr int kChains = 16;  // one sum would wait for each of its additions
+  const int width = op.width;
+  const auto square = [&](int i) {
+    const double value = static_cast<float>(values[i]);
+    return value * value;
+  };
+  std::array<double, kChains> squares{};
+  int first = 0;
+  for (; first + kChains <= width; first += kChains) {
+    for (int i = 0; i < kChains; ++i) squares[i] += square(first + i);
+  }
+  for (int i = first; i < width; ++i) squares[0] += square(i);
+  const double mean = std::accumulate(squares.begin(), squares.end(), 0.0) / width;
+  const auto inverse_rms = static_cast<float>(1 / std::sqrt(mean + op.eps));
+  for (int i = 0; i < width; ++i) y[i] = bf16(static_cast<float>(values[i]) * inverse_rms * op.weight[i]);
+}
+
 void normalize_token(const NormOp& op, int64_t token) {
   const bf16* x = op.x + (op.token_ids ? op.token_ids[token] : token) * op.x_stride;
-  float* stream = op.residual ? op.residual + token * op.width : nullptr;
-  const auto value = [&](int i) { return stream ? stream[i] : static_cast<float>(x[i]); };
-  double squares = 0;
-  for (int i = 0; i < op.width; ++i) {
-    if (stream) stream[i] = static_cast<float>(x[i]) * op.x_scale + (op.token_ids ? 0 : stream[i]);
-    squares += static_cast<double>(value(i)) * value(i);
-  }
-  const auto inverse_rms = static_cast<float>(1 / std::sqrt(squares / op.width + op.eps));
-  for (int i = 0; i < op.width; ++i)
-    op.y[token * op.y_stride + i] = bf16(value(i) * inverse_rms * op.weight[i]);
+  bf16* y = op.y + token * op.y_stride;
+  if (!op.residual) return normalize(op, x, y);
+  float* stream = op.residual + token * op.width;
+  if (op.token_ids) std::fill_n(stream, op.width, 0.0F);
+  for (int i = 0; i < op.width; ++i) stream[i] += static_cast<float>(x[i]) * op.x_scale;
+  normalize(op, stream, y);
 }
 
 class CpuBackend final : public Backend {
@@ -64,14 +80,13 @@ class CpuBackend final : public Backend {
   }
 
   void run(const NormOp& op, Context /*context*/) const override {
-    parallel_for(op.tokens, [&](int64_t token) { normalize_token(op, token); });
+    parallel_for(op.tokens, [&](int64_t token) { cpu::vectorise([&] { normalize_token(op, token); }); });
   }
 
   void run(const RopeOp& op, Context /*context*/) const override {
-    parallel_for(op.batch.tokens, [&](int64_t token) {
-      cpu::vectorise([&] {
-        for (int head = 0; head < rope_heads(op); ++head) rope_head(SoloTeam{}, op, token, head);
-      });
+    const int heads = rope_heads(op);
+    parallel_for(int64_t{op.batch.tokens} * heads, [&](int64_t task) {
+      cpu::vectorise([&] { rope_head(SoloTeam{}, op, task / heads, static_cast<int>(task % heads)); });
     });
   }
 

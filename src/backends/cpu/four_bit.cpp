@@ -37,7 +37,7 @@ constexpr int kVectorRows = kLanes / kBlockLanes;
 constexpr int kStripVectors = Atom::kRows / kVectorRows;
 // The vectors of rows that are expanded together, and stay in registers while the tokens pass.
 constexpr int kTileVectors = EX_AVX512 || HWY_ARCH_ARM ? 2 : 1;
-constexpr int kFetchAhead = 4096;
+constexpr int kFetchAhead = 8192;  // bytes
 
 struct Tables {
   std::array<uint16_t, 32> values;                         // of each code, as BF16, twice over
@@ -201,14 +201,15 @@ class Strip {
 template <Format kFormat, class Expander, int kMostTokens>
 HWY_NOINLINE void multiply_strips(const Panel& panel, PanelSums& sums) {
   static const Tables tables(kFormat);
+  constexpr int kAtomBytes = Atom::bytes(kFormat);
   const Weights& matrix = panel.matrix;
   const int groups = ceil_div(matrix.cols, Atom::kGroupCols);
   const auto* atom = reinterpret_cast<const uint8_t*>(matrix.atom(panel.first_row, 0));
   for (int first = 0; first < panel.rows; first += Atom::kRows) {
     Strip<kFormat, Expander, kMostTokens> strip(panel, tables);
-    for (int group = 0; group < groups; group += 2, atom += Atom::bytes(kFormat)) {
+    for (int group = 0; group < groups; group += 2, atom += kAtomBytes) {
 #pragma GCC unroll 5
-      for (int line = 0; line < Atom::bytes(kFormat); line += kCacheLine)
+      for (int line = 0; line < kAtomBytes; line += kCacheLine)
         __builtin_prefetch(atom + kFetchAhead + line, 0, 2);
       strip.add_atom(atom, group, group + 1 < groups);
     }

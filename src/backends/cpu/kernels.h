@@ -7,7 +7,7 @@
 namespace expertly::cpu {
 
 constexpr int kMaxLanes = 16;
-constexpr int kPanelRows = 32;
+constexpr int kPanelRows = 48;
 constexpr int kPanelTokens = 64;
 
 // Some rows of one matrix times some tokens. Each token is float32 or, if takes_pairs() says so, BF16

@@ -16,10 +16,11 @@ HWY_BEFORE_NAMESPACE();
 namespace expertly::cpu::HWY_NAMESPACE {
 namespace {
 
-// The sums and their operands must fit in the vector registers.
-constexpr int kTileRows = 4;
-constexpr int kTileTokens = kLanes == 16 || HWY_ARCH_ARM ? 6 : 2;
-constexpr int kDecodingTileTokens = lesser(kTileTokens, 4);
+// The sums and their operands must fit in the vector registers. A tile's rows stay in the nearest cache and
+// its tokens do not, so it has more of the first.
+constexpr int kTileRows = 6;
+constexpr int kTileTokens = EX_AVX512 || HWY_ARCH_ARM ? 4 : 2;
+static_assert(kPanelRows % kTileRows == 0);
 
 // A row reader gives the kLanes weights from a column on.
 
@@ -86,23 +87,6 @@ struct ScalarRow {
 template <class Row>
 using Rows = std::array<Row, kTileRows>;
 
-// Adds up the lanes of each of four vectors, all in the same order.
-HWY_INLINE void store_sums(Vector a, Vector b, Vector c, Vector d, float* out) {
-#if HWY_TARGET == HWY_SCALAR
-  for (const Vector sum : {a, b, c, d}) *out++ = hn::GetLane(sum);
-#else
-  const auto fold = [](Vector x, Vector y) HWY_ATTR {
-    return hn::Add(hn::InterleaveLower(kFloats, x, y), hn::InterleaveUpper(kFloats, x, y));
-  };
-  std::array<float, kLanes> blocks{};
-  hn::StoreU(fold(fold(a, c), fold(b, d)), kFloats, blocks.data());
-  const hn::FixedTag<float, 4> four;
-  auto total = hn::LoadU(four, blocks.data());
-  for (int first = 4; first < kLanes; first += 4) total = hn::Add(total, hn::LoadU(four, &blocks[first]));
-  hn::StoreU(total, four, out);
-#endif
-}
-
 // kTileRows rows, and what is needed to finish them.
 template <class Row>
 struct RowTile {
@@ -113,9 +97,25 @@ struct RowTile {
   int64_t bytes;          // of these, and of those
 };
 
+// Sums are finished in fours, so two tokens' last rows go together.
+template <int kTokens>
+HWY_INLINE void store_tile(const Vector (&sums)[kTokens][kTileRows], float* out) {
+#pragma GCC unroll 4
+  for (int t = 0; t < kTokens; ++t)
+    store_sums(sums[t][0], sums[t][1], sums[t][2], sums[t][3], out + t * kPanelRows);
+#pragma GCC unroll 2
+  for (int t = 0; t < kTokens; t += 2) {
+    const int other = lesser(t + 1, kTokens - 1);
+    float last[4];
+    store_sums(sums[t][4], sums[t][5], sums[other][4], sums[other][5], last);
+    std::copy_n(last, 2, out + t * kPanelRows + 4);
+    std::copy_n(last + 2, 2, out + other * kPanelRows + 4);
+  }
+}
+
 template <int kTokens, class Row>
 HWY_NOINLINE void multiply_tokens(const RowTile<Row>& tile, const Panel& panel, int first_token, float* out) {
-  // A lone token waits for memory, which is faster with two streams than with four.
+  // A lone token waits for memory, which is faster with two streams than with six.
   constexpr int kRowsAtOnce = kTokens == 1 ? 2 : kTileRows;
   constexpr int kFetchLevel = kTokens == 1 ? 3 : 2;
   const Rows<Row> rows = tile.rows;
@@ -132,20 +132,18 @@ HWY_NOINLINE void multiply_tokens(const RowTile<Row>& tile, const Panel& panel, 
     Vector sums[kTokens][kTileRows];
 #pragma GCC unroll 24
     for (int i = 0; i < kTokens * kTileRows; ++i) sums[i / kTileRows][i % kTileRows] = hn::Zero(kFloats);
-#pragma GCC unroll 2
+#pragma GCC unroll 3
     for (int first = 0; first < kTileRows; first += kRowsAtOnce) {
       const auto accumulate = [&](int col, const auto& load) HWY_ATTR {
-        Vector weights[kRowsAtOnce];
+        Vector values[kTokens];
 #pragma GCC unroll 4
-        for (int r = 0; r < kRowsAtOnce; ++r) weights[r] = load(first + r);
+        for (int t = 0; t < kTokens; ++t) values[t] = hn::LoadU(kFloats, x[t] + col);
 #pragma GCC unroll 6
-        for (int t = 0; t < kTokens; ++t) {
-          const Vector values = hn::LoadU(kFloats, x[t] + col);
+        for (int r = first; r < first + kRowsAtOnce; ++r) {
+          const Vector weights = load(r);
 #pragma GCC unroll 4
-          for (int r = 0; r < kRowsAtOnce; ++r) {
-            sums[t][first + r] =
-                multiply_add<std::is_same_v<Row, PairedRow>>(weights[r], values, sums[t][first + r]);
-          }
+          for (int t = 0; t < kTokens; ++t)
+            sums[t][r] = multiply_add<std::is_same_v<Row, PairedRow>>(weights, values[t], sums[t][r]);
         }
       };
       for (int col = 0; col < whole; col += kLanes, fetch += fetch_step) {
@@ -156,9 +154,7 @@ HWY_NOINLINE void multiply_tokens(const RowTile<Row>& tile, const Panel& panel, 
       if (whole < tile.words)
         accumulate(whole, [&](int r) HWY_ATTR { return hn::LoadU(kFloats, tile.ends + r * kLanes); });
     }
-#pragma GCC unroll 6
-    for (int t = 0; t < kTokens; ++t)
-      store_sums(sums[t][0], sums[t][1], sums[t][2], sums[t][3], out + (first_token + t) * kPanelRows);
+    store_tile(sums, out + first_token * kPanelRows);
   }
   if constexpr (kTokens > 1) {
     if (first_token < panel.tokens) multiply_tokens<kTokens - 1>(tile, panel, first_token, out);
@@ -172,7 +168,7 @@ void multiply_as(const Panel& panel, PanelSums& sums) {
   const int words = kPaired ? matrix.cols / 2 : matrix.cols;
   const int whole = words / kLanes * kLanes;
   // With many tokens, a quantised row is decoded once, not once for each tile of them.
-  const bool decode_first = kQuantized && panel.tokens > 2 * kDecodingTileTokens;
+  const bool decode_first = kQuantized && panel.tokens > 2 * kTileTokens;
   thread_local std::vector<float> decoded;
   if (decode_first) decoded.resize(static_cast<size_t>(kTileRows) * whole + kMaxLanes);
 
@@ -195,11 +191,11 @@ void multiply_as(const Panel& panel, PanelSums& sums) {
       continue;
     }
     if (!decode_first) {
-      multiply_tokens<kQuantized ? kDecodingTileTokens : kTileTokens>(tile, panel, 0, &sums[0][first]);
+      multiply_tokens<kTileTokens>(tile, panel, 0, &sums[0][first]);
       continue;
     }
     RowTile<PlainRow<float>> floats{{}, words, tile.ends, tile.next, tile.bytes};
-    auto* to = reinterpret_cast<float*>(round_up(reinterpret_cast<uintptr_t>(decoded.data()), kCacheLine));
+    float* to = align_to_line(decoded.data());
     for (int r = 0; r < kTileRows; ++r, to += whole) {
       for (int col = 0; col < whole; col += kLanes) hn::Store(tile.rows[r].load(col), kFloats, to + col);
       floats.rows[r] = {to};

@@ -1,4 +1,4 @@
-// What the products share. Highway includes it once for each instruction set, so its guard toggles.
+// What the kernels share. Highway includes it once for each instruction set, so its guard toggles.
 #if defined(EX_CPU_VECTORS_TOGGLE) == defined(HWY_TARGET_TOGGLE)
 #ifdef EX_CPU_VECTORS_TOGGLE
 #undef EX_CPU_VECTORS_TOGGLE
@@ -7,6 +7,8 @@
 #endif
 
 #include <hwy/highway.h>
+
+#include <array>
 
 #include "backends/cpu/kernels.h"
 
@@ -23,6 +25,10 @@ constexpr Floats kFloats;
 constexpr int kLanes = static_cast<int>(hn::MaxLanes(kFloats));
 constexpr int kCacheLine = 64;
 
+HWY_INLINE float* align_to_line(float* floats) {
+  return reinterpret_cast<float*>(round_up(reinterpret_cast<uintptr_t>(floats), kCacheLine));
+}
+
 // Each lane of both factors holds a float or, if kPaired, two BF16 values.
 template <bool kPaired>
 HWY_INLINE Vector multiply_add(Vector weights, Vector x, Vector sum) {
@@ -33,6 +39,23 @@ HWY_INLINE Vector multiply_add(Vector weights, Vector x, Vector sum) {
   }
 #endif
   return hn::MulAdd(weights, x, sum);
+}
+
+// Adds up the lanes of each of four vectors, all in the same order.
+HWY_INLINE void store_sums(Vector a, Vector b, Vector c, Vector d, float* out) {
+#if HWY_TARGET == HWY_SCALAR
+  for (const Vector sum : {a, b, c, d}) *out++ = hn::GetLane(sum);
+#else
+  const auto fold = [](Vector x, Vector y) HWY_ATTR {
+    return hn::Add(hn::InterleaveLower(kFloats, x, y), hn::InterleaveUpper(kFloats, x, y));
+  };
+  std::array<float, kLanes> blocks{};
+  hn::StoreU(fold(fold(a, c), fold(b, d)), kFloats, blocks.data());
+  const hn::FixedTag<float, 4> four;
+  auto total = hn::LoadU(four, blocks.data());
+  for (int first = 4; first < kLanes; first += 4) total = hn::Add(total, hn::LoadU(four, &blocks[first]));
+  hn::StoreU(total, four, out);
+#endif
 }
 
 }  // namespace expertly::cpu::HWY_NAMESPACE
