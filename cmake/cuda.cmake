@@ -38,6 +38,7 @@ function(expertly_add_gpu_backends library)
 
   file(GLOB kernels CONFIGURE_DEPENDS src/backends/cuda/*.cu)
   expertly_add_kernels(${library} cuda_kernels ${kernels})
+  expertly_add_kernels(${library} hopper_kernels src/backends/hopper/attention.cu)
   foreach(format bf16 fp8 nvfp4 mxfp4 mxfp4_fp8 int4)
     expertly_add_kernels(${library} ${format}_kernels src/backends/hopper/gemm.cu src/backends/mega/kernel.cu)
     target_compile_definitions(${format}_kernels PRIVATE EX_KERNEL_FORMAT=${format})

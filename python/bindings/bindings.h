@@ -26,6 +26,7 @@ void bind_moe(nb::module_& module);
 void bind_llm(nb::module_& module);
 void bind_export(nb::module_& module);
 void bind_ipc(nb::module_& module);
+void bind_attention(nb::module_& module);
 
 // A NumPy array that owns `values`.
 template <class T>

@@ -25,4 +25,5 @@ NB_MODULE(_core, module) {
   bind_llm(module);
   bind_export(module);
   bind_ipc(module);
+  bind_attention(module);
 }

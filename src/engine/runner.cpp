@@ -93,8 +93,7 @@ void Runner::enqueue(const StepShape& shape) const {
 
   backend.run(FeedTokens{shape.tokens, inputs.token_ids, work.sampled, inputs.cache_slots, history},
               context.stream);
-  const Pass pass{.batch = {shape.tokens, shape.sequences, inputs.positions, inputs.cache_slots,
-                            inputs.token_starts, inputs.page_starts, inputs.words},
+  const Pass pass{.batch = inputs.batch(shape),
                   .token_ids = inputs.token_ids,
                   .cache = reinterpret_cast<bf16*>(cache_.data()),
                   .cache_pages = limits_.pages,

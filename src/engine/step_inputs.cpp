@@ -61,6 +61,17 @@ SampleRule drawing_rule(const Chunk& chunk, int pages, WordWriter& writer) {
           .adjustment = adjustment};
 }
 
+void note_lengths(std::span<const Chunk> decoding, StepShape& shape) {
+  int64_t keys = 0;
+  int most = 0;
+  for (const Chunk& chunk : decoding) {
+    keys += chunk.end;
+    most = greater(most, chunk.end);
+  }
+  shape.lengthy = most > Batch::kLengthy;
+  shape.uneven = shape.lengthy && most * std::ssize(decoding) > 3 * keys;
+}
+
 }  // namespace
 
 StepShape StepShape::of(std::span<const Chunk> chunks, const Limits& limits) {
@@ -70,9 +81,15 @@ StepShape StepShape::of(std::span<const Chunk> chunks, const Limits& limits) {
     shape.rows += chunk.rows;
     shape.adjusts |= chunk.samples && adjustment_of(chunk).active();
   }
+  while (shape.decoding < shape.sequences && chunks[shape.decoding].tokens() == 1) ++shape.decoding;
+  note_lengths(chunks.first(shape.decoding), shape);
+  for (const Chunk& chunk : chunks.subspan(shape.decoding)) {
+    shape.prompt_pages += ceil_div(chunk.end, kPageTokens);
+    shape.prompt_pairs += chunk.tokens() * (int64_t{chunk.begin} + chunk.end + 1) / 2;
+  }
   if (shape.decodes()) {
     const int spacing = greater(static_cast<int>(std::bit_floor(chunks.size())) / 8, 1);
-    shape.tokens = shape.rows = shape.sequences =
+    shape.tokens = shape.rows = shape.decoding = shape.sequences =
         lesser(round_up(shape.sequences, spacing), limits.sequences);
   }
   return shape;
@@ -96,8 +113,17 @@ size_t StepInputs::most_bytes(const Limits& limits, int vocab) {
          sizeof(int) * limits.sequences * words_each;
 }
 
+Batch StepInputs::batch(const StepShape& shape) const {
+  return {shape.tokens, shape.sequences, positions,     cache_slots,  token_starts,       page_starts,
+          words,        shape.decoding,  shape.lengthy, shape.uneven, shape.prompt_pages, shape.prompt_pairs};
+}
+
 const void* StepInputs::write(std::span<const Chunk> chunks, const StepShape& shape, int place) const {
   WordWriter writer(words);
+  for (int s = 0; const Chunk& chunk : chunks)
+    page_starts[s++] =
+        writer.append(std::span(chunk.sequence->run.pages).first(ceil_div(chunk.end, kPageTokens)));
+
   int token = 0;
   int row = 0;
   int s = 0;
@@ -108,8 +134,7 @@ const void* StepInputs::write(std::span<const Chunk> chunks, const StepShape& sh
   };
   for (const Chunk& chunk : chunks) {
     const Sequence& sequence = *chunk.sequence;
-    const int pages = writer.append(std::span(sequence.run.pages).first(ceil_div(chunk.end, kPageTokens)));
-    page_starts[s] = pages;
+    const int pages = page_starts[s];
     token_starts[s++] = token;
     for (int position = chunk.begin; position < chunk.end; ++position, ++token) {
       token_ids[token] = chunk.fed_row >= 0 ? ~chunk.fed_row : sequence.tokens[position];

@@ -2,6 +2,7 @@
 
 #include "core/carver.h"
 #include "engine/sequence.h"
+#include "ops/attention_op.h"
 #include "ops/sample_op.h"
 
 namespace expertly {
@@ -10,6 +11,10 @@ namespace expertly {
 struct StepShape {
   int tokens = 0, sequences = 0, rows = 0;  // with padding
   bool adjusts = false;                     // some row has a bias, a penalty or a mask
+  int decoding = 0;                         // this and the rest as in Batch
+  bool lengthy = false, uneven = false;
+  int prompt_pages = 0;
+  int64_t prompt_pairs = 0;
 
   // A step of one token for each sequence is padded to one of a few sizes, so that a few graphs serve all.
   static StepShape of(std::span<const Chunk> chunks, const Limits& limits);
@@ -29,6 +34,8 @@ struct StepInputs {
   StepInputs(Carver& memory, const StepShape& shape);
 
   static size_t most_bytes(const Limits& limits, int vocab);
+
+  Batch batch(const StepShape& shape) const;
 
   // Returns the end of what it wrote.
   const void* write(std::span<const Chunk> chunks, const StepShape& shape, int place) const;

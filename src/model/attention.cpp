@@ -30,7 +30,7 @@ Attention::Attention(Layout& layout, const std::string& prefix, const ModelSpec&
     : backend_(&layout.backend()), spec_(model.attention), eps_(model.eps) {
   core_ = {.heads = spec_.heads, .scale = spec_.scale, .window = window};
   if (spec_.latent) {
-    declare_latent(layout, prefix, model.hidden_size);
+    declare_latent(layout, prefix, model);
   } else {
     declare_grouped(layout, prefix, model.hidden_size);
   }
@@ -58,13 +58,13 @@ void Attention::declare_grouped(Layout& layout, const std::string& prefix, int h
   core_.key_width = core_.value_column = core_.value_width = width;
 }
 
-void Attention::declare_latent(Layout& layout, const std::string& prefix, int hidden) {
+void Attention::declare_latent(Layout& layout, const std::string& prefix, const ModelSpec& model) {
   const auto [query_rank, rank, nope, rope, value] = *spec_.latent;
   const int queries = spec_.heads * spec_.head_width;
   const Module first = query_rank > 0 ? Module{prefix + "q_a_proj", query_rank, spec_.qkv_bias}
                                       : Module{prefix + "q_proj", queries};
-  inputs_ =
-      layout.side_by_side({first, {prefix + "kv_a_proj_with_mqa", rank + rope, spec_.qkv_bias}}, hidden);
+  inputs_ = layout.side_by_side({first, {prefix + "kv_a_proj_with_mqa", rank + rope, spec_.qkv_bias}},
+                                model.hidden_size);
   if (query_rank > 0) {
     query_norm_ = layout.vector(prefix + "q_a_layernorm", query_rank);
     query_up_ = layout.linear({prefix + "q_b_proj", queries}, query_rank);
@@ -78,10 +78,15 @@ void Attention::declare_latent(Layout& layout, const std::string& prefix, int hi
   core_.cache = {nullptr, 1, rank + rope};
   core_.key_width = rank + rope;
   core_.value_width = rank;
+  expansion_.emplace(*backend_,
+                     ExpandedAttentionOp{.absorbed = core_, .key_width = nope, .value_width = value}, stored,
+                     model.max_positions);
 }
 
 size_t Attention::scratch_bytes(int tokens) const {
-  size_t most = backend_->scratch_bytes(core_);
+  AttentionOp core = core_;
+  core.batch.tokens = tokens;
+  size_t most = std::max(backend_->scratch_bytes(core), expansion_ ? expansion_->scratch_bytes() : 0);
   for (const Weights& weights : {output_, query_up_, key_up_, value_up_})
     most = std::max(most, backend_->scratch_bytes(LinearOp{weights, tokens}));
   for (const auto& part : inputs_.products)
@@ -89,7 +94,8 @@ size_t Attention::scratch_bytes(int tokens) const {
   return carved_size<Buffers>(*this, tokens) + most;
 }
 
-void Attention::prepare_grouped(RopeOp& rope, const Buffers& buffers, Context context) const {
+void Attention::attend_grouped(RopeAttentionOp op, const Buffers& buffers, Context context) const {
+  RopeOp& rope = op.rope;
   const int width = spec_.head_width;
   const auto part = [&](int index, int heads, const float* norm) {
     bf16* x = buffers.inputs + inputs_.columns[index];
@@ -104,9 +110,11 @@ void Attention::prepare_grouped(RopeOp& rope, const Buffers& buffers, Context co
   rope.query = part(0, spec_.heads, query_norm_);
   rope.key = part(1, spec_.kv_heads, key_norm_);
   rope.value = part(2, spec_.kv_heads, nullptr);
+  backend_->run(op, context);
 }
 
-void Attention::prepare_latent(RopeOp& rope, const Buffers& buffers, Context context) const {
+void Attention::attend_latent(RopeAttentionOp op, const Buffers& buffers, Context context) const {
+  RopeOp& rope = op.rope;
   const auto [query_rank, rank, nope, rotary, value] = *spec_.latent;
   const int tokens = rope.batch.tokens;
   bf16* queries = buffers.inputs;
@@ -118,20 +126,38 @@ void Attention::prepare_latent(RopeOp& rope, const Buffers& buffers, Context con
     queries = buffers.expanded;
     stride = query_up_.rows;
   }
-  backend_->run(LinearOp{.weights = key_up_,
-                         .tokens = tokens,
-                         .x = queries,
-                         .x_stride = stride,
-                         .y = buffers.queries,
-                         .y_stride = int64_t{spec_.heads} * core_.key_width,
-                         .x_step = spec_.head_width,
-                         .y_step = core_.key_width},
-                context);
   const bf16* latent = buffers.inputs + inputs_.columns[1];
   rope.query = {queries + nope, stride, spec_.head_width, spec_.heads, rotary, nullptr, true, rank};
   rope.key = {latent + rank, inputs_.width, 0, 1, rotary, nullptr, true, rank};
   rope.value = {latent, inputs_.width, 0, 1, rank, key_norm_, false, 0};
   rope.eps = kLatentNormEps;
+
+  AttentionOp& absorbed = op.attention;
+  const bool expands = !absorbed.batch_invariant && expansion_->pays(absorbed.batch);
+  if (expands) {
+    backend_->run(rope, context);
+    expansion_->attend(absorbed, queries, stride, buffers.values, context);
+    absorbed.batch = absorbed.batch.without_prompts();
+    if (absorbed.batch.tokens == 0) return;
+  }
+  const auto by_heads = [&](const Weights& weights, const bf16* x, int64_t x_stride, int x_step, bf16* y,
+                            int y_step) {
+    return LinearOp{.weights = weights,
+                    .tokens = absorbed.batch.tokens,
+                    .x = x,
+                    .x_stride = x_stride,
+                    .y = y,
+                    .y_stride = int64_t{spec_.heads} * y_step,
+                    .x_step = x_step,
+                    .y_step = y_step};
+  };
+  backend_->run(by_heads(key_up_, queries, stride, spec_.head_width, buffers.queries, core_.key_width),
+                context);
+  op.projection =
+      by_heads(value_up_, buffers.mixed, int64_t{spec_.heads} * rank, rank, buffers.values, value);
+  if (!expands) return backend_->run(op, context);
+  backend_->run(absorbed, context);
+  backend_->run(*op.projection, context);
 }
 
 void Attention::forward(const AttentionStep& step, bf16* cache, const bf16* x, bf16* y,
@@ -149,32 +175,20 @@ void Attention::forward(const AttentionStep& step, bf16* cache, const bf16* x, b
   core.batch = step.batch;
   core.batch_invariant = step.batch_invariant;
   core.cache.data = cache;
+  core.cache.pages = step.cache_pages;
   core.queries = buffers.queries;
   core.y = buffers.mixed;
-  RopeOp rope{.batch = step.batch,
-              .rope = step.rope,
-              .eps = eps_,
-              .clip = spec_.clip,
-              .queries = buffers.queries,
-              .query_width = core.key_width,
-              .cache = core.cache};
+  const RopeOp rope{.batch = step.batch,
+                    .rope = step.rope,
+                    .eps = eps_,
+                    .clip = spec_.clip,
+                    .queries = buffers.queries,
+                    .query_width = core.key_width,
+                    .cache = core.cache};
   if (spec_.latent) {
-    prepare_latent(rope, buffers, context);
+    attend_latent({rope, core}, buffers, context);
   } else {
-    prepare_grouped(rope, buffers, context);
-  }
-  backend_->run(rope, context);
-  backend_->run(core, context);
-  if (spec_.latent) {
-    backend_->run(LinearOp{.weights = value_up_,
-                           .tokens = tokens,
-                           .x = buffers.mixed,
-                           .x_stride = int64_t{spec_.heads} * value_up_.cols,
-                           .y = buffers.values,
-                           .y_stride = output_.cols,
-                           .x_step = value_up_.cols,
-                           .y_step = value_up_.rows},
-                  context);
+    attend_grouped({rope, core}, buffers, context);
   }
   backend_->run(product(output_, tokens, spec_.latent ? buffers.values : buffers.mixed, y), context);
 }

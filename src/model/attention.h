@@ -2,6 +2,7 @@
 
 #include "checkpoint/layout.h"
 #include "checkpoint/model_spec.h"
+#include "model/expansion.h"
 
 namespace expertly {
 
@@ -9,10 +10,11 @@ namespace expertly {
 struct AttentionStep {
   Batch batch;
   Rope rope;
+  int cache_pages = 0;
   bool batch_invariant = false;
 };
 
-// One layer's attention, with its projections: grouped-query, or MLA in its absorbed form.
+// One layer's attention, with its projections: grouped-query, or MLA.
 class Attention {
  public:
   Attention(Layout& layout, const std::string& prefix, const ModelSpec& model, int window);
@@ -27,9 +29,9 @@ class Attention {
   struct Buffers;
 
   void declare_grouped(Layout& layout, const std::string& prefix, int hidden);
-  void declare_latent(Layout& layout, const std::string& prefix, int hidden);
-  void prepare_grouped(RopeOp& rope, const Buffers& buffers, Context context) const;
-  void prepare_latent(RopeOp& rope, const Buffers& buffers, Context context) const;
+  void declare_latent(Layout& layout, const std::string& prefix, const ModelSpec& model);
+  void attend_grouped(RopeAttentionOp op, const Buffers& buffers, Context context) const;
+  void attend_latent(RopeAttentionOp op, const Buffers& buffers, Context context) const;
 
   const Backend* backend_;
   AttentionSpec spec_;
@@ -40,6 +42,7 @@ class Attention {
   const float* query_norm_ = nullptr;
   const float* key_norm_ = nullptr;
   Weights query_up_, key_up_, value_up_;  // MLA only
+  std::optional<Expansion> expansion_;
 };
 
 }  // namespace expertly

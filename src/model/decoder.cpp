@@ -99,7 +99,7 @@ void Decoder::forward(const Pass& pass, Context context) const {
     norm.token_ids = nullptr;
   };
 
-  const AttentionStep step{pass.batch, rope_, pass.batch_invariant};
+  const AttentionStep step{pass.batch, rope_, pass.cache_pages, pass.batch_invariant};
   bf16* cache = pass.cache;
   int* experts = pass.experts;
   for (const Layer& layer : layers_) {

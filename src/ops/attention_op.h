@@ -1,8 +1,7 @@
 // Attention over a paged cache.
 #pragma once
 
-#include "expertly/activation.h"
-#include "formats/numbers.h"
+#include "ops/ops.h"
 
 namespace expertly {
 
@@ -10,6 +9,8 @@ constexpr int kPageTokens = 64;
 
 // The tokens of one step: a run of consecutive positions from each of several sequences.
 struct Batch {
+  static constexpr int kLengthy = 3072;
+
   int tokens = 0;
   int sequences = 0;
   const int* positions = nullptr;     // [tokens]
@@ -17,6 +18,20 @@ struct Batch {
   const int* token_starts = nullptr;  // [sequences + 1]
   const int* page_starts = nullptr;   // [sequences]: where each one's list begins in `pages`
   const int* pages = nullptr;
+
+  int decoding = 0;          // the leading sequences that have one token each; the others are prompts
+  bool lengthy = false;      // one of those has more than kLengthy tokens
+  bool uneven = false;       // and is far longer than most
+  int prompt_pages = 0;      // in the prompts' lists, which follow each other with no gaps
+  int64_t prompt_pairs = 0;  // of a prompt's token and a key that is not after it
+
+  bool decodes() const { return decoding == sequences; }
+
+  Batch without_prompts() const {
+    Batch part = *this;
+    part.tokens = part.sequences = decoding;
+    return part;
+  }
 };
 
 // One layer's cache: [pages, heads, kPageTokens, width]. An entry is a key and then a value, or for MLA
@@ -25,6 +40,7 @@ struct KvCache {
   bf16* data = nullptr;
   int heads = 0;
   int width = 0;
+  int pages = 0;
 
   EX_HD bf16* entry(int slot, int head) const {
     return data + ((int64_t{slot / kPageTokens} * heads + head) * kPageTokens + slot % kPageTokens) * width;
@@ -75,6 +91,48 @@ struct AttentionOp {
   bool batch_invariant = false;
   const bf16* queries = nullptr;  // [tokens, heads, key_width]
   bf16* y = nullptr;              // [tokens, heads, value_width]
+
+  EX_HD int group() const { return heads / cache.heads; }
+};
+
+// These in turn, for one batch and cache. If the batch only decodes, a backend may leave unwritten what they
+// pass to each other, and may read older entries early: no operation since the last Job or copy may have
+// written them.
+struct RopeAttentionOp {
+  RopeOp rope;
+  AttentionOp attention;
+  std::optional<LinearOp> projection;  // MLA's: by heads, from attention.y into rows with no gaps
+};
+
+// MLA for a batch's prompts and some of the heads, with each head's own keys and values. Queries and keys end
+// in the same rotary part as in the absorbed form.
+struct ExpandedAttentionOp {
+  AttentionOp absorbed;  // its y is not used
+  int first_head = 0;
+  int heads = 0;
+  int key_width = 0;  // without the rotary part
+  int value_width = 0;
+  const bf16* queries = nullptr;  // [tokens, absorbed.heads, key_width + rotary_width()]
+  int64_t query_stride = 0;       // between tokens
+  const bf16* entries = nullptr;  // [prompt_pages * kPageTokens, heads, key_width + value_width]
+  bf16* y = nullptr;              // [tokens, absorbed.heads, value_width]
+
+  int rotary_width() const { return absorbed.key_width - absorbed.value_width; }
+};
+
+// A job that lists the cache slots of the prompts' pages.
+struct ListPromptSlots {
+  Batch batch;
+  int* slots;
+
+  int64_t tasks() const { return batch.prompt_pages; }
+
+  template <class Team>
+  EX_HD void operator()(Team team, int64_t task) const {
+    const int page = batch.pages[batch.page_starts[batch.decoding] + task];
+    for (int i = team.rank(); i < kPageTokens; i += team.size())
+      slots[task * kPageTokens + i] = page * kPageTokens + i;
+  }
 };
 
 }  // namespace expertly

@@ -30,4 +30,10 @@ void Backend::run(const MoeOp& op, Context context) const {
   run(op.experts, context);
 }
 
+void Backend::run(const RopeAttentionOp& op, Context context) const {
+  run(op.rope, context);
+  run(op.attention, context);
+  if (op.projection) run(*op.projection, context);
+}
+
 }  // namespace expertly

@@ -17,7 +17,7 @@ namespace expertly {
 
 using Job = std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes,
                          StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows,
-                         FeedTokens, ReportExperts, OwnExperts, SumRows>;
+                         FeedTokens, ReportExperts, OwnExperts, SumRows, ListPromptSlots>;
 
 // Where an operation runs, and the memory that it may overwrite (aligned as by a Carver).
 struct Context {
@@ -37,6 +37,7 @@ class Backend {
   // Empty if the backend can do it. Only formats and sizes are read.
   virtual std::string why_not(const Weights& weights) const = 0;
   virtual std::string why_not(const AttentionOp& op) const = 0;
+  virtual std::string why_not(const ExpandedAttentionOp& op) const = 0;
   virtual std::string why_not(const ExpertsOp& /*op*/) const { return {}; }  // beyond its two matrices
 
   // Enough for this many tokens or fewer. Only formats and sizes are read.
@@ -51,6 +52,7 @@ class Backend {
   virtual void run(const NormOp& op, Context context) const = 0;
   virtual void run(const RopeOp& op, Context context) const = 0;
   virtual void run(const AttentionOp& op, Context context) const = 0;
+  virtual void run(const ExpandedAttentionOp& op, Context context) const = 0;  // needs its absorbed scratch
   virtual void run(const SampleOp& op, Context context) const = 0;
   virtual void run(const Job& job, Stream stream) const = 0;
 
@@ -59,6 +61,7 @@ class Backend {
   virtual size_t scratch_bytes(const MoeOp& op) const;
   virtual void run(const MlpOp& op, Context context) const;
   virtual void run(const MoeOp& op, Context context) const;
+  virtual void run(const RopeAttentionOp& op, Context context) const;
 };
 
 const Backend& cpu_backend();

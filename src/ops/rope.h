@@ -12,8 +12,8 @@ struct Rotation {
 // The angle is rounded to float32, as the models were trained; only its reduction is wider.
 EX_HD Rotation rotation(const Rope& rope, int position, int pair) {
   constexpr double kTurn = 6.283185307179586;
-  const double turns = (static_cast<float>(position) * rope.frequencies[pair]) * (1 / kTurn);
-  const auto angle = static_cast<float>((turns - rint(turns)) * kTurn);
+  const double whole = static_cast<float>(position) * rope.frequencies[pair];
+  const auto angle = static_cast<float>(fma(rint(whole * (1 / kTurn)), -kTurn, whole));
 #ifdef __CUDA_ARCH__
   return {rope.amplitude * __cosf(angle), rope.amplitude * __sinf(angle)};
 #else

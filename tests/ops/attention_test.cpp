@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "model/expansion.h"
 #include "support/backend_test.h"
 
 namespace expertly::testing {
@@ -10,6 +11,7 @@ namespace {
 struct Heads {
   int query, kv, key_width, value_column, value_width;
 
+  bool latent() const { return value_column == 0; }
   int entry_width() const { return std::max(key_width, value_column + value_width); }
 };
 
@@ -18,13 +20,29 @@ struct Span {
   int length, tokens;
 };
 
-constexpr Heads kShapes[] = {{8, 2, 64, 64, 64},    {3, 3, 128, 128, 128}, {20, 1, 24, 24, 24},
-                             {2, 1, 256, 256, 256}, {16, 1, 576, 0, 512},  {5, 1, 48, 0, 32}};
+constexpr Heads kNarrow{8, 2, 64, 64, 64};
+constexpr Heads kGrouped{16, 2, 128, 128, 128};
+constexpr Heads kLatent{16, 1, 576, 0, 512};
+constexpr Heads kShapes[] = {kNarrow,
+                             kGrouped,
+                             kLatent,
+                             {3, 3, 128, 128, 128},
+                             {7, 1, 64, 64, 64},
+                             {20, 1, 24, 24, 24},
+                             {20, 1, 96, 96, 96},
+                             {2, 1, 256, 256, 256},
+                             {5, 1, 48, 0, 32}};
 
 class Attention : public BackendTest {
  protected:
+  struct Token {
+    int sequence, position;
+  };
+
   // Scatters the sequences over shuffled pages of a cache whose other entries are NaN.
   AttentionOp prepare(const Heads& heads, const std::vector<Span>& spans) {
+    Batch batch{.sequences = static_cast<int>(spans.size())};
+    while (batch.decoding < batch.sequences && spans[batch.decoding].tokens == 1) ++batch.decoding;
     std::vector<int> page_starts = {0};
     for (const Span& span : spans)
       page_starts.push_back(page_starts.back() + ceil_div(span.length, kPageTokens));
@@ -35,24 +53,35 @@ class Attention : public BackendTest {
     std::vector<bf16> stored(pages.size() * kPageTokens * heads.kv * heads.entry_width(), bf16(NAN));
     const KvCache cache{stored.data(), heads.kv, heads.entry_width()};
     std::vector<int> positions;
+    std::vector<int> slots;
     std::vector<int> token_starts = {0};
-    entries_.assign(spans.size(), {});
-    for (size_t s = 0; s < spans.size(); ++s) {
+    entries_.assign(spans.size() * heads.kv, {});
+    tokens_.clear();
+    for (int s = 0; s < batch.sequences; ++s) {
       for (int position = 0; position < spans[s].length; ++position) {
         const int slot =
             pages[page_starts[s] + position / kPageTokens] * kPageTokens + position % kPageTokens;
         for (int head = 0; head < heads.kv; ++head) {
-          std::ranges::copy(cast_to<bf16>(entries_[s].emplace_back(random(cache.width))),
+          std::ranges::copy(cast_to<bf16>(entries_[s * heads.kv + head].emplace_back(random(cache.width))),
                             cache.entry(slot, head));
         }
-        if (position >= spans[s].length - spans[s].tokens) positions.push_back(position);
+        if (position < spans[s].length - spans[s].tokens) continue;
+        tokens_.push_back({s, position});
+        positions.push_back(position);
+        slots.push_back(slot);
       }
       token_starts.push_back(static_cast<int>(positions.size()));
     }
+    batch.tokens = token_starts.back();
+    batch.positions = upload(positions);
+    batch.cache_slots = upload(slots);
+    batch.token_starts = upload(token_starts);
+    batch.page_starts = upload(page_starts);
+    batch.pages = upload(pages);
+    batch.prompt_pages = page_starts.back() - page_starts[batch.decoding];
     queries_ = random(positions.size() * heads.query * heads.key_width);
-    return {.batch = {token_starts.back(), static_cast<int>(spans.size()), upload(positions), nullptr,
-                      upload(token_starts), upload(page_starts), upload(pages)},
-            .cache = {upload(stored), cache.heads, cache.width},
+    return {.batch = batch,
+            .cache = {upload(stored), cache.heads, cache.width, page_starts.back()},
             .heads = heads.query,
             .key_width = heads.key_width,
             .value_column = heads.value_column,
@@ -62,73 +91,253 @@ class Attention : public BackendTest {
             .y = unwritten<bf16>(positions.size() * heads.query * heads.value_width)};
   }
 
-  void check(const Heads& heads, const std::vector<Span>& spans, int window = 0, const Vector& sinks = {}) {
-    SCOPED_TRACE(fmt::format("{} heads of {}, {} sequences", heads.query, heads.key_width, spans.size()));
-    AttentionOp op = prepare(heads, spans);
-    op.window = window;
-    op.sinks = sinks.empty() ? nullptr : upload(cast_to<float>(sinks));
-    run(op);
-
+  // The reference is slow, so it judges one head of each token. All the others must be finite.
+  template <class Expected>
+  void expect_rows(const bf16* y, int heads, int width, int first_token, const Expected& expected_row) {
+    const int64_t token_width = int64_t{heads} * width;
+    const Vector all = read(y, tokens_.size() * token_width);
+    EXPECT_TRUE(std::all_of(all.begin() + first_token * token_width, all.end(),
+                            [](double value) { return std::isfinite(value); }));
+    const int each = std::clamp(200 / static_cast<int>(tokens_.size()), 1, heads);
+    Vector actual;
     Vector expected;
-    int64_t row = 0;
-    for (size_t s = 0; s < spans.size(); ++s) {
-      for (int i = 0; i < spans[s].tokens * heads.query; ++i, ++row) {
-        const int end = spans[s].length - spans[s].tokens + i / heads.query + 1;
-        const int head = i % heads.query;
-        std::vector<Vector> keys;
-        std::vector<Vector> values;
-        for (int key = window > 0 ? std::max(end - window, 0) : 0; key < end; ++key) {
-          const Vector& entry = entries_[s][key * heads.kv + head / (heads.query / heads.kv)];
-          keys.push_back(slice(entry, 0, heads.key_width));
-          values.push_back(slice(entry, heads.value_column, heads.value_width));
-        }
-        append(expected, reference::attend(slice(queries_, row * heads.key_width, heads.key_width), keys,
-                                           values, op.scale, sinks.empty() ? -INFINITY : sinks[head]));
+    for (int token = first_token; token < std::ssize(tokens_); ++token) {
+      for (int i = 0, first = random_int(0, heads - 1); i < each; ++i) {
+        const int head = (first + i) % heads;
+        const Vector row = slice(all, (int64_t{token} * heads + head) * width, width);
+        const Vector wanted = expected_row(token, head);
+        ASSERT_LT(reference::relative_error(row, wanted), 0.02) << "token " << token << ", head " << head;
+        append(actual, row);
+        append(expected, wanted);
       }
     }
-    EXPECT_LT(reference::relative_error(read(op.y, expected.size()), expected), 0.005);
+    EXPECT_LT(reference::relative_error(actual, expected), 0.005);
   }
 
-  std::vector<std::vector<Vector>> entries_;  // for each sequence, by position and head
+  void check(AttentionOp op, const Vector& sinks = {}) {
+    SCOPED_TRACE(fmt::format("{} heads of {}, {} sequences, window {}", op.heads, op.key_width,
+                             op.batch.sequences, op.window));
+    op.y = unwritten<bf16>(tokens_.size() * op.heads * op.value_width);
+    run(op);
+    expect_rows(op.y, op.heads, op.value_width, 0, [&](int token, int head) {
+      const auto [sequence, position] = tokens_[token];
+      std::vector<Vector> keys;
+      std::vector<Vector> values;
+      for (int key = op.window > 0 ? std::max(position + 1 - op.window, 0) : 0; key <= position; ++key) {
+        const Vector& entry = entries_[sequence * op.cache.heads + head / op.group()][key];
+        keys.push_back(slice(entry, 0, op.key_width));
+        values.push_back(slice(entry, op.value_column, op.value_width));
+      }
+      return reference::attend(
+          slice(queries_, (int64_t{token} * op.heads + head) * op.key_width, op.key_width), keys, values,
+          op.scale, sinks.empty() ? -INFINITY : sinks[head]);
+    });
+  }
+
+  // As a model of this shape would ask for it, with random projections.
+  RopeOp rope_for(const Heads& heads, const AttentionOp& op) {
+    const auto part = [&](int count, int width, bool normed, bool rotate, int column) {
+      const int64_t stride = int64_t{count} * width;
+      const bf16* x = upload(cast_to<bf16>(random(op.batch.tokens * stride)));
+      return RopeOp::Part{x,      stride, width,
+                          count,  width,  normed ? upload(cast_to<float>(random(width))) : nullptr,
+                          rotate, column};
+    };
+    const bool latent = heads.latent();
+    const int column = latent ? heads.value_width : 0;
+    const int width = heads.key_width - column;
+    return {.batch = op.batch,
+            .rope = {upload(cast_to<float>(random(width / 2))), width, latent},
+            .query = part(heads.query, width, !latent, true, column),
+            .key = part(heads.kv, width, !latent, true, column),
+            .value = part(heads.kv, heads.value_width, latent, false, heads.value_column),
+            .eps = 1e-6F,
+            .queries = const_cast<bf16*>(op.queries),
+            .query_width = heads.key_width,
+            .cache = op.cache};
+  }
+
+  std::vector<std::vector<Vector>> entries_;  // for each sequence and KV head, by position
+  std::vector<Token> tokens_;
   Vector queries_;
 };
 
 TEST_P(Attention, MatchesTheReferenceOnPromptsAndChunks) {
-  for (const Heads& heads : kShapes) check(heads, {{70, 70}, {1, 1}, {200, 9}, {64, 1}, {129, 2}});
+  for (const Heads& heads : kShapes)
+    check(prepare(heads, {{90, 1}, {7, 1}, {70, 70}, {1, 1}, {200, 9}, {64, 1}, {129, 2}}));
+}
+
+TEST_P(Attention, MatchesTheReferenceOnMoreTilesThanAGpuHolds) {
+  for (const Heads& heads : {kNarrow, kGrouped}) {
+    check(prepare(heads, {{700, 700}, {1100, 130}}));
+    check(prepare(heads, std::vector<Span>(150, {9, 3})));
+  }
 }
 
 TEST_P(Attention, MatchesTheReferenceWhenDecoding) {
   for (const Heads& heads : kShapes) {
-    check(heads, {{1, 1}});
-    check(heads, {{2200, 1}, {65, 1}, {3, 1}});
+    check(prepare(heads, {{1, 1}}));
+    AttentionOp op = prepare(heads, {{2200, 1}, {65, 1}, {3, 1}});
+    check(op);
+    op.batch.lengthy = true;
+    check(op);
   }
-  check(kShapes[0], std::vector<Span>(300, {5, 1}));
+}
+
+// The batch's size decides how the keys are split.
+TEST_P(Attention, MatchesTheReferenceWhenDecodingMany) {
+  for (const Heads& heads : {kNarrow, kGrouped, kLatent}) {
+    for (const int sequences : {16, 40, 300}) {
+      std::vector<Span> spans(sequences, {5, 1});
+      spans[7].length = 1300;
+      AttentionOp op = prepare(heads, spans);
+      check(op);
+      op.batch.lengthy = op.batch.uneven = true;
+      check(op);
+    }
+  }
 }
 
 TEST_P(Attention, HonoursWindowsAndSinks) {
-  for (const int window : {0, 1, 50, 128}) {
-    const Vector sinks = window == 50 ? Vector{} : random(kShapes[0].query, 3);
-    check(kShapes[0], {{200, 150}, {30, 1}}, window, sinks);
-    check(kShapes[0], {{300, 1}, {30, 1}}, window, sinks);
+  for (const int window : {0, 1, 50, 128, 300}) {
+    const Vector sinks = window == 50 ? Vector{} : random(kNarrow.query, 3);
+    for (const int tokens : {1, 350}) {
+      AttentionOp op = prepare(kNarrow, {{600, tokens}, {30, 1}});
+      op.window = window;
+      op.sinks = sinks.empty() ? nullptr : upload(cast_to<float>(sinks));
+      check(op, sinks);
+    }
   }
 }
 
 TEST_P(Attention, DecodesToThePromptsBitsWhenBatchInvariant) {
+  constexpr int kLength = 1200;
+  constexpr int kTokens = 200;
   for (const Heads& heads : kShapes) {
-    AttentionOp op = prepare(heads, {{200, 200}});
-    op.batch_invariant = true;
-    run(op);
-    const int64_t width = int64_t{heads.query} * heads.value_width;
-    for (const int token : {0, 63, 130, 199}) {
-      AttentionOp one = op;
-      one.batch.tokens = 1;
-      one.batch.positions += token;
-      one.batch.token_starts = upload(std::vector{0, 1});
-      one.queries += int64_t{token} * heads.query * heads.key_width;
-      one.y = unwritten<bf16>(width);
-      run(one);
-      EXPECT_EQ(read(one.y, width), read(op.y + token * width, width));
+    for (const int window : {0, 700}) {
+      if (window > 0 && heads.latent()) continue;
+      AttentionOp op = prepare(heads, {{window > 0 ? kLength : kTokens, kTokens}});
+      op.batch_invariant = true;
+      op.window = window;
+      op.sinks = window > 0 ? upload(cast_to<float>(random(heads.query))) : nullptr;
+      run(op);
+      const int64_t width = int64_t{heads.query} * heads.value_width;
+      // A few sequences spread their keys over the GPU, and many do not.
+      for (const auto& [first, count] : {std::pair{0, 1}, {63, 2}, {199, 1}, {100, 60}, {0, kTokens}}) {
+        std::vector<int> token_starts(count + 1);
+        std::iota(token_starts.begin(), token_starts.end(), 0);
+        AttentionOp each = op;
+        each.batch.tokens = each.batch.sequences = each.batch.decoding = count;
+        each.batch.positions += first;
+        each.batch.token_starts = upload(token_starts);
+        each.batch.page_starts = upload(std::vector<int>(count));
+        each.queries += int64_t{first} * heads.query * heads.key_width;
+        each.y = unwritten<bf16>(count * width);
+        run(each);
+        EXPECT_TRUE(read(each.y, count * width) == read(op.y + first * width, count * width))
+            << heads.query << " heads of " << heads.key_width << ", window " << window << ", " << count
+            << " from token " << first;
+      }
     }
+  }
+}
+
+TEST_P(Attention, GivesTheSameBitsWithRopeFoldedIn) {
+  const std::vector<Span> batches[] = {{{1, 1}},
+                                       {{1025, 1}},
+                                       {{1600, 1}, {16, 1}},
+                                       {{64, 1}, {65, 1}, {300, 1}},
+                                       std::vector<Span>(280, {3, 1})};
+  for (const Heads& heads : kShapes) {
+    for (const std::vector<Span>& spans : batches) {
+      SCOPED_TRACE(fmt::format("{} heads of {}, {} sequences", heads.query, heads.key_width, spans.size()));
+      AttentionOp op = prepare(heads, spans);
+      op.batch.lengthy = spans.size() == 2;
+      const RopeOp rope = rope_for(heads, op);
+      const auto results = [&] {
+        Vector all = read(op.y, spans.size() * heads.query * heads.value_width);
+        for (const int slot : download(op.batch.cache_slots, spans.size()))
+          append(all, read(op.cache.entry(slot, heads.kv - 1), op.cache.width));
+        return all;
+      };
+      backend().run(RopeAttentionOp{rope, op}, {nullptr, allocate(backend().scratch_bytes(op))});
+      const Vector folded = results();
+      run(rope);
+      run(op);
+      EXPECT_TRUE(folded == results()) << reference::relative_error(folded, results());
+    }
+  }
+}
+
+TEST_P(Attention, ProjectsLatentValues) {
+  constexpr int64_t kWidth = 128;
+  const int64_t heads = kLatent.query;
+  const int64_t rank = kLatent.value_width;
+  const TestWeights up = random_weights({Format::bf16, kLatent.query, 1, kWidth, kLatent.value_width});
+  const std::vector<Span> batches[] = {
+      {{1, 1}}, {{1600, 1}}, {{40, 1}, {700, 1}}, std::vector<Span>(9, {50, 1})};
+  for (const std::vector<Span>& spans : batches) {
+    AttentionOp op = prepare(kLatent, spans);
+    op.batch.lengthy = spans.size() == 1;
+    const RopeOp rope = rope_for(kLatent, op);
+    bf16* y = unwritten<bf16>(spans.size() * heads * kWidth);
+    const LinearOp projection{.weights = up.weights,
+                              .tokens = op.batch.tokens,
+                              .x = op.y,
+                              .x_stride = heads * rank,
+                              .y = y,
+                              .y_stride = heads * kWidth,
+                              .x_step = kLatent.value_width,
+                              .y_step = kWidth};
+    const size_t bytes = std::max(backend().scratch_bytes(op), backend().scratch_bytes(projection));
+    backend().run(RopeAttentionOp{rope, op, projection}, {nullptr, allocate(bytes)});
+    run(rope);
+    run(op);
+    expect_rows(y, kLatent.query, kWidth, 0, [&](int token, int head) {
+      return reference::linear(up.decoded[head], {}, read(op.y + (token * heads + head) * rank, rank));
+    });
+  }
+}
+
+TEST_P(Attention, ExpandsLatentsByGroupsOfHeads) {
+  constexpr int kRank = 96;
+  constexpr int kRotary = 64;
+  constexpr int kWidth = 128;
+  constexpr Heads kHeads{5, 1, kRank + kRotary, 0, kRank};
+  constexpr int64_t kQueryStride = kHeads.query * (kWidth + kRotary) + 24;
+  AttentionOp op = prepare(kHeads, {{40, 1}, {300, 300}, {1, 1}, {200, 9}});
+  op.scale = 0.1F;
+  const TestWeights up = random_weights({Format::bf16, 1, 1, kHeads.query * 2 * kWidth, kRank});
+  const Vector queries = random(op.batch.tokens * kQueryStride);
+  std::vector<std::vector<Vector>> expanded(entries_.size());
+  for (size_t s = 0; s < entries_.size(); ++s) {
+    for (const Vector& entry : entries_[s]) {
+      const auto rounded = cast_to<bf16>(reference::linear(up.decoded[0], {}, slice(entry, 0, kRank)));
+      Vector& row = expanded[s].emplace_back();
+      for (const bf16 value : rounded) row.push_back(static_cast<float>(value));
+    }
+  }
+
+  for (const size_t heads_at_once : {2, 5}) {
+    const size_t head_bytes = sizeof(bf16) * 2 * kWidth * kPageTokens * op.batch.prompt_pages;
+    const Expansion expansion(backend(), {.absorbed = op, .key_width = kWidth, .value_width = kWidth},
+                              up.weights, 4096, heads_at_once * head_bytes);
+    bf16* y = unwritten<bf16>(tokens_.size() * kHeads.query * kWidth);
+    expansion.attend(op, upload(cast_to<bf16>(queries)), kQueryStride, y,
+                     {nullptr, allocate(expansion.scratch_bytes())});
+    expect_rows(y, kHeads.query, kWidth, op.batch.decoding, [&](int64_t token, int64_t head) {
+      const auto [sequence, position] = tokens_[token];
+      Vector query = slice(queries, token * kQueryStride + head * (kWidth + kRotary), kWidth);
+      append(query, slice(queries_, (token * kHeads.query + head) * kHeads.key_width + kRank, kRotary));
+      std::vector<Vector> keys;
+      std::vector<Vector> values;
+      for (int key = 0; key <= position; ++key) {
+        append(keys.emplace_back(slice(expanded[sequence][key], 2 * head * kWidth, kWidth)),
+               slice(entries_[sequence][key], kRank, kRotary));
+        values.push_back(slice(expanded[sequence][key], (2 * head + 1) * kWidth, kWidth));
+      }
+      return reference::attend(query, keys, values, op.scale, -INFINITY);
+    });
   }
 }
 

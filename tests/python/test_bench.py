@@ -153,3 +153,13 @@ def test_refit_sends_every_tensor(config, device):
 )
 def test_a_bad_option_is_one_line(config, arguments, named):
     assert named in refusal("bench", *arguments.format(config=config).split(), "--device", "cpu")
+
+
+def test_attention_agrees_with_pytorch(device):
+    sizes = ("--prompt-tokens", 70, "--step-tokens", 140, "--batch", 3, "--context", 130)
+    rows = [
+        line.split() for line in output("bench", "attention", *sizes, "--device", device).splitlines()[2:]
+    ]
+    assert [row[1:4] for row in rows] == [["prompt", "2", "70"], ["decode", "3", "130"]] * 3
+    assert all(float(row[8]) < 0.01 for row in rows)
+    assert "unknown shape 'llama'" in refusal("bench", "attention", "--shapes", "llama")

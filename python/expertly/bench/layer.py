@@ -57,7 +57,7 @@ def measure(
             for count, run in _runs(_expertly(shape, weight_format, setup), work):
                 floor = workload.floor_us(shape, weight_format, work[count], card(device))
                 torch_us = peer[count].us if peer else None
-                error = _relative_error(run.output, peer[count].output) if peer else None
+                error = workload.relative_error(run.output, peer[count].output) if peer else None
                 yield Row(name, weight_format, count, run.us, torch_us, floor, error)
 
 
@@ -72,10 +72,6 @@ def _shortage(shape: Shape, weight_format: str, tokens: int, device: str) -> str
 def _runs(layer: Layer, work: Work) -> Iterator[tuple[int, Run]]:
     for tokens, batches in work.items():
         yield tokens, Run(workload.time_us(layer, batches), layer(batches[0]))
-
-
-def _relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    return float(torch.dist(ours.float(), theirs.float()) / torch.linalg.vector_norm(theirs.float()))
 
 
 def _expertly(shape: Shape, weight_format: str, setup: Setup) -> Layer:

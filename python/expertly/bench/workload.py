@@ -5,6 +5,7 @@ BF16 tokens and their routing go in, and the weighted sum of the chosen experts'
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -111,16 +112,24 @@ def floor_us(shape: Shape, weight_format: str, work: Sequence[Batch], card: str)
     return 1e6 * max(moved / READ_BYTES_PER_S[card], flops / cost(weight_format).flops)
 
 
+def relative_error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    return float(torch.dist(ours.float(), theirs.float()) / torch.linalg.vector_norm(theirs.float()))
+
+
 def time_us(layer: Callable[[Batch], object], work: Sequence[Batch]) -> float:
+    return calls_us([partial(layer, batch) for batch in work], work[0].x.device.type)
+
+
+def calls_us(calls: Sequence[Callable[[], object]], device: str) -> float:
     """Median microseconds a call. On a GPU, over replays of one CUDA graph that holds all the calls."""
 
     def run() -> None:
-        for batch in work:
-            layer(batch)
+        for call in calls:
+            call()
 
     run()
-    if not work[0].x.is_cuda:
-        return 1e6 * statistics.median(seconds(run) for _ in range(3)) / len(work)
+    if device == "cpu":
+        return 1e6 * statistics.median(seconds(run) for _ in range(3)) / len(calls)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -132,4 +141,4 @@ def time_us(layer: Callable[[Batch], object], work: Sequence[Batch]) -> float:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return 1e3 * float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events))) / len(work)
+    return 1e3 * float(statistics.median(a.elapsed_time(b) for a, b in pairwise(events))) / len(calls)

@@ -1,4 +1,4 @@
-"""`bench layer`, `bench model`, `bench start`, `bench serve` and `bench refit`."""
+"""`bench layer`, `bench attention`, `bench model`, `bench start`, `bench serve` and `bench refit`."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from expertly.cli import options
 from expertly.report import print_facts
 
 app = typer.Typer(
-    no_args_is_help=True, help="Measure a layer, a model, a start, a server or a refit. Lists take commas."
+    no_args_is_help=True,
+    help="Measure a layer, attention, a model, a start, a server or a refit. Lists take commas.",
 )
 
 Formats = Annotated[str, Option("--formats", "--format", help=f"A list of {options.FORMATS}.")]
@@ -55,6 +56,33 @@ def layer(
     print(f"{_core.hardware(device)}; microseconds a call")
     setup = layer.Setup(device, backend, skew, situ)
     layer_table.report(layer.measure(chosen, names, counts, setup), known, output)
+
+
+@app.command()
+def attention(
+    shapes: Annotated[
+        str | None, Option("--shapes", "--shape", help="Models' names; by default, all.")
+    ] = None,
+    prompt_tokens: Annotated[str, Option(help="A list of prompt lengths.")] = "1024,8192",
+    step_tokens: Annotated[
+        int, Option(min=1, help="Shorter prompts are read this many tokens at once.")
+    ] = 8192,
+    batch: Annotated[str, Option(help="A list of batch sizes for decoding.")] = "64",
+    context: Annotated[str, Option(help="A list of context lengths for decoding.")] = "8192",
+    device: options.Device = "auto",
+) -> None:
+    """Time prompt and decode attention against PyTorch's scaled_dot_product_attention."""
+    device = _core.resolve_device(device)
+    prompts = _counts("--prompt-tokens", prompt_tokens)
+    batches, contexts = _counts("--batch", batch), _counts("--context", context)
+    _require_torch(device)
+    from expertly.bench.attention import SHAPES, Work, table
+
+    works = [Work(max(step_tokens // length, 1), length, decodes=length == 1) for length in prompts]
+    works += [Work(sequences, length, decodes=True) for sequences in batches for length in contexts]
+    print(f"{_core.hardware(device)}; microseconds a call")
+    for line in table(shapes.split(",") if shapes else list(SHAPES), works, device):
+        print(line)
 
 
 @app.command()

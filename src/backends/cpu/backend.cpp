@@ -55,6 +55,7 @@ class CpuBackend final : public Backend {
     return weights.format == Format::mxfp4_fp8 ? "it does not round activations to FP8" : "";
   }
   std::string why_not(const AttentionOp& /*op*/) const override { return {}; }
+  std::string why_not(const ExpandedAttentionOp& /*op*/) const override { return {}; }
 
   size_t scratch_bytes(const LinearOp& op) const override { return cpu::linear_scratch_bytes(op); }
   size_t scratch_bytes(const ExpertsOp& op) const override { return cpu::experts_scratch_bytes(op); }
@@ -91,13 +92,18 @@ class CpuBackend final : public Backend {
   }
 
   void run(const AttentionOp& op, Context /*context*/) const override {
-    const Batch& batch = op.batch;
-    parallel_for(int64_t{op.heads} * batch.tokens, [&](int64_t task) {
-      const auto token = static_cast<int>(task % batch.tokens);
-      const auto sequence =
-          std::upper_bound(batch.token_starts, batch.token_starts + batch.sequences, token) -
-          batch.token_starts - 1;
-      cpu::attend_head(op, static_cast<int>(sequence), token, static_cast<int>(task / batch.tokens));
+    const int tokens = op.batch.tokens;
+    parallel_for(int64_t{op.heads} * tokens, [&](int64_t task) {
+      cpu::attend_head(op, nullptr, static_cast<int>(task % tokens), static_cast<int>(task / tokens));
+    });
+  }
+
+  void run(const ExpandedAttentionOp& op, Context /*context*/) const override {
+    const Batch& batch = op.absorbed.batch;
+    const int tokens = batch.tokens - batch.decoding;
+    parallel_for(int64_t{op.heads} * tokens, [&](int64_t task) {
+      cpu::attend_head(op.absorbed, &op, batch.decoding + static_cast<int>(task % tokens),
+                       op.first_head + static_cast<int>(task / tokens));
     });
   }
 

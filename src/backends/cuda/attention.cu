@@ -1,89 +1,130 @@
 // Picks the attention kernel's shape, and splits the keys when decoding would leave the GPU idle.
+#include <algorithm>
+#include <bit>
+
 #include "backends/cuda/attention.cuh"
 #include "backends/cuda/kernels.h"
 
 namespace expertly::gpu {
 namespace {
 
-constexpr int kMaxSplits = 32;  // one for each lane of the merge
-constexpr int kMaxSplitBlocks = 512;
-constexpr int kDecodeRows = 16;
+constexpr int kMostMultiprocessors = 132;  // that the scratch allows for
 
-struct SplitBuffers {
+struct StrandBuffers {
+  Mass* masses;
   float* values;
-  float* log_sums;
 
-  SplitBuffers(Carver& scratch, const AttentionOp& op)
-      : values(scratch.take<float>(size_t{kMaxSplitBlocks} * kDecodeRows * op.value_width)),
-        log_sums(scratch.take<float>(size_t{kMaxSplitBlocks} * kDecodeRows)) {}
+  StrandBuffers(Carver& scratch, const AttentionOp& op, size_t rows)
+      : masses(scratch.take<Mass>(rows)), values(scratch.take<float>(rows * op.value_width)) {}
 };
 
-__global__ void __launch_bounds__(kAttentionThreads)
-    merge_kernel(const __grid_constant__ AttentionSplits splits, int width, bf16* y) {
-  take_turn();
-  const int lane = WarpTeam::rank();
-  const float log_sum = lane < splits.count ? splits.log_sums[lane * gridDim.x + blockIdx.x] : -INFINITY;
-  float own_share = exp2f(log_sum - WarpTeam::max(log_sum));
-  own_share /= WarpTeam::sum(own_share);
-
-  const int col = static_cast<int>(blockIdx.y * kAttentionThreads + threadIdx.x);
-  float values[kMaxSplits];
-#pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split) {
-    const bool written = __shfl_sync(kAllLanes, log_sum, split) != -INFINITY && col < width;
-    values[split] = written ? splits.values[(split * gridDim.x + blockIdx.x) * width + col] : 0;
+template <AttentionForm kForm, class Body>
+auto with_shape(const AttentionOp& op, const Body& body) {
+  const int width = greater(op.key_width, op.value_width);
+  if constexpr (kForm != AttentionForm::clustered) {
+    if (op.value_column == 0) return body(AttentionShape<576, 512, true, kForm>{});
+    if (width > 128) return body(AttentionShape<256, 256, false, kForm>{});
   }
-  float sum = 0;
-#pragma unroll
-  for (int split = 0; split < kMaxSplits; ++split)
-    sum = fmaf(__shfl_sync(kAllLanes, own_share, split), values[split], sum);
-  if (col < width) y[blockIdx.x * width + col] = bf16(sum);
+  if (width > 64) return body(AttentionShape<128, 128, false, kForm>{});
+  return body(AttentionShape<64, 64, false, kForm>{});
 }
 
 template <class Shape>
-void launch_blocks(const AttentionOp& op, int row_blocks, const AttentionSplits& splits, Stream stream) {
-  const Grid grid{dim3(row_blocks, op.cache.heads, splits.count), kAttentionThreads,
-                  sizeof(typename Shape::Shared)};
-  launch(attention_kernel<Shape>, grid, stream, op, splits);
+void launch_blocks(const AttentionParams& params, dim3 blocks, Stream stream, unsigned cluster = 1) {
+  // The residents need nearly all of an SM's shared memory.
+  EX_CUDA(cudaFuncSetAttribute(attention_kernel<Shape>, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared));
+  launch(attention_kernel<Shape>, {blocks, Shape::kThreads, sizeof(typename Shape::Shared), cluster}, stream,
+         params);
 }
 
-template <int kKey, int kValue, bool kValueInKey, int kPromptTiles>
-void attend_as(const AttentionOp& op, Context context) {
-  const Batch& batch = op.batch;
-  const int group = op.heads / op.cache.heads;
-  if (batch.tokens > batch.sequences) {
-    using Shape = AttentionShape<kKey, kValue, kValueInKey, kPromptTiles>;
-    return launch_blocks<Shape>(op, batch.tokens * group / Shape::kRows + batch.sequences,
-                                {1, nullptr, nullptr}, context.stream);
-  }
+int decoding_tiles(const AttentionOp& op) {
+  return op.batch.decoding * op.cache.heads * ceil_div(op.group(), 16);
+}
 
-  using Shape = AttentionShape<kKey, kValue, kValueInKey, kDecodeRows / 16>;
-  const int row_blocks = batch.sequences * ceil_div(group, kDecodeRows);
-  const int resident =
-      multiprocessor_count() * static_cast<int>((size_t{224} << 10) / sizeof(typename Shape::Shared));
-  const int wanted = lesser(resident, kMaxSplitBlocks) / (row_blocks * op.cache.heads);
-  Carver scratch(context.scratch);
-  const SplitBuffers buffers(scratch, op);
-  const AttentionSplits splits{op.batch_invariant ? 1 : greater(lesser(wanted, kMaxSplits), 1),
-                               buffers.values, buffers.log_sums};
-  launch_blocks<Shape>(op, row_blocks, splits, context.stream);
-  if (splits.count > 1) {
-    const dim3 blocks(batch.tokens * op.heads, ceil_div(op.value_width, kAttentionThreads));
-    launch(merge_kernel, {blocks, kAttentionThreads}, context.stream, splits, op.value_width, op.y);
+// The blocks that each tile should have, or none if clusters would be slower than a second kernel.
+int cluster_blocks(const AttentionOp& op) {
+  if (op.value_column == 0 || greater(op.key_width, op.value_width) > 128 || op.batch.uneven) return 0;
+  const int affordable = 3 * multiprocessor_count() / (2 * decoding_tiles(op));
+  if (op.batch.lengthy && op.window == 0 && affordable > 2 * Cluster::kMostBlocks) return 0;
+  if (op.batch_invariant) return affordable >= Cluster::kMostBlocks ? Cluster::kMostBlocks : 0;
+  const int useful = op.window > 0 ? ceil_div(op.window, 64) : Cluster::kMostBlocks;
+  return static_cast<int>(
+      std::bit_floor<unsigned>(std::clamp(lesser(affordable, useful), 1, Cluster::kMostBlocks)));
+}
+
+void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
+  with_shape<AttentionForm::clustered>(params.op, [&]<class Shape>(Shape) {
+    static_assert(Cluster::kMostBlocks * Shape::kRings == Strands::kInvariant);
+    params.results.strands = {.least = blocks * Shape::kRings, .most = blocks * Shape::kRings, .apart = true};
+    launch_blocks<Shape>(params, dim3(decoding_tiles(params.op) * blocks), stream, blocks);
+  });
+}
+
+// Strands apart still have to be merged.
+StrandResults decode(AttentionParams params, Context context) {
+  const AttentionOp& op = params.op;
+  if (const int blocks = cluster_blocks(op)) {
+    decode_in_clusters(params, blocks, context.stream);
+    return {};
   }
+  with_shape<AttentionForm::decoding>(op, [&]<class Shape>(Shape) {
+    const int resident = lesser(multiprocessor_count(), kMostMultiprocessors) * Shape::kResidents;
+    const Strands strands = Strands::for_decoding(decoding_tiles(op), resident, op.batch, op.batch_invariant);
+    const dim3 blocks(decoding_tiles(op), strands.apart ? strands.most : 1);
+    Carver scratch(context.scratch);
+    const StrandBuffers buffers(scratch, op, size_t{blocks.y} * op.batch.decoding * op.heads);
+    params.results = {strands, Shape::kStepKeys, buffers.masses, buffers.values};
+    launch_blocks<Shape>(params, blocks, context.stream);
+  });
+  return params.results;
 }
 
 }  // namespace
 
-size_t attention_scratch_bytes(const AttentionOp& op) { return carved_size<SplitBuffers>(op); }
+size_t attention_scratch_bytes(const AttentionOp& op) {
+  return with_shape<AttentionForm::decoding>(op, [&]<class Shape>(Shape) {
+    const size_t blocks = Strands::most_blocks(kMostMultiprocessors * Shape::kResidents);
+    const size_t rows = lesser(blocks * lesser(op.group(), Shape::kRows),
+                               size_t{Strands::kMost} * op.batch.tokens * op.heads);
+    return carved_size<StrandBuffers>(op, rows);
+  });
+}
 
-void attend(const AttentionOp& op, Context context) {
-  if (op.batch.tokens == 0) return;
-  const int width = greater(op.key_width, op.value_width);
-  if (op.value_column == 0) return attend_as<576, 512, true, 2>(op, context);
-  if (width <= 64) return attend_as<64, 64, false, 4>(op, context);
-  if (width <= 128) return attend_as<128, 128, false, 4>(op, context);
-  attend_as<256, 256, false, 2>(op, context);
+void attend_decoding(const AttentionOp& op, Context context) {
+  if (op.batch.decoding == 0) return;
+  const StrandResults results = decode({op}, context);
+  if (results.strands.apart) merge_strands(op, results, context.stream);
+}
+
+void attend_prompts(const AttentionOp& op, Stream stream) {
+  if (op.batch.decodes()) return;
+  with_shape<AttentionForm::prompts>(op, [&]<class Shape>(Shape) {
+    const dim3 blocks(QueryTile::prompt_tiles(op.batch, op.group(), Shape::kRows) * op.cache.heads);
+    launch_blocks<Shape>({op, {Strands::in_turn(op.batch_invariant)}}, blocks, stream);
+  });
+}
+
+bool fuses(const RopeAttentionOp& op) {
+  const RopeOp& rope = op.rope;
+  const AttentionOp& attention = op.attention;
+  const bool fills_entry =
+      rope.key.width + rope.value.width == attention.cache.width &&
+      greater(attention.key_width, attention.value_column + attention.value_width) == attention.cache.width;
+  return attention.batch.decodes() && rotates_in_runs(rope) && fills_entry &&
+         rope.query.column + rope.query.width == attention.key_width;
+}
+
+bool rotate_and_attend(const RopeAttentionOp& op, Context context) {
+  const StrandResults results = decode({.op = op.attention, .rotates = true, .rope = op.rope}, context);
+  if (!results.strands.apart) return false;
+  const bool projects = op.projection && merge_can_project(op.attention, *op.projection);
+  if (projects) {
+    merge_and_project(op.attention, results, *op.projection, context.stream);
+  } else {
+    merge_strands(op.attention, results, context.stream);
+  }
+  return projects;
 }
 
 }  // namespace expertly::gpu

@@ -98,4 +98,15 @@ void GpuBackend::run(const NormOp& op, Context context) const {
   normalize(op, context.stream);
 }
 
+void GpuBackend::run(const AttentionOp& op, Context context) const {
+  attend_decoding(op, context);
+  attend_prompts(op, context.stream);
+}
+
+void GpuBackend::run(const RopeAttentionOp& op, Context context) const {
+  if (!fuses(op)) return Backend::run(op, context);
+  const bool projected = rotate_and_attend(op, context);
+  if (op.projection && !projected) run(*op.projection, context);
+}
+
 }  // namespace expertly::gpu

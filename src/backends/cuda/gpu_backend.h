@@ -7,7 +7,7 @@
 
 namespace expertly::gpu {
 
-// Everything that GPU backends share. They differ only in the matrix kernel.
+// Everything that GPU backends share. They differ only in the kernels that tensor cores bound.
 class GpuBackend : public Backend {
  public:
   using Backend::run;
@@ -29,7 +29,8 @@ class GpuBackend : public Backend {
   void run(const ExpertsOp& op, Context context) const override;
   void run(const NormOp& op, Context context) const override;
   void run(const RopeOp& op, Context context) const override { rotate(op, context.stream); }
-  void run(const AttentionOp& op, Context context) const override { attend(op, context); }
+  void run(const AttentionOp& op, Context context) const override;
+  void run(const RopeAttentionOp& op, Context context) const override;
   void run(const SampleOp& op, Context context) const override { sample(op, context.stream); }
   void run(const Job& job, Stream stream) const override { run_job(job, stream); }
 

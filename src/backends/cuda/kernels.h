@@ -14,6 +14,11 @@ void sample(const SampleOp& op, Stream stream);
 void run_job(const Job& job, Stream stream);
 
 size_t attention_scratch_bytes(const AttentionOp& op);
-void attend(const AttentionOp& op, Context context);
+void attend_decoding(const AttentionOp& op, Context context);
+void attend_prompts(const AttentionOp& op, Stream stream);
+
+// RoPE inside the attention kernel, for the batches and shapes that allow it.
+bool fuses(const RopeAttentionOp& op);
+bool rotate_and_attend(const RopeAttentionOp& op, Context context);  // whether it did the projection too
 
 }  // namespace expertly::gpu

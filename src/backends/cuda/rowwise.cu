@@ -3,7 +3,6 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ptx.cuh"
 #include "backends/cuda/teams.cuh"
-#include "ops/rope.h"
 #include "ops/route.h"
 
 namespace expertly::gpu {
@@ -20,12 +19,6 @@ __global__ void __launch_bounds__(32 * kWarps)
   take_turn();
   if (warp_in_grid() >= op.tokens) return;
   route_token(WarpTeam{}, op, products, warp_in_grid(), words + threadIdx.x / 32 * route_words(op));
-}
-
-__global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant__ RopeOp op) {
-  take_turn();
-  const int index = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / 32);
-  if (index < rope_heads(op)) rope_head(WarpTeam{}, op, blockIdx.x, index);
 }
 
 struct alignas(16) Floats {
@@ -73,10 +66,6 @@ __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constan
 void choose_experts(const RouteOp& op, const float* products, Stream stream) {
   const size_t shared_bytes = sizeof(uint32_t) * kWarps * route_words(op);
   launch(route_kernel, {dim3(ceil_div(op.tokens, kWarps)), 32 * kWarps, shared_bytes}, stream, op, products);
-}
-
-void rotate(const RopeOp& op, Stream stream) {
-  launch(rope_kernel, {dim3(op.batch.tokens, ceil_div(rope_heads(op), kWarps)), 32 * kWarps}, stream, op);
 }
 
 void normalize(const NormOp& op, Stream stream) {

@@ -1,6 +1,8 @@
 #include "backends/hopper/backend.h"
 
+#include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"
+#include "core/check.h"
 #include "core/cuda_api.h"
 
 namespace expertly {
@@ -23,6 +25,23 @@ gpu::Tiling HopperBackend::choose_tiling(std::span<const Weights> products, int 
 void HopperBackend::multiply(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) const {
   with_kernel_format(gemm.weights.format,
                      [&]<Format kFormat> { launch_gemm<kFormat>(gemm, tiling, stream); });
+}
+
+std::string HopperBackend::why_not(const ExpandedAttentionOp& op) const {
+  if (has_prompt_kernel(op)) return {};
+  return fmt::format("expanded heads have widths {} + {} and {}, and must have 128 + 64 and 128",
+                     op.key_width, op.rotary_width(), op.value_width);
+}
+
+void HopperBackend::run(const AttentionOp& op, Context context) const {
+  if (op.batch_invariant || !has_prompt_kernel(op)) return GpuBackend::run(op, context);
+  gpu::attend_decoding(op, context);
+  attend_prompts(op, context);
+}
+
+void HopperBackend::run(const ExpandedAttentionOp& op, Context context) const {
+  EX_CHECK(has_prompt_kernel(op), "the hopper backend cannot run this attention: {}", why_not(op));
+  attend_prompts(op, context);
 }
 
 }  // namespace hopper

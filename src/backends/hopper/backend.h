@@ -9,10 +9,17 @@ gpu::Tiling tiling_of(std::span<const Weights> products, Form form);
 
 class HopperBackend : public gpu::GpuBackend {
  public:
+  using GpuBackend::run;
+  using GpuBackend::why_not;
+
   // Tests and benchmarks may fix the form.
   explicit HopperBackend(std::optional<Form> form = {}) : form_(form) {}
 
   std::string_view name() const override { return "hopper"; }
+  std::string why_not(const ExpandedAttentionOp& op) const override;
+
+  void run(const AttentionOp& op, Context context) const override;
+  void run(const ExpandedAttentionOp& op, Context context) const override;
 
  protected:
   gpu::Tiling choose_tiling(std::span<const Weights> products, int tokens, bool routed) const override;

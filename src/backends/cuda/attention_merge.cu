@@ -1,0 +1,131 @@
+#include "backends/cuda/attention_merge.h"
+#include "backends/cuda/cluster.cuh"
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/softmax.cuh"
+#include "backends/cuda/teams.cuh"
+
+namespace expertly::gpu {
+namespace {
+
+constexpr int kMergeThreads = 128;
+
+// The strands of some columns of one row.
+template <int kColumns>
+class RowStrands {
+ public:
+  __device__ RowStrands(const AttentionOp& op, const StrandResults& results, int row, int column)
+      : masses_(results.masses + row * results.strands.most),
+        values_(results.values + row * results.strands.most * op.value_width + column),
+        width_(op.value_width) {
+    const int position = op.batch.positions[row / op.heads];
+    count_ = KeyWalk(results.strands, results.step_keys, op.window, position, position).strands;
+  }
+
+  __device__ int count() const { return count_; }
+  __device__ Partial<kColumns> operator()(int strand) const {
+    return Partial<kColumns>::load(masses_ + strand, values_ + strand * width_);
+  }
+
+ private:
+  const Mass* masses_;
+  const float* values_;
+  int width_, count_;
+};
+
+template <int kColumns, int kBatch>
+__global__ void __launch_bounds__(kMergeThreads, 1)
+    merge_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ StrandResults results) {
+  admit_successor();
+  const int first = static_cast<int>(blockIdx.x * kMergeThreads + threadIdx.x) * kColumns;
+  const int row = first / op.value_width;
+  if (row >= op.batch.decoding * op.heads) return;
+  const RowStrands<kColumns> strands(op, results, row, first % op.value_width);
+  Partial<kColumns> total{Mass::of_sink(op.sinks, row % op.heads)};
+  await_predecessors();
+  total.template add<kBatch>(strands.count(), strands);
+  total.store(op.y + first);
+}
+
+// A cluster has one row. Each block merges some of its columns for them all, and then makes some outputs.
+struct Projecting {
+  static constexpr int kMostTokens = 4;
+  static constexpr int kColumns = 512;
+  static constexpr int kOutputs = 128;
+  static constexpr int kBlocks = Cluster::kMostBlocks;
+  static constexpr int kThreads = 256;
+  static constexpr int kColumnLanes = kBlocks * kThreads / kColumns;
+  static constexpr int kOutputLanes = kBlocks * kThreads / kOutputs;
+  static constexpr int kRuns = kColumns / (8 * kOutputLanes);  // of 8 weights, in a thread
+};
+
+__global__ void __launch_bounds__(Projecting::kThreads, 2)
+    project_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ StrandResults results,
+                   const bf16* weights, bf16* y) {
+  using P = Projecting;
+  __shared__ float4 merged[P::kColumns / 4];
+  admit_successor();
+  const int row = static_cast<int>(blockIdx.x / P::kBlocks);
+  const int thread = static_cast<int>(blockIdx.x % P::kBlocks * P::kThreads + threadIdx.x);
+  const int output = thread / P::kOutputLanes;
+  const auto first_of_run = [&](int run) { return 8 * (run * P::kOutputLanes + thread % P::kOutputLanes); };
+  float own_weights[P::kRuns][8];
+#pragma unroll
+  for (int run = 0; run < P::kRuns; ++run)
+    load_bf16x8(weights + (row % op.heads * P::kOutputs + output) * P::kColumns + first_of_run(run),
+                own_weights[run]);
+  const int column = thread / P::kColumnLanes;
+  const int lane = thread % P::kColumnLanes;
+  const RowStrands<1> strands(op, results, row, column);
+  Cluster::sync();  // every block has started, and can be written to
+  await_predecessors();
+
+  Partial<1> total{Mass::none()};
+  total.add<18>(ceil_div(strands.count() - lane, P::kColumnLanes),
+                [&](int i) { return strands(i * P::kColumnLanes + lane); });
+  const Mass all{max_of_lanes<P::kColumnLanes>(total.mass.top)};
+  const float weight = all.weight(total.mass.top);
+  const float value = __fdividef(sum_of_lanes<P::kColumnLanes>(weight * total.values.at[0]),
+                                 sum_of_lanes<P::kColumnLanes>(weight * total.mass.sum));
+#pragma unroll
+  for (int first = 0; first < P::kBlocks; first += P::kColumnLanes)
+    Cluster::in_block(first + lane, reinterpret_cast<float*>(merged))[column] = value;
+  Cluster::sync();
+
+  float sums[4] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * P::kRuns; ++i) {
+    const float4 x = merged[first_of_run(i / 2) / 4 + i % 2];
+    const float* w = own_weights[i / 2] + i % 2 * 4;
+    sums[i % 4] += x.x * w[0] + x.y * w[1] + x.z * w[2] + x.w * w[3];
+  }
+  const float sum = sum_of_lanes<P::kOutputLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  if (thread % P::kOutputLanes == 0) y[row * P::kOutputs + output] = bf16(sum);
+}
+
+}  // namespace
+
+void merge_strands(const AttentionOp& op, const StrandResults& results, Stream stream) {
+  const int values = op.batch.decoding * op.heads * op.value_width;
+  const bool few = values <= 2 * multiprocessor_count() * kMergeThreads;
+  launch(few ? merge_kernel<1, 32> : merge_kernel<4, 8>,
+         {dim3(ceil_div(values, (few ? 1 : 4) * kMergeThreads)), kMergeThreads}, stream, op, results);
+}
+
+// Its sums take another order than a product's.
+bool merge_can_project(const AttentionOp& op, const LinearOp& projection) {
+  const Weights& weights = projection.weights;
+  return !op.batch_invariant && !op.sinks && op.batch.tokens <= Projecting::kMostTokens &&
+         weights.format == Format::bf16 && !weights.bias && weights.cols == Projecting::kColumns &&
+         weights.rows == Projecting::kOutputs;
+}
+
+void merge_and_project(const AttentionOp& op, const StrandResults& results, const LinearOp& projection,
+                       Stream stream) {
+  launch(project_kernel,
+         {dim3(op.batch.decoding * op.heads * Projecting::kBlocks), Projecting::kThreads, 0,
+          Projecting::kBlocks},
+         stream, op, results, reinterpret_cast<const bf16*>(projection.weights.codes),
+         static_cast<bf16*>(projection.y));
+}
+
+}  // namespace expertly::gpu

@@ -1,0 +1,87 @@
+// How attention's work is dealt out to thread blocks.
+#pragma once
+
+#include "ops/attention_op.h"
+
+namespace expertly::gpu {
+
+// Some rows of one sequence, which has `group` rows for each token. A spare tile has none.
+struct QueryTile {
+  int sequence, first_token, first_row, rows;
+
+  // Allowing each prompt one spare tile gives its first tile without a prefix sum.
+  EX_HD static int prompt_tiles(const Batch& batch, int group, int most_rows) {
+    return (batch.tokens - batch.decoding) * group / most_rows + batch.sequences - batch.decoding;
+  }
+
+  // They count from the last, so that a prompt's longest comes first.
+  EX_HD static QueryTile of_prompts(const Batch& batch, int group, int most_rows, int index) {
+    const auto first_tile = [&](int s) {
+      return (batch.token_starts[s] - batch.decoding) * group / most_rows + s - batch.decoding;
+    };
+    const int tile = prompt_tiles(batch, group, most_rows) - 1 - index;
+    int sequence = batch.decoding;
+    for (int end = batch.sequences; end - sequence > 1;) {
+      const int middle = (sequence + end) / 2;
+      (first_tile(middle) <= tile ? sequence : end) = middle;
+    }
+    const int first_token = batch.token_starts[sequence];
+    const int first_row = (tile - first_tile(sequence)) * most_rows;
+    const int rows_left = (batch.token_starts[sequence + 1] - first_token) * group - first_row;
+    return {sequence, first_token, first_row, greater(lesser(rows_left, most_rows), 0)};
+  }
+
+  EX_HD static QueryTile of_decoding(int group, int most_rows, int index) {
+    const int each = ceil_div(group, most_rows);
+    const int first_row = index % each * most_rows;
+    return {index / each, index / each, first_row, lesser(group - first_row, most_rows)};
+  }
+};
+
+// Keys come in steps of a fixed size, and step j belongs to strand j mod the number of strands. Each strand
+// has a softmax of its own, and they are merged in order. So as long as their number is fixed, a token's bits
+// are the same whether one thread block takes them in turn or each has its own.
+struct Strands {
+  static constexpr int kInvariant = 32;
+  static constexpr int kMost = 128;
+
+  int least = 1, most = 1;
+  int run = 1;         // beyond the least, a sequence has a strand for this many steps
+  bool apart = false;  // each has its own thread block
+
+  static Strands in_turn(bool invariant) { return invariant ? Strands{kInvariant, kInvariant} : Strands{}; }
+
+  // The most thread blocks that strands apart may come to, on a GPU that holds `resident` at once.
+  static constexpr int most_blocks(int resident) { return resident * kInvariant / 3; }
+
+  static Strands for_decoding(int tiles, int resident, const Batch& batch, bool invariant) {
+    const int affordable = lesser(most_blocks(resident) / tiles, kMost);
+    if (invariant) return {kInvariant, kInvariant, 1, affordable >= kInvariant};
+    // The merge takes 32 at a time, so short sequences are better off with no more.
+    const int filling = greater(lesser(resident / tiles, batch.lengthy ? kMost : 32), 1);
+    const int most = batch.uneven ? greater(affordable, filling) : filling;
+    return {filling, most, 32, most > 1};
+  }
+};
+
+// The steps that some tokens see, as the strands that are not empty. Strand s has the steps start(s),
+// start(s) + strands, and so on.
+struct KeyWalk {
+  int first, end, strands, offset;
+
+  EX_HD KeyWalk(const Strands& rule, int step_keys, int window, int first_position, int last_position)
+      : first(window > 0 ? greater(first_position + 1 - window, 0) / step_keys : 0),
+        end(last_position / step_keys + 1) {
+    const int all = greater(lesser((end - first) / rule.run, rule.most), rule.least);
+    strands = lesser(all, end - first);
+    offset = (all - first % all) % all;
+    if (offset >= strands) offset = 0;
+  }
+
+  EX_HD int start(int strand) const {
+    return first + offset + strand - (offset + strand < strands ? 0 : strands);
+  }
+  EX_HD bool has_last_step(int strand) const { return (end - 1 - start(strand)) % strands == 0; }
+};
+
+}  // namespace expertly::gpu

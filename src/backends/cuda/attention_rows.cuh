@@ -1,0 +1,210 @@
+// The arithmetic of attention on mma.sync. A row is one query head of one token.
+//
+// A warp keeps 16 rows in registers. Heads too wide for that are cut by columns among four warps, which add
+// up their scores in shared memory. A row's arithmetic is the same whatever else the thread block holds.
+#pragma once
+
+#include "backends/cuda/rope.cuh"
+#include "backends/cuda/softmax.cuh"
+
+namespace expertly::gpu {
+
+enum class AttentionForm : uint8_t {
+  prompts,
+  decoding,
+  clustered,  // decoding, with a cluster for each tile and a warp for each strand
+};
+
+// Narrower heads run in the next size up, padded with zeros.
+template <int kKey, int kValue, bool kValueInKey, AttentionForm kForm>
+struct AttentionShape {
+  static constexpr bool kPrompts = kForm == AttentionForm::prompts;
+  static constexpr bool kClustered = kForm == AttentionForm::clustered;
+  static constexpr int kKeyWidth = kKey;
+  static constexpr int kValueWidth = kValue;
+  static constexpr int kValueColumn = kValueInKey ? 0 : kKey;
+  static constexpr int kStepKeys = kKey > 64 ? 16 : 32;
+  static constexpr int kColumnWarps = kValue > 128 ? 4 : 1;
+  static constexpr int kRowWarps = !kPrompts ? 1 : kColumnWarps > 1 ? 2 : 4;
+  static constexpr int kRows = 16 * kRowWarps;
+  static constexpr int kRings = kClustered ? 4 : 1;
+  static constexpr int kRingThreads = 32 * kColumnWarps * kRowWarps;
+  static constexpr int kThreads = kRings * kRingThreads;
+  static constexpr int kResidents = 256 / kThreads;  // as many as the registers allow
+  static constexpr int kStages = kRingThreads > 32 ? 4 : 3;
+  static constexpr int kEarlyStages = kClustered ? kStages : kStages - 1;  // the queries borrow the other
+  static constexpr int kPad = 8;  // spreads ldmatrix's rows over the banks
+
+  using Stage = bf16[kStepKeys][kValueColumn + greater(kKey, kValue) + kPad];
+  using Queries = bf16[kRows][kKey + kPad];
+  using Scores = float4[kRowWarps][kColumnWarps][kStepKeys / 8][kColumnWarps > 1 ? 32 : 1];
+
+  union Ring {
+    Stage stages[kStages];
+    struct {
+      float values[16][kValue + kPad];
+      Mass masses[16];
+    } result;  // for the cluster to merge
+  };
+
+  struct Shared {
+    union {
+      Ring rings[kRings];
+      struct {
+        Stage early[kRings * kEarlyStages];
+        Queries queries;
+        Rotations rotations;
+      } start;  // until the queries are in registers
+    };
+    alignas(16) bf16 newest[kValueColumn + kKey];  // the cache entry that this block makes
+    Scores scores;
+  };
+  static_assert(sizeof(Ring) == kStages * sizeof(Stage) && kResidents * (sizeof(Shared) + 1024) <= 228 << 10);
+};
+
+// Weighted sums of values, as the accumulators hold them: a thread has two columns in each 8, of row lane / 4
+// and of the row 8 below.
+template <int kColumns>
+struct RowSums {
+  float values[kColumns / 8][4] = {};
+  Mass masses[2] = {Mass::none(), Mass::none()};
+
+  __device__ void add(const RowSums& part) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Merge merge(masses[half], part.masses[half]);
+#pragma unroll
+      for (int i = 0; i < kColumns / 4; ++i)
+        merge(values[i / 2][2 * half + i % 2], part.values[i / 2][2 * half + i % 2]);
+    }
+  }
+};
+
+template <class Shape>
+class WarpRows {
+ public:
+  static constexpr int kKeyColumns = Shape::kKeyWidth / Shape::kColumnWarps;
+  static constexpr int kValueColumns = Shape::kValueWidth / Shape::kColumnWarps;
+  using Sums = RowSums<kValueColumns>;
+
+  __device__ static int own_row(int half) { return 16 * row_warp() + 8 * half + lane() / 4; }
+  __device__ static int own_column() { return kValueColumns * column_warp() + lane() % 4 * 2; }
+
+  __device__ WarpRows(const AttentionOp& op, const typename Shape::Queries& queries, int upper_position,
+                      int lower_position)
+      : positions_{upper_position, lower_position},
+        window_(op.window > 0 ? op.window : INT32_MAX),
+        scale_(op.scale * kLog2E) {
+#pragma unroll
+    for (int k = 0; k < kKeyColumns / 16; ++k) {
+      load_matrices(
+          queries_[k],
+          &queries[16 * row_warp() + lane() % 16][kKeyColumns * column_warp() + 16 * k + lane() / 16 * 8]);
+    }
+  }
+
+  // A mass's sum is spread over a row's four threads until finish().
+  __device__ void take_step(const typename Shape::Stage& entries, int step, typename Shape::Scores& exchange,
+                            Sums& sums) const {
+    float scores[kTiles][4] = {};
+    score(entries, scores);
+    if constexpr (Shape::kColumnWarps > 1) add_across_warps(exchange, scores);
+    weigh(step * Shape::kStepKeys, scores, sums);
+    add_values(entries, scores, sums);
+  }
+
+  __device__ static void finish(Sums& sums) {
+    for (Mass& mass : sums.masses) mass.sum = sum_of_lanes<4>(mass.sum);
+  }
+
+ private:
+  static constexpr int kTiles = Shape::kStepKeys / 8;
+
+  __device__ static int lane() { return WarpTeam::rank(); }
+  __device__ static int column_warp() { return static_cast<int>(threadIdx.x / 32 % Shape::kColumnWarps); }
+  __device__ static int row_warp() {
+    return static_cast<int>(threadIdx.x / 32 / Shape::kColumnWarps % Shape::kRowWarps);
+  }
+
+  __device__ void score(const typename Shape::Stage& entries, float (&scores)[kTiles][4]) const {
+#pragma unroll
+    for (int k = 0; k < kKeyColumns / 16; ++k) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        uint32_t keys[4];
+        load_matrices(keys, &entries[8 * tile + lane() / 16 * 8 + lane() % 8]
+                                    [kKeyColumns * column_warp() + 16 * k + lane() / 8 % 2 * 8]);
+        mma_16x8x16(scores[tile], queries_[k], keys[0], keys[1]);
+        mma_16x8x16(scores[tile + 1], queries_[k], keys[2], keys[3]);
+      }
+    }
+  }
+
+  __device__ static void add_across_warps(typename Shape::Scores& exchange, float (&scores)[kTiles][4]) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile)
+      exchange[row_warp()][column_warp()][tile][lane()] = bits_as<float4>(scores[tile]);
+    __syncthreads();
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const auto of = [&](int warp) { return exchange[row_warp()][warp][tile][lane()]; };
+      const float4 parts[4] = {of(0), of(1), of(2), of(3)};
+      scores[tile][0] = (parts[0].x + parts[1].x) + (parts[2].x + parts[3].x);
+      scores[tile][1] = (parts[0].y + parts[1].y) + (parts[2].y + parts[3].y);
+      scores[tile][2] = (parts[0].z + parts[1].z) + (parts[2].z + parts[3].z);
+      scores[tile][3] = (parts[0].w + parts[1].w) + (parts[2].w + parts[3].w);
+    }
+  }
+
+  // Turns scores into weights. A row that sees none of these keys stays exactly as it was.
+  __device__ void weigh(int first_key, float (&scores)[kTiles][4], Sums& sums) const {
+    float decays[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto own = [&](int i) -> float& { return scores[i / 2][2 * half + i % 2]; };
+      float top = -INFINITY;
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        const uint32_t age = positions_[half] - (first_key + i / 2 * 8 + lane() % 4 * 2 + i % 2);
+        own(i) = age < window_ ? __fmul_rn(own(i), scale_) : -INFINITY;
+        top = fmaxf(top, own(i));
+      }
+      Mass& mass = sums.masses[half];
+      decays[half] = mass.raise(max_of_lanes<4>(top));
+      float added = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) added += own(i) = mass.weight(own(i));
+      mass.sum = fmaf(mass.sum, decays[half], added);
+    }
+    if (__all_sync(kAllLanes, decays[0] == 1 && decays[1] == 1)) return;
+#pragma unroll
+    for (int i = 0; i < kValueColumns / 2; ++i) sums.values[i / 4][i % 4] *= decays[i / 2 % 2];
+  }
+
+  __device__ static void add_values(const typename Shape::Stage& entries, const float (&weights)[kTiles][4],
+                                    Sums& sums) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile += 2) {
+      uint32_t packed[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        packed[i] = pack_bf16(weights[tile + i / 2][i % 2 * 2], weights[tile + i / 2][i % 2 * 2 + 1]);
+#pragma unroll
+      for (int j = 0; j < kValueColumns / 8; j += 2) {
+        uint32_t values[4];
+        load_matrices_transposed(
+            values, &entries[8 * tile + lane() % 16]
+                            [Shape::kValueColumn + kValueColumns * column_warp() + 8 * j + lane() / 16 * 8]);
+        mma_16x8x16(sums.values[j], packed, values[0], values[1]);
+        mma_16x8x16(sums.values[j + 1], packed, values[2], values[3]);
+      }
+    }
+  }
+
+  uint32_t queries_[kKeyColumns / 16][4];
+  int positions_[2];
+  uint32_t window_;
+  float scale_;
+};
+
+}  // namespace expertly::gpu

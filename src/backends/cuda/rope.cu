@@ -1,0 +1,38 @@
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/rope.cuh"
+
+namespace expertly::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+
+__global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant__ RopeOp op) {
+  __shared__ Rotations rotations;
+  const int token = static_cast<int>(blockIdx.x);
+  admit_successor();
+  rotations.fill(op.rope, op.batch.positions[token]);
+  const int slot = op.batch.cache_slots[token];
+  __syncthreads();
+  await_predecessors();
+  rope_token(op, token, rotations, {0, op.query.heads}, {0, op.key.heads}, [&](bool is_query, int head) {
+    return is_query ? op.queries + (int64_t{token} * op.query.heads + head) * op.query_width
+                    : op.cache.entry(slot, head);
+  });
+}
+
+__global__ void __launch_bounds__(32 * kWarps) odd_width_rope_kernel(const __grid_constant__ RopeOp op) {
+  take_turn();
+  const int index = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / 32);
+  if (index < rope_heads(op)) rope_head(WarpTeam{}, op, blockIdx.x, index);
+}
+
+}  // namespace
+
+void rotate(const RopeOp& op, Stream stream) {
+  if (rotates_in_runs(op)) return launch(rope_kernel, {dim3(op.batch.tokens), 32 * kWarps}, stream, op);
+  launch(odd_width_rope_kernel, {dim3(op.batch.tokens, ceil_div(rope_heads(op), kWarps)), 32 * kWarps},
+         stream, op);
+}
+
+}  // namespace expertly::gpu

@@ -1,0 +1,133 @@
+// A RopeOp on heads whose widths are multiples of 16. A lane takes two runs of 8 elements, which hold both
+// halves of 8 pairs. A head's bits do not depend on which kernel or warp takes it.
+#pragma once
+
+#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/teams.cuh"
+#include "ops/rope.h"
+
+namespace expertly::gpu {
+
+constexpr int kLaneElements = 16;
+
+// Those of one position.
+struct alignas(16) Rotations {
+  static constexpr int kMost = 128;
+
+  Rotation of_pair[kMost];
+
+  __device__ void fill(const Rope& rope, int position) {
+    for (int pair = static_cast<int>(threadIdx.x); pair < rope.width / 2;
+         pair += static_cast<int>(blockDim.x))
+      of_pair[pair] = rotation(rope, position, pair);
+  }
+};
+
+inline bool rotates_in_runs(const RopeOp& op) {
+  const auto fits = [](const RopeOp::Part& part) {
+    return part.width % kLaneElements == 0 && part.width <= 32 * kLaneElements &&
+           (part.x_stride | part.head_step | part.column) % 8 == 0 &&
+           reinterpret_cast<uintptr_t>(part.x) % 16 == 0;
+  };
+  return fits(op.query) && fits(op.key) && fits(op.value) && op.key.heads == op.value.heads &&
+         op.rope.width % kLaneElements == 0 && op.rope.width <= 2 * Rotations::kMost &&
+         (op.query_width | op.cache.width) % 8 == 0;
+}
+
+struct HeadRange {
+  int first, count;
+};
+
+// A head has 2 to the power of this many lanes.
+__device__ __forceinline__ int lane_bits(const RopeOp::Part& part) {
+  return 32 - __clz(part.width / kLaneElements - 1);
+}
+
+__device__ __forceinline__ void prefetch_norms(const RopeOp& op) {
+  const auto prefetch = [](const RopeOp::Part& part) {
+    const int first = kLaneElements * static_cast<int>(threadIdx.x);
+    if (part.norm && first < part.width) asm volatile("prefetch.global.L1 [%0];" ::"l"(part.norm + first));
+  };
+  prefetch(op.query);
+  prefetch(op.key);
+  prefetch(op.value);
+}
+
+// A whole warp calls it. Lanes with no `y` only help the others.
+__device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& part,
+                                          const Rotations& rotations, const bf16* x, bf16* y) {
+  const int lanes = 1 << lane_bits(part);
+  const int lane = WarpTeam::rank() & (lanes - 1);
+  const bool active = y && kLaneElements * lane < part.width;
+  const bool rotates = part.rotate && kLaneElements * lane < op.rope.width;
+  const bool apart = rotates && !op.rope.interleaved;
+  const int starts[2] = {apart ? 8 * lane : 16 * lane, apart ? 8 * lane + op.rope.width / 2 : 16 * lane + 8};
+
+  struct alignas(16) Run {
+    float at[8];
+  };
+  Run runs[2] = {};
+  Run gains[2] = {};
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    if (active && part.norm) gains[r] = *reinterpret_cast<const Run*>(part.norm + starts[r]);
+    if (active) load_bf16x8(x + starts[r], runs[r].at);
+  }
+  const auto element = [&](int i) -> float& { return runs[i / 8].at[i % 8]; };
+
+  if (part.norm) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneElements; ++i) squares = fmaf(element(i), element(i), squares);
+    for (int distance = lanes / 2; distance > 0; distance /= 2)
+      squares += __shfl_xor_sync(kAllLanes, squares, distance);
+    const float inverse_rms = rsqrtf(fmaf(squares, __fdividef(1, static_cast<float>(part.width)), op.eps));
+#pragma unroll
+    for (int i = 0; i < kLaneElements; ++i) element(i) *= inverse_rms * gains[i / 8].at[i % 8];
+  }
+  if (!active) return;
+#pragma unroll
+  for (int i = 0; i < kLaneElements; ++i) element(i) = greater(lesser(element(i), op.clip), -op.clip);
+
+  const auto turn = [&](int pair, float& a, float& b) {
+    const Rotation by = rotations.of_pair[8 * lane + pair];
+    const float first = fmaf(a, by.cos, -__fmul_rn(b, by.sin));
+    b = fmaf(b, by.cos, __fmul_rn(a, by.sin));
+    a = first;
+  };
+  if (apart) {
+#pragma unroll
+    for (int pair = 0; pair < 8; ++pair) turn(pair, element(pair), element(8 + pair));
+  } else if (rotates) {
+#pragma unroll
+    for (int pair = 0; pair < 8; ++pair) turn(pair, element(2 * pair), element(2 * pair + 1));
+  }
+#pragma unroll
+  for (int r = 0; r < 2; ++r) store_bf16x8(y + part.column + starts[r], runs[r].at);
+}
+
+// The thread block's warps share out some of a token's heads. A query or a cache entry goes to
+// destination(is_query, head).
+template <class Destination>
+__device__ __forceinline__ void rope_token(const RopeOp& op, int token, const Rotations& rotations,
+                                           HeadRange queries, HeadRange entries,
+                                           const Destination& destination) {
+  const auto warps_for = [](const RopeOp::Part& part, HeadRange heads) {
+    return ceil_div(heads.count << lane_bits(part), 32);
+  };
+  const int query_end = warps_for(op.query, queries);
+  const int key_end = query_end + warps_for(op.key, entries);
+  const int end = key_end + warps_for(op.value, entries);
+  for (int task = static_cast<int>(threadIdx.x / 32); task < end; task += static_cast<int>(blockDim.x / 32)) {
+    const bool is_query = task < query_end;
+    const RopeOp::Part& part = is_query ? op.query : task < key_end ? op.key : op.value;
+    const HeadRange heads = is_query ? queries : entries;
+    const int own_task = task - (is_query ? 0 : task < key_end ? query_end : key_end);
+    const int index = (32 * own_task + WarpTeam::rank()) >> lane_bits(part);
+    const int head = heads.first + index;
+    rope_runs(op, part, rotations, part.x + token * part.x_stride + int64_t{head} * part.head_step,
+              index < heads.count ? destination(is_query, head) : nullptr);
+  }
+}
+
+}  // namespace expertly::gpu

@@ -1,0 +1,97 @@
+// The parts of an online softmax, in base 2. Every rounding is spelt out, so all kernels give the same bits.
+#pragma once
+
+#include "backends/cuda/ptx.cuh"
+
+namespace expertly::gpu {
+
+constexpr float kLog2E = 1.44269504F;
+
+__device__ __forceinline__ float power_of_two(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The weights so far add up to sum * 2^top.
+struct alignas(8) Mass {
+  float top, sum;
+
+  // Its top is finite, so that no difference is NaN.
+  __device__ static Mass none() { return {-1e30F, 0}; }
+
+  __device__ static Mass of_sink(const float* sinks, int head) {
+    return sinks ? Mass{fmaxf(__fmul_rn(sinks[head], kLog2E), none().top), 1} : none();
+  }
+
+  // Returns what the weights so far must be multiplied by; the sum is the caller's to change.
+  __device__ float raise(float seen) {
+    const float before = top;
+    top = fmaxf(top, seen);
+    return power_of_two(__fsub_rn(before, top));
+  }
+
+  __device__ float weight(float score) const { return power_of_two(__fsub_rn(score, top)); }
+  __device__ float share(float value) const { return __fmul_rn(value, __fdividef(1, sum)); }
+};
+
+// Adds one softmax to another: its mass at once, and then each of its weighted sums.
+class Merge {
+ public:
+  __device__ Merge(Mass& total, Mass part) {
+    const float decay = power_of_two(-fabsf(__fsub_rn(total.top, part.top)));
+    keep_ = part.top > total.top ? decay : 1;
+    add_ = part.top > total.top ? 1 : decay;
+    total.top = fmaxf(total.top, part.top);
+    (*this)(total.sum, part.sum);
+  }
+
+  __device__ void operator()(float& total, float part) const {
+    total = fmaf(part, add_, __fmul_rn(total, keep_));
+  }
+
+ private:
+  float keep_, add_;
+};
+
+// Some columns of one row's softmax over some of the keys.
+template <int kColumns>
+struct Partial {
+  struct alignas(sizeof(float) * kColumns) Values {
+    float at[kColumns];
+  };
+
+  Mass mass;
+  Values values{};
+
+  __device__ static Partial load(const Mass* mass, const float* values) {
+    return {*mass, *reinterpret_cast<const Values*>(values)};
+  }
+
+  // Adds part(0) to part(count - 1) in order. It asks for a batch of them before it uses any.
+  template <int kBatch, class Part>
+  __device__ void add(int count, const Part& part) {
+    for (int first = 0; first < count; first += kBatch) {
+      Partial parts[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) parts[i] = first + i < count ? part(first + i) : Partial{Mass::none()};
+#pragma unroll
+      for (const Partial& each : parts) {
+        const Merge merge(mass, each.mass);
+#pragma unroll
+        for (int i = 0; i < kColumns; ++i) merge(values.at[i], each.values.at[i]);
+      }
+    }
+  }
+
+  __device__ void store(bf16* y) const {
+    struct alignas(sizeof(bf16) * kColumns) {
+      __nv_bfloat16 at[kColumns];
+    } shares;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) shares.at[i] = __float2bfloat16_rn(mass.share(values.at[i]));
+    *reinterpret_cast<decltype(shares)*>(y) = shares;
+  }
+};
+
+}  // namespace expertly::gpu

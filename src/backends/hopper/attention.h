@@ -1,0 +1,14 @@
+// A batch's prompts, on TMA and wgmma. Its decoding sequences are left alone.
+#pragma once
+
+#include "ops/backend.h"
+
+namespace expertly::hopper {
+
+bool has_prompt_kernel(const AttentionOp& op);
+bool has_prompt_kernel(const ExpandedAttentionOp& op);
+
+void attend_prompts(const AttentionOp& op, Context context);
+void attend_prompts(const ExpandedAttentionOp& op, Context context);
+
+}  // namespace expertly::hopper

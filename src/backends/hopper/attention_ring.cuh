@@ -1,0 +1,212 @@
+// The prompt attention kernel's shared memory, and the one thread that fills it.
+//
+// A tile is some tokens of one prompt, with all the query heads of one KV head as its rows. A step is two
+// pages. Everything lies in blocks of 64 columns, which are 128-byte rows under the 128-byte swizzle.
+#pragma once
+
+#include "backends/cuda/attention_plan.h"
+#include "backends/hopper/attention_ptx.cuh"
+
+namespace expertly::hopper {
+
+constexpr int kBlockColumns = 64;
+constexpr int kRowBytes = sizeof(bf16) * kBlockColumns;
+constexpr int kStepKeys = 2 * kPageTokens;
+
+struct PromptParams {
+  CUtensorMap queries, cache;            // [token, head, column] and [page and head, key, column]
+  CUtensorMap own_queries, own_entries;  // of the expanded form
+  AttentionOp op;                        // in that form, the absorbed one with the expanded y
+  int first_head, kv_heads, group;
+  int tile_tokens;
+  int section_heads, section_tiles;  // a section is as many KV heads as L2 holds
+  int* claimed;
+};
+
+struct PromptTile {
+  int first_token, tokens;  // none ends the work
+  int first_position;
+  int first_head;
+  int first_page, steps;
+
+  __device__ int keys() const { return first_position + tokens; }
+
+  // Slots past the tile's keys may hold NaN, which no mask could keep out of the sums. So the last page is
+  // fetched from this many rows before its start: zeros arrive first, and those slots not at all.
+  __device__ int shift(int page) const { return min(max((page + 1) * kPageTokens - keys(), 0), kPageTokens); }
+};
+
+template <int kKey, int kValue>
+struct PromptRing {
+  static constexpr bool kExpanded = kKey > kValue;  // the last block of a key is then the shared, rotary one
+  static constexpr int kKeyBlocks = kKey / kBlockColumns;
+  static constexpr int kValueBlocks = kValue / kBlockColumns;
+  static constexpr int kGroups = kKey > 64 ? 2 : 3;  // narrow heads leave more to exponentiate
+  static constexpr int kRows = 64 * kGroups;
+  static constexpr int kStages = kExpanded ? 2 : 3;
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kLoaderRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kRowRegisters = kGroups == 2 ? 232 : 160;
+
+  struct Handover {
+    Barrier full, empty;
+  };
+
+  uint8_t queries[kKeyBlocks][kRows][kRowBytes];
+  uint8_t keys[kStages][kKeyBlocks][kStepKeys][kRowBytes];
+  uint8_t values[kStages][kValueBlocks][kStepKeys][kRowBytes];
+  Handover of_queries, of_keys[kStages], of_values[kStages];
+  PromptTile tile;  // comes and goes with the queries
+
+  __device__ void init() {
+    const auto init_one = [](Handover& handover) {
+      handover.full.init(1);
+      handover.empty.init(4 * kGroups);
+    };
+    init_one(of_queries);
+    for (Handover& handover : of_keys) init_one(handover);
+    for (Handover& handover : of_values) init_one(handover);
+    cuda::ptx::fence_proxy_async();
+  }
+};
+
+// It waits for everything that it hands over to come back, which bounds the other warpgroups' waits too.
+template <class Ring>
+class PromptLoader {
+ public:
+  __device__ PromptLoader(const PromptParams& params, Ring& ring) : params_(params), ring_(ring) {}
+
+  __device__ void run() {
+    const int tiles = params_.kv_heads / params_.section_heads * params_.section_tiles;
+    for (int index = static_cast<int>(blockIdx.x); index < tiles;
+         index = static_cast<int>(gridDim.x) + atomicAdd(params_.claimed, 1)) {
+      load_tile(index);
+    }
+    announce({}, 0);
+    for (int i = 0; i < Ring::kStages; ++i, values_.advance())
+      ring_.of_values[values_.stage].empty.wait_or_trap(values_.parity ^ 1);
+  }
+
+ private:
+  // A page in the cache's map and in the expanded entries' map.
+  struct Page {
+    int cached, own, first_row;
+  };
+
+  __device__ void load_tile(int index) {
+    const Batch& batch = params_.op.batch;
+    const int in_section = index % params_.section_tiles;
+    const auto found =
+        gpu::QueryTile::of_prompts(batch, 1, params_.tile_tokens, in_section / params_.section_heads);
+    if (found.rows == 0) return;
+    kv_head_ = index / params_.section_tiles * params_.section_heads + in_section % params_.section_heads;
+    page_start_ = batch.page_starts[found.sequence];
+    if constexpr (Ring::kExpanded) own_start_ = page_start_ - batch.page_starts[batch.decoding];
+
+    tile_.first_token = found.first_token + found.first_row;
+    tile_.tokens = found.rows;
+    tile_.first_position = batch.positions[tile_.first_token];
+    tile_.first_head = params_.first_head + kv_head_ * params_.group;
+    const gpu::KeyWalk pages({}, kPageTokens, params_.op.window, tile_.first_position, tile_.keys() - 1);
+    tile_.first_page = pages.first;
+    tile_.steps = ceil_div(pages.end - pages.first, 2);
+
+    // Values are used a step later than their keys.
+    load_keys(0);
+    load_queries();
+#pragma unroll 1
+    for (int step = 1; step <= tile_.steps; ++step) {
+      if (step < tile_.steps) load_keys(step);
+      load_values(step - 1);
+    }
+  }
+
+  // A step's second page may not exist. It is then the first again, shifted out of sight.
+  __device__ Page find_page(int step, int half) const {
+    const int wanted = tile_.first_page + 2 * step + half;
+    const int page = min(wanted, (tile_.keys() - 1) / kPageTokens);
+    const int cached = params_.op.batch.pages[page_start_ + page];
+    return {Ring::kExpanded ? cached : cached * params_.kv_heads + kv_head_, own_start_ + page,
+            -tile_.shift(wanted)};
+  }
+
+  __device__ int own_column(int block) const {
+    return (2 * Ring::kValueBlocks * kv_head_ + block) * kBlockColumns;
+  }
+
+  __device__ void announce(const PromptTile& tile, int bytes) {
+    ring_.of_queries.empty.wait_or_trap(queries_.parity ^ 1);
+    queries_.advance();
+    ring_.tile = tile;
+    ring_.of_queries.full.arrive_expecting(bytes);
+  }
+
+  // Rows past the tile's hold other tokens, or what they held before. They feed only sums that nobody stores.
+  __device__ void load_queries() {
+    announce(tile_, Ring::kKeyBlocks * params_.tile_tokens * params_.group * kRowBytes);
+#pragma unroll
+    for (int block = 0; block < Ring::kKeyBlocks; ++block) {
+      const bool own = Ring::kExpanded && block < Ring::kValueBlocks;
+      const int column = Ring::kExpanded && !own ? params_.op.value_width : block * kBlockColumns;
+      fetch_box(ring_.queries[block], own ? params_.own_queries : params_.queries, column, tile_.first_head,
+                tile_.first_token, ring_.of_queries.full);
+    }
+  }
+
+  // Calls fetch(page, first key in the stage, full barrier) for both pages, once the stage is free.
+  template <class Fetch>
+  __device__ void fill(typename Ring::Handover& stage, uint32_t parity, int bytes, int step,
+                       const Fetch& fetch) const {
+    const Page pages[2] = {find_page(step, 0), find_page(step, 1)};
+    stage.empty.wait_or_trap(parity ^ 1);
+    stage.full.arrive_expecting(bytes);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) fetch(pages[half], half * kPageTokens, stage.full);
+  }
+
+  __device__ void load_keys(int step) {
+    auto& to = ring_.keys[keys_.stage];
+    fill(ring_.of_keys[keys_.stage], keys_.parity, sizeof to, step,
+         [&](const Page& page, int key, Barrier& full) {
+#pragma unroll
+           for (int block = 0; block < Ring::kKeyBlocks; ++block) {
+             if (Ring::kExpanded && block < Ring::kValueBlocks) {
+               fetch_box(to[block][key], params_.own_entries, own_column(block), page.first_row, page.own,
+                         full);
+             } else {
+               const int column = Ring::kExpanded ? params_.op.value_width : block * kBlockColumns;
+               fetch_box(to[block][key], params_.cache, column, page.first_row, page.cached, full);
+             }
+           }
+         });
+    keys_.advance();
+  }
+
+  __device__ void load_values(int step) {
+    auto& to = ring_.values[values_.stage];
+    fill(ring_.of_values[values_.stage], values_.parity, sizeof to, step,
+         [&](const Page& page, int key, Barrier& full) {
+#pragma unroll
+           for (int block = 0; block < Ring::kValueBlocks; ++block) {
+             const int in_entry = Ring::kValueBlocks + block;
+             if constexpr (Ring::kExpanded) {
+               fetch_box(to[block][key], params_.own_entries, own_column(in_entry), page.first_row, page.own,
+                         full);
+             } else {
+               fetch_box(to[block][key], params_.cache, in_entry * kBlockColumns, page.first_row, page.cached,
+                         full);
+             }
+           }
+         });
+    values_.advance();
+  }
+
+  const PromptParams& params_;
+  Ring& ring_;
+  Cursor<1> queries_;
+  Cursor<Ring::kStages> keys_, values_;
+  PromptTile tile_{};
+  int kv_head_ = 0, page_start_ = 0, own_start_ = 0;
+};
+
+}  // namespace expertly::hopper
