@@ -1,3 +1,5 @@
+#include <hwy/targets.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -342,6 +344,26 @@ TEST_P(Attention, ExpandsLatentsByGroupsOfHeads) {
 }
 
 EX_ON_EVERY_BACKEND(Attention);
+
+class CpuAttention : public Attention {
+ protected:
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+TEST_P(CpuAttention, IsRightWithEveryInstructionSetAndPassesOnANan) {
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    const int width = random_int(65, 100);
+    const AttentionOp op = prepare({14, 2, width, width, width}, {{70, 1}, {37, 5}});
+    check(op);
+    *op.cache.entry(op.batch.cache_slots[0], 0) = bf16(NAN);
+    run(op);
+    EXPECT_TRUE(std::isnan(read(op.y, 1)[0]));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuAttention, ::testing::Values("cpu"), backend_name);
 
 }  // namespace
 }  // namespace expertly::testing

@@ -1,120 +1,240 @@
+// Attention for one token at a time. Heads that share their keys go through them together, and a head's sums
+// take the same order whatever its company.
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "backends/cpu/kernels.h"
+#include "core/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
 // foreach_target.h must come first.
-#include <hwy/highway.h>
+#include <hwy/contrib/math/math-inl.h>
+
+#include "backends/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace expertly::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Floats = hn::CappedTag<float, kMaxLanes>;
-constexpr Floats kFloats;
-constexpr int kLanes = static_cast<int>(hn::MaxLanes(kFloats));
+// A tile of sums is heads by keys, or heads by vectors of a value, and must fit in the registers.
+constexpr int kTileHeads = EX_AVX512 || HWY_ARCH_ARM ? 4 : 2;
+constexpr int kTileKeys = 4;
+constexpr int kTileVectors = 4;
+constexpr int kCachedKeys = 32;     // whose values stay in the nearest cache while their columns take turns
+constexpr float kVanishing = -200;  // its exponential is zero
 
-HWY_INLINE hn::Vec<Floats> load(const bf16* from) {
+HWY_INLINE Vector load(const bf16* from) {
   return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<hwy::bfloat16_t, Floats>(),
                                           reinterpret_cast<const hwy::bfloat16_t*>(from)));
 }
 
-HWY_INLINE float dot(const bf16* a, const bf16* b, int width) {
-  auto sums = hn::Zero(kFloats);
-  int i = 0;
-  for (; i + kLanes <= width; i += kLanes) sums = hn::MulAdd(load(a + i), load(b + i), sums);
-  float sum = hn::GetLane(hn::SumOfLanes(kFloats, sums));
-  for (; i < width; ++i) sum += static_cast<float>(a[i]) * static_cast<float>(b[i]);
-  return sum;
+Vector load_first(const bf16* from, int count) {
+  std::array<bf16, kLanes> padded{};
+  std::copy_n(from, count, padded.begin());
+  return load(padded.data());
 }
 
-HWY_INLINE void add_scaled(float* sums, const bf16* values, float weight, int width) {
-  int i = 0;
-  for (; i + kLanes <= width; i += kLanes) {
-    hn::StoreU(hn::MulAdd(hn::Set(kFloats, weight), load(values + i), hn::LoadU(kFloats, sums + i)), kFloats,
-               sums + i);
-  }
-  for (; i < width; ++i) sums[i] += weight * static_cast<float>(values[i]);
-}
+// Some columns of every key's entry.
+struct Columns {
+  const bf16* const* entries;
+  int first, count;
 
-// One token's one head, in either form.
-class Head {
- public:
-  Head(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head)
-      : op_(op), expanded_(expanded), place_(int64_t{token} * op.heads + head), kv_head_(head / op.group()) {
-    const Batch& batch = op.batch;
-    const auto sequence = std::upper_bound(batch.token_starts, batch.token_starts + batch.sequences, token) -
-                          batch.token_starts - 1;
-    pages_ = batch.pages + batch.page_starts[sequence];
-    if (!expanded) return;
-    const int64_t first_row =
-        int64_t{batch.page_starts[sequence] - batch.page_starts[batch.decoding]} * kPageTokens;
-    const int64_t width = expanded->key_width + expanded->value_width;
-    own_query_ = expanded->queries + token * expanded->query_stride +
-                 int64_t{head} * (expanded->key_width + expanded->rotary_width());
-    own_stride_ = expanded->heads * width;
-    own_entries_ = expanded->entries + first_row * own_stride_ + (head - expanded->first_head) * width;
-  }
-
-  float score(int key) const {
-    const bf16* query = op_.queries + place_ * op_.key_width;
-    if (!expanded_) return dot(query, entry(key), op_.key_width);
-    return dot(own_query_, own_entries_ + key * own_stride_, expanded_->key_width) +
-           dot(query + op_.value_width, entry(key) + op_.value_width, expanded_->rotary_width());
-  }
-
-  const bf16* value(int key) const {
-    return expanded_ ? own_entries_ + key * own_stride_ + expanded_->key_width
-                     : entry(key) + op_.value_column;
-  }
-  int value_width() const { return expanded_ ? expanded_->value_width : op_.value_width; }
-  bf16* y() const { return (expanded_ ? expanded_->y : op_.y) + place_ * value_width(); }
-
- private:
-  const bf16* entry(int key) const {
-    return op_.cache.entry(pages_[key / kPageTokens] * kPageTokens + key % kPageTokens, kv_head_);
-  }
-
-  const AttentionOp& op_;
-  const ExpandedAttentionOp* expanded_;
-  int64_t place_;
-  int kv_head_;
-  const int* pages_;
-  const bf16* own_query_ = nullptr;
-  const bf16* own_entries_ = nullptr;
-  int64_t own_stride_ = 0;
+  int padded() const { return round_up(count, kLanes); }
 };
+
+// Each head's floats, padded to whole vectors.
+struct HeadRows {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int head) const { return data + head * stride; }
+};
+
+// Adds each query's product with each key to its score.
+template <int kHeads>
+void add_scores(HeadRows queries, const Columns& keys, int count, HeadRows scores) {
+  const int whole = keys.count / kLanes * kLanes;
+  for (int first = 0; first < count; first += kTileKeys) {
+    const bf16* key[kTileKeys];
+#pragma GCC unroll 4
+    for (int k = 0; k < kTileKeys; ++k) key[k] = keys.entries[lesser(first + k, count - 1)] + keys.first;
+    Vector sums[kHeads][kTileKeys];
+#pragma GCC unroll 16
+    for (int i = 0; i < kHeads * kTileKeys; ++i) sums[i / kTileKeys][i % kTileKeys] = hn::Zero(kFloats);
+    const auto accumulate = [&](int col, const auto& read) HWY_ATTR {
+#pragma GCC unroll 4
+      for (int k = 0; k < kTileKeys; ++k) {
+        const Vector values = read(key[k] + col);
+#pragma GCC unroll 4
+        for (int h = 0; h < kHeads; ++h)
+          sums[h][k] = hn::MulAdd(hn::LoadU(kFloats, queries[h] + col), values, sums[h][k]);
+      }
+    };
+    for (int col = 0; col < whole; col += kLanes)
+      accumulate(col, [](const bf16* at) HWY_ATTR { return load(at); });
+    if (whole < keys.count)
+      accumulate(whole, [&](const bf16* at) HWY_ATTR { return load_first(at, keys.count - whole); });
+#pragma GCC unroll 4
+    for (int h = 0; h < kHeads; ++h) {
+      float totals[kTileKeys];
+      store_sums(sums[h][0], sums[h][1], sums[h][2], sums[h][3], totals);
+      for (int k = 0; k < kTileKeys; ++k) scores[h][first + k] += totals[k];
+    }
+  }
+}
+
+// Turns scores into weights, and returns their sum with the sink's.
+float exponentiate(float* scores, int count, float scale, float sink) {
+  for (int i = 0; i < count; ++i) scores[i] *= scale;
+  std::fill(scores + count, scores + round_up(count, kLanes), -INFINITY);
+  Vector top = hn::Set(kFloats, sink);
+  for (int i = 0; i < count; i += kLanes) top = hn::Max(top, hn::LoadU(kFloats, scores + i));
+  top = hn::MaxOfLanes(kFloats, top);
+  Vector total = hn::Zero(kFloats);
+  for (int i = 0; i < count; i += kLanes) {
+    const Vector power = hn::Sub(hn::LoadU(kFloats, scores + i), top);
+    // Exp would turn a NaN into zero.
+    const Vector weights = hn::IfThenElse(hn::IsNaN(power), power,
+                                          hn::Exp(kFloats, hn::Max(power, hn::Set(kFloats, kVanishing))));
+    hn::StoreU(weights, kFloats, scores + i);
+    total = hn::Add(total, weights);
+  }
+  return hn::GetLane(hn::SumOfLanes(kFloats, total)) + expf(sink - hn::GetLane(top));
+}
+
+template <int kHeads, int kVectors, class Read>
+HWY_INLINE void mix_tile(HeadRows weights, const Columns& values, int first, int end, int col, HeadRows mixed,
+                         const Read& read) {
+  Vector sums[kHeads][kVectors];
+#pragma GCC unroll 16
+  for (int i = 0; i < kHeads * kVectors; ++i)
+    sums[i / kVectors][i % kVectors] = hn::LoadU(kFloats, mixed[i / kVectors] + col + i % kVectors * kLanes);
+  for (int key = first; key < end; ++key) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      const Vector value = read(values.entries[key] + values.first + col + v * kLanes);
+#pragma GCC unroll 4
+      for (int h = 0; h < kHeads; ++h)
+        sums[h][v] = hn::MulAdd(hn::Set(kFloats, weights[h][key]), value, sums[h][v]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kHeads * kVectors; ++i)
+    hn::StoreU(sums[i / kVectors][i % kVectors], kFloats, mixed[i / kVectors] + col + i % kVectors * kLanes);
+}
+
+// Adds the weighted values to `mixed`.
+template <int kHeads>
+void mix(HeadRows weights, const Columns& values, int count, HeadRows mixed) {
+  const auto whole = [](const bf16* at) HWY_ATTR { return load(at); };
+  for (int first = 0; first < count; first += kCachedKeys) {
+    const int end = lesser(first + kCachedKeys, count);
+    int col = 0;
+    for (; col + kTileVectors * kLanes <= values.count; col += kTileVectors * kLanes)
+      mix_tile<kHeads, kTileVectors>(weights, values, first, end, col, mixed, whole);
+    for (; col + kLanes <= values.count; col += kLanes)
+      mix_tile<kHeads, 1>(weights, values, first, end, col, mixed, whole);
+    if (col == values.count) continue;
+    mix_tile<kHeads, 1>(weights, values, first, end, col, mixed,
+                        [&](const bf16* at) HWY_ATTR { return load_first(at, values.count - col); });
+  }
+}
+
+// What a token sees, and asks, through one head of the cache.
+struct View {
+  struct Part {
+    const bf16* queries;  // of head 0
+    int64_t query_step;
+    Columns keys;
+  };
+
+  int count;                  // of keys
+  std::array<Part, 2> parts;  // of a key: expanded MLA keeps the rotary one apart
+  Columns values;
+  bf16* y;  // of head 0
+};
+
+View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head) {
+  const Batch& batch = op.batch;
+  const auto sequence = std::upper_bound(batch.token_starts, batch.token_starts + batch.sequences, token) -
+                        batch.token_starts - 1;
+  const int* pages = batch.pages + batch.page_starts[sequence];
+  const int end = batch.positions[token] + 1;
+  const int first = op.window > 0 ? greater(end - op.window, 0) : 0;
+  const int count = end - first;
+
+  thread_local std::vector<const bf16*> entries;
+  entries.resize(size_t{2} * count);
+  const bf16** cached = entries.data();
+  const int cache_head = head / op.group();
+  for (unsigned key = first; key < static_cast<unsigned>(end); ++key)
+    cached[key - first] = op.cache.entry(pages[key / kPageTokens] * kPageTokens, cache_head) +
+                          int64_t{key % kPageTokens} * op.cache.width;
+  const int64_t place = int64_t{token} * op.heads;
+  const bf16* queries = op.queries + place * op.key_width;
+  if (!expanded) {
+    return {count,
+            {{{queries, op.key_width, {cached, 0, op.key_width}}}},
+            {cached, op.value_column, op.value_width},
+            op.y + place * op.value_width};
+  }
+
+  const bf16** own = cached + count;
+  const int64_t row =
+      int64_t{batch.page_starts[sequence] - batch.page_starts[batch.decoding]} * kPageTokens + first;
+  const int width = expanded->key_width + expanded->value_width;
+  for (int key = 0; key < count; ++key)
+    own[key] = expanded->entries + ((row + key) * expanded->heads + head - expanded->first_head) * width;
+  const int rotary = expanded->rotary_width();
+  return {count,
+          {{{expanded->queries + token * expanded->query_stride,
+             expanded->key_width + rotary,
+             {own, 0, expanded->key_width}},
+            {queries + op.value_width, op.key_width, {cached, op.value_width, rotary}}}},
+          {own, expanded->key_width, expanded->value_width},
+          expanded->y + place * expanded->value_width};
+}
+
+template <int kHeads>
+void attend_tiles(const AttentionOp& op, const View& view, int head, int end) {
+  for (; head + kHeads <= end; head += kHeads) {
+    const int64_t keys = round_up(view.count, kMaxLanes);
+    const int64_t width =
+        std::max({view.parts[0].keys.padded(), view.parts[1].keys.padded(), view.values.padded()});
+    thread_local std::vector<float> memory;
+    memory.assign(kHeads * (keys + width) + kMaxLanes, 0);
+    const HeadRows scores{align_to_line(memory.data()), keys};
+    const HeadRows rows{scores[kHeads], width};  // the queries, and then the outputs
+
+    for (const auto& [queries, step, columns] : view.parts) {
+      if (columns.count == 0) continue;
+      for (int h = 0; h < kHeads; ++h) {
+        for (int i = 0; i < columns.count; ++i)
+          rows[h][i] = static_cast<float>(queries[(head + h) * step + i]);
+      }
+      add_scores<kHeads>(rows, columns, view.count, scores);
+      std::fill(rows[0], rows[kHeads], 0.0F);
+    }
+    float totals[kHeads];
+    for (int h = 0; h < kHeads; ++h)
+      totals[h] = exponentiate(scores[h], view.count, op.scale, op.sinks ? op.sinks[head + h] : -INFINITY);
+    mix<kHeads>(scores, view.values, view.count, rows);
+    for (int h = 0; h < kHeads; ++h) {
+      bf16* y = view.y + int64_t{head + h} * view.values.count;
+      for (int i = 0; i < view.values.count; ++i) y[i] = bf16(rows[h][i] / totals[h]);
+    }
+  }
+  if constexpr (kHeads > 1) attend_tiles<kHeads / 2>(op, view, head, end);
+}
 
 }  // namespace
 
-void attend_head(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head) {
-  const Head own(op, expanded, token, head);
-  const int width = own.value_width();
-  const int end = op.batch.positions[token] + 1;
-  const int first = op.window > 0 ? std::max(end - op.window, 0) : 0;
-
-  thread_local std::vector<float> memory;
-  memory.assign(width + end - first, 0);
-  float* sums = memory.data();
-  float* scores = sums + width;
-
-  float top = op.sinks ? op.sinks[head] : -INFINITY;
-  for (int key = first; key < end; ++key) {
-    scores[key - first] = op.scale * own.score(key);
-    top = std::max(top, scores[key - first]);
-  }
-  float total = op.sinks ? expf(op.sinks[head] - top) : 0;
-  for (int key = first; key < end; ++key) {
-    const float weight = expf(scores[key - first] - top);
-    total += weight;
-    add_scaled(sums, own.value(key), weight, width);
-  }
-  bf16* y = own.y();
-  for (int i = 0; i < width; ++i) y[i] = bf16(sums[i] / total);
+void attend_heads(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head,
+                  int count) {
+  attend_tiles<kTileHeads>(op, view_of(op, expanded, token, head), head, head + count);
 }
 
 }  // namespace expertly::cpu::HWY_NAMESPACE
@@ -123,10 +243,30 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace expertly::cpu {
 
-HWY_EXPORT(attend_head);
+HWY_EXPORT(attend_heads);
 
-void attend_head(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head) {
-  HWY_DYNAMIC_DISPATCH(attend_head)(op, expanded, token, head);
+void attend(const AttentionOp& op) {
+  const int tokens = op.batch.tokens;
+  const int group = op.group();
+  // A task takes as much of a group as leaves every thread some work.
+  const int64_t fair = int64_t{tokens} * op.heads / thread_count();
+  const auto heads = static_cast<int>(std::clamp<int64_t>(fair, 1, group));
+  const int pieces = ceil_div(group, heads);
+  parallel_for(int64_t{op.cache.heads} * pieces * tokens, [&](int64_t task) {
+    const auto piece = static_cast<int>(task / tokens);
+    const int first = piece % pieces * heads;
+    HWY_DYNAMIC_DISPATCH(attend_heads)(op, nullptr, static_cast<int>(task % tokens),
+                                       piece / pieces * group + first, lesser(heads, group - first));
+  });
+}
+
+void attend(const ExpandedAttentionOp& op) {
+  const Batch& batch = op.absorbed.batch;
+  const int tokens = batch.tokens - batch.decoding;
+  parallel_for(int64_t{op.heads} * tokens, [&](int64_t task) {
+    HWY_DYNAMIC_DISPATCH(attend_heads)(op.absorbed, &op, batch.decoding + static_cast<int>(task % tokens),
+                                       op.first_head + static_cast<int>(task / tokens), 1);
+  });
 }
 
 }  // namespace expertly::cpu

@@ -91,21 +91,8 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void run(const AttentionOp& op, Context /*context*/) const override {
-    const int tokens = op.batch.tokens;
-    parallel_for(int64_t{op.heads} * tokens, [&](int64_t task) {
-      cpu::attend_head(op, nullptr, static_cast<int>(task % tokens), static_cast<int>(task / tokens));
-    });
-  }
-
-  void run(const ExpandedAttentionOp& op, Context /*context*/) const override {
-    const Batch& batch = op.absorbed.batch;
-    const int tokens = batch.tokens - batch.decoding;
-    parallel_for(int64_t{op.heads} * tokens, [&](int64_t task) {
-      cpu::attend_head(op.absorbed, &op, batch.decoding + static_cast<int>(task % tokens),
-                       op.first_head + static_cast<int>(task / tokens));
-    });
-  }
+  void run(const AttentionOp& op, Context /*context*/) const override { cpu::attend(op); }
+  void run(const ExpandedAttentionOp& op, Context /*context*/) const override { cpu::attend(op); }
 
   void run(const SampleOp& op, Context /*context*/) const override {
     const int parts = adjustment_parts(op);

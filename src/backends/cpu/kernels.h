@@ -27,7 +27,7 @@ bool takes_pairs(const Weights& weights);
 void multiply_panel(const Panel& panel, PanelSums& sums);
 void multiply_four_bit(const Panel& panel, PanelSums& sums);  // its part for those formats
 
-// With `expanded`, op is its absorbed form.
-void attend_head(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head);
+void attend(const AttentionOp& op);
+void attend(const ExpandedAttentionOp& op);
 
 }  // namespace expertly::cpu
