@@ -62,6 +62,7 @@ SampleRule drawing_rule(const Chunk& chunk, int pages, WordWriter& writer) {
 }
 
 void note_lengths(std::span<const Chunk> decoding, StepShape& shape) {
+  constexpr int kWorthSplitting = 3072;
   int64_t keys = 0;
   int most = 0;
   for (const Chunk& chunk : decoding) {
@@ -69,7 +70,7 @@ void note_lengths(std::span<const Chunk> decoding, StepShape& shape) {
     most = greater(most, chunk.end);
   }
   shape.lengthy = most > Batch::kLengthy;
-  shape.uneven = shape.lengthy && most * std::ssize(decoding) > 3 * keys;
+  shape.uneven = most > kWorthSplitting && most * std::ssize(decoding) > 3 * keys;
 }
 
 }  // namespace

@@ -14,8 +14,8 @@ struct StrandBuffers {
   Mass* masses;
   float* values;
 
-  StrandBuffers(Carver& scratch, const AttentionOp& op, size_t rows)
-      : masses(scratch.take<Mass>(rows)), values(scratch.take<float>(rows * op.value_width)) {}
+  StrandBuffers(Carver& scratch, size_t rows, int width)
+      : masses(scratch.take<Mass>(rows)), values(scratch.take<float>(rows * width)) {}
 };
 
 template <AttentionForm kForm, class Body>
@@ -38,14 +38,16 @@ void launch_blocks(const AttentionParams& params, dim3 blocks, Stream stream, un
          params);
 }
 
-int decoding_tiles(const AttentionOp& op) {
-  return op.batch.decoding * op.cache.heads * ceil_div(op.group(), 16);
+int decoding_tiles(const AttentionOp& op, int rows) {
+  return op.batch.decoding * op.cache.heads * ceil_div(op.group(), rows);
 }
 
-// The blocks that each tile should have, or none if clusters would be slower than a second kernel.
+// The blocks that each tile should have, or none if clusters would be slower than the other forms.
 int cluster_blocks(const AttentionOp& op) {
   if (op.value_column == 0 || greater(op.key_width, op.value_width) > 128 || op.batch.uneven) return 0;
-  const int affordable = 3 * multiprocessor_count() / (2 * decoding_tiles(op));
+  const int affordable = 3 * multiprocessor_count() / (2 * decoding_tiles(op, 8));
+  if (op.group() > 8 && affordable < 2) return 0;  // they would read each key twice
+  if (op.window > 0 && affordable == 0) return 0;  // a warp is enough for so few keys
   if (op.batch.lengthy && op.window == 0 && affordable > 2 * Cluster::kMostBlocks) return 0;
   if (op.batch_invariant) return affordable >= Cluster::kMostBlocks ? Cluster::kMostBlocks : 0;
   const int useful = op.window > 0 ? ceil_div(op.window, 64) : Cluster::kMostBlocks;
@@ -55,9 +57,9 @@ int cluster_blocks(const AttentionOp& op) {
 
 void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
   with_shape<AttentionForm::clustered>(params.op, [&]<class Shape>(Shape) {
-    static_assert(Cluster::kMostBlocks * Shape::kRings == Strands::kInvariant);
-    params.results.strands = {.least = blocks * Shape::kRings, .most = blocks * Shape::kRings, .apart = true};
-    launch_blocks<Shape>(params, dim3(decoding_tiles(params.op) * blocks), stream, blocks);
+    static_assert(Cluster::kMostBlocks * Shape::kRings == Shape::kInvariantStrands);
+    params.results.strands = Strands::exactly(blocks * Shape::kRings, true);
+    launch_blocks<Shape>(params, dim3(decoding_tiles(params.op, Shape::kRows) * blocks), stream, blocks);
   });
 }
 
@@ -68,14 +70,16 @@ StrandResults decode(AttentionParams params, Context context) {
     decode_in_clusters(params, blocks, context.stream);
     return {};
   }
-  with_shape<AttentionForm::decoding>(op, [&]<class Shape>(Shape) {
+  with_shape<AttentionForm::apart>(op, [&]<class Shape>(Shape) {
     const int resident = lesser(multiprocessor_count(), kMostMultiprocessors) * Shape::kResidents;
-    const Strands strands = Strands::for_decoding(decoding_tiles(op), resident, op.batch, op.batch_invariant);
-    const dim3 blocks(decoding_tiles(op), strands.apart ? strands.most : 1);
+    const int tiles = decoding_tiles(op, Shape::kRows);
+    const Strands strands = Strands::for_decoding(op, tiles, resident, Shape::kInvariantStrands);
     Carver scratch(context.scratch);
-    const StrandBuffers buffers(scratch, op, size_t{blocks.y} * op.batch.decoding * op.heads);
-    params.results = {strands, Shape::kStepKeys, buffers.masses, buffers.values};
-    launch_blocks<Shape>(params, blocks, context.stream);
+    const StrandBuffers buffers(scratch, size_t{1} * strands.most * op.batch.decoding * op.heads,
+                                Shape::kValueWidth);
+    params.results = {strands, Shape::kStepKeys, Shape::kValueWidth, buffers.masses, buffers.values};
+    if (strands.apart) return launch_blocks<Shape>(params, dim3(tiles, strands.most), context.stream);
+    launch_blocks<typename Shape::template As<AttentionForm::in_turn>>(params, dim3(tiles), context.stream);
   });
   return params.results;
 }
@@ -83,11 +87,12 @@ StrandResults decode(AttentionParams params, Context context) {
 }  // namespace
 
 size_t attention_scratch_bytes(const AttentionOp& op) {
-  return with_shape<AttentionForm::decoding>(op, [&]<class Shape>(Shape) {
-    const size_t blocks = Strands::most_blocks(kMostMultiprocessors * Shape::kResidents);
+  return with_shape<AttentionForm::apart>(op, [&]<class Shape>(Shape) {
+    const size_t blocks =
+        Strands::most_blocks(kMostMultiprocessors * Shape::kResidents, Shape::kInvariantStrands);
     const size_t rows = lesser(blocks * lesser(op.group(), Shape::kRows),
                                size_t{Strands::kMost} * op.batch.tokens * op.heads);
-    return carved_size<StrandBuffers>(op, rows);
+    return carved_size<StrandBuffers>(rows, Shape::kValueWidth);
   });
 }
 
@@ -101,7 +106,8 @@ void attend_prompts(const AttentionOp& op, Stream stream) {
   if (op.batch.decodes()) return;
   with_shape<AttentionForm::prompts>(op, [&]<class Shape>(Shape) {
     const dim3 blocks(QueryTile::prompt_tiles(op.batch, op.group(), Shape::kRows) * op.cache.heads);
-    launch_blocks<Shape>({op, {Strands::in_turn(op.batch_invariant)}}, blocks, stream);
+    launch_blocks<Shape>({op, {Strands::exactly(op.batch_invariant ? Shape::kInvariantStrands : 1)}}, blocks,
+                         stream);
   });
 }
 

@@ -15,8 +15,8 @@ class RowStrands {
  public:
   __device__ RowStrands(const AttentionOp& op, const StrandResults& results, int row, int column)
       : masses_(results.masses + row * results.strands.most),
-        values_(results.values + row * results.strands.most * op.value_width + column),
-        width_(op.value_width) {
+        values_(results.values + row * results.strands.most * results.width + column),
+        width_(results.width) {
     const int position = op.batch.positions[row / op.heads];
     count_ = KeyWalk(results.strands, results.step_keys, op.window, position, position).strands;
   }
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
 
 // A cluster has one row. Each block merges some of its columns for them all, and then makes some outputs.
 struct Projecting {
-  static constexpr int kMostTokens = 4;
+  static constexpr int kMostTokens = 2;
   static constexpr int kColumns = 512;
   static constexpr int kOutputs = 128;
   static constexpr int kBlocks = Cluster::kMostBlocks;
@@ -76,20 +76,21 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
   const int column = thread / P::kColumnLanes;
   const int lane = thread % P::kColumnLanes;
   const RowStrands<1> strands(op, results, row, column);
-  Cluster::sync();  // every block has started, and can be written to
   await_predecessors();
 
   Partial<1> total{Mass::none()};
-  total.add<18>(ceil_div(strands.count() - lane, P::kColumnLanes),
+  total.add<16>(ceil_div(strands.count() - lane, P::kColumnLanes),
                 [&](int i) { return strands(i * P::kColumnLanes + lane); });
   const Mass all{max_of_lanes<P::kColumnLanes>(total.mass.top)};
   const float weight = all.weight(total.mass.top);
   const float value = __fdividef(sum_of_lanes<P::kColumnLanes>(weight * total.values.at[0]),
                                  sum_of_lanes<P::kColumnLanes>(weight * total.mass.sum));
-#pragma unroll
-  for (int first = 0; first < P::kBlocks; first += P::kColumnLanes)
-    Cluster::in_block(first + lane, reinterpret_cast<float*>(merged))[column] = value;
+  if (lane == 0) reinterpret_cast<float*>(merged)[column] = value;
   Cluster::sync();
+  const int owner = static_cast<int>(threadIdx.x) / (P::kColumns / 4 / P::kBlocks);
+  if (owner < P::kBlocks && owner != Cluster::rank())
+    merged[threadIdx.x] = Cluster::in_block(owner, merged)[threadIdx.x];
+  __syncthreads();
 
   float sums[4] = {};
 #pragma unroll
@@ -100,6 +101,7 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
   }
   const float sum = sum_of_lanes<P::kOutputLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
   if (thread % P::kOutputLanes == 0) y[row * P::kOutputs + output] = bf16(sum);
+  Cluster::leave();
 }
 
 }  // namespace

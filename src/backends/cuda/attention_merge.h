@@ -11,8 +11,9 @@ struct Mass;
 struct StrandResults {
   Strands strands;
   int step_keys = 0;
+  int width = 0;            // of values, with padding
   Mass* masses = nullptr;   // [decoding * heads, strands.most]
-  float* values = nullptr;  // [decoding * heads, strands.most, value_width]
+  float* values = nullptr;  // [decoding * heads, strands.most, width]
 };
 
 void merge_strands(const AttentionOp& op, const StrandResults& results, Stream stream);

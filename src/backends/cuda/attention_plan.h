@@ -42,26 +42,29 @@ struct QueryTile {
 // has a softmax of its own, and they are merged in order. So as long as their number is fixed, a token's bits
 // are the same whether one thread block takes them in turn or each has its own.
 struct Strands {
-  static constexpr int kInvariant = 32;
   static constexpr int kMost = 128;
 
   int least = 1, most = 1;
   int run = 1;         // beyond the least, a sequence has a strand for this many steps
   bool apart = false;  // each has its own thread block
 
-  static Strands in_turn(bool invariant) { return invariant ? Strands{kInvariant, kInvariant} : Strands{}; }
+  static Strands exactly(int count, bool apart = false) { return {count, count, 1, apart}; }
 
-  // The most thread blocks that strands apart may come to, on a GPU that holds `resident` at once.
-  static constexpr int most_blocks(int resident) { return resident * kInvariant / 3; }
-
-  static Strands for_decoding(int tiles, int resident, const Batch& batch, bool invariant) {
-    const int affordable = lesser(most_blocks(resident) / tiles, kMost);
-    if (invariant) return {kInvariant, kInvariant, 1, affordable >= kInvariant};
-    // The merge takes 32 at a time, so short sequences are better off with no more.
-    const int filling = greater(lesser(resident / tiles, batch.lengthy ? kMost : 32), 1);
-    const int most = batch.uneven ? greater(affordable, filling) : filling;
+  // On a GPU that holds `resident` thread blocks at once. Batch invariance would fix their number at
+  // `invariant`.
+  static Strands for_decoding(const AttentionOp& op, int tiles, int resident, int invariant) {
+    const int affordable = lesser(most_blocks(resident, invariant) / tiles, kMost);
+    if (op.batch_invariant) return exactly(invariant, affordable >= invariant);
+    // A merge takes about this many at a time, so short sequences are better off with no more.
+    const int usual = op.value_column == 0 ? 64 : 32;
+    const int filling = greater(lesser(resident / tiles, op.batch.lengthy ? kMost : usual), 1);
+    if (op.window > 0)
+      return exactly(lesser(filling, ceil_div(op.window, 128)), filling > 1 && op.window > 128);
+    const int most = op.batch.uneven ? greater(affordable, filling) : filling;
     return {filling, most, 32, most > 1};
   }
+
+  static constexpr int most_blocks(int resident, int invariant) { return resident * invariant / 3; }
 };
 
 // The steps that some tokens see, as the strands that are not empty. Strand s has the steps start(s),

@@ -11,39 +11,49 @@ namespace expertly::gpu {
 
 enum class AttentionForm : uint8_t {
   prompts,
-  decoding,
-  clustered,  // decoding, with a cluster for each tile and a warp for each strand
+  in_turn,    // this and the rest decode: with a thread block for all of a tile's strands,
+  apart,      // with one for each,
+  clustered,  // or with a warp for each, in one cluster
 };
 
 // Narrower heads run in the next size up, padded with zeros.
 template <int kKey, int kValue, bool kValueInKey, AttentionForm kForm>
 struct AttentionShape {
+  template <AttentionForm kOther>
+  using As = AttentionShape<kKey, kValue, kValueInKey, kOther>;
+
   static constexpr bool kPrompts = kForm == AttentionForm::prompts;
   static constexpr bool kClustered = kForm == AttentionForm::clustered;
+  static constexpr bool kApart = kClustered || kForm == AttentionForm::apart;
+  static constexpr bool kWide = kValue > 128;
   static constexpr int kKeyWidth = kKey;
   static constexpr int kValueWidth = kValue;
   static constexpr int kValueColumn = kValueInKey ? 0 : kKey;
-  static constexpr int kStepKeys = kKey > 64 ? 16 : 32;
-  static constexpr int kColumnWarps = kValue > 128 ? 4 : 1;
-  static constexpr int kRowWarps = !kPrompts ? 1 : kColumnWarps > 1 ? 2 : 4;
-  static constexpr int kRows = 16 * kRowWarps;
+  static constexpr int kEntryWidth = kValueColumn + kKey;
+  static constexpr int kStepKeys = kKey == 128 ? 16 : 32;
+  static constexpr int kInvariantStrands = kWide ? 16 : 32;  // wide results cost more to merge
+  static constexpr int kColumnWarps = kWide ? 4 : 1;
+  static constexpr int kRowWarps = !kPrompts ? 1 : kWide ? 2 : 4;
+  static constexpr int kHalves = kClustered ? 1 : 2;  // of the instruction's 16 rows, that are used
+  static constexpr int kRows = 8 * kHalves * kRowWarps;
   static constexpr int kRings = kClustered ? 4 : 1;
   static constexpr int kRingThreads = 32 * kColumnWarps * kRowWarps;
   static constexpr int kThreads = kRings * kRingThreads;
   static constexpr int kResidents = 256 / kThreads;  // as many as the registers allow
-  static constexpr int kStages = kRingThreads > 32 ? 4 : 3;
-  static constexpr int kEarlyStages = kClustered ? kStages : kStages - 1;  // the queries borrow the other
-  static constexpr int kPad = 8;  // spreads ldmatrix's rows over the banks
+  static constexpr int kStages = (kWide ? 2 : 3) + (kPrompts ? 1 : 0);
+  static constexpr int kEarlyStages =
+      kClustered || kWide ? kStages : kStages - 1;  // queries borrow the other
+  static constexpr int kPad = 8;                    // spreads ldmatrix's rows over the banks
 
-  using Stage = bf16[kStepKeys][kValueColumn + greater(kKey, kValue) + kPad];
+  using Stage = bf16[kStepKeys][kEntryWidth + kPad];
   using Queries = bf16[kRows][kKey + kPad];
   using Scores = float4[kRowWarps][kColumnWarps][kStepKeys / 8][kColumnWarps > 1 ? 32 : 1];
 
   union Ring {
     Stage stages[kStages];
     struct {
-      float values[16][kValue + kPad];
-      Mass masses[16];
+      float values[8][kValue + kPad];
+      Mass masses[8];
     } result;  // for the cluster to merge
   };
 
@@ -56,8 +66,9 @@ struct AttentionShape {
         Rotations rotations;
       } start;  // until the queries are in registers
     };
-    alignas(16) bf16 newest[kValueColumn + kKey];  // the cache entry that this block makes
+    alignas(16) bf16 newest[kEntryWidth];  // the cache entry that this block makes
     Scores scores;
+    Mass sinks[8];  // for the cluster to merge
   };
   static_assert(sizeof(Ring) == kStages * sizeof(Stage) && kResidents * (sizeof(Shared) + 1024) <= 228 << 10);
 };
@@ -97,9 +108,8 @@ class WarpRows {
         scale_(op.scale * kLog2E) {
 #pragma unroll
     for (int k = 0; k < kKeyColumns / 16; ++k) {
-      load_matrices(
-          queries_[k],
-          &queries[16 * row_warp() + lane() % 16][kKeyColumns * column_warp() + 16 * k + lane() / 16 * 8]);
+      load_matrices(queries_[k], &queries[16 * row_warp() + lane() % (8 * Shape::kHalves)]
+                                         [kKeyColumns * column_warp() + 16 * k + lane() / 16 * 8]);
     }
   }
 
@@ -114,7 +124,9 @@ class WarpRows {
   }
 
   __device__ static void finish(Sums& sums) {
-    for (Mass& mass : sums.masses) mass.sum = sum_of_lanes<4>(mass.sum);
+#pragma unroll
+    for (int half = 0; half < Shape::kHalves; ++half)
+      sums.masses[half].sum = sum_of_lanes<4>(sums.masses[half].sum);
   }
 
  private:
@@ -158,9 +170,9 @@ class WarpRows {
 
   // Turns scores into weights. A row that sees none of these keys stays exactly as it was.
   __device__ void weigh(int first_key, float (&scores)[kTiles][4], Sums& sums) const {
-    float decays[2];
+    float decays[2] = {1, 1};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < Shape::kHalves; ++half) {
       const auto own = [&](int i) -> float& { return scores[i / 2][2 * half + i % 2]; };
       float top = -INFINITY;
 #pragma unroll
@@ -188,7 +200,9 @@ class WarpRows {
       uint32_t packed[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        packed[i] = pack_bf16(weights[tile + i / 2][i % 2 * 2], weights[tile + i / 2][i % 2 * 2 + 1]);
+        packed[i] = i % 2 >= Shape::kHalves
+                        ? 0
+                        : pack_bf16(weights[tile + i / 2][i % 2 * 2], weights[tile + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
       for (int j = 0; j < kValueColumns / 8; j += 2) {
         uint32_t values[4];

@@ -12,15 +12,19 @@ struct Cluster {
   __device__ static int rank() { return static_cast<int>(__clusterRelativeBlockRank()); }
   __device__ static int size() { return static_cast<int>(__clusterSizeInBlocks()); }
 
+  // Each may then read what the others wrote to their own shared memory. A plain cluster barrier would wait
+  // for global stores too.
   __device__ static void sync() {
-    __cluster_barrier_arrive();
-    __cluster_barrier_wait();
+    asm volatile(
+        "fence.release.sync_restrict::shared::cta.cluster;"
+        "barrier.cluster.arrive.relaxed;"
+        "barrier.cluster.wait;" ::
+            : "memory");
   }
 
   // A block's memory must outlive the others' reads.
   __device__ static void leave() {
-    __cluster_barrier_arrive_relaxed();
-    __cluster_barrier_wait();
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   }
 
   template <class T>

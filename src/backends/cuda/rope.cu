@@ -14,11 +14,13 @@ __global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant
   rotations.fill(op.rope, op.batch.positions[token]);
   const int slot = op.batch.cache_slots[token];
   __syncthreads();
-  await_predecessors();
-  rope_token(op, token, rotations, {0, op.query.heads}, {0, op.key.heads}, [&](bool is_query, int head) {
-    return is_query ? op.queries + (int64_t{token} * op.query.heads + head) * op.query_width
-                    : op.cache.entry(slot, head);
-  });
+  rope_token(
+      op, token, rotations, {0, op.query.heads}, {0, op.key.heads},
+      [&](bool is_query, int head) {
+        return is_query ? op.queries + (int64_t{token} * op.query.heads + head) * op.query_width
+                        : op.cache.entry(slot, head);
+      },
+      [] { await_predecessors(); });
 }
 
 __global__ void __launch_bounds__(32 * kWarps) odd_width_rope_kernel(const __grid_constant__ RopeOp op) {

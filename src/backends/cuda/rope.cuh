@@ -43,19 +43,12 @@ __device__ __forceinline__ int lane_bits(const RopeOp::Part& part) {
   return 32 - __clz(part.width / kLaneElements - 1);
 }
 
-__device__ __forceinline__ void prefetch_norms(const RopeOp& op) {
-  const auto prefetch = [](const RopeOp::Part& part) {
-    const int first = kLaneElements * static_cast<int>(threadIdx.x);
-    if (part.norm && first < part.width) asm volatile("prefetch.global.L1 [%0];" ::"l"(part.norm + first));
-  };
-  prefetch(op.query);
-  prefetch(op.key);
-  prefetch(op.value);
-}
-
-// A whole warp calls it. Lanes with no `y` only help the others.
+// A whole warp calls it. Lanes with no `y` only help the others. All that does not need x comes before
+// await_x().
+template <class Await>
 __device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& part,
-                                          const Rotations& rotations, const bf16* x, bf16* y) {
+                                          const Rotations& rotations, const bf16* x, bf16* y,
+                                          const Await& await_x) {
   const int lanes = 1 << lane_bits(part);
   const int lane = WarpTeam::rank() & (lanes - 1);
   const bool active = y && kLaneElements * lane < part.width;
@@ -66,12 +59,20 @@ __device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& 
   struct alignas(16) Run {
     float at[8];
   };
-  Run runs[2] = {};
   Run gains[2] = {};
+  Rotation turns[8];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (active && part.norm) gains[r] = *reinterpret_cast<const Run*>(part.norm + starts[r]);
-    if (active) load_bf16x8(x + starts[r], runs[r].at);
+  }
+#pragma unroll
+  for (int pair = 0; pair < 8; ++pair) turns[pair] = rotations.of_pair[(rotates ? 8 * lane : 0) + pair];
+
+  await_x();
+  Run runs[2] = {};
+  if (active) {
+    load_bf16x8(x + starts[0], runs[0].at);
+    load_bf16x8(x + starts[1], runs[1].at);
   }
   const auto element = [&](int i) -> float& { return runs[i / 8].at[i % 8]; };
 
@@ -86,11 +87,13 @@ __device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& 
     for (int i = 0; i < kLaneElements; ++i) element(i) *= inverse_rms * gains[i / 8].at[i % 8];
   }
   if (!active) return;
+  if (op.clip < Activation::kUnbounded) {
 #pragma unroll
-  for (int i = 0; i < kLaneElements; ++i) element(i) = greater(lesser(element(i), op.clip), -op.clip);
+    for (int i = 0; i < kLaneElements; ++i) element(i) = greater(lesser(element(i), op.clip), -op.clip);
+  }
 
   const auto turn = [&](int pair, float& a, float& b) {
-    const Rotation by = rotations.of_pair[8 * lane + pair];
+    const Rotation by = turns[pair];
     const float first = fmaf(a, by.cos, -__fmul_rn(b, by.sin));
     b = fmaf(b, by.cos, __fmul_rn(a, by.sin));
     a = first;
@@ -107,18 +110,20 @@ __device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& 
 }
 
 // The thread block's warps share out some of a token's heads. A query or a cache entry goes to
-// destination(is_query, head).
-template <class Destination>
+// destination(is_query, head). Every thread calls await_inputs() once, as late as it can.
+template <class Destination, class Await>
 __device__ __forceinline__ void rope_token(const RopeOp& op, int token, const Rotations& rotations,
                                            HeadRange queries, HeadRange entries,
-                                           const Destination& destination) {
+                                           const Destination& destination, const Await& await_inputs) {
   const auto warps_for = [](const RopeOp::Part& part, HeadRange heads) {
     return ceil_div(heads.count << lane_bits(part), 32);
   };
   const int query_end = warps_for(op.query, queries);
   const int key_end = query_end + warps_for(op.key, entries);
   const int end = key_end + warps_for(op.value, entries);
-  for (int task = static_cast<int>(threadIdx.x / 32); task < end; task += static_cast<int>(blockDim.x / 32)) {
+  const int warps = static_cast<int>(blockDim.x / 32);
+#pragma unroll 1
+  for (int task = static_cast<int>(threadIdx.x / 32); task < max(end, warps); task += warps) {
     const bool is_query = task < query_end;
     const RopeOp::Part& part = is_query ? op.query : task < key_end ? op.key : op.value;
     const HeadRange heads = is_query ? queries : entries;
@@ -126,7 +131,9 @@ __device__ __forceinline__ void rope_token(const RopeOp& op, int token, const Ro
     const int index = (32 * own_task + WarpTeam::rank()) >> lane_bits(part);
     const int head = heads.first + index;
     rope_runs(op, part, rotations, part.x + token * part.x_stride + int64_t{head} * part.head_step,
-              index < heads.count ? destination(is_query, head) : nullptr);
+              index < heads.count ? destination(is_query, head) : nullptr, [&] {
+                if (task < warps) await_inputs();
+              });
   }
 }
 

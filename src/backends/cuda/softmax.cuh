@@ -68,20 +68,25 @@ struct Partial {
     return {*mass, *reinterpret_cast<const Values*>(values)};
   }
 
-  // Adds part(0) to part(count - 1) in order. It asks for a batch of them before it uses any.
+  // Adds part(0) to part(kCount - 1) in order. It asks for all before it uses any.
+  template <int kCount, class Part>
+  __device__ void add(const Part& part) {
+    Partial parts[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) parts[i] = part(i);
+#pragma unroll
+    for (const Partial& each : parts) {
+      const Merge merge(mass, each.mass);
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) merge(values.at[i], each.values.at[i]);
+    }
+  }
+
   template <int kBatch, class Part>
   __device__ void add(int count, const Part& part) {
-    for (int first = 0; first < count; first += kBatch) {
-      Partial parts[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) parts[i] = first + i < count ? part(first + i) : Partial{Mass::none()};
-#pragma unroll
-      for (const Partial& each : parts) {
-        const Merge merge(mass, each.mass);
-#pragma unroll
-        for (int i = 0; i < kColumns; ++i) merge(values.at[i], each.values.at[i]);
-      }
-    }
+#pragma unroll 1
+    for (int first = 0; first < count; first += kBatch)
+      add<kBatch>([&](int i) { return first + i < count ? part(first + i) : Partial{Mass::none()}; });
   }
 
   __device__ void store(bf16* y) const {
