@@ -65,6 +65,7 @@ class Moe {
   size_t weight_bytes() const;
   // A hash layer's experts for each token id, as [vocabulary, top_k] on the host. Empty for other layers.
   const std::vector<int>& experts_by_token() const;
+  const std::vector<std::string>& warnings() const;  // about load_moe's checkpoint
 
   // A refit of one bucket, whose coverage is checked before anything is written.
   void load_weights(std::span<const NamedTensor> tensors, bool allow_partial_loading = false);

@@ -85,6 +85,7 @@ void bind_moe(nb::module_& module) {
       .def_prop_ro("backend", &Moe::backend)
       .def_prop_ro("weight_bytes", &Moe::weight_bytes)
       .def_prop_ro("experts_by_token", &Moe::experts_by_token)
+      .def_prop_ro("warnings", &Moe::warnings)
       .def_prop_ro("weight_version", &Moe::weight_version)
       .def(
           "load_weights",

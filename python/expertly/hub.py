@@ -61,7 +61,7 @@ def _weight_files(folder: Path, needed: Callable[[str], bool]) -> list[str]:
     try:
         shard_of = json.loads(index.read_bytes())["weight_map"]
         return sorted({os.fspath(file) for tensor, file in shard_of.items() if needed(tensor)})
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"cannot read the weight_map of {index}: {error}") from error
 
 

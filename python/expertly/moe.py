@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import threading
+import warnings
 from typing import Any, cast
 
 import numpy as np
@@ -251,4 +252,7 @@ def load_moe(
     layer = whole("layer", layer)
     options = _options(weight_format, backend, device, batch_invariant, fp8_activations)
     folder = hub.resolve(model, needed=lambda tensor: f".layers.{layer}." in f".{tensor}")
-    return _make("load_moe", ranks, folder.absolute(), layer, options)
+    moe = _make("load_moe", ranks, folder.absolute(), layer, options)
+    for warning in moe._native.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return moe

@@ -363,6 +363,10 @@ void read_decoder(const Json& config, const Family& family, ModelSpec& spec) {
   const int64_t widest = attention.head_width +
                          (attention.latent ? attention.latent->kv_rank + attention.latent->value_width : 0);
   if (attention.heads * widest > Json::kMaxCount) config.reject("num_attention_heads", "smaller");
+  // These are worked out from several keys, each of which may be in range.
+  EX_CHECK(std::isfinite(attention.scale) && std::isfinite(attention.rope.amplitude),
+           "{}: the RoPE scaling's mscale keys give attention a scale that is not finite", config.origin());
+  if (!std::isfinite(spec.logit_scale)) config.reject("logits_scaling", "larger");
 }
 
 }  // namespace

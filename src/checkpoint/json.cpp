@@ -10,11 +10,23 @@ namespace {
 
 using Value = nlohmann::json;
 
-// The parser does not recurse, but printing and copying do.
-void check_depth(const Value& value, int depth, const std::string& origin) {  // NOLINT(misc-no-recursion)
-  if (!value.is_structured()) return;
-  EX_CHECK(depth < Json::kMaxDepth, "{} nests deeper than {} levels", origin, Json::kMaxDepth);
-  for (const Value& child : value) check_depth(child, depth + 1, origin);
+// Before parsing, which would spend a hundred bytes on each bracket. Printing and copying recurse.
+void check_depth(std::string_view text, const std::string& origin) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (quoted) continue;
+    depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+    EX_CHECK(depth <= Json::kMaxDepth, "{} nests deeper than {} levels", origin, Json::kMaxDepth);
+  }
+}
+
+// Numbers end up as float32, where a larger one would be infinite.
+bool is_real(const Value& value) {
+  return value.is_number() && std::abs(value.get<double>()) <= std::numeric_limits<float>::max();
 }
 
 std::string printable(std::string text) {
@@ -27,6 +39,7 @@ std::string printable(std::string text) {
 Json Json::parse(std::string_view text, const std::string& origin) {
   EX_CHECK(!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF"), "{} is UTF-16: save it as UTF-8",
            origin);
+  check_depth(text, origin);
   auto value = std::make_shared<Value>();
   try {
     *value = Value::parse(text);
@@ -35,7 +48,6 @@ Json Json::parse(std::string_view text, const std::string& origin) {
     fail("{} is not valid JSON: {}", origin, printable(std::string(what.substr(what.find(']') + 2))));
   }
   EX_CHECK(value->is_object(), "{} must hold a JSON object, and holds a {}", origin, value->type_name());
-  check_depth(*value, 0, origin);
   return {std::move(value), origin};
 }
 
@@ -106,12 +118,12 @@ int Json::count(const Key& key, std::optional<int> fallback, int least) const {
 }
 
 double Json::number(const Key& key, std::optional<double> fallback) const {
-  return get(key, fallback, "a number", [](const Value& value) { return value.is_number(); });
+  return get(key, fallback, "a number that float32 can hold", is_real);
 }
 
 double Json::positive(const Key& key, std::optional<double> fallback) const {
-  return get(key, fallback, "a positive number",
-             [](const Value& value) { return value.is_number() && value.get<double>() > 0; });
+  return get(key, fallback, "a positive number that float32 can hold",
+             [](const Value& value) { return is_real(value) && value.get<double>() > 0; });
 }
 
 bool Json::flag(const Key& key, bool fallback) const {

@@ -27,6 +27,7 @@ void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {
 }
 
 const float* Layout::vector(const std::string& name, int size, Slot::Kind kind) {
+  if (kind == Slot::Kind::gain) require(name, backend_.why_not(NormOp{.width = size}));
   const Weights row = Weights{.format = Format::f32, .rows = 1, .cols = size}.place(
       kind == Slot::Kind::optional ? kept_ : weights_);
   table_.add({name, row, kind, kind != Slot::Kind::gain});

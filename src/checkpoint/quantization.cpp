@@ -1,16 +1,11 @@
-// Matching recurses through an expression's states, so their number must suit the stack.
-#define _GLIBCXX_REGEX_STATE_LIMIT 4096  // NOLINT(bugprone-reserved-identifier)
-
 #include "checkpoint/quantization.h"
-
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <bit>
 #include <map>
-#include <regex>
 
 #include "checkpoint/names.h"
+#include "checkpoint/patterns.h"
 #include "core/check.h"
 #include "formats/weights.h"
 
@@ -81,27 +76,6 @@ Quantization read_compressed_tensors(const Json& config) {
   return quantization;
 }
 
-// As Python's re.match, which the writers of these lists use.
-bool matches_expression(const std::string& pattern, const std::string& module) {
-  constexpr size_t kMaxLength = 2048;
-  EX_CHECK(pattern.size() <= kMaxLength,
-           "the quantisation config has an expression of {} characters, and the limit is {}", pattern.size(),
-           kMaxLength);
-  try {
-    return std::regex_search(module, std::regex(pattern), std::regex_constants::match_continuous);
-  } catch (const std::regex_error&) {
-    fail("the quantisation config's expression 're:{}' is malformed, too large or unsupported", pattern);
-  }
-}
-
-// A name matches whole components, so that mlp.gate does not catch mlp.gate_proj.
-bool matches(const std::string& pattern, const std::string& module) {
-  if (pattern.starts_with("re:")) return matches_expression(pattern.substr(3), module);
-  if (pattern.find('*') == std::string::npos)
-    return ("." + module + ".").find("." + pattern + ".") != std::string::npos;
-  return fnmatch(("*." + pattern + ".*").c_str(), ("." + module + ".").c_str(), 0) == 0;
-}
-
 // Counting would not do: a matrix of 16,384 columns, such as DeepSeek-V3's o_proj, has as many blocks as
 // rows.
 bool is_one_for_each_row(Shape scales, Shape weight) {
@@ -134,7 +108,7 @@ Quantization Quantization::read(const Json& config, const std::filesystem::path&
 }
 
 bool Quantization::covers(const std::string& module) const {
-  const auto named = [&](const std::string& pattern) { return matches(pattern, module); };
+  const auto named = [&](const std::string& pattern) { return matches_module(pattern, module); };
   return is_quantized(format) && std::ranges::none_of(excluded, named) &&
          (targets.empty() || std::ranges::any_of(targets, named));
 }

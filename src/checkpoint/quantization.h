@@ -13,7 +13,7 @@ namespace expertly {
 // What a checkpoint's config declares.
 struct Quantization {
   Format format = Format::bf16;
-  std::vector<std::string> excluded;  // module names, with * wildcards, or regular expressions after "re:"
+  std::vector<std::string> excluded;  // patterns: see matches_module
   std::vector<std::string> targets;   // likewise; empty for all
 
   static Quantization read(const Json& config, const std::filesystem::path& folder);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "checkpoint/json.h"
+#include "checkpoint/shape.h"
 #include "core/check.h"
 
 namespace expertly {
@@ -13,7 +14,6 @@ namespace {
 
 constexpr const char* kSingle = "model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
-constexpr size_t kMaxAxes = 8;
 
 DType parse_dtype(const std::string& name) {
   static const std::map<std::string, DType> known = {
@@ -35,11 +35,8 @@ Incoming read_entry(const std::shared_ptr<const File>& file, size_t data_start, 
            "{} is truncated or damaged: tensor {} ends at byte {}, outside the file's {}", file->name(), name,
            data_start + range[1], file->size());
 
-  int64_t bytes = size_of(incoming.tensor.dtype);
-  for (const int64_t size : shape) {
-    if (size < 0 || shape.size() > kMaxAxes || __builtin_mul_overflow(bytes, size, &bytes))
-      entry.reject("shape", "a possible shape");
-  }
+  if (!has_possible_shape(incoming.tensor)) entry.reject("shape", "a possible shape");
+  const auto bytes = static_cast<int64_t>(incoming.bytes());
   EX_CHECK(incoming.tensor.dtype == DType::other || bytes == range[1] - range[0],
            "{}: tensor {} of shape {} needs {} bytes, and its offsets give it {}", file->name(), name, shape,
            bytes, range[1] - range[0]);

@@ -1,5 +1,6 @@
 #include "checkpoint/store.h"
 
+#include "checkpoint/shape.h"
 #include "core/check.h"
 #include "expertly/refit.h"
 
@@ -201,6 +202,7 @@ std::vector<Incoming> as_incoming(std::span<const NamedTensor> tensors) {
   for (const auto& [name, tensor] : tensors) {
     EX_CHECK(tensor.strides.empty() || tensor.strides.size() == tensor.shape.size(),
              "tensor {} has {} axes and {} strides", name, tensor.shape.size(), tensor.strides.size());
+    EX_CHECK(has_possible_shape(tensor), "tensor {} has the impossible shape {}", name, tensor.shape);
     incoming.push_back({name, tensor});
   }
   return incoming;

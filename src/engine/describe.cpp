@@ -1,8 +1,7 @@
 #include "engine/describe.h"
 
-#include <algorithm>
-
 #include "checkpoint/coverage.h"
+#include "checkpoint/warnings.h"
 #include "core/check.h"
 
 namespace expertly {
@@ -58,16 +57,7 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
     }
   }
   if (info.moe) info.active_bytes += routed_bytes / spec.moe.num_experts * spec.moe.routing.top_k;
-  const auto is_correction_bias = [&](const Incoming& tensor) {
-    const bool named_so =
-        tensor.name.ends_with("e_score_correction_bias") || tensor.name.ends_with(spec.names.correction_bias);
-    return named_so && !layout.table().plan(tensor).empty();
-  };
-  if (info.has_weights && info.moe && spec.expects_correction_bias &&
-      std::ranges::none_of(tensors, is_correction_bias)) {
-    info.warnings.emplace_back(
-        "the config's router uses e_score_correction_bias and the checkpoint has none; it is taken as zero");
-  }
+  if (info.has_weights && info.moe) info.warnings = router_warnings(spec, layout.table(), tensors);
   return info;
 }
 

@@ -4,6 +4,7 @@
 
 #include "checkpoint/names.h"
 #include "checkpoint/store.h"
+#include "checkpoint/warnings.h"
 #include "core/check.h"
 #include "moe/backends.h"
 #include "moe/call.h"
@@ -44,6 +45,7 @@ struct Moe::State {
   std::unique_ptr<MoeBlock> block;
   std::shared_ptr<WeightStore> store;
   std::vector<int> experts_by_token;
+  std::vector<std::string> warnings;
 
   State(MoeSpec spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options)
       : device(choose_device(options.device, options.backend)),
@@ -89,6 +91,7 @@ Device Moe::device() const { return state_->device; }
 std::string_view Moe::backend() const { return state_->backend.name(); }
 size_t Moe::weight_bytes() const { return state_->store->bytes(); }
 const std::vector<int>& Moe::experts_by_token() const { return state_->experts_by_token; }
+const std::vector<std::string>& Moe::warnings() const { return state_->warnings; }
 int64_t Moe::weight_version() const { return state_->store->version(); }
 std::map<std::string, uint64_t> Moe::checksums() const { return state_->store->checksums(); }
 Refit Moe::refit(bool partial) { return {state_->store, partial}; }
@@ -169,6 +172,7 @@ Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& o
     auto state = std::make_shared<Moe::State>(
         model.moe, model.names, FormatChooser(declared, options.weight_format, tensors), options);
     state->store->replace(tensors, false);
+    if (table.empty()) state->warnings = router_warnings(model, state->store->table(), tensors);
     state->experts_by_token = std::move(table);
     return Moe(std::move(state));
   } catch (const Error& error) {

@@ -38,6 +38,7 @@ class Backend {
   virtual std::string why_not(const Weights& weights) const = 0;
   virtual std::string why_not(const AttentionOp& op) const = 0;
   virtual std::string why_not(const ExpandedAttentionOp& op) const = 0;
+  virtual std::string why_not(const NormOp& /*op*/) const { return {}; }
   virtual std::string why_not(const ExpertsOp& /*op*/) const { return {}; }  // beyond its two matrices
 
   // Enough for this many tokens or fewer. Only formats and sizes are read.

@@ -130,6 +130,7 @@ def test_qwen_with_a_vision_tower(family, device, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.filterwarnings("error:the config's router")  # it has no correction bias, and needs none
 def test_a_deepseek_v4_hash_layer_looks_its_experts_up(dtype, device, tmp_path):
     model = other_model("deepseek_v4")
     block, x, tokens = block_of(model, 0), inputs(160)[0], torch.arange(23) * 2
@@ -264,4 +265,13 @@ def test_what_cannot_load_is_named(tmp_path):
         ex.load_moe(tmp_path, 1, device="cpu")
     transformers.BertConfig().save_pretrained(tmp_path)
     with pytest.raises(ex.Error, match="bert"):
+        ex.load_moe(tmp_path, 1, device="cpu")
+
+
+@pytest.mark.filterwarnings("error:the config's router")
+@pytest.mark.parametrize("family", ["deepseek_v3", "minimax_m2"])
+def test_a_missing_correction_bias_gives_a_warning(family, tmp_path):
+    ex.load_moe(save(tiny_model(family), tmp_path), 1, device="cpu")
+    edit_tensors(tmp_path, lambda name, tensor: (name.replace("correction_bias", "x.inv_freq"), tensor))
+    with pytest.warns(UserWarning, match="e_score_correction_bias"):
         ex.load_moe(tmp_path, 1, device="cpu")

@@ -33,6 +33,11 @@ std::string GpuBackend::why_not(const AttentionOp& op) const {
       op.key_width, op.value_width, latent ? "576 and 512" : "256");
 }
 
+std::string GpuBackend::why_not(const NormOp& op) const {
+  if (op.width % 8 == 0 && op.width <= kMaxNormWidth) return {};
+  return fmt::format("a norm has width {}; it must be a multiple of 8, up to {}", op.width, kMaxNormWidth);
+}
+
 size_t GpuBackend::scratch_bytes(const LinearOp& op) const { return carved_size<LinearPlan>(op); }
 size_t GpuBackend::scratch_bytes(const MlpOp& op) const { return carved_size<MlpPlan>(op, op.tokens); }
 size_t GpuBackend::scratch_bytes(const ExpertsOp& op) const { return carved_size<ExpertsPlan>(op); }
@@ -92,11 +97,7 @@ void GpuBackend::run(const ExpertsOp& op, Context context) const {
   combine_experts(plan.combine, context.stream);
 }
 
-void GpuBackend::run(const NormOp& op, Context context) const {
-  EX_CHECK(op.width % 8 == 0 && op.width <= kMaxNormWidth,
-           "a norm has width {}; on a GPU it must be a multiple of 8, up to {}", op.width, kMaxNormWidth);
-  normalize(op, context.stream);
-}
+void GpuBackend::run(const NormOp& op, Context context) const { normalize(op, context.stream); }
 
 void GpuBackend::run(const AttentionOp& op, Context context) const {
   attend_decoding(op, context);

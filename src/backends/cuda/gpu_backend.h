@@ -16,6 +16,7 @@ class GpuBackend : public Backend {
 
   std::string why_not(const Weights& weights) const override;
   std::string why_not(const AttentionOp& op) const override;
+  std::string why_not(const NormOp& op) const override;
 
   size_t scratch_bytes(const LinearOp& op) const override;
   size_t scratch_bytes(const MlpOp& op) const override;
