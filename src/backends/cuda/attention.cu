@@ -42,14 +42,14 @@ int decoding_tiles(const AttentionOp& op, int rows) {
   return op.batch.decoding * op.cache.heads * ceil_div(op.group(), rows);
 }
 
-// The blocks that each tile should have, or none if clusters would be slower than the other forms.
+// The blocks that each tile should have, or none if another form suits the batch better.
 int cluster_blocks(const AttentionOp& op) {
-  if (op.value_column == 0 || greater(op.key_width, op.value_width) > 128 || op.batch.uneven) return 0;
+  if (op.value_column == 0 || greater(op.key_width, op.value_width) > 128) return 0;
+  if (op.batch_invariant || op.batch.uneven) return 0;
   const int affordable = 3 * multiprocessor_count() / (2 * decoding_tiles(op, 8));
   if (op.group() > 8 && affordable < 2) return 0;  // they would read each key twice
   if (op.window > 0 && affordable == 0) return 0;  // a warp is enough for so few keys
   if (op.batch.lengthy && op.window == 0 && affordable > 2 * Cluster::kMostBlocks) return 0;
-  if (op.batch_invariant) return affordable >= Cluster::kMostBlocks ? Cluster::kMostBlocks : 0;
   const int useful = op.window > 0 ? ceil_div(op.window, 64) : Cluster::kMostBlocks;
   return static_cast<int>(
       std::bit_floor<unsigned>(std::clamp(lesser(affordable, useful), 1, Cluster::kMostBlocks)));
@@ -57,7 +57,6 @@ int cluster_blocks(const AttentionOp& op) {
 
 void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
   with_shape<AttentionForm::clustered>(params.op, [&]<class Shape>(Shape) {
-    static_assert(Cluster::kMostBlocks * Shape::kRings == Shape::kInvariantStrands);
     params.results.strands = Strands::exactly(blocks * Shape::kRings, true);
     launch_blocks<Shape>(params, dim3(decoding_tiles(params.op, Shape::kRows) * blocks), stream, blocks);
   });

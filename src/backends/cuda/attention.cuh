@@ -35,7 +35,7 @@ class AttentionBlock {
         first_position_(op_.batch.positions[tile.first_token]),
         walk_(params.results.strands, Shape::kStepKeys, op_.window, position_of(0),
               position_of(tile.rows - 1)),
-        first_strand_(Shape::kClustered ? Shape::kRings * Cluster::rank() + Ring::index()
+        first_strand_(Shape::kClustered ? Shape::kRings * static_cast<int>(Cluster::rank()) + Ring::index()
                                         : static_cast<int>(blockIdx.y)),
         end_strand_(Shape::kApart ? min(first_strand_ + 1, walk_.strands) : walk_.strands),
         ring_(op_, memory_, tile.sequence, kv_head, position_of(tile.rows - 1) + (rotates() ? 0 : 1), walk_,
@@ -49,7 +49,9 @@ class AttentionBlock {
 
     if constexpr (Shape::kClustered) {
       store_in_block(first_strand_ < end_strand_ ? take_strand(rows, first_strand_) : Sums{});
-      merge_in_cluster();
+      __syncthreads();
+      merge_rings();
+      if (exchanges()) merge_blocks();
     } else if constexpr (Shape::kApart) {
       store_strand(take_strand(rows, first_strand_));
     } else {
@@ -68,6 +70,7 @@ class AttentionBlock {
   using Sums = typename Rows::Sums;
 
   __device__ bool rotates() const { return !Shape::kPrompts && params_.rotates; }
+  __device__ static bool exchanges() { return Shape::kClustered && Cluster::size() > 1; }
 
   // Rows past the tile's stand for its last.
   __device__ int row_in_sequence(int row) const { return tile_.first_row + min(row, tile_.rows - 1); }
@@ -81,12 +84,14 @@ class AttentionBlock {
   // Fills the early stages, and fetches or makes the queries. In a step that only decodes, nothing but the
   // projections has to be waited for.
   __device__ void start() {
+    if (exchanges()) shared_.inbox.open();
     if (!rotates()) await_predecessors();
 #pragma unroll 1
     for (int stage = 0; stage < Shape::kEarlyStages; ++stage) ring_.fetch_next(stage);
     if (Shape::kClustered && threadIdx.x < Shape::kRows)
       shared_.sinks[threadIdx.x] = Mass::of_sink(op_.sinks, head_of(static_cast<int>(threadIdx.x)));
     pad_queries();
+    if (exchanges()) shared_.inbox.await_opening();
     if (rotates()) {
       make_queries();
     } else {
@@ -214,33 +219,50 @@ class AttentionBlock {
     }
   }
 
-  __device__ void merge_in_cluster() const {
-    Cluster::sync();
-    Cluster::size() == Cluster::kMostBlocks ? merge_columns<1, Cluster::kMostBlocks>()
-                                            : merge_columns<4, 1>();
-    Cluster::leave();
+  // In a cluster of n blocks, block b finishes rows b, b + n, and so on.
+  __device__ void merge_rings() const {
+    constexpr int kColumns = Shape::kValueWidth / 16;
+    const uint32_t row = threadIdx.x / 16;
+    const int col = static_cast<int>(threadIdx.x % 16 * kColumns);
+    if (row >= Shape::kRows) return;
+    Partial<kColumns> total{Cluster::rank() == 0 ? shared_.sinks[row] : Mass::none()};
+    total.template add<Shape::kRings>([&](int ring) {
+      const auto& result = shared_.rings[ring].result;
+      return Partial<kColumns>::load(&result.masses[row], &result.values[row][col]);
+    });
+    if (!exchanges()) return store(total, static_cast<int>(row), col);
+
+    const auto& inbox = shared_.inbox;
+    const uint32_t block = row & (Cluster::size() - 1);
+    const uint32_t slot = row - block + Cluster::rank();
+#pragma unroll
+    for (int i = 0; i < kColumns; i += 4) {
+      const float* run = total.values.at + i;
+      inbox.send(block, &inbox.contents.values[slot][col + i], float4{run[0], run[1], run[2], run[3]});
+    }
+    if (col == 0) inbox.send(block, &inbox.contents.masses[slot], float2{total.mass.top, total.mass.sum});
   }
 
-  // A thread has some columns of a row, and reads them from kBlocks blocks at a time.
-  template <int kColumns, int kBlocks>
-  __device__ void merge_columns() const {
-    constexpr int kRowThreads = Shape::kValueWidth / kColumns;
-    const uint32_t thread = Cluster::rank() * Shape::kThreads + threadIdx.x;
-    const int col = static_cast<int>(thread % kRowThreads * kColumns);
-    if (col >= op_.value_width) return;
-    for (int row = static_cast<int>(thread / kRowThreads); row < tile_.rows;
-         row += Cluster::size() * (Shape::kThreads / kRowThreads)) {
-      Partial<kColumns> total{shared_.sinks[row]};
-#pragma unroll 1
-      for (int first = 0; first < Cluster::size(); first += kBlocks) {
-        total.template add<kBlocks * Shape::kRings>([&](int strand) {
-          const auto& result =
-              Cluster::in_block(first + strand / Shape::kRings, shared_.rings)[strand % Shape::kRings].result;
-          return Partial<kColumns>::load(&result.masses[row], &result.values[row][col]);
-        });
-      }
-      total.store(op_.y + place_of(row) * op_.value_width + col);
+  __device__ void merge_blocks() const {
+    constexpr int kRowThreads = Shape::kValueWidth / 2;
+    const auto& contents = shared_.inbox.contents;
+    const int blocks = static_cast<int>(Cluster::size());
+    const int col = static_cast<int>(threadIdx.x % kRowThreads * 2);
+    shared_.inbox.await_contents();
+    for (int slot = static_cast<int>(threadIdx.x / kRowThreads) * blocks; slot < Shape::kRows;
+         slot += Shape::kThreads / kRowThreads * blocks) {
+      Partial<2> total{Mass::none()};
+      total.add<Cluster::kMostBlocks>([&](int i) {
+        return i < blocks ? Partial<2>::load(&contents.masses[slot + i], &contents.values[slot + i][col])
+                          : Partial<2>{Mass::none()};
+      });
+      store(total, slot + static_cast<int>(Cluster::rank()), col);
     }
+  }
+
+  template <int kColumns>
+  __device__ void store(const Partial<kColumns>& total, int row, int col) const {
+    if (row < tile_.rows && col < op_.value_width) total.store(op_.y + place_of(row) * op_.value_width + col);
   }
 
   const AttentionParams& params_;
@@ -264,7 +286,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   extern __shared__ uint4 attention_memory[];
   const AttentionOp& op = params.op;
   admit_successor();
-  const int cluster = static_cast<int>(blockIdx.x) / (Shape::kClustered ? Cluster::size() : 1);
+  const int cluster =
+      static_cast<int>(blockIdx.x) / (Shape::kClustered ? static_cast<int>(Cluster::size()) : 1);
   const int index = cluster / op.cache.heads;
   const QueryTile tile = Shape::kPrompts ? QueryTile::of_prompts(op.batch, op.group(), Shape::kRows, index)
                                          : QueryTile::of_decoding(op.group(), Shape::kRows, index);

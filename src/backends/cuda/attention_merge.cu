@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
     project_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ StrandResults results,
                    const bf16* weights, bf16* y) {
   using P = Projecting;
-  __shared__ float4 merged[P::kColumns / 4];
+  __shared__ Inbox<float[P::kColumns]> merged;
   admit_successor();
+  merged.open();
   const int row = static_cast<int>(blockIdx.x / P::kBlocks);
   const int thread = static_cast<int>(blockIdx.x % P::kBlocks * P::kThreads + threadIdx.x);
   const int output = thread / P::kOutputLanes;
@@ -76,6 +77,7 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
   const int column = thread / P::kColumnLanes;
   const int lane = thread % P::kColumnLanes;
   const RowStrands<1> strands(op, results, row, column);
+  merged.await_opening();
   await_predecessors();
 
   Partial<1> total{Mass::none()};
@@ -85,23 +87,20 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
   const float weight = all.weight(total.mass.top);
   const float value = __fdividef(sum_of_lanes<P::kColumnLanes>(weight * total.values.at[0]),
                                  sum_of_lanes<P::kColumnLanes>(weight * total.mass.sum));
-  if (lane == 0) reinterpret_cast<float*>(merged)[column] = value;
-  Cluster::sync();
-  const int owner = static_cast<int>(threadIdx.x) / (P::kColumns / 4 / P::kBlocks);
-  if (owner < P::kBlocks && owner != Cluster::rank())
-    merged[threadIdx.x] = Cluster::in_block(owner, merged)[threadIdx.x];
-  __syncthreads();
+#pragma unroll
+  for (int first = 0; first < P::kBlocks; first += P::kColumnLanes)
+    merged.send(first + lane, &merged.contents[column], value);
+  merged.await_contents();
 
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < 2 * P::kRuns; ++i) {
-    const float4 x = merged[first_of_run(i / 2) / 4 + i % 2];
+    const float4 x = reinterpret_cast<const float4*>(merged.contents + first_of_run(i / 2))[i % 2];
     const float* w = own_weights[i / 2] + i % 2 * 4;
     sums[i % 4] += x.x * w[0] + x.y * w[1] + x.z * w[2] + x.w * w[3];
   }
   const float sum = sum_of_lanes<P::kOutputLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
   if (thread % P::kOutputLanes == 0) y[row * P::kOutputs + output] = bf16(sum);
-  Cluster::leave();
 }
 
 }  // namespace

@@ -61,7 +61,9 @@ struct Strands {
     if (op.window > 0)
       return exactly(lesser(filling, ceil_div(op.window, 128)), filling > 1 && op.window > 128);
     const int most = op.batch.uneven ? greater(affordable, filling) : filling;
-    return {filling, most, 32, most > 1};
+    // The wide results of MLA cost as much to store as a step does to read.
+    const int least = op.value_column == 0 ? lesser(filling, greater(usual / tiles, 16)) : filling;
+    return {least, most, least < filling ? 4 : 32, most > 1};
   }
 
   static constexpr int most_blocks(int resident, int invariant) { return resident * invariant / 3; }

@@ -34,13 +34,11 @@ class KeyRing {
   // Always commits one group of copies, so that they can be counted.
   __device__ void fetch_next(int stage) {
     if (strand_ < end_strand_) {
-      const uint32_t first_key = step_ * Shape::kStepKeys;
-      const uint32_t first_row = page_ * op_.cache.heads * kPageTokens + first_key % kPageTokens;
+      const bf16* from = next_entries();
+      const int keys = keys_ - step_ * Shape::kStepKeys - own_key();
       step_ += walk_.strands;
       if (step_ >= walk_.end) step_ = walk_.start(++strand_);
       page_ = page_of(step_);
-      const bf16* from = own_entries_ + uint64_t{first_row} * static_cast<uint32_t>(op_.cache.width);
-      const int keys = keys_ - static_cast<int>(first_key) - own_key();
       const uint32_t to = shared_address(&memory_.stages[stage][own_key()][own_column()]);
       is_padded() ? copy_padded(to, from, keys) : copy_exact(to, from, keys);
     }
@@ -75,6 +73,12 @@ class KeyRing {
   __device__ bool is_padded() const {
     return op_.cache.width != Shape::kEntryWidth || op_.key_width != Shape::kKeyWidth ||
            op_.value_column != Shape::kValueColumn;
+  }
+
+  __device__ const bf16* next_entries() const {
+    const uint32_t row =
+        page_ * op_.cache.heads * kPageTokens + (step_ * Shape::kStepKeys & (kPageTokens - 1));
+    return own_entries_ + uint64_t{row} * static_cast<uint32_t>(op_.cache.width);
   }
 
   __device__ int page_of(int step) const {

@@ -4,6 +4,7 @@
 // up their scores in shared memory. A row's arithmetic is the same whatever else the thread block holds.
 #pragma once
 
+#include "backends/cuda/cluster.cuh"
 #include "backends/cuda/rope.cuh"
 #include "backends/cuda/softmax.cuh"
 
@@ -41,20 +42,24 @@ struct AttentionShape {
   static constexpr int kThreads = kRings * kRingThreads;
   static constexpr int kResidents = 256 / kThreads;  // as many as the registers allow
   static constexpr int kStages = (kWide ? 2 : 3) + (kPrompts ? 1 : 0);
-  static constexpr int kEarlyStages =
-      kClustered || kWide ? kStages : kStages - 1;  // queries borrow the other
-  static constexpr int kPad = 8;                    // spreads ldmatrix's rows over the banks
+  // Where shared memory is short, the queries borrow the last stage.
+  static constexpr int kEarlyStages = kClustered || kWide ? kStages : kStages - 1;
+  static constexpr int kPad = 8;  // spreads ldmatrix's rows over the banks
 
   using Stage = bf16[kStepKeys][kEntryWidth + kPad];
   using Queries = bf16[kRows][kKey + kPad];
   using Scores = float4[kRowWarps][kColumnWarps][kStepKeys / 8][kColumnWarps > 1 ? 32 : 1];
 
+  // Of a clustered tile's rows.
+  template <int kWidth>
+  struct Results {
+    float values[8][kWidth];
+    Mass masses[8];
+  };
+
   union Ring {
     Stage stages[kStages];
-    struct {
-      float values[8][kValue + kPad];
-      Mass masses[8];
-    } result;  // for the cluster to merge
+    Results<kValue + kPad> result;
   };
 
   struct Shared {
@@ -68,7 +73,8 @@ struct AttentionShape {
     };
     alignas(16) bf16 newest[kEntryWidth];  // the cache entry that this block makes
     Scores scores;
-    Mass sinks[8];  // for the cluster to merge
+    Mass sinks[8];
+    Inbox<Results<kClustered ? kValue : 4>> inbox;
   };
   static_assert(sizeof(Ring) == kStages * sizeof(Stage) && kResidents * (sizeof(Shared) + 1024) <= 228 << 10);
 };
