@@ -1,6 +1,6 @@
 // Times the experts in each backend and tile form, beside what the cost model picks.
 //
-//   tile_forms [FORMAT ...] [TOKENS ...] [situ]
+//   tile_forms [SHAPE ...] [FORMAT ...] [TOKENS ...] [situ]
 #include <algorithm>
 #include <chrono>
 #include <numeric>
@@ -17,7 +17,7 @@ namespace {
 constexpr Device kGpu{0};
 
 struct LayerShape {
-  const char* name;
+  std::string_view name;
   int hidden, inner, experts, top_k;
 };
 
@@ -33,6 +33,7 @@ class Bench {
       : shape_(shape) {
     const bool fp8_activations = format_name == name_of(Format::mxfp4_fp8);
     const Format format = fp8_activations ? Format::mxfp4 : parse_format(format_name);
+    scattered_ = !fp8_activations && hopper_backend().scatters(format);
     op_ = {random_weights({format, shape.experts, 2, shape.inner, shape.hidden}),
            random_weights({format, shape.experts, 1, shape.hidden, shape.inner}), activation, shape.top_k};
     if (fp8_activations) op_.up.format = op_.down.format = Format::mxfp4_fp8;
@@ -48,11 +49,14 @@ class Bench {
     for (const int*& ids : routings) ids = upload(random_ids(tokens));
 
     fmt::print("{:16} {:9} {:5}", shape_.name, name_of(op_.up.format), tokens);
+    std::vector<std::function<void()>> graphs;
     for (const hopper::Form form : hopper::kForms)
-      fmt::print(" {:10.1f}", microseconds(hopper::HopperBackend(form), routings));
-    for (const hopper::Form form : kMegaForms)
-      fmt::print(" {:10.1f}", microseconds(mega::MegaBackend(form), routings));
-    fmt::print(" {:10.1f}\n", microseconds(fastest_gpu_backend(), routings));
+      graphs.push_back(capture(hopper::HopperBackend(form), routings));
+    for (const hopper::Form form : kMegaForms) graphs.push_back(capture(mega::MegaBackend(form), routings));
+    graphs.push_back(capture(fastest_gpu_backend(), routings));
+    for (const double time : microseconds(graphs))
+      fmt::print(" {:10.1f}", time / static_cast<double>(routings.size()));
+    fmt::print("\n");
   }
 
  private:
@@ -75,7 +79,8 @@ class Bench {
     Carver measure;
     shape.place(measure);
     Carver memory(allocate(measure.used()));
-    const Weights weights = shape.place(memory);
+    Weights weights = shape.place(memory);
+    weights.scattered = scattered_;
     const Source source{random_matrix(shape.rows, shape.cols, 0.02F), DType::bf16, shape.cols};
     const float* amax = upload(std::vector{0.04F});
     for (int i = 0; i < shape.experts * shape.parts; ++i) {
@@ -93,25 +98,41 @@ class Bench {
     return ids;
   }
 
-  double microseconds(const Backend& backend, const std::vector<const int*>& routings) {
-    const Memory scratch(kGpu, backend.scratch_bytes(op_));
-    const auto replay = runtime_.capture(stream_.get(), [&] {
+  std::function<void()> capture(const Backend& backend, const std::vector<const int*>& routings) {
+    const auto scratch = std::make_shared<Memory>(kGpu, backend.scratch_bytes(op_));
+    return [scratch, replay = runtime_.capture(stream_.get(), [&] {
       for (const int* ids : routings) {
         op_.ids = ids;
-        backend.run(op_, {stream_.get(), scratch.data()});
+        backend.run(op_, {stream_.get(), scratch->data()});
       }
-    });
-    const auto time = [&](int replays) {
-      const auto start = std::chrono::steady_clock::now();
-      for (int i = 0; i < replays; ++i) replay();
-      runtime_.synchronize(stream_.get());
-      return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
-             replays;
-    };
-    constexpr double kMicrosecondsToSpend = 45e3;
-    const double first = time(1);
-    const int replays = static_cast<int>(kMicrosecondsToSpend / first);
-    return (replays > 0 ? time(replays) : first) / static_cast<double>(routings.size());
+    })] { replay(); };
+  }
+
+  double time(const std::function<void()>& graph, int replays) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < replays; ++i) graph();
+    runtime_.synchronize(stream_.get());
+    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
+           replays;
+  }
+
+  // The close contenders take turns, as the GPU's clock follows the power that it has just drawn.
+  std::vector<double> microseconds(const std::vector<std::function<void()>>& graphs) {
+    constexpr int kRounds = 5;
+    constexpr double kMicrosecondsATurn = 6e3;
+    std::vector<double> firsts;
+    firsts.reserve(graphs.size());
+    for (const auto& graph : graphs) firsts.push_back(lesser(time(graph, 1), time(graph, 1)));
+    std::vector<double> means(graphs.size());
+    for (int round = 0; round < kRounds; ++round) {
+      for (size_t i = 0; i < graphs.size(); ++i) {
+        const bool close = firsts[i] < 1.5 * std::ranges::min(firsts);
+        means[i] +=
+            (close ? time(graphs[i], 1 + static_cast<int>(kMicrosecondsATurn / firsts[i])) : firsts[i]) /
+            kRounds;
+      }
+    }
+    return means;
   }
 
   LayerShape shape_;
@@ -120,6 +141,7 @@ class Bench {
   Handle stream_ = runtime_.create_stream();
   std::mt19937 generator_;
   std::vector<Memory> memory_;
+  bool scattered_;
   ExpertsOp op_;
 };
 
@@ -128,18 +150,23 @@ class Bench {
 
 int main(int argc, char** argv) try {
   using namespace expertly;
+  std::vector<LayerShape> shapes;
   std::vector<std::string> formats;
   std::vector<int> token_counts;
   Activation activation = Activation::swiglu();
   for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
     if (word == "situ") {
       activation = Activation::situ(4, 25);
+    } else if (const auto* shape = std::ranges::find(kShapes, word, &LayerShape::name);
+               shape != std::end(kShapes)) {
+      shapes.push_back(*shape);
     } else if (std::isdigit(word[0])) {
       token_counts.push_back(std::stoi(word));
     } else {
       formats.push_back(word);
     }
   }
+  if (shapes.empty()) shapes.assign(std::begin(kShapes), std::end(kShapes));
   if (formats.empty()) formats = {"bf16", "fp8"};
   if (token_counts.empty()) token_counts = {1, 8, 64, 256, 512, 1024, 4096, 16384};
 
@@ -148,7 +175,7 @@ int main(int argc, char** argv) try {
   for (const hopper::Form form : kMegaForms) fmt::print(" mega {:.5}", name_of(form));
   fmt::print(" {:>10}\n", "chosen");
   for (const std::string& format : formats) {
-    for (const LayerShape& shape : kShapes) {
+    for (const LayerShape& shape : shapes) {
       Bench bench(shape, format, activation);
       for (const int tokens : token_counts) bench.report(tokens);
     }

@@ -18,7 +18,9 @@ Weights Layout::place(const std::string& name, const Weights& shape, bool with_b
   Weights product = shape;
   if (shape.format == Format::bf16_pair) product.format = Format::bf16;
   require(name, backend_.why_not(product));
-  return shape.place(weights_, with_bias);
+  Weights placed = shape.place(weights_, with_bias);
+  placed.scattered = backend_.scatters(shape.format);
+  return placed;
 }
 
 void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {
@@ -82,8 +84,8 @@ SideBySide Layout::side_by_side(const std::vector<Module>& modules, int cols) {
   return result;
 }
 
-Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fused,
-                      std::optional<Share> held) {
+Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fused, std::optional<Share> held,
+                      bool fp8_tokens) {
   const Module& first = modules.front();
   const Format format = formats_.choose(first.name, fused.module, false);
   for (const Module& module : modules) {
@@ -96,7 +98,14 @@ Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fuse
   }
   const int experts = static_cast<int>(modules.size()) / fused.parts;
   const Share own = held.value_or(Share{0, experts});
-  const Weights weights = place(first.name, {format, own.count, fused.parts, first.rows, cols}, first.bias);
+  EX_CHECK(!fp8_tokens || format == Format::mxfp4, "fp8_activations is for MXFP4 experts, and {} is {}",
+           first.name, name_of(format));
+  if (fp8_tokens) require("fp8_activations", backend_.why_not(Weights{.format = Format::mxfp4_fp8}));
+  const Weights multiplied =
+      place(first.name, {fp8_tokens ? Format::mxfp4_fp8 : format, own.count, fused.parts, first.rows, cols},
+            first.bias);
+  Weights weights = multiplied;
+  weights.format = format;
   fused.first = static_cast<int>(table_.slots().size());
   fused.experts = experts;
   for (int i = 0; i < std::ssize(modules); ++i) {
@@ -106,7 +115,7 @@ Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fuse
     if (!here) table_.cut_rows(modules[i].name, 0, first.rows);
   }
   if (!fused.module.empty()) table_.add_fused(fused);
-  return weights;
+  return multiplied;
 }
 
 // Whole blocks keep the scales of weights, and of FP8 activations, what they are on one rank.

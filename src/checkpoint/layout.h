@@ -34,8 +34,9 @@ class Layout {
   SideBySide side_by_side(const std::vector<Module>& modules, int cols);
 
   // Each expert's parts, expert by expert. With no fused name it is a single MLP. Only the `held` experts
-  // get memory.
-  Weights stack(const std::vector<Module>& modules, int cols, SlotRun fused, std::optional<Share> held = {});
+  // get memory. With fp8_tokens, MXFP4 is to be multiplied as mxfp4_fp8.
+  Weights stack(const std::vector<Module>& modules, int cols, SlotRun fused, std::optional<Share> held = {},
+                bool fp8_tokens = false);
 
   // Ranks may cut the module's matrix only at multiples of this.
   int granule(const std::string& module) const;

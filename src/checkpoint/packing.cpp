@@ -35,7 +35,8 @@ void decode_four_bit(const Weights& from, int row, float* values) {
     const NibbleGroup group = from.group(row, first);
     const float scale = load_float(from.group_scale(row, first), Atom::scale_dtype(from.format), 0);
     const int start = first & kRun;
-    for (int i = 0; i < kRun; ++i) values[first + i] = table[group.get(start + i)] * scale * outer;
+    for (int i = 0; i < kRun; ++i)
+      values[first + i] = table[group.get(start + i, from.scattered)] * scale * outer;
   }
 }
 
@@ -43,7 +44,7 @@ void pack_four_bit(const Weights& from, int row, uint8_t* codes, uint8_t* scales
   for (int first = 0; first < from.cols; first += Atom::kGroupCols) {
     const NibbleGroup group = from.group(row, first);
     for (int i = 0; i < lesser(Atom::kGroupCols, from.cols - first); i += 2)
-      *codes++ = static_cast<uint8_t>(group.get(i) | group.get(i + 1) << 4);
+      *codes++ = static_cast<uint8_t>(group.get(i, from.scattered) | group.get(i + 1, from.scattered) << 4);
   }
   for (int col = 0; col < from.cols; col += Atom::scale_cols(from.format)) {
     const uint8_t* scale = from.group_scale(row, col);

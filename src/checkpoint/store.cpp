@@ -180,7 +180,8 @@ std::map<std::string, uint64_t> WeightStore::checksums() const {
   for (size_t i = 0; i < slots.size(); ++i) {
     const Weights& w = slots[i].weights;
     uint64_t* sum = reinterpret_cast<uint64_t*>(on_device.data()) + 2 * i;
-    backend_.run(Checksum{w.codes, w.bytes_of_rows(w.rows), 0, sum}, nullptr);
+    backend_.run(Checksum{w.codes, w.bytes_of_rows(w.rows), 0, sum, w.scattered ? Atom::bytes(w.format) : 0},
+                 nullptr);
     backend_.run(Checksum{w.scales, w.scales_of_rows(w.rows) * 4, 1, sum}, nullptr);
     if (w.bias) backend_.run(Checksum{w.bias, int64_t{w.rows} * 4, 0, sum + 1}, nullptr);
   }

@@ -95,7 +95,7 @@ struct QuantizeFourBit {
       NibbleGroup group{};
       EX_UNROLL for (int i = 0; i < Atom::kGroupCols; ++i) {
         const float scaled = values[i] / steps[i / 16];
-        group.set(i, to.format == Format::int4 ? to_int4(scaled) : to_e2m1(scaled));
+        group.set(i, to.format == Format::int4 ? to_int4(scaled) : to_e2m1(scaled), to.scattered);
       }
       to.group(row, col) = group;
     });

@@ -75,8 +75,8 @@ struct StoreCodes {
       EX_UNROLL for (int i = 0; i < Atom::kGroupCols; i += 2) {
         const int byte = (col + i) / 2;
         const uint32_t pair = col + i < to.cols ? from.bytes(row, byte / word)[byte % word] : zeros;
-        group.set(i, pair & 15);
-        group.set(i + 1, pair >> 4);
+        group.set(i, pair & 15, to.scattered);
+        group.set(i + 1, pair >> 4, to.scattered);
       }
       to.group(row, col) = group;
     });
@@ -164,6 +164,7 @@ struct Checksum {
   int64_t bytes;
   uint64_t salt;
   uint64_t* sum;
+  int scattered_atom = 0;  // the bytes of an atom, if its codes are scattered: they count as if they were not
 
   int64_t tasks() const { return ceil_div(bytes, kTaskBytes); }
 
@@ -177,6 +178,9 @@ struct Checksum {
       EX_UNROLL for (int i = 0; i < 8; ++i) {
         if (at + i < end) word |= uint64_t{static_cast<const uint8_t*>(data)[at + i]} << (8 * i);
       }
+      if (scattered_atom > 0 && at % scattered_atom < Atom::kCodeBytes)
+        word = uint64_t{ScatteredWord::as_nibbles(word >> 32)} << 32 |
+               ScatteredWord::as_nibbles(word & 0xFFFFFFFF);
       total += mix_bits(word ^ mix_bits(salt + at));
     }
     team.add(sum, total);

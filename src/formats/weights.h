@@ -47,11 +47,49 @@ struct Atom {
   }
 };
 
-struct alignas(16) NibbleGroup {
-  uint16_t halves[8];
+// For a GPU, the bits of each word of FP4 codes are scattered, so that eight instructions take all its four
+// pairs to their places in two BF16s: the sign to bit 15, and the rest to bits 8-6.
+struct ScatteredWord {
+  static constexpr uint32_t kPlaces = 0x81C081C0;
 
-  EX_HD uint32_t get(int col) const { return (halves[col % 8] >> (col / 8 * 4)) & 15; }
-  EX_HD void set(int col, uint32_t code) { halves[col % 8] |= static_cast<uint16_t>(code << (col / 8 * 4)); }
+  EX_HD static constexpr uint32_t pair(uint32_t word, int nibble) {
+    const uint32_t turned = word << 6 | word >> 26;
+    return kPlaces & (nibble < 2    ? word << (3 * nibble)
+                      : nibble == 2 ? turned
+                                    : (turned & 0x001B001B) * 0x1084);
+  }
+
+  EX_HD static constexpr uint32_t get(uint32_t word, int nibble, int half) {
+    const uint32_t placed = pair(word, nibble) >> (16 * half);
+    return (placed >> 12 & 8) | (placed >> 6 & 7);
+  }
+
+  EX_HD static constexpr uint32_t as_nibbles(uint32_t word) {
+    uint32_t nibbles = 0;
+    EX_UNROLL for (int i = 0; i < 8; ++i) nibbles |= get(word, i % 4, i / 4) << (4 * i);
+    return nibbles;
+  }
+
+  EX_HD static constexpr uint32_t bits_of(uint32_t code, int nibble, int half) {
+    if (nibble < 3) return ((code & 8) << 12 | (code & 7) << 6) << (16 * half) >> (3 * nibble);
+    const uint32_t turned = ((code & 8) | (code >> 1 & 3) | (code & 1) << 4) << (16 * half);
+    return turned >> 6 | turned << 26;
+  }
+};
+
+struct alignas(16) NibbleGroup {
+  uint32_t words[4];
+
+  EX_HD uint32_t get(int col, bool scattered) const {
+    const uint32_t word = words[col % 8 / 2];
+    return scattered ? ScatteredWord::get(word, col / 8, col % 2) : word >> shift(col) & 15;
+  }
+  EX_HD void set(int col, uint32_t code, bool scattered) {
+    words[col % 8 / 2] |= scattered ? ScatteredWord::bits_of(code, col / 8, col % 2) : code << shift(col);
+  }
+
+ private:
+  EX_HD static int shift(int col) { return col % 2 * 16 + col / 8 * 4; }
 };
 
 // A stack of [rows, cols] matrices, for y = W x: `parts` of them (gate, then up) for each expert.
@@ -64,6 +102,7 @@ struct Weights {
   std::byte* codes = nullptr;
   float* scales = nullptr;  // of each block, or of each row: a matrix's one scale is repeated
   float* bias = nullptr;    // of each row, or null
+  bool scattered = false;   // see ScatteredWord
 
   // Takes room for this format and shape.
   Weights place(Carver& memory, bool with_bias = false) const;
@@ -127,7 +166,7 @@ struct Weights {
                         : has_row_scales(format) ? scales[row]
                                                  : 1;
     if (is_fp8(format)) return from_e4m3(fp8_codes(row)[col]) * outer;
-    const uint32_t code = group(row, col).get(col % Atom::kGroupCols);
+    const uint32_t code = group(row, col).get(col % Atom::kGroupCols, scattered);
     const float value = format == Format::int4 ? static_cast<float>(code) - 8 : from_e2m1(code);
     return value * load_float(group_scale(row, col), Atom::scale_dtype(format), 0) * outer;
   }
@@ -141,7 +180,8 @@ struct Weights {
             cols,
             codes + code_offset,
             scales + scale_offset,
-            bias ? bias + bias_offset : nullptr};
+            bias ? bias + bias_offset : nullptr,
+            scattered};
   }
 };
 

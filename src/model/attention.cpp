@@ -160,15 +160,19 @@ void Attention::attend_latent(RopeAttentionOp op, const Buffers& buffers, Contex
   backend_->run(*op.projection, context);
 }
 
-void Attention::forward(const AttentionStep& step, bf16* cache, const bf16* x, bf16* y,
+void Attention::forward(const AttentionStep& step, bf16* cache, const NormOp& norm, bf16* y,
                         Context context) const {
   const int tokens = step.batch.tokens;
   Carver scratch(context.scratch);
   const Buffers buffers(scratch, *this, tokens);
   context.scratch = scratch.rest();
   for (const auto& [weights, column] : inputs_.products) {
-    backend_->run(LinearOp{weights, tokens, x, weights.cols, buffers.inputs + column, inputs_.width},
-                  context);
+    const LinearOp linear{weights, tokens, norm.y, weights.cols, buffers.inputs + column, inputs_.width};
+    if (column == 0) {
+      backend_->run(NormedLinearOp{norm, linear}, context);
+    } else {
+      backend_->run(linear, context);
+    }
   }
 
   AttentionOp core = core_;

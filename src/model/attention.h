@@ -23,7 +23,8 @@ class Attention {
   KvCache cache_shape() const { return core_.cache; }
 
   size_t scratch_bytes(int tokens) const;
-  void forward(const AttentionStep& step, bf16* cache, const bf16* x, bf16* y, Context context) const;
+  // The norm comes first, and makes the input.
+  void forward(const AttentionStep& step, bf16* cache, const NormOp& norm, bf16* y, Context context) const;
 
  private:
   struct Buffers;

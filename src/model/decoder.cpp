@@ -24,10 +24,14 @@ void skip_unused(SlotTable& table, const ModelSpec& spec) {
 
 struct Decoder::Buffers {
   float* residual;
+  float*
+      next_residual;  // a lone token's stream alternates between the two, so that any kernel can normalise it
   bf16* branch;
 
-  Buffers(Carver& scratch, size_t elements)
-      : residual(scratch.take<float>(elements)), branch(scratch.take<bf16>(elements)) {}
+  Buffers(Carver& scratch, size_t tokens, size_t width)
+      : residual(scratch.take<float>(greater<size_t>(tokens, 2) * width)),
+        next_residual(tokens == 1 ? residual + width : residual),
+        branch(scratch.take<bf16>(tokens * width)) {}
 };
 
 Decoder::Decoder(Layout& layout, const ModelSpec& spec)
@@ -76,14 +80,14 @@ size_t Decoder::scratch_bytes(int tokens, int head_rows) const {
     most = std::max({most, layer.attention.scratch_bytes(tokens),
                      std::visit([&](const auto& mlp) { return mlp.scratch_bytes(tokens); }, layer.mlp)});
   }
-  return carved_size<Buffers>(static_cast<size_t>(tokens) * spec_.hidden_size) + most;
+  return carved_size<Buffers>(tokens, spec_.hidden_size) + most;
 }
 
 void Decoder::forward(const Pass& pass, Context context) const {
   const int tokens = pass.batch.tokens;
   const int hidden = spec_.hidden_size;
   Carver scratch(context.scratch);
-  const Buffers buffers(scratch, static_cast<size_t>(tokens) * hidden);
+  Buffers buffers(scratch, tokens, hidden);
   context.scratch = scratch.rest();
 
   // Each norm first adds what came before it to the residual stream: the embedding, and then a branch.
@@ -91,33 +95,37 @@ void Decoder::forward(const Pass& pass, Context context) const {
       nullptr,       spec_.eps,   tokens, hidden,           reinterpret_cast<const bf16*>(embedding_.codes),
       hidden,        pass.hidden, hidden, buffers.residual, spec_.embedding_scale,
       pass.token_ids};
-  const auto add_and_normalize = [&](const float* weight) {
+  const auto next_norm = [&](const float* weight) {
     norm.weight = weight;
-    backend_->run(norm, context);
+    const NormOp next = norm;
     norm.x = buffers.branch;
     norm.x_scale = spec_.branch_scale;
     norm.token_ids = nullptr;
+    if (tokens == 1) norm.earlier_residual = buffers.residual;
+    std::swap(buffers.residual, buffers.next_residual);
+    norm.residual = buffers.residual;
+    return next;
   };
 
   const AttentionStep step{pass.batch, rope_, pass.cache_pages, pass.batch_invariant};
   bf16* cache = pass.cache;
   int* experts = pass.experts;
   for (const Layer& layer : layers_) {
-    add_and_normalize(layer.attention_norm);
-    layer.attention.forward(step, cache, pass.hidden, buffers.branch, context);
+    layer.attention.forward(step, cache, next_norm(layer.attention_norm), buffers.branch, context);
     ranks_.sum(buffers.branch, int64_t{tokens} * hidden, heads_.queries.parts, context);
     if (pass.observer) pass.observer(pass.hidden, buffers.branch);
     cache += page_bytes() / layers_.size() / sizeof(bf16) * pass.cache_pages;
-    add_and_normalize(layer.mlp_norm);
+    const NormOp mlp_norm = next_norm(layer.mlp_norm);
     if (const auto* moe = std::get_if<MoeBlock>(&layer.mlp)) {
-      moe->forward(tokens, pass.hidden, buffers.branch, context, experts);
+      moe->forward(tokens, pass.hidden, buffers.branch, context, experts, mlp_norm);
       experts += int64_t{tokens} * spec_.moe.routing.top_k;
     } else {
+      backend_->run(mlp_norm, context);
       std::get<Mlp>(layer.mlp).forward(tokens, pass.hidden, buffers.branch, context);
     }
     if (pass.observer) pass.observer(pass.hidden, buffers.branch);
   }
-  add_and_normalize(final_norm_);
+  backend_->run(next_norm(final_norm_), context);
 }
 
 void Decoder::head(const Pass& pass, const int* tokens, int rows, float* logits, Context context) const {

@@ -81,16 +81,10 @@ MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spe
   up_ = layout.stack(expert_modules(prefix, spec, parts, spec.intermediate_size), width,
                      {prefix + (gated ? names.fused_up : "experts.up_proj"), 0, 0, gated ? 2 : 1,
                       spec.fused_transposed, spec.fused_interleaved},
-                     own_);
-  down_ = layout.stack(expert_modules(prefix, spec, {names.down}, width), spec.intermediate_size,
-                       {prefix + names.fused_down, 0, 0, 1, spec.fused_transposed}, own_);
-  if (spec.fp8_activations) {
-    EX_CHECK(up_.format == Format::mxfp4 && down_.format == Format::mxfp4,
-             "fp8_activations is for MXFP4 experts, and {}experts are {}", prefix,
-             name_of(up_.format == Format::mxfp4 ? down_.format : up_.format));
-    up_.format = down_.format = Format::mxfp4_fp8;
-    layout.require("fp8_activations", backend_->why_not(up_));
-  }
+                     own_, spec.fp8_activations);
+  down_ =
+      layout.stack(expert_modules(prefix, spec, {names.down}, width), spec.intermediate_size,
+                   {prefix + names.fused_down, 0, 0, 1, spec.fused_transposed}, own_, spec.fp8_activations);
   layout.require(prefix + "experts", backend_->why_not(experts_op(0, nullptr, {}, nullptr)));
 
   if (spec.shared_size > 0) {
@@ -166,12 +160,18 @@ void MoeBlock::run(const MoeOp& op, const Buffers& buffers) const {
                   buffers.rest.stream);
 }
 
-void MoeBlock::forward(int tokens, const bf16* x, bf16* y, Context context, int* ids) const {
+void MoeBlock::forward(int tokens, const bf16* x, bf16* y, Context context, int* ids,
+                       const std::optional<NormOp>& norm) const {
   require_router();
   const Buffers buffers = Buffers::in(context, spec_, tokens);
   const Choices choices{ids ? ids : buffers.choices.ids, buffers.choices.weights};
   MoeOp op = with_shared(experts_op(tokens, x, choices, y), buffers);
   op.route = route_op(tokens, x, choices, buffers.shared_gate);
+  if (latent_ || own_.parts > 1) {
+    if (norm) backend_->run(*norm, context);
+  } else {
+    op.norm = norm;
+  }
   run(op, buffers);
 }
 

@@ -20,7 +20,8 @@ class MoeBlock {
 
   // Enough for any of these calls. y may be x.
   size_t scratch_bytes(int tokens) const;
-  void forward(int tokens, const bf16* x, bf16* y, Context context, int* ids = nullptr) const;
+  void forward(int tokens, const bf16* x, bf16* y, Context context, int* ids = nullptr,
+               const std::optional<NormOp>& norm = {}) const;  // the norm comes first, and makes x
   void forward(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;
   void route(int tokens, const bf16* x, Choices choices, Context context, bool ids_given = false) const;
   void experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;

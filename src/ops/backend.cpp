@@ -4,6 +4,11 @@
 
 namespace expertly {
 
+void Backend::run(const NormedLinearOp& op, Context context) const {
+  run(op.norm, context);
+  run(op.linear, context);
+}
+
 size_t Backend::scratch_bytes(const MlpOp& op) const {
   Carver scratch;
   scratch.take<bf16>(static_cast<size_t>(op.tokens) * op.up.rows);
@@ -25,6 +30,7 @@ size_t Backend::scratch_bytes(const MoeOp& op) const {
 }
 
 void Backend::run(const MoeOp& op, Context context) const {
+  if (op.norm) run(*op.norm, context);
   if (op.route) run(*op.route, context);
   if (op.shared) run(*op.shared, context);
   run(op.experts, context);

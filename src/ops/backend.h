@@ -41,6 +41,9 @@ class Backend {
   virtual std::string why_not(const NormOp& /*op*/) const { return {}; }
   virtual std::string why_not(const ExpertsOp& /*op*/) const { return {}; }  // beyond its two matrices
 
+  // Whether it needs weights of this format to be `scattered`.
+  virtual bool scatters(Format /*format*/) const { return false; }
+
   // Enough for this many tokens or fewer. Only formats and sizes are read.
   virtual size_t scratch_bytes(const LinearOp& op) const = 0;
   virtual size_t scratch_bytes(const RouteOp& op) const = 0;
@@ -60,6 +63,7 @@ class Backend {
   // Made of the operations above, unless a backend has a better way.
   virtual size_t scratch_bytes(const MlpOp& op) const;
   virtual size_t scratch_bytes(const MoeOp& op) const;
+  virtual void run(const NormedLinearOp& op, Context context) const;  // with the product's scratch
   virtual void run(const MlpOp& op, Context context) const;
   virtual void run(const MoeOp& op, Context context) const;
   virtual void run(const RopeAttentionOp& op, Context context) const;

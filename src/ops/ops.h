@@ -75,14 +75,6 @@ struct ExpertsOp {
   int64_t pairs() const { return int64_t{tokens} * top_k; }
 };
 
-// The three in turn, for the same tokens. The first writes the experts' ids and weights, and the second
-// their `shared`.
-struct MoeOp {
-  std::optional<RouteOp> route;
-  std::optional<MlpOp> shared;
-  ExpertsOp experts;
-};
-
 // y = rms_norm(x) * weight. With a residual stream, x * x_scale is first added to it, and the sum is
 // what is normalised. y may be x.
 struct NormOp {
@@ -96,7 +88,24 @@ struct NormOp {
   int64_t y_stride = 0;
   float* residual = nullptr;
   float x_scale = 1;
-  const int* token_ids = nullptr;  // if given, x is the embedding table and the stream starts here
+  const int* token_ids = nullptr;           // if given, x is the embedding table and the stream starts here
+  const float* earlier_residual = nullptr;  // if given, the stream is read here, and stays as it is
+
+  EX_HD const float* stream_before() const { return earlier_residual ? earlier_residual : residual; }
+};
+
+// A norm, and a product of its y.
+struct NormedLinearOp {
+  NormOp norm;
+  LinearOp linear;
+};
+
+// For the same tokens. The router writes the experts' ids and weights, and the shared expert their `shared`.
+struct MoeOp {
+  std::optional<RouteOp> route;
+  std::optional<MlpOp> shared;
+  ExpertsOp experts;
+  std::optional<NormOp> norm{};  // comes first, and makes x
 };
 
 }  // namespace expertly

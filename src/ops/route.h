@@ -46,6 +46,10 @@ EX_HD void drop_weak_groups(Team team, const RouteOp& op, const Choice& choice, 
   }
 }
 
+EX_HD float capped(const Routing& rule, float logit) {
+  return rule.soft_cap > 0 ? rule.soft_cap * tanhf(logit / rule.soft_cap) : logit;
+}
+
 // `top` and `total` are softmax's largest logit and denominator.
 EX_HD float score_of(Routing::Scoring scoring, float logit, float top, float total) {
   switch (scoring) {
@@ -54,6 +58,17 @@ EX_HD float score_of(Routing::Scoring scoring, float logit, float top, float tot
     case Routing::Scoring::sqrt_softplus: return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
     default: return logit;
   }
+}
+
+template <class Team, class Logit>
+EX_HD float softmax_total(Team team, int experts, const Logit& logit, float top) {
+  float total = 0;
+  for (int e = team.rank(); e < experts; e += team.size()) total += expf(logit(e) - top);
+  return team.sum(total);
+}
+
+EX_HD float final_weight(const Routing& rule, float score, float chosen_total) {
+  return rule.scale * (rule.normalize ? score / (chosen_total + 1e-20F) : score);
 }
 
 // SparseMixer's weight: the winner's softmax share among the unchosen experts whose logits are near its own.
@@ -101,7 +116,7 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
     }
     EX_UNROLL for (int i = 0; i < kRouteLoads; ++i) {
       if (first + i * team.size() >= op.experts) break;
-      const float logit = rule.soft_cap > 0 ? rule.soft_cap * tanhf(logits[i] / rule.soft_cap) : logits[i];
+      const float logit = capped(rule, logits[i]);
       stored[first + i * team.size()] = bits_as<uint32_t>(logit);
       top = fmaxf(top, logit);
     }
@@ -111,8 +126,7 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
   float total = 0;
   if (rule.scoring == Routing::Scoring::softmax) {
     top = team.max(top);
-    for (int e = team.rank(); e < op.experts; e += team.size()) total += expf(value(e) - top);
-    total = team.sum(total);
+    total = softmax_total(team, op.experts, value, top);
   }
   for (int e = team.rank(); e < op.experts; e += team.size()) {
     const float logit = value(e);
@@ -142,11 +156,8 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
     chosen[slot] = bits_as<uint32_t>(weight);
     if (!op.ids_given) ids[slot] = winner;
   }
-  for (int slot = team.rank(); slot < rule.top_k; slot += team.size()) {
-    const auto weight = bits_as<float>(chosen[slot]);
-    op.weights[token * rule.top_k + slot] =
-        rule.scale * (rule.normalize ? weight / (chosen_total + 1e-20F) : weight);
-  }
+  for (int slot = team.rank(); slot < rule.top_k; slot += team.size())
+    op.weights[token * rule.top_k + slot] = final_weight(rule, bits_as<float>(chosen[slot]), chosen_total);
   if (op.router.rows > op.experts && team.rank() == 0) {
     op.shared_gate[token] = sigmoid(products[2 * op.experts] + products[2 * op.experts + 1]);
   }

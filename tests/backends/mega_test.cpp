@@ -14,11 +14,8 @@ constexpr int kHidden = 384;
 class Mega : public BackendTest {
  protected:
   MlpOp random_mlp(Format format, int experts, int inner, const Activation& activation) {
-    const Format stored = format == Format::mxfp4_fp8 ? Format::mxfp4 : format;
-    MlpOp op{random_weights({stored, experts, activation.gated() ? 2 : 1, inner, kHidden}).weights,
-             random_weights({stored, experts, 1, kHidden, inner}).weights, activation};
-    op.up.format = op.down.format = format;
-    return op;
+    return {random_weights({format, experts, activation.gated() ? 2 : 1, inner, kHidden}).weights,
+            random_weights({format, experts, 1, kHidden, inner}).weights, activation};
   }
 
   // With a gated shared expert.

@@ -60,18 +60,6 @@ TEST(Schedule, GivesALoneTokensSlotsATileEach) {
   check_cover({{.ids = ids.data()}, 4, 6, 3, 16, 8}, {4, 0, 4, 5});
 }
 
-TEST(Schedule, SplitsATileBetweenAPairOfBlocks) {
-  for (int tokens = 1; tokens <= 256; ++tokens) {
-    const Tile whole{0, 10, tokens};
-    const Tile first = whole.half(0, 64);
-    const Tile second = whole.half(1, 64);
-    ASSERT_TRUE(first.tokens >= 1 && first.tokens <= 128 && second.tokens >= 1 && second.tokens <= 128);
-    ASSERT_EQ(first.first_token, 10);
-    ASSERT_EQ(second.first_token, std::min(10 + first.tokens, 9 + tokens));
-    ASSERT_EQ(second.first_token + second.tokens, 10 + tokens);
-  }
-}
-
 TEST(Schedule, LeavesNoRoundThin) {
   EXPECT_EQ(Schedule::busy_blocks(0, 132), 0);
   EXPECT_EQ(Schedule::busy_blocks(100, 132), 100);

@@ -22,7 +22,7 @@ TEST_P(Quantize, GivesTheSameBytesAsTheCpu) {
   std::vector<float> values = cast_to<float>(random(size_t{130} * 352));
   std::fill_n(values.begin(), 352, 0.0F);
   for (const Format format : kStoredFormats) {
-    const Weights shape{.format = format, .rows = 130, .cols = 352};
+    const Weights shape{.format = format, .rows = 130, .cols = 352, .scattered = backend().scatters(format)};
     Carver measure;
     shape.place(measure);
     const Memory expected({}, measure.used());
@@ -35,6 +35,24 @@ TEST_P(Quantize, GivesTheSameBytesAsTheCpu) {
     EXPECT_EQ(download(actual.codes, measure.used()),
               std::vector(expected.data(), expected.data() + measure.used()))
         << name_of(format);
+  }
+}
+
+TEST_P(Quantize, ScatteredCodesReadAndSumAsPlainOnes) {
+  const Source source{upload(cast_to<float>(random(size_t{20} * 160))), DType::f32, 160};
+  for (const Format format : {Format::nvfp4, Format::mxfp4}) {
+    std::vector<Vector> decoded;
+    uint64_t* sums = upload(std::vector<uint64_t>(2));
+    for (const bool scattered : {false, true}) {
+      Weights weights = place({.format = format, .rows = 20, .cols = 160});
+      weights.scattered = scattered;
+      run_job(encode_job(source, weights, upload(std::vector{4.0F})));
+      run_job(Checksum{weights.codes, weights.bytes_of_rows(20), 0, sums + decoded.size(),
+                       scattered ? Atom::bytes(format) : 0});
+      decoded.push_back(decode(weights).decoded[0][0].values);
+    }
+    EXPECT_EQ(decoded[0], decoded[1]);
+    EXPECT_EQ(download(sums, 2)[0], download(sums, 2)[1]);
   }
 }
 

@@ -120,8 +120,7 @@ TEST_P(Experts, MatchTheReferenceInEveryFormat) {
 }
 
 TEST_P(Experts, MultiplyMxfp4ByFp8Tokens) {
-  Layer layer = random_layer(Format::mxfp4, 5, 416, 352, Activation::gpt_oss(7), true);
-  layer.up.weights.format = layer.down.weights.format = Format::mxfp4_fp8;
+  const Layer layer = random_layer(Format::mxfp4_fp8, 5, 416, 352, Activation::gpt_oss(7), true);
   EXPECT_EQ(backend().why_not(layer.up.weights).empty(), device_.is_gpu());
   if (!device_.is_gpu()) return;
   for (const int tokens : {1, 7, 250}) check(layer, tokens, 3);

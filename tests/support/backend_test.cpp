@@ -61,7 +61,9 @@ Weights BackendTest::place(const Weights& shape, bool with_bias) {
   Carver measure;
   shape.place(measure, with_bias);
   Carver memory(allocate(measure.used(), 0));
-  return shape.place(memory, with_bias);
+  Weights placed = shape.place(memory, with_bias);
+  placed.scattered = backend().scatters(shape.format);
+  return placed;
 }
 
 TestWeights BackendTest::decode(const Weights& weights) {
@@ -83,7 +85,8 @@ TestWeights BackendTest::decode(const Weights& weights) {
 }
 
 TestWeights BackendTest::encode(const Weights& shape, const Vector& values, const Vector& bias) {
-  const Weights weights = place(shape, !bias.empty());
+  Weights weights = place(shape, !bias.empty());
+  if (shape.format == Format::mxfp4_fp8) weights.format = Format::mxfp4;
   const int matrices = shape.experts * shape.parts;
   const float* floats = upload(cast_to<float>(values));
   float* amax = upload(std::vector<float>(matrices));
@@ -93,7 +96,9 @@ TestWeights BackendTest::encode(const Weights& shape, const Vector& values, cons
     run_job(encode_job(source, weights.matrix(0, index), amax + index));
   }
   copy(weights.bias, cast_to<float>(bias).data(), bias.size() * sizeof(float));
-  return decode(weights);
+  TestWeights result = decode(weights);
+  result.weights.format = shape.format;
+  return result;
 }
 
 TestWeights BackendTest::random_weights(const Weights& shape, bool with_bias) {

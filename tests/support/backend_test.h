@@ -113,10 +113,10 @@ inline auto backend_name(const ::testing::TestParamInfo<std::string>& info) { re
 #define EX_ON_EVERY_BACKEND(Suite) \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("cpu", "hopper"), backend_name)
 
-#define EX_ON_EVERY_TILE_FORM(Suite, ...)                                                                \
-  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                      \
-                           ::testing::Values("cpu", "hopper_streaming", "hopper_medium", "hopper_large", \
-                                             "hopper_paired" __VA_OPT__(, ) __VA_ARGS__),                \
+#define EX_ON_EVERY_TILE_FORM(Suite, ...)                                                          \
+  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                \
+                           ::testing::Values("cpu", "hopper", "hopper_streaming", "hopper_medium", \
+                                             "hopper_large" __VA_OPT__(, ) __VA_ARGS__),           \
                            backend_name)
 
 }  // namespace expertly::testing

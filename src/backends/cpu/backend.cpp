@@ -42,6 +42,7 @@ void normalize_token(const NormOp& op, int64_t token) {
   bf16* y = op.y + token * op.y_stride;
   if (!op.residual) return normalize(op, x, y);
   float* stream = op.residual + token * op.width;
+  if (op.earlier_residual) std::copy_n(op.earlier_residual + token * op.width, op.width, stream);
   if (op.token_ids) std::fill_n(stream, op.width, 0.0F);
   for (int i = 0; i < op.width; ++i) stream[i] += static_cast<float>(x[i]) * op.x_scale;
   normalize(op, stream, y);

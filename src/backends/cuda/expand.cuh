@@ -25,17 +25,22 @@ class PackedAtoms {
     }
   }
 
-  // Four A fragments, of 16 columns each.
+  // Four A fragments, of 16 columns each. MXFP4 saves a multiplication if it has no large_scales().
+  template <bool kSmallScales = false>
   __device__ __forceinline__ void expand(uint32_t (&fragments)[4][4]) const {
 #pragma unroll
     for (int strip = 0; strip < 2; ++strip) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        fragments[i / 2][i % 2 * 2 + strip] =
-            times(pair_of(words_[2 * strip + i / 4], i % 4), scale_of(scales_[strip], i / 2));
+        uint32_t pair = pair_of(words_[2 * strip + i / 4], i % 4);
+        if (kFormat == Format::mxfp4 && !kSmallScales) pair = times(pair, power(126));
+        fragments[i / 2][i % 2 * 2 + strip] = times(pair, scale_of<kSmallScales>(scales_[strip], i / 2));
       }
     }
   }
+
+  // Not 0 if an MXFP4 scale is 2 or more.
+  __device__ __forceinline__ uint32_t large_scales() const { return (scales_[0] | scales_[1]) & 0x8080; }
 
   // MXFP4's scale byte for one of a row's two groups.
   __device__ __forceinline__ int exponent(int strip, int group) const {
@@ -77,23 +82,23 @@ class PackedAtoms {
   __device__ static uint32_t times(uint32_t a, uint32_t b) { return fused(a, b, 0x80008000); }
   __device__ static constexpr uint32_t power(int exponent) { return 0x00800080U * (127 + exponent); }
 
-  // Columns 8 * nibble + 2 * (lane % 4) and the next, unscaled. NVFP4's come out as 2^-126 of themselves.
+  // Columns 8 * nibble + 2 * (lane % 4) and the next, unscaled. FP4's come out as 2^-126 of themselves.
   __device__ static uint32_t pair_of(uint32_t word, int nibble) {
     if constexpr (kFormat == Format::int4) {
       return fused((word >> (4 * nibble) & 0x000F000F) | power(7), power(0),
                    0xC308C308);  // (128 + code) - 136
     } else {
-      // The multiplication copies the nibble to bits 15-12, for the sign, and to bits 9-6, for the rest.
-      const uint32_t bytes = word >> (nibble / 2 * 8);
-      const uint32_t copies = nibble % 2 ? (bytes & 0x00F000F0) * 0x104 : (bytes & 0x000F000F) * 0x1040;
-      return kFormat == Format::mxfp4 ? times(copies & 0x81C081C0, power(126)) : copies & 0x81C081C0;
+      return ScatteredWord::pair(word, nibble);
     }
   }
 
   // The scale of the atom's columns from 16 * step on, in both halves.
+  template <bool kSmallScales>
   __device__ static uint32_t scale_of(uint32_t row_scales, int step) {
     if constexpr (kFormat == Format::int4) {
       return both(row_scales, step / 2);
+    } else if constexpr (kSmallScales) {
+      return both(__byte_perm(row_scales, 0, 0x4140) * 128 + power(-1), step / 2);  // 2^126 of itself
     } else if constexpr (kFormat == Format::mxfp4) {
       return both(__vmaxu2(__byte_perm(row_scales, 0, 0x4140) << 7, 0x00400040),
                   step / 2);  // 2^-127 is subnormal
@@ -113,6 +118,31 @@ class PackedAtoms {
   uint32_t words_[4];  // [strip][group]
   uint32_t scales_[2];
 };
+
+// Calls use(block, fragments) for each of a warp's next blocks of 64 columns.
+template <Format kFormat, int kBlocks, class Use>
+__device__ __forceinline__ void expand_blocks(const uint8_t* upper, int strip_bytes, int lane,
+                                              const Use& use) {
+  PackedAtoms<kFormat> packed[kBlocks];
+  uint32_t large_scales = 0;
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    packed[block].load(upper + block * Atom::bytes(kFormat), strip_bytes, lane);
+    large_scales |= packed[block].large_scales();
+  }
+  const auto expand_all = [&]<bool kSmallScales> {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      uint32_t fragments[4][4];
+      packed[block].template expand<kSmallScales>(fragments);
+      use(block, fragments);
+    }
+  };
+  if constexpr (kFormat == Format::mxfp4) {
+    if (!__any_sync(kAllLanes, large_scales != 0)) return expand_all.template operator()<true>();
+  }
+  expand_all.template operator()<false>();
+}
 
 // The largest MXFP4 scale byte so far in each of a thread's two rows. Their sums are in units of it, so a
 // block's partial sums need only the tokens' scales.

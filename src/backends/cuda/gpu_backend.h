@@ -18,6 +18,8 @@ class GpuBackend : public Backend {
   std::string why_not(const AttentionOp& op) const override;
   std::string why_not(const NormOp& op) const override;
 
+  bool scatters(Format format) const override { return format == Format::nvfp4 || format == Format::mxfp4; }
+
   size_t scratch_bytes(const LinearOp& op) const override;
   size_t scratch_bytes(const MlpOp& op) const override;
   size_t scratch_bytes(const RouteOp& op) const override;

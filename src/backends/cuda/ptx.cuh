@@ -55,6 +55,15 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   return word_of(__floats2bfloat162_rn(low, high));
 }
 
+// The compiler splits a plain store of a uint4 in four, wherever it loses track of the alignment.
+__device__ __forceinline__ void store16(void* global, uint4 value, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::
+          "l"(global),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(uint32_t{wanted})
+      : "memory");
+}
+
 // Eight BF16 values in one aligned access.
 __device__ __forceinline__ void load_bf16x8(const bf16* from, float* values) {
   const uint4 packed = *reinterpret_cast<const uint4*>(from);

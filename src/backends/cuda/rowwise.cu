@@ -1,7 +1,7 @@
 // Kernels in which a token's row is the unit of work.
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/launch.cuh"
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/norm.cuh"
 #include "backends/cuda/teams.cuh"
 #include "ops/route.h"
 
@@ -21,10 +21,6 @@ __global__ void __launch_bounds__(32 * kWarps)
   route_token(WarpTeam{}, op, products, warp_in_grid(), words + threadIdx.x / 32 * route_words(op));
 }
 
-struct alignas(16) Floats {
-  float at[8];
-};
-
 __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constant__ NormOp op) {
   constexpr int kRuns = kMaxNormWidth / (8 * kNormThreads);
   const int64_t token = blockIdx.x;
@@ -33,30 +29,20 @@ __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constan
   if (column(0) < op.width) asm volatile("prefetch.global.L2 [%0];" ::"l"(op.weight + column(0)));
   await_predecessors();
 
-  const bf16* x = op.x + (op.token_ids ? op.token_ids[token] : token) * op.x_stride;
   Floats values[kRuns];
   float squares = 0;
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     if (column(run) >= op.width) break;
-    load_bf16x8(x + column(run), values[run].at);
-    if (op.residual) {
-      auto& stream = *reinterpret_cast<Floats*>(op.residual + token * op.width + column(run));
-      const Floats before = op.token_ids ? Floats{} : stream;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[run].at[i] = fmaf(values[run].at[i], op.x_scale, before.at[i]);
-      stream = values[run];
-    }
-    for (const float value : values[run].at) squares = fmaf(value, value, squares);
+    values[run] = norm_inputs(op, token, column(run));
+    if (op.residual) *reinterpret_cast<Floats*>(op.residual + token * op.width + column(run)) = values[run];
+    squares = add_squares(values[run], squares);
   }
-
-  const float inverse_rms = rsqrtf(BlockTeam::sum(squares) / static_cast<float>(op.width) + op.eps);
+  squares = BlockTeam::sum(squares);
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     if (column(run) >= op.width) break;
-    const Floats weight = *reinterpret_cast<const Floats*>(op.weight + column(run));
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[run].at[i] *= inverse_rms * weight.at[i];
+    apply_norm(op, squares, *reinterpret_cast<const Floats*>(op.weight + column(run)), values[run]);
     store_bf16x8(op.y + token * op.y_stride + column(run), values[run].at);
   }
 }

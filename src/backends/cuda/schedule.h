@@ -35,13 +35,6 @@ struct RoutedRows {
 struct Tile {
   int expert, first_token, tokens;
   int row_tile, token_tile;
-
-  // One of two thread blocks' share. If the second would have none, it repeats the last token.
-  EX_HD Tile half(int which, int token_step) const {
-    const int first_half = lesser(round_up(ceil_div(tokens, 2), token_step), tokens);
-    const int skipped = which * lesser(first_half, tokens - 1);
-    return {expert, first_token + skipped, which ? tokens - skipped : first_half, row_tile, token_tile};
-  }
 };
 
 struct Schedule {

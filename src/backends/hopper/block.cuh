@@ -10,21 +10,11 @@
 
 namespace expertly::hopper {
 
-// The shuffle makes a value a plain uniform register, which the compiler then does not derive again.
-template <class T>
-__device__ __forceinline__ T uniform(T value) {
-  return __shfl_sync(gpu::kAllLanes, value, 0);
-}
-
 template <class Memory>
 __device__ __forceinline__ Memory& block_memory() {
   static_assert(Memory::kResidents * (sizeof(Memory) + 1024) <= 228 * 1024);
   extern __shared__ __align__(1024) uint8_t ring_memory[];
   return *static_cast<Memory*>(__cvta_shared_to_generic(uniform(gpu::shared_address(ring_memory))));
-}
-
-__device__ __forceinline__ void prefetch_map(const GemmParams& params) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&params.map) : "memory");
 }
 
 // Gives each warpgroup its registers, and calls load(loader) or multiply(seat).
@@ -61,26 +51,24 @@ __device__ __forceinline__ void run_tile(const GemmParams& params, typename C::S
 
 template <class C>
 GemmParams describe_product(const gpu::Gemm& gemm, int tile_tokens) {
-  // The L2 policies that createpolicy would make.
-  constexpr uint64_t kEvictNormally = 0x1000000000000000;
-  constexpr uint64_t kEvictFirst = 0x12F0000000000000;
   constexpr int64_t kCacheBytes = 30 << 20;
-  constexpr int kCluster = C::Shared::kCluster;
 
   const Weights& weights = gemm.weights;
   const gpu::Schedule schedule{gemm.routed,     gemm.tokens,
                                weights.experts, ceil_div(weights.rows * weights.parts, C::kRows),
-                               tile_tokens,     kCluster * C::kTokenStep};
+                               tile_tokens,     C::kTokenStep};
   const int column_blocks = ceil_div(weights.cols, block_cols(C::kFormat));
   // Routed counts scatter, so they need a margin.
   const bool read_once =
       gemm.tokens <= (gemm.routed.given() ? tile_tokens * weights.experts * 2 / 3 : tile_tokens);
-  return {map_weights(weights, C::kRows / kCluster, C::kBlocks),
+  return {map_weights(weights, C::kRows, C::kBlocks),
+          {},
           gemm,
           schedule,
           column_blocks,
           ceil_div(column_blocks, C::kBlocks),
           read_once ? kEvictFirst : kEvictNormally,
+          false,
           !gemm.routed.given() &&
               weights.bytes_of_rows(weights.rows) * weights.parts * weights.experts <= kCacheBytes};
 }

@@ -23,14 +23,13 @@ __device__ __forceinline__ const T* kept(const T* pointer) {
 
 __device__ __forceinline__ uint32_t loader_thread() { return threadIdx.x % kGroupThreads; }
 
-// One tile's weights. A single thread asks for them. In a pair, it asks for half the rows, for both blocks.
+// One tile's weights. A single thread asks for them.
 template <class C>
 class WeightFetch {
  public:
   __device__ WeightFetch(const GemmParams& params, const gpu::Tile& tile)
       : params_(params), expert_(tile.expert) {
-    const uint32_t row =
-        C::first_output(params.gemm, tile) + (kPaired ? rank_in_pair() * C::outputs(params.gemm) / 2 : 0);
+    const uint32_t row = C::first_output(params.gemm, tile);
     const bool by_strips = mapped_by_strips(params.gemm.weights);
     row_ = by_strips ? 0 : row;
     strip_ = by_strips ? row / Atom::kRows : 0;
@@ -41,24 +40,14 @@ class WeightFetch {
     const uint32_t to = shared + stage * Shared::kStageBytes + C::kTokenBytes;
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full), "n"(C::kWeightBytes)
                  : "memory");
-    if constexpr (kPaired) {
-      static_assert(C::kBlocks == 1);
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-          " [%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(to + rank_in_pair() * C::kWeightBytes / 2),
-          "l"(&params_.map), "r"(step * mapped_block_size(C::kFormat)), "r"(row_), "r"(strip_), "r"(expert_),
-          "r"(full), "h"(uint16_t{0b11})
-          : "memory");
-    } else {
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        asm volatile(
-            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-            "[%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(to + box * (C::kWeightBytes / kBoxes)),
-            "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(row_),
-            "r"(strip_), "r"(expert_), "r"(full), "l"(params_.cache_policy)
-            : "memory");
-      }
+    for (int box = 0; box < kBoxes; ++box) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+          "[%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(to + box * (C::kWeightBytes / kBoxes)),
+          "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(row_),
+          "r"(strip_), "r"(expert_), "r"(full), "l"(params_.cache_policy)
+          : "memory");
     }
   }
 
@@ -75,11 +64,34 @@ class WeightFetch {
  private:
   using Shared = typename C::Shared;
   static constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;
-  static constexpr bool kPaired = Shared::kCluster > 1;
 
   const GemmParams& params_;
   uint32_t expert_, row_, strip_;
 };
+
+// One tile's tokens, if they lie side by side. A single thread asks for them.
+template <class C>
+__device__ __forceinline__ void fetch_mapped_tokens(const GemmParams& params, const gpu::Tile& tile,
+                                                    uint32_t shared, int step, int stage) {
+  constexpr int kBoxes = ceil_div(C::kTokens, kBoxTokens);
+  const uint32_t full = shared + offsetof(typename C::Shared, full) + stage * sizeof(Barrier);
+  const int boxes = ceil_div(tile.tokens, kBoxTokens);
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full),
+               "r"(boxes * C::kBlocks * kBoxTokens * kBlockBytes)
+               : "memory");
+#pragma unroll
+  for (int i = 0; i < C::kBlocks * kBoxes; ++i) {
+    const int block = i / kBoxes;
+    const int box = i % kBoxes;
+    if (box >= boxes) continue;
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+        "[%4];" ::"r"(shared + stage * C::Shared::kStageBytes + i * kBoxTokens * kBlockBytes),
+        "l"(&params.token_map), "r"((step * C::kBlocks + block) * kBlockBytes),
+        "r"(tile.first_token + box * kBoxTokens), "r"(full)
+        : "memory");
+  }
+}
 
 // One tile's tokens. Eight threads share a token's 128 bytes. Rows of the stage past the tile's tokens
 // keep what they held: they feed only sums that nobody stores.
@@ -107,20 +119,21 @@ class TokenFetch {
   }
 
   __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
+    const uint4* first = from_ + step * C::kBlocks * kLanes;
+    const int blocks_left = static_cast<int>(own_blocks_) - step * C::kBlocks;
+    const uint32_t to = shared + to_ + stage * C::Shared::kStageBytes;
 #pragma unroll
-    for (int i = 0; i < C::kBlocks; ++i) {
-      const uint32_t block = step * C::kBlocks + i;
-      const bool inside = block < own_blocks_;  // past the last column, zeros are written
-      const uint4* from = from_ + (inside ? block * kLanes : 0);
-      const uint32_t to = shared + to_ + stage * C::Shared::kStageBytes + i * C::kTokens * kBlockBytes;
+    for (int own = 0; own < kOwnTokens; ++own) {
+      const uint4* from;
+      asm volatile("mad.wide.u32 %0, %1, 16, %2;" : "=l"(from) : "r"(offsets_[own]), "l"(first));
 #pragma unroll
-      for (int own = 0; own < kOwnTokens; ++own) {
+      for (int i = 0; i < C::kBlocks; ++i) {
+        // Past the last column, nothing is read and zeros are written.
         asm volatile(
-            "{ .reg .pred wanted, outside; .reg .u64 address;"
-            "setp.gt.u32 wanted, %3, %4; setp.eq.u32 outside, %5, 0; mad.wide.u32 address, %2, 16, %1;"
-            "@wanted cp.async.cg.shared.global [%0], [address], 16, outside; }" ::"r"(
-                to + own * kTokensAtOnce * kBlockBytes),
-            "l"(from), "r"(offsets_[own]), "r"(own_tokens_), "r"(own), "r"(uint32_t{inside})
+            "{ .reg .pred wanted, outside; setp.gt.u32 wanted, %2, %3; setp.le.s32 outside, %4, %5;"
+            "@wanted cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(
+                to + (i * C::kTokens + own * kTokensAtOnce) * kBlockBytes),
+            "l"(from + i * kLanes), "r"(own_tokens_), "r"(own), "r"(blocks_left), "r"(i)
             : "memory");
       }
     }

@@ -9,34 +9,16 @@ namespace {
 
 template <class Shared>
 struct GemmMemory : Shared {
-  static constexpr int kClaims = 8;  // the first block of a pair is never this many tiles ahead
-  static_assert(kClaims > Shared::kStages + 1);
-
   gpu::Tile tiles[Shared::kStages];  // with a tile's first stage; one with no tokens ends the work
-  int claims[kClaims];
-  Barrier claimed[kClaims];
+  int claims[2];
 };
 
-// The next tile from the queue. The first block of a pair claims it for both.
+// The next tile from the queue.
 template <class Shared>
-__device__ __forceinline__ int claim(GemmMemory<Shared>& memory, int* queue,
-                                     Cursor<GemmMemory<Shared>::kClaims> turn) {
-  int& slot = memory.claims[turn.stage];
-  Barrier& arrived = memory.claimed[turn.stage];
-  if (Shared::kCluster > 1 && rank_in_pair() == 1) {
-    if (loader_thread() == 0) arrived.arrive_expecting(sizeof slot);
-    arrived.wait_or_trap(turn.parity);
-  } else if (loader_thread() == 0) {
-    const int index = slot = atomicAdd(queue, 1);
-    if constexpr (Shared::kCluster > 1) {
-      asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %1, [%2];" ::"r"(
-                       in_partner(&slot)),
-                   "r"(index), "r"(in_partner(&arrived))
-                   : "memory");
-    }
-  }
+__device__ __forceinline__ int claim(GemmMemory<Shared>& memory, int* queue, int turn) {
+  if (loader_thread() == 0) memory.claims[turn] = atomicAdd(queue, 1);
   Loader<Shared>::meet();
-  return uniform(slot);
+  return uniform(memory.claims[turn]);
 }
 
 // Calls body(tile) for this thread block's share of the tiles.
@@ -46,21 +28,20 @@ __device__ __forceinline__ int claim(GemmMemory<Shared>& memory, int* queue,
 template <class C, class Body>
 __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
                                               GemmMemory<typename C::Shared>& memory, const Body& body) {
-  constexpr int kCluster = C::Shared::kCluster;
   const bool queued = C::kGroups > 1 && schedule.routed.bands;
   const int tiles = schedule.tiles();
-  const int grid = static_cast<int>(gridDim.x) / kCluster;
+  const int grid = static_cast<int>(gridDim.x);
   const int busy = queued ? min(tiles, grid) : gpu::Schedule::busy_blocks(tiles, grid);
-  int index = static_cast<int>(blockIdx.x) / kCluster;
+  int index = static_cast<int>(blockIdx.x);
   if (index >= busy) return;
   gpu::Band band = schedule.band_of(index);
-  for (Cursor<GemmMemory<typename C::Shared>::kClaims> turn; index < tiles; turn.advance()) {
+  for (int turn = 0; index < tiles; turn ^= 1) {
     const gpu::Tile tile = schedule.tile(index, band);
     if (!queued) {
       index += busy;
       band = schedule.band_of(min(index, tiles - 1));  // a tile ahead, so that nobody waits for it
     }
-    body(kCluster > 1 ? tile.half(rank_in_pair(), C::kTokenStep) : tile);
+    body(tile);
     if (queued) {
       index = busy + claim(memory, schedule.routed.claimed, turn);
       band = schedule.band_of(min(index, tiles - 1));
@@ -88,16 +69,9 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kResidents)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   using Shared = typename C::Shared;
   auto& memory = block_memory<GemmMemory<Shared>>();
-  if (threadIdx.x == 0) prefetch_map(params);
+  if (threadIdx.x == 0) prefetch_map(params.map);
+  if (threadIdx.x == 0 && params.maps_tokens) prefetch_map(params.token_map);
   memory.init();
-  if constexpr (Shared::kCluster > 1) {
-    if (threadIdx.x < memory.kClaims) memory.claimed[threadIdx.x].init(1);
-    __syncwarp();
-    asm volatile(
-        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.aligned; "
-        "barrier.cluster.wait.aligned;" ::
-            : "memory");
-  }
   __syncthreads();
   // Admitting the successor only after the routing is what lets the second product read it early.
   if (params.schedule.routed.given() && !params.gemm.routed_earlier) gpu::await_predecessors();
@@ -135,16 +109,22 @@ constexpr int kLongTileSteps = 20;
 template <class C>
 void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
   using Shared = typename C::Shared;
-  const GemmParams params = describe_product<C>(gemm, tile_tokens);
-  const int64_t most_tiles = int64_t{params.schedule.most_token_tiles()} * params.schedule.row_tiles;
-  const dim3 blocks(
-      Shared::kCluster *
-      lesser<int64_t>(most_tiles, multiprocessor_count() * Shared::kResidents / Shared::kCluster));
+  GemmParams params = describe_product<C>(gemm, tile_tokens);
+  const int64_t token_tiles = params.schedule.most_token_tiles();
+  params.maps_tokens = C::kGroups > 1 && gemm.tokens >= kBoxTokens * token_tiles / 2 &&
+                       tile_tokens >= kBoxTokens && !gemm.x.rows && !gemm.x.repeated && gemm.x.step == 0 &&
+                       gemm.x.stride > 0;
+  if (params.maps_tokens) {
+    constexpr int kSize = C::kFp8Tokens ? 1 : 2;
+    params.token_map = map_tokens(gemm.x.data, gemm.tokens, gemm.weights.cols * kSize, gemm.x.stride * kSize);
+  }
+  const int64_t most_tiles = token_tiles * params.schedule.row_tiles;
+  const dim3 blocks(lesser<int64_t>(most_tiles, multiprocessor_count() * Shared::kResidents));
   // An SM reads only about twice its share of HBM. A few long tiles claim over half its shared memory, so
   // that each gets an SM to itself.
   const bool spread = most_tiles <= multiprocessor_count() && params.steps >= kLongTileSteps;
   const size_t shared_bytes = greater<size_t>(sizeof(GemmMemory<Shared>), spread ? 115 << 10 : 0);
-  gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes, Shared::kCluster}, stream, params);
+  gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes}, stream, params);
 }
 
 }  // namespace

@@ -24,7 +24,6 @@ void with_form(Form form, const Body& body) {
     case Form::streaming: return body.template operator()<Form::streaming>();
     case Form::medium: return body.template operator()<Form::medium>();
     case Form::large: return body.template operator()<Form::large>();
-    case Form::paired: return body.template operator()<Form::paired>();
   }
 }
 

@@ -47,7 +47,11 @@ class Loader {
       for (int step = 0; step < params.steps; ++step, cursor_.advance()) {
         await_empty(cursor_);
         if (step >= early) fetch_weights(step, cursor_.stage);
-        tokens(start, step, cursor_.stage);
+        if (C::kGroups == 1 || !params.maps_tokens) {
+          tokens(start, step, cursor_.stage);
+        } else if (first_warp_ && elect_one()) {
+          fetch_mapped_tokens<C>(params, tile, start, step, cursor_.stage);
+        }
         fetch_scales(step, cursor_.stage);
         shared_.full[cursor_.stage].arrive_after_copies();
       }

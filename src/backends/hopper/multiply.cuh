@@ -53,6 +53,29 @@ __device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shar
   });
 }
 
+// For a few tokens, where expanding is all the work. mma.sync gives wgmma's bits, for fewer instructions.
+template <class C, int kWidth>
+__device__ __forceinline__ void stream_four_bit(const typename C::Shared& shared, int stage, Seat seat,
+                                                float* sums) {
+  constexpr int kStripBytes = C::kBlocks * Atom::bytes(C::kFormat);
+  const uint8_t* token = C::tokens(shared, stage) + seat.lane % 8 * kBlockBytes;
+  gpu::expand_blocks<C::kFormat, C::kBlocks>(
+      C::weights(shared, stage) + 2 * seat.warp * kStripBytes, kStripBytes, seat.lane,
+      [&](int block, const auto& fragments) {
+#pragma unroll
+        for (int i = 0; i < kWidth / 4; ++i) {
+          const int half = i % 2;
+          const int first = i / 2 * 8;
+          uint32_t x[4];
+          gpu::load_matrices(x, token + (block * C::kTokens + first) * kBlockBytes +
+                                    ((4 * half + seat.lane / 8) ^ seat.lane % 8) * 16);
+          auto& own = reinterpret_cast<float (&)[4]>(sums[first / 2]);
+          gpu::mma_16x8x16(own, fragments[2 * half], x[0], x[1]);
+          gpu::mma_16x8x16(own, fragments[2 * half + 1], x[2], x[3]);
+        }
+      });
+}
+
 // The scale of the token that a thread's sum i belongs to.
 template <int kWidth>
 struct TokenScales {
@@ -161,6 +184,8 @@ __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename
       multiply_mxfp4_fp8<C, kWidth>(shared, cursor.stage, seat, exponents, sums);
     } else if constexpr (C::kFp8Tokens) {
       multiply_fp8<C, kWidth>(shared, cursor.stage, seat, sums);
+    } else if constexpr (C::kFourBit && C::kGroups == 1) {
+      stream_four_bit<C, kWidth>(shared, cursor.stage, seat, sums);
     } else if constexpr (C::kFourBit) {
       multiply_four_bit<C, kWidth>(shared, cursor.stage, seat, sums);
     } else {

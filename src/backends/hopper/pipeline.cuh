@@ -7,6 +7,7 @@
 
 #include "backends/cuda/plans.h"
 #include "backends/cuda/ptx.cuh"
+#include "backends/cuda/teams.cuh"
 #include "backends/hopper/tiles.h"
 
 namespace expertly::hopper {
@@ -15,25 +16,29 @@ constexpr int kGroupThreads = 128;
 constexpr int kStepsInBlock = kBlockBytes / 32;
 constexpr int kStagedTokens = 64;
 
+// The L2 policies that createpolicy would make.
+constexpr uint64_t kEvictNormally = 0x1000000000000000;
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+
 // Where a multiplying thread stands in its tile.
 struct Seat {
   int group, warp, lane;
 };
 
+// The shuffle makes a value a plain uniform register, which the compiler then does not derive again.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(gpu::kAllLanes, value, 0);
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
-}
-
-__device__ __forceinline__ uint32_t rank_in_pair() { return blockIdx.x % 2; }
-
-__device__ __forceinline__ uint32_t in_partner(const void* own) {
-  uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address)
-      : "r"(gpu::shared_address(own)), "r"(rank_in_pair() ^ 1));
-  return address;
 }
 
 class Barrier {
@@ -43,11 +48,6 @@ class Barrier {
   __device__ void arrive_as_warp(int lane) {
     __syncwarp();
     if (lane == 0) cuda::ptx::mbarrier_arrive(&word_);
-  }
-
-  // At this barrier in the other thread block of a pair.
-  __device__ void arrive_in_partner() {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_partner(this)) : "memory");
   }
 
   __device__ void arrive_expecting(uint32_t bytes) {
@@ -92,12 +92,14 @@ struct Cursor {
 // One product, as the kernels take it.
 struct GemmParams {
   CUtensorMap map;
+  CUtensorMap token_map;
   gpu::Gemm gemm;
   gpu::Schedule schedule;
   int blocks;  // along the columns
   int steps;   // stages for one tile
   uint64_t cache_policy;
-  bool fits_in_cache;  // so weights that the ring has no room for may wait in L2
+  bool maps_tokens = false;  // they need no gathering, so TMA fetches them too
+  bool fits_in_cache;        // so weights that the ring has no room for may wait in L2
 };
 
 constexpr int block_token_bytes(const TileShape& shape) { return shape.tokens * kBlockBytes; }
@@ -118,7 +120,6 @@ struct Ring {
   static constexpr int kGroups = kShape.groups;
   static constexpr int kStages = kShape.stages;
   static constexpr int kResidents = kShape.residents;
-  static constexpr int kCluster = cluster_blocks(kForm);
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kStageBytes = round_up(greater(kShape.blocks * block_bytes(kFormat, kForm),
                                                       block_bytes(Format::bf16, lesser(kForm, Form::medium))),
@@ -143,7 +144,7 @@ struct Ring {
     if (threadIdx.x == 0) {
       for (int stage = 0; stage < kStages; ++stage) {
         full[stage].init(kGroupThreads + 1);
-        empty[stage].init(4 * kGroups * kCluster);
+        empty[stage].init(4 * kGroups);
       }
       cuda::ptx::fence_proxy_async();
     }
@@ -153,10 +154,7 @@ struct Ring {
   }
 
   // A multiplying warp has read all that it needs of a stage.
-  __device__ void release(int stage, int lane) {
-    empty[stage].arrive_as_warp(lane);
-    if (kCluster > 1 && lane == 0) empty[stage].arrive_in_partner();
-  }
+  __device__ void release(int stage, int lane) { empty[stage].arrive_as_warp(lane); }
 };
 
 // Tiles of one format and form, in a ring.

@@ -77,9 +77,8 @@ class Staging {
     }
     bf16* to = static_cast<bf16*>(gemm_.y.data) + place(first_token + token, first_output + offset);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (token + i * apart < tokens) *reinterpret_cast<uint4*>(to + i * apart * gemm_.y.stride) = pieces[i];
-    }
+    for (int i = 0; i < 4; ++i, to += apart * gemm_.y.stride)
+      gpu::store16(to, pieces[i], token + i * apart < tokens);
   }
 
   // The tile's 128 gated outputs are exactly one scale's worth.
@@ -87,19 +86,20 @@ class Staging {
     constexpr int kAtOnce = 2 * kGroupThreads / gpu::kQuantizeLanes;
     const int offset = seat_.lane % gpu::kQuantizeLanes * 16;
     const int output = C::first_output(gemm_, tile_) + offset;
+    const int own = (kGroupThreads * seat_.group + 32 * seat_.warp + seat_.lane) / gpu::kQuantizeLanes;
+    const bool inside = output < gemm_.weights.rows;
+    gpu::Quantized results[kStagedTokens / kAtOnce];  // all before any store, so that their latencies overlap
 #pragma unroll
-    for (int first = 0; first < kStagedTokens; first += kAtOnce) {
-      const int token =
-          first + (kGroupThreads * seat_.group + 32 * seat_.warp + seat_.lane) / gpu::kQuantizeLanes;
-      const bool valid = token < tokens && output < gemm_.weights.rows;
-      const gpu::Quantized result =
-          gpu::quantize_group(&shared_.outputs[offset / 64][token][offset % 64], valid);
-      if (!valid) continue;
-      *reinterpret_cast<uint4*>(static_cast<uint8_t*>(gemm_.y.data) + place(first_token + token, output)) =
-          result.codes;
+    for (int i = 0; i < kStagedTokens / kAtOnce; ++i)
+      results[i] = gpu::quantize_group(&shared_.outputs[offset / 64][own + i * kAtOnce][offset % 64], inside);
+#pragma unroll
+    for (int i = 0; i < kStagedTokens / kAtOnce; ++i) {
+      const int token = own + i * kAtOnce;
+      gpu::store16(static_cast<uint8_t*>(gemm_.y.data) + place(first_token + token, output), results[i].codes,
+                   inside && token < tokens);
       const int64_t row = tile_.first_token + first_token + token;
-      if (offset == 0)
-        gemm_.y.scales[row * ceil_div(gemm_.weights.rows, kScaleBlock) + tile_.row_tile] = result.scale;
+      if (offset == 0 && token < tokens)
+        gemm_.y.scales[row * ceil_div(gemm_.weights.rows, kScaleBlock) + tile_.row_tile] = results[i].scale;
     }
   }
 

@@ -15,9 +15,10 @@ constexpr double kExpandCycles = 160;       // for 64 x 64 four-bit weights
 constexpr double kShortRunPenalty = 1.025;  // HBM gives less when it is read 128 bytes at a time
 constexpr double kCyclesToStoreSum = 1.0 / 24;
 
-double estimate_cycles(const Weights& weights, Form form, int tokens, bool routed, int multiprocessors) {
-  const TileShape shape = tile_shape(weights.format, form);
-  const int cluster = cluster_blocks(form);
+double estimate_cycles(const Weights& weights, TileChoice choice, int tokens, bool routed,
+                       int multiprocessors) {
+  TileShape shape = tile_shape(weights.format, choice.form);
+  shape.tokens = lesser(shape.tokens, choice.tokens);
   const double experts = weights.experts;
   const double active = routed ? experts * (1 - std::pow(1 - 1 / experts, tokens)) : experts;
   const double each = routed ? tokens / active : tokens;
@@ -25,8 +26,7 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
   const double scatter = routed ? std::sqrt(each) : 0;
   double token_tiles = 0;
   for (const double deviations : {-1.3, -0.5, 0.0, 0.5, 1.3}) {
-    token_tiles +=
-        cluster * std::max(1.0, std::ceil((each + deviations * scatter) / (cluster * shape.tokens))) / 5;
+    token_tiles += std::max(1.0, std::ceil((each + deviations * scatter) / shape.tokens)) / 5;
   }
   const double width = each / token_tiles;
 
@@ -34,9 +34,10 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
   const double matrix_bytes = static_cast<double>(weights.bytes_of_rows(weights.rows)) * weights.parts;
   const double row_tiles = ceil_div(weights.rows * weights.parts, shape.rows);
   const double least = kStageCycles / shape.blocks + (is_four_bit(weights.format) ? kExpandCycles : 0);
-  const double multiply = blocks * shape.rows / 64 * std::max(2 * width + shape.token_step, least);
-  const double fetch =
-      (matrix_bytes / row_tiles / cluster + blocks * width * kBlockBytes) / kCacheBytesPerCycle;
+  // Where tokens are the B operand, scaling FP8 sums takes longer than making them.
+  const double token_cycles = is_fp8(weights.format) && choice.form == Form::medium ? 4 : 2;
+  const double multiply = blocks * shape.rows / 64 * std::max(token_cycles * width + shape.token_step, least);
+  const double fetch = (matrix_bytes / row_tiles + blocks * width * kBlockBytes) / kCacheBytesPerCycle;
   const double tile = std::max(multiply, fetch) + shape.rows * width * kCyclesToStoreSum;
 
   const double compute = std::ceil(active * token_tiles * row_tiles / multiprocessors) * tile;
@@ -49,14 +50,16 @@ double estimate_cycles(const Weights& weights, Form form, int tokens, bool route
 }  // namespace
 
 std::string_view name_of(Form form) {
-  return std::array{"streaming", "medium", "large", "paired"}.at(static_cast<size_t>(form));
+  return std::array{"streaming", "medium", "large"}.at(static_cast<size_t>(form));
 }
 
-Form choose_form(std::span<const Weights> products, int tokens, bool routed, int multiprocessors) {
-  return std::ranges::min(kForms, {}, [&](Form form) {
+TileChoice choose_tiles(std::span<const Weights> products, int tokens, bool routed, int multiprocessors) {
+  constexpr TileChoice kChoices[] = {
+      {Form::streaming, 16}, {Form::medium, 128}, {Form::large, 256}, {Form::medium, 64}, {Form::medium, 32}};
+  return std::ranges::min(std::span(kChoices).first(routed ? 3 : 5), {}, [&](TileChoice choice) {
     double cycles = 0;
     for (const Weights& weights : products)
-      cycles += estimate_cycles(weights, form, tokens, routed, multiprocessors);
+      cycles += estimate_cycles(weights, choice, tokens, routed, multiprocessors);
     return cycles;
   });
 }

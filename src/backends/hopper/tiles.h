@@ -12,10 +12,9 @@ namespace expertly::hopper {
 enum class Form : uint8_t {
   streaming,  // a few tokens an expert: small tiles, several blocks on each SM, bound by memory
   medium,
-  large,   // many tokens an expert: bound by the tensor cores
-  paired,  // two large tiles in a cluster, which fetches their weights once
+  large,  // many tokens an expert: bound by the tensor cores
 };
-constexpr Form kForms[] = {Form::streaming, Form::medium, Form::large, Form::paired};
+constexpr Form kForms[] = {Form::streaming, Form::medium, Form::large};
 
 std::string_view name_of(Form form);
 
@@ -45,9 +44,12 @@ constexpr TileShape tile_shape(Format format, Form form) {
                         : TileShape{2, 128, 256, 32, 1, four_bit ? 5 : 4, 1};
 }
 
-EX_HD constexpr int cluster_blocks(Form form) { return form == Form::paired ? 2 : 1; }
+struct TileChoice {
+  Form form;
+  int tokens;  // a tile's most; fewer than the form holds may give more SMs work
+};
 
-// The form that should run a chain of products soonest.
-Form choose_form(std::span<const Weights> products, int tokens, bool routed, int multiprocessors);
+// What should run a chain of products soonest.
+TileChoice choose_tiles(std::span<const Weights> products, int tokens, bool routed, int multiprocessors);
 
 }  // namespace expertly::hopper

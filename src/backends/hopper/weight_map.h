@@ -11,6 +11,15 @@ namespace expertly::hopper {
 // both halves of each pair, while the weights in memory stay as checkpoints have them.
 CUtensorMap map_weights(const Weights& weights, int box_rows, int box_blocks);
 
+// The stack as one list of lines, with the axes (column, line, block). A line is a row, or 8 four-bit rows. A
+// box is 8 rows of `box_blocks` blocks.
+CUtensorMap map_half_strips(const Weights& weights, int box_blocks);
+
+constexpr int kBoxTokens = 64;
+
+// Rows of tokens, in boxes of one block. Sizes are in bytes.
+CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_t stride);
+
 // Whether a tile's first row goes on the strip axis rather than the row axis.
 EX_HD bool mapped_by_strips(const Weights& weights) {
   return weights.parts > 1 || is_four_bit(weights.format);

@@ -7,14 +7,29 @@ namespace expertly::hopper {
 
 // A tile of 128-byte rows under the 128-byte swizzle, at a multiple of 1024 in shared memory.
 struct SharedTile {
-  uint32_t address;  // in units of 16 bytes
+  uint32_t address, pitch;  // in units of 16 bytes; the pitch is from one run of 8 rows to the next
 
-  __device__ explicit SharedTile(const void* tile) : address((gpu::shared_address(tile) & 0x3FFFF) / 16) {}
+  __device__ explicit SharedTile(const void* tile, int pitch_bytes = 1024)
+      : address((gpu::shared_address(tile) & 0x3FFFF) / 16), pitch(pitch_bytes / 16) {}
 
   // The descriptor for one instruction, which takes 32 bytes of each row, `bytes` past the tile's start.
   __device__ uint64_t at(int bytes) const {
-    constexpr uint32_t kSwizzleAndStride = 1U << 30 | 1024 / 16;
-    return uint64_t{kSwizzleAndStride} << 32 | (address + bytes / 16);
+    constexpr uint32_t kSwizzle = 1U << 30;
+    return uint64_t{kSwizzle | pitch} << 32 | (address + bytes / 16);
+  }
+};
+
+// Up to 8 rows with no swizzle, interleaved in pieces of 16 bytes.
+template <uint32_t kRows>
+struct InterleavedTile {
+  uint32_t address;
+
+  __device__ explicit InterleavedTile(const void* tile)
+      : address((gpu::shared_address(tile) & 0x3FFFF) / 16) {}
+
+  // The descriptor for one instruction, which takes this piece of each row and the next.
+  __device__ uint64_t at(int piece) const {
+    return uint64_t{kRows} << 32 | ((kRows << 16) + address + piece * kRows);
   }
 };
 

@@ -24,13 +24,19 @@ bool fits_beside(const MlpOp& shared, const ExpertsOp& experts) {
 class FastestBackend final : public MegaBackend {
  public:
   using MegaBackend::run;
+  using MegaBackend::scratch_bytes;
   using MegaBackend::why_not;
 
   std::string_view name() const override { return "hopper+mega"; }
   std::string why_not(const ExpertsOp& /*op*/) const override { return {}; }
 
+  size_t scratch_bytes(const MoeOp& op) const override {
+    return greater(MegaBackend::scratch_bytes(op), hopper_backend().scratch_bytes(op));
+  }
+
   // One kernel saves the time between kernels, which matters only while the products are short.
   void run(const MoeOp& op, Context context) const override {
+    if (run_lone(op, context)) return;
     if (MegaBackend::why_not(op.experts).empty() && form_for(op.experts) == Form::streaming)
       return MegaBackend::run(op, context);
     hopper_backend().run(op, context);
@@ -56,6 +62,7 @@ void MegaBackend::run(const MoeOp& op, Context context) const {
   if (op.experts.tokens == 0) return;
   const std::string reason = MegaBackend::why_not(op.experts);
   EX_CHECK(reason.empty(), "the mega backend cannot run these experts: {}", reason);
+  if (op.norm) run(*op.norm, context);
   MoeOp fused = op;
   if (op.route && op.experts.weight_on_input) {
     run(*op.route, context);

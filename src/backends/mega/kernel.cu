@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(L::Shared::kThreads, L::Shared::kResidents)
     layer_kernel(const __grid_constant__ LayerParams params) {
   auto& memory = hopper::block_memory<typename L::Memory>();
   if (threadIdx.x < kProducts && params.products[threadIdx.x].steps > 0)
-    hopper::prefetch_map(params.products[threadIdx.x]);
+    hopper::prefetch_map(params.products[threadIdx.x].map);
   memory.init();
   __syncthreads();
   int* counters = params.lent_set < 0 ? params.counters : lent_counters[params.lent_set];
