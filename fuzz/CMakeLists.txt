@@ -1,0 +1,7 @@
+add_library(fuzz_support OBJECT mutator.cpp)
+target_link_libraries(fuzz_support PUBLIC expertly nlohmann_json::nlohmann_json)
+target_link_options(fuzz_support PUBLIC -fsanitize=fuzzer)
+foreach(target config refit safetensors)
+  add_executable(fuzz_${target} ${target}.cpp)
+  target_link_libraries(fuzz_${target} PRIVATE fuzz_support)
+endforeach()
