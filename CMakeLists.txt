@@ -45,6 +45,7 @@ if(Gloo_FOUND)
   target_link_libraries(expertly_gloo PUBLIC expertly PRIVATE gloo)
 endif()
 
+include(cmake/install.cmake)
 if(EXPERTLY_PYTHON)
   add_subdirectory(python/bindings)
 endif()

@@ -9,7 +9,7 @@ function(expertly_add_module name library)
   # PyTorch brings its own CUDA runtime and fmt, so ours stay private.
   target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
   if(SKBUILD)
-    install(TARGETS ${name} LIBRARY DESTINATION expertly)
+    install(TARGETS ${name} LIBRARY DESTINATION expertly COMPONENT python)
   else()
     set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/expertly)
   endif()
