@@ -91,6 +91,10 @@ class TrainerGroup:
         timeout: float,
     ) -> None:
         ranks = native.team.size if isinstance(native, RemoteOwner) else 1
+        if not (isinstance(host, str) and host and host.isprintable() and str(name).isprintable()):
+            raise Error(
+                f"the trainer's address is {host!r:.80} and its group {name!r:.80}; both must be text"
+            )
         if backend not in ("gloo", "nccl"):
             raise Error(f"backend is {backend!r:.80}, and must be 'nccl' or 'gloo'")
         if backend == "nccl" and native.device == "cpu":

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -18,6 +19,14 @@ class Trainer:
     def __init__(self, thread, receivers, name):
         listener = socket.create_server(("127.0.0.1", 0))
         self.port, self.world_size, self.name = listener.getsockname()[1], 1 + receivers, name
+        self.invitation = {
+            "master_address": "127.0.0.1",
+            "master_port": self.port,
+            "rank_offset": 1,
+            "world_size": self.world_size,
+            "group_name": name,
+            "backend": "gloo",
+        }
         self._thread = thread
         self._joined = thread.submit(self._join, listener.detach())
 
@@ -41,8 +50,10 @@ class Trainer:
     def send(self, tensors):
         """Starts the broadcasts, and returns what announces them."""
         for tensor in tensors.values():
-            self._thread.submit(lambda tensor=tensor: dist.broadcast(tensor, 0, self._joined.result()))
+            plain = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # Gloo knows no FP8
+            self._thread.submit(lambda plain=plain: dist.broadcast(plain, 0, self._joined.result()))
         return {
+            "group_name": self.name,
             "names": list(tensors),
             "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
             "shapes": [list(tensor.shape) for tensor in tensors.values()],

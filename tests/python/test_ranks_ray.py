@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from layer_reference import Reference, probe_input, probe_tensors
 from published import LAYOUTS, SIZES, publish, read_tensors
 from ranks_support import trainer
 from refit_support import refit
-from server_support import until
+from server_support import Client, Script, logprobs_of, rollout, until
 from tiny_models import relative_error, save, tiny_config, tiny_model
 
 import expertly as ex
@@ -67,15 +69,17 @@ def llm(spread, folders):
         spread.refit_from(folders[0])
 
 
+def assert_scores_match(alone, prompt, output, logprobs):
+    scores = torch.from_numpy(alone.logits(prompt + output)).log_softmax(-1)
+    np.testing.assert_allclose(logprobs, scores[len(prompt) - 1 + torch.arange(6), output], atol=0.05)
+
+
 def assert_matches_one_rank(llm, folder):
     alone = engine(folder)
     assert relative_error(llm.logits(TOKENS), alone.logits(TOKENS)) <= 0.02
-    prompts = [TOKENS, TOKENS[:3]]
-    for prompt, result in zip(prompts, llm.generate(prompts, sampled(6, seed=None)), strict=True):
+    for result in llm.generate([TOKENS, TOKENS[:3]], [sampled(6), sampled(6, temperature=0.0)]):
         output = result.outputs[0]
-        scores = torch.from_numpy(alone.logits(prompt + output.token_ids)).log_softmax(-1)
-        expected = scores[len(prompt) - 1 + torch.arange(6), output.token_ids]
-        np.testing.assert_allclose(output.logprobs, expected, atol=0.05)
+        assert_scores_match(alone, result.prompt_token_ids, output.token_ids, output.logprobs)
 
 
 def is_alive(pid):
@@ -102,6 +106,8 @@ def test_requests_come_and_go(llm):
     llm.resume()
     assert llm.generate([TOKENS], sampled(5))[0].outputs[0].logprobs == alone.logprobs
     abandoned.close()
+    forced = ex.SamplingParams(3, matcher=lambda: Script([7, 8, 9]))
+    assert llm.generate([TOKENS], forced)[0].outputs[0].token_ids == [7, 8, 9]
     with pytest.raises(ex.Error, match="token id 999"):
         llm.generate([[1], [999]])
 
@@ -145,19 +151,41 @@ def test_a_killed_rank_is_an_error_and_takes_the_others_with_it(llm):
         llm.logits(TOKENS)
 
 
-def test_a_trainer_broadcasts_to_every_rank(folders):
-    llm, tensors = engine(folders[0], 2), read_tensors(folders[1])
-    with trainer(2) as sender:
-        group = llm.join_trainer("127.0.0.1", sender.port, 1, 3, backend="gloo")
-        with llm.refit() as opened:
-            for half in (list(tensors)[::2], list(tensors)[1::2]):
-                bucket = {
-                    name: tensors[name].view(torch.uint8) if tensors[name].itemsize == 1 else tensors[name]
-                    for name in half
-                }
-                group.receive(**sender.send(bucket) | {"dtypes": [tensors[name].dtype for name in half]})
-                opened.load_received(group)
-    assert_matches_one_rank(llm, folders[1])
+def descendants(pid):
+    children = [
+        int(child)
+        for task in Path(f"/proc/{pid}/task").iterdir()
+        for child in (task / "children").read_text().split()
+    ]
+    return children + [grandchild for child in children for grandchild in descendants(child)]
+
+
+def test_the_server_takes_broadcasts_reports_a_lost_rank_and_leaves_no_process(folders):
+    options = ["--port", "0", "--device", "cpu", "--ranks", "2", "--max-context", "64", "--enable-refit"]
+    command = [sys.executable, "-m", "expertly", "serve", folders[0], *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            server = Client(next(line for line in process.stderr if line.startswith("Serving")).split()[-1])
+            with trainer(2) as sender:
+                server.post("/init_weights_update_group", **sender.invitation)
+                server.post("/update_weights_from_distributed", **sender.send(read_tensors(folders[1])))
+            reply = server.post("/generate", **rollout(TOKENS, 6))
+            assert_scores_match(engine(folders[1]), TOKENS, reply["output_ids"], logprobs_of(reply))
+
+            started = descendants(process.pid)
+            ranks = [
+                pid for pid in started if Path(f"/proc/{pid}/cmdline").read_text().startswith("ray::Worker")
+            ]
+            assert len(ranks) == 2
+            os.kill(ranks[0], signal.SIGKILL)
+            assert "died" in server.refusal("/generate", 503, **rollout(TOKENS))
+            assert server.ask("/health").status == 503
+            process.terminate()
+            process.communicate(timeout=60)
+            assert process.returncode == 0
+            until(lambda: not any(map(is_alive, started)))
+        finally:
+            process.kill()
 
 
 def resident_bytes(pid):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from expertly.broadcast import TrainerGroup
 from expertly.errors import Error
 from expertly.refit import Refit
 from expertly.server.fields import Fields
@@ -18,6 +19,7 @@ from expertly.server.wire import Json, Refusal, error_response, parse_json, read
 
 Value = TypeVar("Value")
 
+_GROUP = "weight_update_group"
 _MEMORY = ("weights", "kv_cache")
 # Every refit empties the prefix cache and keeps the graphs valid, and there is no PyTorch here.
 _HARMLESS = ("flush_cache", "torch_empty_cache", "recapture_cuda_graph", "token_step", "is_async", "rid")
@@ -41,6 +43,7 @@ class RefitRoutes:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._paused = False  # by a client
         self._open: _OpenRefit | None = None
+        self._groups: dict[str, TrainerGroup] = {}
         self._released: set[str] = set()
         self._awaits_weights = False  # since they were released
 
@@ -51,6 +54,9 @@ class RefitRoutes:
             self.flush_cache,
             self.update_weights_from_disk,
             self.update_weights_from_bucket,
+            self.init_weights_update_group,
+            self.update_weights_from_distributed,
+            self.destroy_weights_update_group,
             self.release_memory_occupation,
             self.resume_memory_occupation,
         )
@@ -139,6 +145,46 @@ class RefitRoutes:
             self._detach(self._watch(opened, opened.buckets))
             return {"message": "the bucket is loaded", "refit_id": opened.id}
 
+    async def init_weights_update_group(self, fields: Fields) -> Json:
+        host, port = fields.take("master_address", str, ""), fields.take("master_port", int, 0)
+        offset, size = fields.take("rank_offset", int, 0), fields.take("world_size", int, 0)
+        name, backend = fields.take("group_name", str, _GROUP), fields.take("backend", str, "nccl")
+        fields.finish(_HARMLESS)
+        self._groups[name] = await asyncio.to_thread(
+            self._llm.join_trainer,
+            host,
+            port,
+            offset,
+            size,
+            name,
+            backend,
+            self._service.settings.refit_timeout,
+        )
+        return {"message": "the group is joined"}
+
+    async def update_weights_from_distributed(self, fields: Fields) -> Json:
+        """SGLang's protocol has no commit, so each bucket is a partial refit of its own."""
+        group = self._groups[self._take_group_name(fields)]
+        announced: list[Any] = [fields.take(name, list, []) for name in ("names", "dtypes", "shapes")]
+        label, abort = fields.take("weight_version", str), fields.take("abort_all_requests", bool, False)
+        fields.finish(_HARMLESS)
+
+        def load() -> None:
+            with self._llm.refit(partial=True) as refit:
+                refit.load_received(group)
+
+        await asyncio.to_thread(group.receive, *announced)  # before any other refusal: the trainer is sending
+        self._require_none_open()
+        async with self._stopped(abort):
+            await self._engine.call(load)
+            return self._committed(label)
+
+    async def destroy_weights_update_group(self, fields: Fields) -> Json:
+        name = self._take_group_name(fields)
+        fields.finish(_HARMLESS)
+        del self._groups[name]
+        return {"message": "the group is left"}
+
     async def release_memory_occupation(self, fields: Fields) -> Json:
         if not (tags := _take_tags(fields)):
             return {"message": "the graphs are kept"}
@@ -222,6 +268,11 @@ class RefitRoutes:
             "weight_version": model.label(),
             "num_paused_requests": stats.running + stats.waiting,
         }
+
+    def _take_group_name(self, fields: Fields) -> str:
+        if (name := fields.take("group_name", str, _GROUP)) not in self._groups:
+            fields.refuse("group_name", f"is {name!r:.80}, which /init_weights_update_group has not joined")
+        return name
 
     def _require_none_open(self) -> None:
         if self._open:

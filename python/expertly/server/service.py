@@ -59,7 +59,11 @@ class Service:
         self._queued = 0
 
     def require_available(self) -> None:
-        if reason := "the server is shutting down" if self.draining else self.outage:
+        if (
+            reason := "the server is shutting down"
+            if self.draining
+            else self.outage or self.engine.llm.failure
+        ):
             raise Refusal(reason, 503)
 
     def abort(self, name: str | None = None) -> None:
@@ -87,6 +91,10 @@ class Service:
                 if exchange.streamed:
                     return await self._stream(job, exchange, request)
                 return await self._gather(job, exchange)
+        except Error:
+            if self.engine.llm.failure:  # a rank was lost while the engine was idle
+                raise Refusal(self.engine.llm.failure, 503) from None
+            raise
         finally:
             self._queued -= job.places
             self._jobs.remove(job)
