@@ -113,7 +113,9 @@ class AttentionBlock {
         rope, tile_.first_token, shared_.start.rotations, {first_head, tile_.rows},
         {kv_head_, has_newest ? 1 : 0},
         [&](bool is_query, int head) {
-          return is_query ? shared_.start.queries[head - first_head] : shared_.newest;
+          const int row = head - first_head;
+          return is_query ? RopeTarget{shared_.start.queries.rows[row], Shape::Queries::swizzle(row)}
+                          : RopeTarget{shared_.newest};
         },
         [&] {
           await_predecessors();
@@ -136,7 +138,7 @@ class AttentionBlock {
 #pragma unroll 1
       for (int col = first + (row < tile_.rows ? op_.key_width : 0); col < Shape::kKeyWidth;
            col += 8 * kRowLanes)
-        *reinterpret_cast<uint4*>(&shared_.start.queries[row][col]) = {};
+        *reinterpret_cast<uint4*>(shared_.start.queries.at(row, col)) = {};
     });
   }
 
@@ -148,7 +150,7 @@ class AttentionBlock {
 #pragma unroll
       for (int col = 0; col < Shape::kKeyWidth; col += 8 * kRowLanes) {
         if (col >= left) break;
-        copy16_async(shared_address(&shared_.start.queries[row][first + col]), from + col, true);
+        copy16_async(shared_address(shared_.start.queries.at(row, first, 0, col)), from + col, true);
       }
     });
   }
@@ -174,7 +176,8 @@ class AttentionBlock {
     const int col = 8 * Ring::rank();
     if (const int source = ring_.source_of(col); source >= 0) {
       const uint4 run = *reinterpret_cast<const uint4*>(shared_.newest + source);
-      *reinterpret_cast<uint4*>(&memory_.stages[stage_][first_position_ & (Shape::kStepKeys - 1)][col]) = run;
+      *reinterpret_cast<uint4*>(memory_.stages[stage_].at(first_position_ & (Shape::kStepKeys - 1), col)) =
+          run;
       if (tile_.first_row == 0) *reinterpret_cast<uint4*>(newest_ + source) = run;
     }
     Ring::meet();
@@ -283,7 +286,7 @@ class AttentionBlock {
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     attention_kernel(const __grid_constant__ AttentionParams params) {
-  extern __shared__ uint4 attention_memory[];
+  extern __shared__ __align__(128) uint4 attention_memory[];
   const AttentionOp& op = params.op;
   admit_successor();
   const int cluster =

@@ -39,7 +39,7 @@ class KeyRing {
       step_ += walk_.strands;
       if (step_ >= walk_.end) step_ = walk_.start(++strand_);
       page_ = page_of(step_);
-      const uint32_t to = shared_address(&memory_.stages[stage][own_key()][own_column()]);
+      auto& to = memory_.stages[stage];
       is_padded() ? copy_padded(to, from, keys) : copy_exact(to, from, keys);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -64,7 +64,6 @@ class KeyRing {
 
  private:
   static constexpr int kKeysAtOnce = Shape::kRingThreads / kRowLanes;
-  static constexpr int kRowBytes = sizeof(typename Shape::Stage) / Shape::kStepKeys;
   static_assert(Shape::kStepKeys % kKeysAtOnce == 0);
 
   __device__ static int own_key() { return rank() / kRowLanes; }
@@ -85,23 +84,23 @@ class KeyRing {
     return pages_[static_cast<uint32_t>(min(step, walk_.end - 1)) / (kPageTokens / Shape::kStepKeys)];
   }
 
-  __device__ static void copy_exact(uint32_t to, const bf16* from, int keys) {
+  __device__ static void copy_exact(typename Shape::Stage& to, const bf16* from, int keys) {
 #pragma unroll
     for (int key = 0; key < Shape::kStepKeys; key += kKeysAtOnce) {
 #pragma unroll
       for (int col = 0; col < Shape::kEntryWidth; col += 8 * kRowLanes)
-        copy16_async(to + key * kRowBytes + sizeof(bf16) * col, from + key * Shape::kEntryWidth + col,
-                     key < keys);
+        copy16_async(shared_address(to.at(own_key(), own_column(), key, col)),
+                     from + key * Shape::kEntryWidth + col, key < keys);
     }
   }
 
-  __device__ void copy_padded(uint32_t to, const bf16* from, int keys) const {
+  __device__ void copy_padded(typename Shape::Stage& to, const bf16* from, int keys) const {
 #pragma unroll 1
     for (int col = 0; col < Shape::kEntryWidth; col += 8 * kRowLanes) {
       const int source = source_of(own_column() + col);
 #pragma unroll
       for (int key = 0; key < Shape::kStepKeys; key += kKeysAtOnce) {
-        copy16_async(to + key * kRowBytes + sizeof(bf16) * col,
+        copy16_async(shared_address(to.at(own_key(), own_column() + col, key)),
                      from + key * op_.cache.width + max(source, 0) - own_column(), key < keys && source >= 0);
       }
     }

@@ -10,6 +10,21 @@
 
 namespace expertly::gpu {
 
+// Each row permutes the runs of 8 within its 128-byte lines, which spreads ldmatrix over the banks. Padding
+// the rows would too, but cp.async is slower into lines that are not aligned.
+template <int kRows, int kColumns>
+struct alignas(128) SwizzledRows {
+  bf16 rows[kRows][kColumns];
+
+  __device__ static int swizzle(uint32_t row) { return static_cast<int>(row % 8 * 8); }
+
+  // The offsets are constants in unrolled loops, and so cost no instructions.
+  __device__ bf16* at(int row, int column, int row_offset = 0, int column_offset = 0) {
+    const int in_line = (column + column_offset % 64) ^ swizzle(row + row_offset % 8);
+    return rows[row] + in_line + (row_offset * kColumns + column_offset / 64 * 64);
+  }
+};
+
 enum class AttentionForm : uint8_t {
   prompts,
   in_turn,    // this and the rest decode: with a thread block for all of a tile's strands,
@@ -44,10 +59,9 @@ struct AttentionShape {
   static constexpr int kStages = (kWide ? 2 : 3) + (kPrompts ? 1 : 0);
   // Where shared memory is short, the queries borrow the last stage.
   static constexpr int kEarlyStages = kClustered || kWide ? kStages : kStages - 1;
-  static constexpr int kPad = 8;  // spreads ldmatrix's rows over the banks
 
-  using Stage = bf16[kStepKeys][kEntryWidth + kPad];
-  using Queries = bf16[kRows][kKey + kPad];
+  using Stage = SwizzledRows<kStepKeys, kEntryWidth>;
+  using Queries = SwizzledRows<kRows, kKey>;
   using Scores = float4[kRowWarps][kColumnWarps][kStepKeys / 8][kColumnWarps > 1 ? 32 : 1];
 
   // Of a clustered tile's rows.
@@ -59,7 +73,7 @@ struct AttentionShape {
 
   union Ring {
     Stage stages[kStages];
-    Results<kValue + kPad> result;
+    Results<kValue + 8> result;  // padded to spread over the banks
   };
 
   struct Shared {
@@ -107,20 +121,20 @@ class WarpRows {
   __device__ static int own_row(int half) { return 16 * row_warp() + 8 * half + lane() / 4; }
   __device__ static int own_column() { return kValueColumns * column_warp() + lane() % 4 * 2; }
 
-  __device__ WarpRows(const AttentionOp& op, const typename Shape::Queries& queries, int upper_position,
+  __device__ WarpRows(const AttentionOp& op, typename Shape::Queries& queries, int upper_position,
                       int lower_position)
       : positions_{upper_position, lower_position},
         window_(op.window > 0 ? op.window : INT32_MAX),
         scale_(op.scale * kLog2E) {
 #pragma unroll
     for (int k = 0; k < kKeyColumns / 16; ++k) {
-      load_matrices(queries_[k], &queries[16 * row_warp() + lane() % (8 * Shape::kHalves)]
-                                         [kKeyColumns * column_warp() + 16 * k + lane() / 16 * 8]);
+      load_matrices(queries_[k], queries.at(16 * row_warp() + lane() % (8 * Shape::kHalves),
+                                            kKeyColumns * column_warp() + lane() / 16 * 8, 0, 16 * k));
     }
   }
 
   // A mass's sum is spread over a row's four threads until finish().
-  __device__ void take_step(const typename Shape::Stage& entries, int step, typename Shape::Scores& exchange,
+  __device__ void take_step(typename Shape::Stage& entries, int step, typename Shape::Scores& exchange,
                             Sums& sums) const {
     float scores[kTiles][4] = {};
     score(entries, scores);
@@ -144,14 +158,14 @@ class WarpRows {
     return static_cast<int>(threadIdx.x / 32 / Shape::kColumnWarps % Shape::kRowWarps);
   }
 
-  __device__ void score(const typename Shape::Stage& entries, float (&scores)[kTiles][4]) const {
+  __device__ void score(typename Shape::Stage& entries, float (&scores)[kTiles][4]) const {
 #pragma unroll
     for (int k = 0; k < kKeyColumns / 16; ++k) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; tile += 2) {
         uint32_t keys[4];
-        load_matrices(keys, &entries[8 * tile + lane() / 16 * 8 + lane() % 8]
-                                    [kKeyColumns * column_warp() + 16 * k + lane() / 8 % 2 * 8]);
+        load_matrices(keys, entries.at(lane() / 16 * 8 + lane() % 8,
+                                       kKeyColumns * column_warp() + lane() / 8 % 2 * 8, 8 * tile, 16 * k));
         mma_16x8x16(scores[tile], queries_[k], keys[0], keys[1]);
         mma_16x8x16(scores[tile + 1], queries_[k], keys[2], keys[3]);
       }
@@ -199,7 +213,7 @@ class WarpRows {
     for (int i = 0; i < kValueColumns / 2; ++i) sums.values[i / 4][i % 4] *= decays[i / 2 % 2];
   }
 
-  __device__ static void add_values(const typename Shape::Stage& entries, const float (&weights)[kTiles][4],
+  __device__ static void add_values(typename Shape::Stage& entries, const float (&weights)[kTiles][4],
                                     Sums& sums) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile += 2) {
@@ -213,8 +227,8 @@ class WarpRows {
       for (int j = 0; j < kValueColumns / 8; j += 2) {
         uint32_t values[4];
         load_matrices_transposed(
-            values, &entries[8 * tile + lane() % 16]
-                            [Shape::kValueColumn + kValueColumns * column_warp() + 8 * j + lane() / 16 * 8]);
+            values, entries.at(lane() % 16, kValueColumns * column_warp() + lane() / 16 * 8, 8 * tile,
+                               Shape::kValueColumn + 8 * j));
         mma_16x8x16(sums.values[j], packed, values[0], values[1]);
         mma_16x8x16(sums.values[j + 1], packed, values[2], values[3]);
       }

@@ -17,8 +17,8 @@ __global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant
   rope_token(
       op, token, rotations, {0, op.query.heads}, {0, op.key.heads},
       [&](bool is_query, int head) {
-        return is_query ? op.queries + (int64_t{token} * op.query.heads + head) * op.query_width
-                        : op.cache.entry(slot, head);
+        return RopeTarget{is_query ? op.queries + (int64_t{token} * op.query.heads + head) * op.query_width
+                                   : op.cache.entry(slot, head)};
       },
       [] { await_predecessors(); });
 }

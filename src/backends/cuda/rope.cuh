@@ -34,6 +34,11 @@ inline bool rotates_in_runs(const RopeOp& op) {
          (op.query_width | op.cache.width) % 8 == 0;
 }
 
+struct RopeTarget {
+  bf16* row = nullptr;
+  int swizzle = 0;  // flips these bits of each column
+};
+
 struct HeadRange {
   int first, count;
 };
@@ -43,15 +48,15 @@ __device__ __forceinline__ int lane_bits(const RopeOp::Part& part) {
   return 32 - __clz(part.width / kLaneElements - 1);
 }
 
-// A whole warp calls it. Lanes with no `y` only help the others. All that does not need x comes before
+// A whole warp calls it. Lanes with no target only help the others. All that does not need x comes before
 // await_x().
 template <class Await>
 __device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& part,
-                                          const Rotations& rotations, const bf16* x, bf16* y,
+                                          const Rotations& rotations, const bf16* x, RopeTarget y,
                                           const Await& await_x) {
   const int lanes = 1 << lane_bits(part);
   const int lane = WarpTeam::rank() & (lanes - 1);
-  const bool active = y && kLaneElements * lane < part.width;
+  const bool active = y.row && kLaneElements * lane < part.width;
   const bool rotates = part.rotate && kLaneElements * lane < op.rope.width;
   const bool apart = rotates && !op.rope.interleaved;
   const int starts[2] = {apart ? 8 * lane : 16 * lane, apart ? 8 * lane + op.rope.width / 2 : 16 * lane + 8};
@@ -106,7 +111,7 @@ __device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& 
     for (int pair = 0; pair < 8; ++pair) turn(pair, element(2 * pair), element(2 * pair + 1));
   }
 #pragma unroll
-  for (int r = 0; r < 2; ++r) store_bf16x8(y + part.column + starts[r], runs[r].at);
+  for (int r = 0; r < 2; ++r) store_bf16x8(y.row + ((part.column + starts[r]) ^ y.swizzle), runs[r].at);
 }
 
 // The thread block's warps share out some of a token's heads. A query or a cache entry goes to
@@ -131,7 +136,7 @@ __device__ __forceinline__ void rope_token(const RopeOp& op, int token, const Ro
     const int index = (32 * own_task + WarpTeam::rank()) >> lane_bits(part);
     const int head = heads.first + index;
     rope_runs(op, part, rotations, part.x + token * part.x_stride + int64_t{head} * part.head_step,
-              index < heads.count ? destination(is_query, head) : nullptr, [&] {
+              index < heads.count ? destination(is_query, head) : RopeTarget{}, [&] {
                 if (task < warps) await_inputs();
               });
   }
