@@ -25,7 +25,7 @@ struct escaping_caster {
   }
 
   static handle from_cpp(std::string_view text, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
-    return PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace");
+    return PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace");
   }
 
   object encoded;  // what a view points into
