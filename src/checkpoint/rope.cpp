@@ -10,6 +10,7 @@ namespace expertly {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr int kMaxWidth = 1 << 16;  // the tables here are made before any check of memory
 
 std::string rope_type(const Json& rope) { return rope.text({"rope_type", "type"}, "default"); }
 
@@ -66,6 +67,8 @@ std::vector<double> stretches(const Json& config, const Json& rope, int width, d
 Json rope_parameters(const Json& config) { return config.object({"rope_scaling", "rope_parameters"}); }
 
 RopeSpec read_rope(const Json& config, int width, double default_theta) {
+  EX_CHECK(width <= kMaxWidth, "{}: {} elements of a head rotate, and the limit is {}", config.origin(),
+           width, kMaxWidth);
   const Json rope = rope_parameters(config);
   const double theta = rope.positive(
       "rope_theta",

@@ -133,6 +133,11 @@ def test_an_empty_axis_hides_no_overflow(shape, moe, tmp_path):
             moe.refit().load_shared(description)
 
 
+def test_a_huge_head_is_refused_before_its_rotary_table_is_made(inspect):
+    with pytest.raises(ex.Error, match="8388608 elements of a head rotate"):
+        inspect(hidden_size=2**24)
+
+
 def test_inspect_knows_the_widest_norm_that_a_gpu_takes(inspect):
     if reason := inspect().why_not_on_gpu:
         pytest.skip(reason)
