@@ -62,6 +62,25 @@ void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
   });
 }
 
+template <class Shape>
+int resident_blocks() {
+  return lesser(multiprocessor_count(), kMostMultiprocessors) * Shape::kResidents;
+}
+
+template <class Shape>
+Strands decoding_strands(const AttentionOp& op) {
+  return Strands::for_decoding(op, decoding_tiles(op, Shape::kRows), resident_blocks<Shape>(),
+                               Shape::kInvariantStrands);
+}
+
+// Each strand's block would repeat RoPE, in wave after wave.
+bool has_many_strands(const AttentionOp& op) {
+  return with_shape<AttentionForm::apart>(op, [&]<class Shape>(Shape) {
+    const Strands strands = decoding_strands<Shape>(op);
+    return strands.apart && strands.least * decoding_tiles(op, Shape::kRows) > 2 * resident_blocks<Shape>();
+  });
+}
+
 // Strands apart still have to be merged.
 StrandResults decode(AttentionParams params, Context context) {
   const AttentionOp& op = params.op;
@@ -70,9 +89,8 @@ StrandResults decode(AttentionParams params, Context context) {
     return {};
   }
   with_shape<AttentionForm::apart>(op, [&]<class Shape>(Shape) {
-    const int resident = lesser(multiprocessor_count(), kMostMultiprocessors) * Shape::kResidents;
     const int tiles = decoding_tiles(op, Shape::kRows);
-    const Strands strands = Strands::for_decoding(op, tiles, resident, Shape::kInvariantStrands);
+    const Strands strands = decoding_strands<Shape>(op);
     Carver scratch(context.scratch);
     const StrandBuffers buffers(scratch, size_t{1} * strands.most * op.batch.decoding * op.heads,
                                 Shape::kValueWidth);
@@ -117,7 +135,7 @@ bool fuses(const RopeAttentionOp& op) {
       rope.key.width + rope.value.width == attention.cache.width &&
       greater(attention.key_width, attention.value_column + attention.value_width) == attention.cache.width;
   return attention.batch.decodes() && rotates_in_runs(rope) && fills_entry &&
-         rope.query.column + rope.query.width == attention.key_width;
+         rope.query.column + rope.query.width == attention.key_width && !has_many_strands(attention);
 }
 
 bool rotate_and_attend(const RopeAttentionOp& op, Context context) {

@@ -1,4 +1,4 @@
-// The kernels that need nothing newer than sm_80. Every GPU backend uses them.
+// The kernels that need neither TMA nor wgmma. Every GPU backend uses them.
 #pragma once
 
 #include "ops/backend.h"
