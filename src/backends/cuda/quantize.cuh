@@ -9,33 +9,38 @@ namespace expertly::gpu {
 
 constexpr int kQuantizeLanes = 8;
 
+constexpr float kLeastAmax = 1e-20F;
+
+// The scale of 128 activations. All paths round here, so all of them agree.
+struct Fp8Scale {
+  float value, inverse;
+
+  __device__ explicit Fp8Scale(float amax) : value(amax * (1 / kE4m3Max)), inverse(kE4m3Max / amax) {}
+
+  __device__ uint32_t round_four(const float* x) const {
+    return __nv_fp8x4_e4m3(float4{x[0] * inverse, x[1] * inverse, x[2] * inverse, x[3] * inverse}).__x;
+  }
+};
+
 struct Quantized {
   uint4 codes;
   float scale;
 };
 
-// Eight lanes quantise 128 activations, 16 each. All paths round here, so all of them agree.
+// Eight lanes quantise 128 activations, 16 each.
 __device__ __forceinline__ Quantized quantize_group(const bf16* own, bool valid) {
   float values[16] = {};
   if (valid) {
     load_bf16x8(own, values);
     load_bf16x8(own + 8, values + 8);
   }
-  float amax = 1e-20F;
+  float amax = kLeastAmax;
 #pragma unroll
   for (const float value : values) amax = fmaxf(amax, fabsf(value));
-  amax = max_of_lanes<kQuantizeLanes>(amax);
-
-  const float inverse = kE4m3Max / amax;
-  uint32_t words[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float* four = values + 4 * i;
-    words[i] =
-        __nv_fp8x4_e4m3(float4{four[0] * inverse, four[1] * inverse, four[2] * inverse, four[3] * inverse})
-            .__x;
-  }
-  return {{words[0], words[1], words[2], words[3]}, amax * (1 / kE4m3Max)};
+  const Fp8Scale scale(max_of_lanes<kQuantizeLanes>(amax));
+  return {{scale.round_four(values), scale.round_four(values + 4), scale.round_four(values + 8),
+           scale.round_four(values + 12)},
+          scale.value};
 }
 
 // Two lanes' 32 codes, in the order of a NibbleGroup's words: the even lane ends up with columns 0, 8, 16,

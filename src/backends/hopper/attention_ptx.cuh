@@ -25,11 +25,6 @@ struct ProductTurns {
   }
 };
 
-template <int kPending>
-__device__ __forceinline__ void await_older_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
 // 64 queries by 128 keys, over 16 columns.
 template <bool kAdd>
 __device__ __forceinline__ void multiply_keys(float* d, uint64_t queries, uint64_t keys) {

@@ -28,7 +28,7 @@ class PromptRows {
     Turns::take(seat_.group);
     start_scores(cursor.stage);
     Turns::pass(seat_.group);
-    await_older_products<0>();
+    wgmma_wait<0>();
     weigh(cursor.stage, 0);
     pack_weights();
 
@@ -44,7 +44,7 @@ class PromptRows {
       start_scores(cursor.stage);
       start_values(before.stage);
       Turns::pass(seat_.group);
-      await_older_products<1>();
+      wgmma_wait<1>();
       weigh(cursor.stage, step);
       finish_values(before.stage);
 #pragma unroll
@@ -97,7 +97,7 @@ class PromptRows {
   }
 
   __device__ void finish_values(int stage) {
-    await_older_products<0>();
+    wgmma_wait<0>();
     pin<kSums>(sums_);
     pin<kWeights>(weights_);
     ring_.of_values[stage].empty.arrive_as_warp(seat_.lane);

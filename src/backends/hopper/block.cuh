@@ -30,10 +30,8 @@ __device__ __forceinline__ void take_roles(Shared& shared, const Load& load, con
     if constexpr (Shared::kMovesRegisters)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Shared::kMultiplierRegisters));
     const Seat seat{warp / 4, warp % 4, static_cast<int>(threadIdx.x) % 32};
-    if (Shared::kWide && seat.group == 1) TensorTurns::pass(seat);
     gpu::await_predecessors();
     multiply(seat);
-    if (Shared::kWide && seat.group == 0) TensorTurns::take(seat);  // the turn that nobody needed
   }
 }
 

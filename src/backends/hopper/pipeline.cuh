@@ -136,7 +136,7 @@ struct Ring {
   uint8_t stages[kStages][kStageBytes];                        // tokens, then weights
   bf16 outputs[kGroups][kStaged ? kStagedTokens : 1][64 + 8];  // padded to spread over the banks
   alignas(16) float token_scales[kStages][kShape.blocks][takes_fp8_tokens(kFormat) ? kShape.tokens : 2];
-  float2 weight_scales[kStages][kShape.blocks][kGroups];  // gate and up, or the same scale twice
+  alignas(16) float2 weight_scales[kStages][kShape.blocks][kGroups];  // gate and up, or the same scale twice
   Barrier full[kStages], empty[kStages];
 
   // All threads call it, and then meet.

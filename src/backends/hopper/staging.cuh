@@ -2,7 +2,6 @@
 // to 64 outputs for each warpgroup, so that they leave in whole rows.
 #pragma once
 
-#include "backends/cuda/quantize.cuh"
 #include "backends/hopper/pipeline.cuh"
 #include "ops/formulas.h"
 
@@ -40,21 +39,13 @@ class Staging {
     fill(shared_.outputs[seat_.group]);
     meet();
     const int tokens = min(tile_.tokens - first_token, kStagedTokens);
-    if (requantizes()) {
-      write_fp8(first_token, tokens);
-    } else {
-      write_bf16(first_token, tokens, first_output, outputs);
-    }
+    write_bf16(first_token, tokens, first_output, outputs);
   }
 
  private:
-  __device__ bool requantizes() const { return C::kWide && gemm_.y.dtype == DType::e4m3; }
-
   // Only those meet who read each other's outputs. In the wide tile, a warp has 16 tokens to itself.
   __device__ __forceinline__ void meet() const {
-    if (requantizes()) {
-      asm volatile("bar.sync 1, %0;" ::"n"(2 * kGroupThreads) : "memory");
-    } else if constexpr (C::kWide) {
+    if constexpr (C::kWide) {
       __syncwarp();
     } else {
       asm volatile("bar.sync %0, %1;" ::"r"(2 + seat_.group), "n"(kGroupThreads) : "memory");
@@ -81,40 +72,15 @@ class Staging {
       gpu::store16(to, pieces[i], token + i * apart < tokens);
   }
 
-  // The tile's 128 gated outputs are exactly one scale's worth.
-  __device__ __forceinline__ void write_fp8(int first_token, int tokens) const {
-    constexpr int kAtOnce = 2 * kGroupThreads / gpu::kQuantizeLanes;
-    const int offset = seat_.lane % gpu::kQuantizeLanes * 16;
-    const int output = C::first_output(gemm_, tile_) + offset;
-    const int own = (kGroupThreads * seat_.group + 32 * seat_.warp + seat_.lane) / gpu::kQuantizeLanes;
-    const bool inside = output < gemm_.weights.rows;
-    gpu::Quantized results[kStagedTokens / kAtOnce];  // all before any store, so that their latencies overlap
-#pragma unroll
-    for (int i = 0; i < kStagedTokens / kAtOnce; ++i)
-      results[i] = gpu::quantize_group(&shared_.outputs[offset / 64][own + i * kAtOnce][offset % 64], inside);
-#pragma unroll
-    for (int i = 0; i < kStagedTokens / kAtOnce; ++i) {
-      const int token = own + i * kAtOnce;
-      gpu::store16(static_cast<uint8_t*>(gemm_.y.data) + place(first_token + token, output), results[i].codes,
-                   inside && token < tokens);
-      const int64_t row = tile_.first_token + first_token + token;
-      if (offset == 0 && token < tokens)
-        gemm_.y.scales[row * ceil_div(gemm_.weights.rows, kScaleBlock) + tile_.row_tile] = results[i].scale;
-    }
-  }
-
   const gpu::Gemm& gemm_;
   gpu::Tile tile_;
   Seat seat_;
   typename C::Shared& shared_;
 };
 
-// Four 8x8 matrices, the i-th from sums[i * apart] and the next. Lanes 8i to 8i + 7 name its rows.
+// Four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 name the rows of the i-th.
 template <bool kTransposed>
-__device__ __forceinline__ void store_matrices(bf16* row, const float* sums, int apart) {
-  uint32_t words[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = gpu::pack_bf16(sums[i * apart], sums[i * apart + 1]);
+__device__ __forceinline__ void store_matrices(bf16* row, const uint32_t (&words)[4]) {
   if constexpr (kTransposed) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                      gpu::shared_address(row)),
@@ -126,6 +92,15 @@ __device__ __forceinline__ void store_matrices(bf16* row, const float* sums, int
         "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
         : "memory");
   }
+}
+
+// The i-th matrix is from sums[i * apart] and the next.
+template <bool kTransposed>
+__device__ __forceinline__ void store_matrices(bf16* row, const float* sums, int apart) {
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = gpu::pack_bf16(sums[i * apart], sums[i * apart + 1]);
+  store_matrices<kTransposed>(row, words);
 }
 
 // What a row's sums are multiplied by, and what is added to them, before the activation.

@@ -46,12 +46,20 @@ __device__ __forceinline__ void pin(uint32_t* fragments) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(fragments[i])::"memory");
 }
 
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
 // Starts the instructions of `issue` as one batch.
 template <class Issue>
 __device__ __forceinline__ void wgmma_start(const Issue& issue) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma_fence();
   issue();
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Until at most this many batches are still running.
+template <int kRunning>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
 }
 
 // Runs `start`, which starts batches on these sums, and waits for them.
@@ -59,7 +67,7 @@ template <int kWidth, class Start>
 __device__ __forceinline__ void wgmma_await(float* sums, const Start& start) {
   pin<kWidth / 2>(sums);
   start();
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  wgmma_wait<0>();
   pin<kWidth / 2>(sums);
 }
 

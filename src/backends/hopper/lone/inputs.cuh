@@ -17,6 +17,9 @@ __device__ __forceinline__ void stage_inputs(const Part& part, const bf16* x, Me
   const int rows = part.input_rows;
   const int shift = fp8 ? 4 : 3;  // a piece has 16 columns, or 8
   const int each = part.padded_cols >> shift;
+  // Rounding waits for its loads, so a second round would wait a second time.
+  if (fp8 && rows > 1 && rows * each > kThreads && 64 * thread < rows * cols)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(x + 64 * thread));
 #pragma unroll 1
   for (int i = thread; i < round_up(rows * each, 32); i += kThreads) {
     const int row = small_quotient(i, each);

@@ -141,7 +141,7 @@ class Strip {
 #pragma unroll
           for (int i = 0; i < 2 * kStepsInBlock; ++i) Wgmma<8>::bf16(sums, own.a(i), own.b(i));
         });
-        asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLag) : "memory");
+        wgmma_wait<kLag>();
         if (step >= kLag) release(kLag ? earlier : turn.stage);
       }
     });
