@@ -5,6 +5,7 @@
 #if EX_HAS_CUDA
 #include "backends/hopper/backend.h"
 #include "backends/hopper/lone/plan.h"
+#include "core/cuda_api.h"
 
 namespace expertly::testing {
 namespace {
@@ -126,6 +127,7 @@ TEST_P(Lone, RunsALayerInEveryFormat) {
 }
 
 TEST_P(Lone, RunsAWideLayerWithTheSharedExpertApart) {
+  if (multiprocessor_count() < 90) GTEST_SKIP() << "the layer takes 90 SMs";
   const MlpOp routed = random_mlp(Format::mxfp4, 6, 2880, 96, Activation::gpt_oss(7));
   check_layer(random_router({4}, 6, 2880), routed, {});
   check_layer(random_router({6}, 6, 2880), routed, random_mlp(Format::bf16, 1, 2880, 64, routed.activation));

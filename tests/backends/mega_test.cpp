@@ -4,6 +4,7 @@
 
 #if EX_HAS_CUDA
 #include "backends/mega/backend.h"
+#include "backends/mega/counters.h"
 
 namespace expertly::testing {
 namespace {
@@ -102,7 +103,7 @@ TEST_P(Mega, LeavesAGraphsCountersReadyForTheNextLaunch) {
   std::byte* scratch = allocate(backend().scratch_bytes(ops[1]));
   runtime.synchronize_all();
   std::vector<std::function<void()>> graphs;  // kept, so that the sets of counters run out
-  for (int round = 0; round < 140; ++round) {
+  for (int round = 0; round < mega::kLentSets / 2 + 12; ++round) {
     graphs.push_back(runtime.capture(stream.get(), [&] {
       for (const MoeOp& op : ops) backend().run(op, {stream.get(), scratch});
     }));

@@ -199,6 +199,11 @@ def test_scratch_for_more_tokens_is_never_smaller(moe):
     assert sizes == sorted(sizes)
 
 
+def test_scratch_grows_at_most_linearly(moe):
+    for tokens in (1, 100, 10_000):
+        assert moe.scratch_bytes(10 * tokens) <= 10 * moe.scratch_bytes(tokens)
+
+
 @pytest.mark.parametrize(
     ("ids", "multiple"),
     [([1, -1], 1), ([-1, -1], 0), ([4, 1], 1), ([2**31 - 1, 3], 2), ([2**32 + 1, -(2**32)], 0), ([2, 2], 3)],

@@ -7,6 +7,7 @@ from tiny_models import relative_error
 from torch.profiler import ProfilerActivity, profile
 
 import expertly as ex
+from expertly import _core, arrays
 
 DEEPSEEK = {
     "num_experts": 32,
@@ -34,6 +35,37 @@ def test_mega_is_right_and_has_hoppers_bits(weight_format, activation):
     assert relative_error(y[:300], reference(x[:300])) <= (0.06 if weight_format == "fp8" else 0.01)
     for rows in (slice(7, 8), slice(2, 9), slice(100, 300), slice(None)):
         assert all(torch.equal(moe(x[rows]), y[rows]) for moe in (mega, hopper, auto))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shared_size": 128, "shared_gate": True},
+        {"shared_size": 128, "latent_size": 128},
+        DEEPSEEK | {"shared_size": 256},
+    ],
+    ids=["gated", "latent", "groups"],
+)
+def test_a_lone_token_has_its_bits_in_a_batch(weight_format, options, monkeypatch):
+    reference, moe = layers(
+        "auto", hidden_size=256, intermediate_size=128, weight_format=weight_format, **options
+    )
+    x = reference.inputs(5, "cuda")
+    x[1], x[2, 7], x[3] = 0, torch.nan, torch.inf
+    together = moe(x)
+
+    size = moe.scratch_bytes(1)
+    block = torch.full((size + 4096,), 0xFF, dtype=torch.uint8, device="cuda")
+    monkeypatch.setattr(arrays, "workspace", lambda *_: (_core.Workspace(block.data_ptr(), size, 0), block))
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        for row in x.split(1):
+            moe(row, out=row)
+        torch.cuda.synchronize()
+    assert any("lone_kernel" in event.name for event in recorded.events())
+    torch.testing.assert_close(x, together, rtol=0, atol=0, equal_nan=True)
+    assert (block[size:] == 0xFF).all()
 
 
 @pytest.mark.gpu

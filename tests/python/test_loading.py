@@ -330,7 +330,7 @@ def test_a_wrong_option(option, value, original):
 
 def test_a_model_too_large_for_memory(folder, device):
     assert_refused(folder, "not enough memory", "memory_fraction", device=device, memory_fraction=1e-6)
-    edit_config(folder, hidden_size=2**16, moe_intermediate_size=2**20)
+    edit_config(folder, hidden_size=2**14, moe_intermediate_size=2**22)
     assert_refused(folder, "not enough memory", "weights", device=device, random_weights=True)
 
 

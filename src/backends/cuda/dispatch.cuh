@@ -41,8 +41,9 @@ __device__ __forceinline__ Band band_of_expert(const SortOp& op, const SortMemor
     tiles += ceil_div(tokens_of(e), op.tile_tokens);
   }
   const int tokens = tokens_of(expert);
-  return {expert, __reduce_add_sync(kAllLanes, rows) + sum_of_earlier_lanes(tokens), tokens,
-          __reduce_add_sync(kAllLanes, tiles) + sum_of_earlier_lanes(ceil_div(tokens, op.tile_tokens))};
+  rows = __reduce_add_sync(kAllLanes, rows) + sum_of_earlier_lanes(tokens);
+  tiles = __reduce_add_sync(kAllLanes, tiles) + sum_of_earlier_lanes(ceil_div(tokens, op.tile_tokens));
+  return {expert, rows, tokens, tiles};
 }
 
 // Every share counts all the pairs, which costs less than a second round, and then places its own.

@@ -77,16 +77,20 @@ class Barrier {
 };
 
 // A place in the ring. It carries on from tile to tile, so the ring never drains.
-template <int kStages>
-struct Cursor {
+struct Turn {
   int stage = 0;
   uint32_t parity = 0;
 
-  __device__ void advance() {
-    if (++stage < kStages) return;
+  __device__ void advance(int stages) {
+    if (++stage < stages) return;
     stage = 0;
     parity ^= 1;
   }
+};
+
+template <int kStages>
+struct Cursor : Turn {
+  __device__ void advance() { Turn::advance(kStages); }
 };
 
 // One product, as the kernels take it.

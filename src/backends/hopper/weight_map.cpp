@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/check.h"
 #include "core/cuda_api.h"
 
 namespace expertly::hopper {
@@ -22,9 +23,16 @@ CUtensorMap encode(const void* data, bool four_bit, const std::array<uint64_t, k
   return map;
 }
 
+void check_bit_order(const Weights& weights) {
+  const bool fp4 = weights.format == Format::nvfp4 || weights.format == Format::mxfp4;
+  EX_CHECK(weights.scattered == fp4, "these {} weights were laid out for another backend",
+           name_of(weights.format));
+}
+
 }  // namespace
 
 CUtensorMap map_weights(const Weights& weights, int box_rows, int box_blocks) {
+  check_bit_order(weights);
   const bool four_bit = is_four_bit(weights.format);
   const bool by_strips = mapped_by_strips(weights);
   // A four-bit strip is one line of memory; in the other formats, each row is.
@@ -47,6 +55,7 @@ CUtensorMap map_weights(const Weights& weights, int box_rows, int box_blocks) {
 }
 
 CUtensorMap map_half_strips(const Weights& weights, int box_blocks) {
+  check_bit_order(weights);
   const bool four_bit = is_four_bit(weights.format);
   const uint32_t block = mapped_block_size(weights.format);
   const uint64_t block_bytes = four_bit ? 8 * block : block;

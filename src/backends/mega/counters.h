@@ -20,10 +20,10 @@ struct CounterLayout {
 
   EX_HD constexpr int turn(int which) const { return kApart * (1 + which * signals); }
   EX_HD constexpr int first_arrival() const { return turn(2); }
-  EX_HD constexpr int64_t size() const { return first_arrival() + arrivals; }
+  EX_HD constexpr int64_t size() const noexcept { return first_arrival() + arrivals; }
 };
 
-constexpr int kLentSets = 128;
+constexpr int kLentSets = 256;
 constexpr CounterLayout kLentLayout{256, 4096};
 
 // A set for the next launch, or -1 if the stream is not capturing or all sets are lent. A capture holds two

@@ -27,18 +27,6 @@ __device__ __forceinline__ int small_quotient(int number, int divisor) {
   return static_cast<int>(__fdividef(static_cast<float>(number) + 0.5F, static_cast<float>(divisor)));
 }
 
-// A Cursor, for a ring whose length the host chooses.
-struct Turn {
-  int stage = 0;
-  uint32_t parity = 0;
-
-  __device__ void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-};
-
 // Which strip a warp has.
 struct Place {
   int index;  // among the block's strips of the part

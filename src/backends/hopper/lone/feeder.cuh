@@ -1,6 +1,7 @@
 // The warp that fills one warpgroup's ring.
 #pragma once
 
+#include "backends/cuda/launch.cuh"
 #include "backends/hopper/lone/block.cuh"
 
 namespace expertly::hopper::lone {
@@ -10,7 +11,7 @@ namespace expertly::hopper::lone {
 // A load waits behind all that the GPU has asked for before it, so a full ring of requests would add
 // microseconds to the loads of the token, here and in the pass before. Until the token has come, only a few
 // stages are on their way at once.
-__device__ __forceinline__ void feed(const Part& part, bool routed, Memory memory, int group) {
+__device__ __forceinline__ void feed(const Part& part, bool routed, bool up, Memory memory, int group) {
   Header& header = memory.header();
   const int lane = gpu::WarpTeam::rank();
   const int half = lane % 2;
@@ -27,6 +28,7 @@ __device__ __forceinline__ void feed(const Part& part, bool routed, Memory memor
   const uint32_t first_stage =
       kept(gpu::shared_address(memory.at<uint8_t>(place.ring + half * part.half_pitch)));
   if (routed) {
+    if (up) gpu::await_predecessors();
     barrier(header.chosen).wait_or_trap(0);
     line += place.expert(part, header) * weights.parts * lines;
   }
@@ -37,6 +39,8 @@ __device__ __forceinline__ void feed(const Part& part, bool routed, Memory memor
     __syncwarp();
     if (step >= part.early_stages && step < part.stages && !*static_cast<volatile bool*>(&header.staged))
       barrier(header.full[group][step - part.early_stages]).wait_or_trap(0);
+    if (step == part.stages)
+      gpu::await_predecessors();  // however long they take, it must not count as a hang
     if (step >= part.stages) barrier(header.empty[group][turn.stage]).wait_or_trap(turn.parity ^ 1);
     Barrier& full = barrier(header.full[group][turn.stage]);
     if (lane == 0) full.arrive_expecting(bytes);

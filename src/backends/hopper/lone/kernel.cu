@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2) lone_kernel(const 
   }
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   Chooser chooser(pass, memory);
-  if (feeds) return feed(part, pass.kind != Kind::dense && !second, memory, group);
+  if (feeds) return feed(part, pass.kind != Kind::dense && !second, pass.kind == Kind::up, memory, group);
 
   Strip strip(part, memory, warp);
   if (pass.kind == Kind::dense) {
