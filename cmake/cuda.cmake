@@ -1,3 +1,9 @@
+set(EXPERTLY_CUDA_ARCHITECTURES "80;89;100;120" CACHE STRING
+    "GPUs besides Hopper to compile for. Any newer card can run the first one's PTX")
+if(DEFINED ENV{EXPERTLY_CUDA_ARCHITECTURES})
+  set_property(CACHE EXPERTLY_CUDA_ARCHITECTURES PROPERTY VALUE "$ENV{EXPERTLY_CUDA_ARCHITECTURES}")
+endif()
+
 set(EXPERTLY_HAS_CUDA OFF)
 if(EXPERTLY_CUDA)
   if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
@@ -38,6 +44,13 @@ function(expertly_add_gpu_backends library)
 
   file(GLOB kernels CONFIGURE_DEPENDS src/backends/cuda/*.cu)
   expertly_add_kernels(${library} cuda_kernels ${kernels})
+  foreach(architecture ${EXPERTLY_CUDA_ARCHITECTURES})
+    target_compile_options(cuda_kernels PRIVATE -gencode=arch=compute_${architecture},code=sm_${architecture})
+  endforeach()
+  if(EXPERTLY_CUDA_ARCHITECTURES)
+    list(GET EXPERTLY_CUDA_ARCHITECTURES 0 first)
+    target_compile_options(cuda_kernels PRIVATE -gencode=arch=compute_${first},code=compute_${first})
+  endif()
   expertly_add_kernels(${library} hopper_kernels src/backends/hopper/attention.cu
                        src/backends/hopper/lone/kernel.cu)
   foreach(format bf16 fp8 nvfp4 mxfp4 mxfp4_fp8 int4)

@@ -15,6 +15,7 @@ using Progress = std::function<void(size_t, size_t)>;
 
 struct LlmOptions {
   std::string device = "auto";
+  std::string backend = "auto";  // as in MoeOptions
   std::optional<Format> quantize{};
   std::optional<int> max_context{};  // by default the model's, or what the memory holds if that is less
   double memory_fraction = 0.9;      // of the memory that is free at the start

@@ -9,6 +9,7 @@ void bind_options(nb::module_& module) {
   nb::class_<LlmOptions>(module, "LlmOptions")
       .def(nb::init<>())
       .def_rw("device", &LlmOptions::device)
+      .def_rw("backend", &LlmOptions::backend)
       .def_rw("quantize", &LlmOptions::quantize, nb::arg().none())
       .def_rw("max_context", &LlmOptions::max_context, nb::arg().none())
       .def_rw("memory_fraction", &LlmOptions::memory_fraction)

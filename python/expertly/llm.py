@@ -47,6 +47,7 @@ class LLM:
         batch_invariant: bool = False,
         ranks: int | _core.Collective = 1,
         *,
+        backend: str = "auto",
         fp8_activations: bool = False,
         random_weights: bool = False,
         progress: Progress = None,
@@ -57,6 +58,7 @@ class LLM:
         options = filled(
             _core.LlmOptions(),
             device=str(device),
+            backend=str(backend),
             quantize=weight_format(quantize),
             max_context=max_context,
             memory_fraction=memory_fraction,
@@ -67,7 +69,7 @@ class LLM:
             step_tokens=step_tokens,
             cache_tokens=cache_tokens,
         )
-        if not (spread := ranks_to_start(ranks, options)):
+        if not (spread := ranks_to_start(ranks, options)) and backend == "auto":
             options.device = _core.resolve_device(options.device)
         folder = hub.resolve(model, weights=not random_weights, progress=progress is not False)
         self.tokenizer: Tokenizer | None = None if random_weights else load_tokenizer(folder)

@@ -170,7 +170,8 @@ std::string why_no_gpu(int index) {
   if (index >= count) return fmt::format("this machine has {} GPU(s)", count);
   int major = 0;
   EX_CUDA(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
-  return major == 9 ? "" : fmt::format("it has compute capability {}.x, and the kernels need 9.0", major);
+  return major >= 8 ? ""
+                    : fmt::format("it has compute capability {}.x, and the kernels need 8.0 or more", major);
 }
 
 Runtime& gpu_runtime(int index) {

@@ -48,8 +48,8 @@ struct LLM::State {
 
 LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state_(std::make_unique<State>()) {
   State& state = *state_;
-  state.device = Device::parse(options.device);
-  const Backend& backend = choose_backend("auto", state.device);
+  state.device = choose_device(options.device, options.backend);
+  const Backend& backend = choose_backend(options.backend, state.device);
   const Handle entered = Runtime::of(state.device).enter();
   const Ranks& ranks = state.ranks = Ranks(options.collective, state.device, backend);
 

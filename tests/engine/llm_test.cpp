@@ -31,11 +31,12 @@ std::vector<int> tokens_of(const std::vector<Generated>& output) {
   return tokens;
 }
 
+// The parameter is a device, or "portable" for the cuda backend on any GPU.
 class LlmTest : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     try {
-      Device::parse(GetParam());
+      Device::parse(device());
     } catch (const Error& error) {
       GTEST_SKIP() << error.what();
     }
@@ -46,11 +47,16 @@ class LlmTest : public ::testing::TestWithParam<std::string> {
   void TearDown() override { std::filesystem::remove_all(folder_); }
 
   LLM load(std::optional<Format> quantize = {}) const {
-    return LLM(folder_,
-               {.device = GetParam(), .quantize = quantize, .batch_invariant = true, .random_weights = true});
+    return LLM(folder_, {.device = device(),
+                         .backend = GetParam() == "portable" ? "cuda" : "auto",
+                         .quantize = quantize,
+                         .batch_invariant = true,
+                         .random_weights = true});
   }
 
  private:
+  static std::string device() { return GetParam() == "cpu" ? "cpu" : "cuda"; }
+
   std::filesystem::path folder_ = ::testing::TempDir() + "expertly_llm_" + std::to_string(getpid());
 };
 
@@ -98,7 +104,7 @@ TEST_P(LlmTest, ABadPromptFailsItsBatchAndLeavesTheEngineIdle) {
   EXPECT_EQ(llm.generate({{1}}, {.max_tokens = 2}).front().size(), 2);
 }
 
-INSTANTIATE_TEST_SUITE_P(Devices, LlmTest, ::testing::Values("cpu", "cuda"),
+INSTANTIATE_TEST_SUITE_P(Devices, LlmTest, ::testing::Values("cpu", "cuda", "portable"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace

@@ -309,6 +309,7 @@ TEST_P(Attention, ExpandsLatentsByGroupsOfHeads) {
   constexpr int64_t kQueryStride = kHeads.query * (kWidth + kRotary) + 24;
   AttentionOp op = prepare(kHeads, {{40, 1}, {300, 300}, {1, 1}, {200, 9}});
   op.scale = 0.1F;
+  if (backend().name() == "cuda") GTEST_SKIP() << backend().why_not(ExpandedAttentionOp{});
   const TestWeights up = random_weights({Format::bf16, 1, 1, kHeads.query * 2 * kWidth, kRank});
   const Vector queries = random(op.batch.tokens * kQueryStride);
   std::vector<std::vector<Vector>> expanded(entries_.size());

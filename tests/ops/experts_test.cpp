@@ -121,8 +121,9 @@ TEST_P(Experts, MatchTheReferenceInEveryFormat) {
 
 TEST_P(Experts, MultiplyMxfp4ByFp8Tokens) {
   const Layer layer = random_layer(Format::mxfp4_fp8, 5, 416, 352, Activation::gpt_oss(7), true);
-  EXPECT_EQ(backend().why_not(layer.up.weights).empty(), device_.is_gpu());
-  if (!device_.is_gpu()) return;
+  const bool offered = device_.is_gpu() && backend().name() != "cuda";
+  EXPECT_EQ(backend().why_not(layer.up.weights).empty(), offered);
+  if (!offered) return;
   for (const int tokens : {1, 7, 250}) check(layer, tokens, 3);
 }
 
@@ -217,7 +218,7 @@ TEST_P(Experts, GiveATokenTheSameBitsWhateverSurroundsIt) {
     }
     if (!device_.is_gpu()) continue;
     const ExpertsOp op = op_for(layer, first);
-    hopper_backend().run(op, {nullptr, allocate(hopper_backend().scratch_bytes(op))});
+    usual_backend().run(op, {nullptr, allocate(usual_backend().scratch_bytes(op))});
     EXPECT_EQ(read(op.y, 192), alone) << name_of(format) << " differs between tile forms";
   }
 }

@@ -145,9 +145,8 @@ TEST_P(Linear, ATokenGetsTheSameBitsAloneAsInABatch) {
     const Weights weights = random_weights({.format = format, .rows = 136, .cols = 704}).weights;
     const Vector x = random(size_t{300} * 704);
     const Vector together = multiply<float>(backend(), weights, x);
-    const Backend& usual = device_.is_gpu() ? hopper_backend() : cpu_backend();
     for (const int64_t token : {0, 157, 299}) {
-      EXPECT_EQ(multiply<float>(usual, weights, slice(x, token * 704, 704)),
+      EXPECT_EQ(multiply<float>(usual_backend(), weights, slice(x, token * 704, 704)),
                 slice(together, token * 136, 136))
           << name_of(format);
     }

@@ -87,9 +87,12 @@ def median_row_error(actual, expected):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_match_transformers(variant, device, tmp_path, record_property):
+@pytest.mark.parametrize(
+    "backend", ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("auto", "cuda"))]
+)
+def test_logits_match_transformers(variant, backend, tmp_path, record_property):
     judge = judge_of(variant)
-    llm = ex.LLM(save(judge.model, tmp_path), device)
+    llm = ex.LLM(save(judge.model, tmp_path), backend=backend)
     logits = our_logits(llm)
     error, typical = relative_error(logits, judge.expected), median_row_error(logits, judge.expected)
     record_property("errors", (error, typical, judge.limit))

@@ -1,4 +1,4 @@
-"""The two GPU backends, and FP8 activations with MXFP4 weights."""
+"""The GPU backends, and FP8 activations with MXFP4 weights."""
 
 import pytest
 import torch
@@ -66,6 +66,18 @@ def test_a_lone_token_has_its_bits_in_a_batch(weight_format, options, monkeypatc
     assert any("lone_kernel" in event.name for event in recorded.events())
     torch.testing.assert_close(x, together, rtol=0, atol=0, equal_nan=True)
     assert (block[size:] == 0xFF).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "mxfp4", "nvfp4"])
+def test_the_portable_backend_is_right_and_batch_invariant(weight_format):
+    reference, moe = layers("cuda", **DEEPSEEK, weight_format=weight_format)
+    assert moe.backend == "cuda"
+    x = reference.inputs(3000, "cuda")
+    y = moe(x)
+    assert relative_error(y[:300], reference(x[:300])) <= (0.06 if weight_format == "fp8" else 0.01)
+    for rows in (slice(7, 8), slice(2, 9), slice(100, 300)):
+        assert torch.equal(moe(x[rows]), y[rows])
 
 
 @pytest.mark.gpu

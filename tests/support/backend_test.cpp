@@ -1,8 +1,12 @@
 #include "support/backend_test.h"
 
+#include <algorithm>
+
+#include "ops/cards.h"
 #include "ops/encode.h"
 
 #if EX_HAS_CUDA
+#include "backends/cuda/backend.h"
 #include "backends/mega/backend.h"
 #include "core/cuda_api.h"
 #endif
@@ -17,14 +21,25 @@ void BackendTest::SetUp() {
   entered_ = Runtime::of(device_).enter();
 #if EX_HAS_CUDA
   const std::string& name = GetParam();
-  std::optional<hopper::Form> form;
-  for (const hopper::Form each : hopper::kForms) {
-    if (name.ends_with(name_of(each))) form = each;
+  const auto forced_form = [&](const auto& forms) {
+    const auto* form = std::ranges::find_if(forms, [&](auto each) { return name.ends_with(name_of(each)); });
+    return form == std::end(forms) ? std::nullopt : std::optional(*form);
+  };
+  if (name.starts_with("cuda")) {
+    forced_ = std::make_unique<portable::CudaBackend>(forced_form(portable::kForms));
+  } else if (!is_hopper(device_)) {
+    GTEST_SKIP() << "the GPU is not a Hopper";
+  } else if (name.starts_with("mega")) {
+    forced_ = std::make_unique<mega::MegaBackend>(forced_form(hopper::kForms));
+  } else {
+    forced_ = std::make_unique<hopper::HopperBackend>(forced_form(hopper::kForms));
   }
-  forced_ = name.starts_with("mega") ? std::make_unique<mega::MegaBackend>(form)
-                                     : std::make_unique<hopper::HopperBackend>(form);
   backend_ = forced_.get();
 #endif
+}
+
+const Backend& BackendTest::usual_backend() const {
+  return !device_.is_gpu() ? cpu_backend() : backend().name() == "cuda" ? cuda_backend() : hopper_backend();
 }
 
 Vector BackendTest::random(size_t count, double deviation) {

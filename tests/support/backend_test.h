@@ -46,6 +46,7 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
   void SetUp() override;
 
   const Backend& backend() const { return *backend_; }
+  const Backend& usual_backend() const;  // with the same bits, and no form forced
   bool rounds_to_fp8(Format format) const { return device_.is_gpu() && takes_fp8_tokens(format); }
 
   // Normal values that BF16 holds exactly.
@@ -111,12 +112,13 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
 inline auto backend_name(const ::testing::TestParamInfo<std::string>& info) { return info.param; }
 
 #define EX_ON_EVERY_BACKEND(Suite) \
-  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("cpu", "hopper"), backend_name)
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("cpu", "cuda", "hopper"), backend_name)
 
-#define EX_ON_EVERY_TILE_FORM(Suite, ...)                                                          \
-  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                \
-                           ::testing::Values("cpu", "hopper", "hopper_streaming", "hopper_medium", \
-                                             "hopper_large" __VA_OPT__(, ) __VA_ARGS__),           \
-                           backend_name)
+#define EX_ON_EVERY_TILE_FORM(Suite, ...)                                                                \
+  INSTANTIATE_TEST_SUITE_P(                                                                              \
+      , Suite,                                                                                           \
+      ::testing::Values("cpu", "cuda", "cuda_streaming", "cuda_medium", "cuda_large", "hopper",          \
+                        "hopper_streaming", "hopper_medium", "hopper_large" __VA_OPT__(, ) __VA_ARGS__), \
+      backend_name)
 
 }  // namespace expertly::testing

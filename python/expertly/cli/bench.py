@@ -35,7 +35,7 @@ def layer(
     situ: Annotated[
         bool, Option("--situ", help="Kimi K3's activation in place of SwiGLU, with no peer.")
     ] = False,
-    backend: Annotated[str, Option(help="auto, cpu, hopper or mega.")] = "auto",
+    backend: Annotated[str, Option(help="auto, cpu, cuda, hopper or mega.")] = "auto",
     peers: Annotated[Path | None, Option(help="Other kernels' times, as in bench/peers.tsv.")] = None,
     output: Annotated[Path | None, Option(help="Also write the rows to this TSV file.")] = None,
     device: options.Device = "auto",

@@ -54,7 +54,7 @@ def _facts(info: _core.ModelInfo) -> Iterator[tuple[str, str]]:
     )
     yield (
         "runs on",
-        f"the CPU only: {info.why_not_on_gpu}" if info.why_not_on_gpu else "the CPU and Hopper GPUs",
+        f"the CPU only: {info.why_not_on_gpu}" if info.why_not_on_gpu else "the CPU and GPUs",
     )
     for warning in info.warnings:
         yield "warning", warning

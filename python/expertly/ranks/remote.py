@@ -53,7 +53,7 @@ class RemoteOwner(Remote):
         if device.startswith("cuda:"):
             raise Error(f"device is {device!r}, but Ray chooses the GPUs of {size} ranks: use 'cuda'")
         on_cpu = device == "cpu" or (device != "cuda" and _core.resolve_device(device) == "cpu")
-        on_cpu |= device == "auto" and getattr(args[-1], "backend", "") == "cpu"
+        on_cpu |= device == "auto" and args[-1].backend == "cpu"
         if on_cpu and isinstance(args[-1], _core.LlmOptions) and 0 < args[-1].memory_fraction <= 1:
             args[-1].memory_fraction /= size  # they share one host's memory
         require_ray()

@@ -34,8 +34,10 @@ void launch_blocks(const AttentionParams& params, dim3 blocks, Stream stream, un
   // The residents need nearly all of an SM's shared memory.
   EX_CUDA(cudaFuncSetAttribute(attention_kernel<Shape>, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared));
-  launch(attention_kernel<Shape>, {blocks, Shape::kThreads, sizeof(typename Shape::Shared), cluster}, stream,
-         params);
+  constexpr size_t kCompactBytes = sizeof(typename Shape::Compact::Shared);
+  static_assert(Shape::kClustered || kCompactBytes <= Card::kLeastSharedBytes);
+  const size_t bytes = Card::current().runs_hopper_code() ? sizeof(typename Shape::Shared) : kCompactBytes;
+  launch(attention_kernel<Shape>, {blocks, Shape::kThreads, bytes, cluster}, stream, params);
 }
 
 int decoding_tiles(const AttentionOp& op, int rows) {
@@ -45,7 +47,7 @@ int decoding_tiles(const AttentionOp& op, int rows) {
 // The blocks that each tile should have, or none if another form suits the batch better.
 int cluster_blocks(const AttentionOp& op) {
   if (op.value_column == 0 || greater(op.key_width, op.value_width) > 128) return 0;
-  if (op.batch_invariant || op.batch.uneven) return 0;
+  if (op.batch_invariant || op.batch.uneven || !Card::current().runs_hopper_code()) return 0;
   const int affordable = 3 * multiprocessor_count() / (2 * decoding_tiles(op, 8));
   if (op.group() > 8 && affordable < 2) return 0;  // they would read each key twice
   if (op.window > 0 && affordable == 0) return 0;  // a warp is enough for so few keys

@@ -287,6 +287,7 @@ template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     attention_kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) uint4 attention_memory[];
+  if (Shape::kClustered && !kCompiledForHopper) return;
   const AttentionOp& op = params.op;
   admit_successor();
   const int cluster =
@@ -295,8 +296,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const QueryTile tile = Shape::kPrompts ? QueryTile::of_prompts(op.batch, op.group(), Shape::kRows, index)
                                          : QueryTile::of_decoding(op.group(), Shape::kRows, index);
   if (tile.rows == 0) return;
-  AttentionBlock<Shape>(params, *reinterpret_cast<typename Shape::Shared*>(attention_memory), tile,
-                        cluster % op.cache.heads)
+  using Fitted = std::conditional_t<kCompiledForHopper, Shape, typename Shape::Compact>;
+  AttentionBlock<Fitted>(params, *reinterpret_cast<typename Fitted::Shared*>(attention_memory), tile,
+                         cluster % op.cache.heads)
       .run();
 }
 

@@ -61,6 +61,7 @@ struct Projecting {
 __global__ void __launch_bounds__(Projecting::kThreads, 2)
     project_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ StrandResults results,
                    const bf16* weights, bf16* y) {
+  if (!kCompiledForHopper) return;
   using P = Projecting;
   __shared__ Inbox<float[P::kColumns]> merged;
   admit_successor();
@@ -115,9 +116,9 @@ void merge_strands(const AttentionOp& op, const StrandResults& results, Stream s
 // Its sums take another order than a product's.
 bool merge_can_project(const AttentionOp& op, const LinearOp& projection) {
   const Weights& weights = projection.weights;
-  return !op.batch_invariant && !op.sinks && op.batch.tokens <= Projecting::kMostTokens &&
-         weights.format == Format::bf16 && !weights.bias && weights.cols == Projecting::kColumns &&
-         weights.rows == Projecting::kOutputs;
+  return Card::current().runs_hopper_code() && !op.batch_invariant && !op.sinks &&
+         op.batch.tokens <= Projecting::kMostTokens && weights.format == Format::bf16 && !weights.bias &&
+         weights.cols == Projecting::kColumns && weights.rows == Projecting::kOutputs;
 }
 
 void merge_and_project(const AttentionOp& op, const StrandResults& results, const LinearOp& projection,

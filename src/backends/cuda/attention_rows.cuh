@@ -33,10 +33,12 @@ enum class AttentionForm : uint8_t {
 };
 
 // Narrower heads run in the next size up, padded with zeros.
-template <int kKey, int kValue, bool kValueInKey, AttentionForm kForm>
+template <int kKey, int kValue, bool kValueInKey, AttentionForm kForm, bool kCompact = false>
 struct AttentionShape {
   template <AttentionForm kOther>
   using As = AttentionShape<kKey, kValue, kValueInKey, kOther>;
+  // For the smaller shared memory of other cards. It changes no arithmetic.
+  using Compact = AttentionShape<kKey, kValue, kValueInKey, kForm, true>;
 
   static constexpr bool kPrompts = kForm == AttentionForm::prompts;
   static constexpr bool kClustered = kForm == AttentionForm::clustered;
@@ -56,9 +58,9 @@ struct AttentionShape {
   static constexpr int kRingThreads = 32 * kColumnWarps * kRowWarps;
   static constexpr int kThreads = kRings * kRingThreads;
   static constexpr int kResidents = 256 / kThreads;  // as many as the registers allow
-  static constexpr int kStages = (kWide ? 2 : 3) + (kPrompts ? 1 : 0);
+  static constexpr int kStages = (kWide ? 2 : 3) + (kPrompts && !(kWide && kCompact) ? 1 : 0);
   // Where shared memory is short, the queries borrow the last stage.
-  static constexpr int kEarlyStages = kClustered || kWide ? kStages : kStages - 1;
+  static constexpr int kEarlyStages = kClustered || (kWide && !kCompact) ? kStages : kStages - 1;
 
   using Stage = SwizzledRows<kStepKeys, kEntryWidth>;
   using Queries = SwizzledRows<kRows, kKey>;

@@ -1,4 +1,4 @@
-// Thread blocks that write to each other's shared memory, which needs sm_90.
+// Thread blocks that write to each other's shared memory, which only code for Hopper does.
 #pragma once
 
 #include "backends/cuda/ptx.cuh"
@@ -8,8 +8,13 @@ namespace expertly::gpu {
 struct Cluster {
   static constexpr int kMostBlocks = 8;
 
+#if __CUDA_ARCH__ >= 900
   __device__ static uint32_t rank() { return __clusterRelativeBlockRank(); }
   __device__ static uint32_t size() { return __clusterSizeInBlocks(); }
+#else
+  __device__ static uint32_t rank() { return 0; }
+  __device__ static uint32_t size() { return 1; }
+#endif
 };
 
 // Shared memory that the cluster's blocks fill once. It counts the bytes that arrive, so nobody waits for

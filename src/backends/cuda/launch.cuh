@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 
+#include "backends/cuda/card.h"
 #include "core/cuda_api.h"
 #include "expertly/tensor.h"
 
@@ -27,7 +28,7 @@ __device__ __forceinline__ void take_turn() {
   await_predecessors();
 }
 
-constexpr int kMostSharedBytes = 227 << 10;
+constexpr int kMostSharedBytes = 227 << 10;  // on Hopper
 
 struct Grid {
   dim3 blocks;
@@ -39,13 +40,14 @@ struct Grid {
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), const Grid& grid, Stream stream, const Args&... args) {
   if (grid.blocks.x == 0) return;
+  const Card card = Card::current();
   if (grid.shared_bytes > (size_t{48} << 10)) {
     // Always the most there is: a limit that followed the grid could fall under another thread's launch.
-    EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
+    EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes));
   }
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = card.overlaps_launches();
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
                                   grid.shared_bytes, static_cast<cudaStream_t>(stream),

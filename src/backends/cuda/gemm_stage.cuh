@@ -1,0 +1,213 @@
+// A stage of the portable product's ring in shared memory, and the copies that fill it.
+#pragma once
+
+#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/tiles.h"
+
+namespace expertly::portable {
+
+// Hides how a value came about, so that the compiler keeps it rather than working it out for every copy.
+template <class T>
+__device__ __forceinline__ T kept(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+// Each row permutes its pieces of 16 bytes, which spreads ldmatrix over the banks.
+template <int kRows>
+struct alignas(kBlockBytes) Block {
+  static constexpr int kPieces = kBlockBytes / 16;
+
+  uint4 rows[kRows][kPieces];
+
+  // Eight threads copy a row, so the thread block copies 16 at once. This is a thread's place among those.
+  __device__ static uint32_t own_offset() { return kept(16 * (threadIdx.x ^ threadIdx.x / kPieces % 8)); }
+
+  // `skipped` is a multiple of 8.
+  __device__ const uint4* at(int skipped, uint32_t row, uint32_t piece) const {
+    return &rows[row][piece ^ row % 8] + skipped * kPieces;
+  }
+};
+
+// In a gated product, strips of 8 gate rows and 8 up rows take turns.
+template <Format kWeightFormat, TileShape kShape>
+struct Config {
+  static constexpr Format kFormat = kWeightFormat;
+  static constexpr bool kFp8 = is_fp8(kFormat);
+  static constexpr bool kFourBit = is_four_bit(kFormat);
+  static constexpr int kRows = kShape.rows;
+  static constexpr int kTokens = kShape.tokens;
+  static constexpr int kTokenWarps = kShape.token_warps;
+  static constexpr int kTokenStep = kShape.token_step;
+  static constexpr int kBlocks = kShape.blocks;
+  static constexpr int kStages = kShape.stages;
+  static constexpr int kTokenElementBytes = kFp8 ? 1 : 2;
+  static constexpr int kStripBytes = kBlocks * Atom::bytes(kFormat);
+
+  struct Stage {
+    Block<kTokens> tokens[kBlocks];
+    std::conditional_t<kFourBit, uint8_t[kRows / Atom::kRows][kStripBytes], Block<kRows>[kBlocks]> weights;
+  };
+  struct Scales {
+    alignas(8) float tokens[kBlocks][kTokens];
+    float weights[kBlocks][2];  // of even and odd strips
+  };
+  using Sums = float[kTokens][kRows + 4];  // padded to spread over the banks
+
+  struct Shared {
+    union {
+      Stage stages[kStages];
+      Sums sums;
+    };
+    Scales scales[kFp8 ? kStages : 1];
+  };
+
+  __device__ static int first_output(const Weights& weights, const gpu::Tile& tile) {
+    return tile.row_tile * (weights.parts > 1 ? kRows / 2 : kRows);
+  }
+};
+
+// What lies past the matrix's edges arrives as zeros.
+template <class C>
+class WeightFetch {
+ public:
+  __device__ WeightFetch(const Weights& weights, const gpu::Tile& tile) {
+    const bool gated = weights.parts > 1;
+    const int strip = C::kFourBit ? line() : line() / 8;
+    const int output =
+        C::first_output(weights, tile) + (gated ? strip / 2 : strip) * 8 + (C::kFourBit ? 0 : line() % 8);
+    const int64_t matrix = tile.expert * weights.parts + (gated ? strip % 2 : 0);
+    const int line_bytes = C::kFourBit ? ceil_div(weights.cols, Atom::kCols) * Atom::bytes(C::kFormat)
+                                       : weights.cols * C::kTokenElementBytes;
+    const int64_t first = C::kFourBit ? matrix * ceil_div(weights.rows, Atom::kRows) + output / Atom::kRows
+                                      : matrix * weights.rows + output;
+    const int outputs_apart = gated ? 8 : 16;
+    from_ = weights.codes + first * line_bytes + 16 * piece();
+    to_ = C::kFourBit ? kept(line() * C::kStripBytes + 16 * piece()) : Block<C::kRows>::own_offset();
+    apart_ = outputs_apart * line_bytes;
+    own_lines_ = kept(ceil_div(max(weights.rows - output, 0), outputs_apart));
+    own_bytes_ = kept(line_bytes - 16 * piece());
+  }
+
+  __device__ __forceinline__ void operator()(typename C::Stage& stage, int step) const {
+    const uint32_t to = gpu::shared_address(stage.weights) + to_;
+    if constexpr (C::kFourBit) {
+#pragma unroll
+      for (int i = 0; i < C::kStripBytes; i += 16 * kLanes) {
+        const int byte = step * C::kStripBytes + i;
+        if (i + 16 * piece() < C::kStripBytes)
+          gpu::copy16_async(to + i, from_ + byte, own_lines_ > 0 && byte < own_bytes_);
+      }
+    } else {
+      const std::byte* from = from_ + step * C::kBlocks * kBlockBytes;
+#pragma unroll
+      for (int i = 0; i < C::kRows / 16; ++i, from += apart_) {
+#pragma unroll
+        for (int block = 0; block < C::kBlocks; ++block) {
+          gpu::copy16_async(to + (block * C::kRows + 16 * i) * kBlockBytes, from + block * kBlockBytes,
+                            i < own_lines_ && (step * C::kBlocks + block) * kBlockBytes < own_bytes_);
+        }
+      }
+    }
+  }
+
+ private:
+  // So many threads share a line of memory: a row, or a four-bit strip.
+  static constexpr int kLanes = C::kFourBit ? kThreads / (C::kRows / Atom::kRows) : kThreads / 16;
+
+  __device__ static int line() { return static_cast<int>(threadIdx.x / kLanes); }
+  __device__ static int piece() { return static_cast<int>(threadIdx.x % kLanes); }
+
+  const std::byte* from_;
+  uint32_t to_, apart_;
+  int own_lines_, own_bytes_;
+};
+
+__device__ __forceinline__ int source_row(const gpu::Gemm::Input& x, const gpu::Tile& tile, int token) {
+  const int row = tile.first_token + min(token, tile.tokens - 1);
+  return x.rows ? x.rows[row] : x.repeated ? 0 : row;
+}
+
+// Rows of the stage past the tile's tokens keep what they held: they feed only sums that nobody stores.
+template <class C>
+class TokenFetch {
+ public:
+  __device__ TokenFetch(const gpu::Gemm& gemm, const gpu::Tile& tile)
+      : from_(kept(static_cast<const uint4*>(gemm.x.data) + tile.expert * gemm.x.step / kElementsIn16 +
+                   piece())),
+        own_tokens_(kept(tile.tokens - token())),
+        own_pieces_(kept(gemm.weights.cols / kElementsIn16 - piece())) {
+#pragma unroll
+    for (int i = 0; i < C::kTokens / 16; ++i)
+      offsets_[i] =
+          kept<uint32_t>(source_row(gemm.x, tile, 16 * i + token()) * (gemm.x.stride / kElementsIn16));
+  }
+
+  __device__ __forceinline__ void operator()(typename C::Stage& stage, int step) const {
+    const int first = step * C::kBlocks * kLanes;
+    const uint4* from = kept(from_ + first);
+    const uint32_t to = kept(gpu::shared_address(stage.tokens) + to_);
+#pragma unroll
+    for (int i = 0; i < C::kTokens / 16; ++i) {
+#pragma unroll
+      for (int block = 0; block < C::kBlocks; ++block) {
+        if (16 * i >= own_tokens_) continue;
+        gpu::copy16_async(to + (block * C::kTokens + 16 * i) * kBlockBytes,
+                          from + offsets_[i] + block * kLanes, first + block * kLanes < own_pieces_);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kLanes = kThreads / 16;
+  static constexpr int kElementsIn16 = 16 / C::kTokenElementBytes;
+
+  __device__ static int token() { return static_cast<int>(threadIdx.x / kLanes); }
+  __device__ static int piece() { return static_cast<int>(threadIdx.x % kLanes); }
+
+  const uint4* from_;
+  int own_tokens_, own_pieces_;
+  uint32_t to_ = Block<C::kTokens>::own_offset();
+  uint32_t offsets_[C::kTokens / 16];  // in units of 16 bytes, which reaches 64 GiB
+};
+
+// Thread i copies float i of a stage's Scales.
+template <class C>
+class ScaleFetch {
+ public:
+  __device__ ScaleFetch(const gpu::Gemm& gemm, const gpu::Tile& tile) {
+    if constexpr (C::kFp8) {
+      static_assert(sizeof(typename C::Scales) <= sizeof(float) * kThreads);
+      const Weights& weights = gemm.weights;
+      const int thread = static_cast<int>(threadIdx.x);
+      const int index = thread - C::kBlocks * C::kTokens;
+      const int blocks = ceil_div(weights.cols, kScaleBlock);
+      const int block = index < 0 ? thread / C::kTokens : index / 2;
+      own_blocks_ = blocks - block;
+      if (index < 0) {
+        from_ = gemm.x.scales + int64_t{source_row(gemm.x, tile, thread % C::kTokens)} * blocks + block;
+      } else if (block < C::kBlocks && has_block_scales(weights.format)) {
+        const int matrix = tile.expert * weights.parts + (weights.parts > 1 ? index % 2 : 0);
+        const int row =
+            matrix * ceil_div(weights.rows, kScaleBlock) + C::first_output(weights, tile) / kScaleBlock;
+        from_ = weights.scales + row * blocks + block;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void operator()(typename C::Shared& shared, int stage, int step) const {
+    if (!from_) return;
+    gpu::copy4_async(gpu::shared_address(shared.scales + stage) + sizeof(float) * threadIdx.x,
+                     from_ + step * C::kBlocks, step * C::kBlocks < own_blocks_);
+  }
+
+ private:
+  const float* from_ = nullptr;
+  int own_blocks_ = 0;
+};
+
+}  // namespace expertly::portable

@@ -1,0 +1,39 @@
+// The portable product's tile shapes. Weights are mma's A operand and tokens its B operand. Every shape adds
+// up a product in the same order, so the choice among them never changes a bit.
+#pragma once
+
+#include "backends/cuda/plans.h"
+
+namespace expertly::portable {
+
+enum class Form : uint8_t { streaming, medium, large };
+constexpr Form kForms[] = {Form::streaming, Form::medium, Form::large};
+
+std::string_view name_of(Form form);
+
+constexpr int kWarps = 4;
+constexpr int kThreads = 32 * kWarps;
+
+// The kernel moves along the columns in blocks: 128 bytes of each token.
+constexpr int kBlockBytes = 128;
+
+struct TileShape {
+  int rows;         // of weights
+  int tokens;       // at most
+  int token_warps;  // side by side along the tokens; the others lie along the rows
+  int token_step;   // a warp multiplies so many tokens, or skips them
+  int blocks;       // in a pipeline stage
+  int stages;
+};
+
+constexpr TileShape tile_shape(Format format, Form form) {
+  const bool four_bit = is_four_bit(format);
+  if (form == Form::streaming) return {64, 16, 1, 8, four_bit ? 4 : 2, four_bit ? 3 : 4};
+  // FP8 needs a second set of sums, which limits its tokens.
+  if (form == Form::medium || is_fp8(format)) return {128, 64, 1, 16, 1, four_bit ? 4 : 3};
+  return {128, 128, four_bit ? 1 : 2, 16, 1, four_bit ? 4 : 3};
+}
+
+void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream);
+
+}  // namespace expertly::portable
