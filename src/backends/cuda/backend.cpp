@@ -20,7 +20,8 @@ Form choose_form(const Weights& weights, int tokens, bool routed) {
     return each >= fewest_tokens && 2 * tiles >= multiprocessor_count();
   };
   // Routed counts scatter, so some experts have more.
-  if (suits(Form::large, routed ? 56 : 65)) return Form::large;
+  const int medium = tile_shape(weights.format, Form::medium).tokens;
+  if (suits(Form::large, routed ? medium * 7 / 8 : medium + 1)) return Form::large;
   return suits(Form::medium, routed ? 13 : 17) ? Form::medium : Form::streaming;
 }
 

@@ -83,6 +83,7 @@ class Epilogue {
   float scales_[8], biases_[8];  // of the outputs or their gates, and of their up rows
 };
 
+// Copies for steps past the last read nothing.
 template <class C>
 __device__ __forceinline__ void multiply_tile(const gpu::Gemm& gemm, const gpu::Tile& tile,
                                               typename C::Shared& shared, WarpSums<C>& sums) {
@@ -92,30 +93,34 @@ __device__ __forceinline__ void multiply_tile(const gpu::Gemm& gemm, const gpu::
   // Weights depend on no earlier kernel.
   const WeightFetch<C> weights(gemm.weights, tile);
 #pragma unroll 1
-  for (int step = 0; step < min(kAhead, steps); ++step) weights(shared.stages[step], step);
+  for (int step = 0; step < kAhead; ++step) weights(shared.stages[step], step);
   gpu::await_predecessors();
 
   const TokenFetch<C> tokens(gemm, tile);
   const ScaleFetch<C> scales(gemm, tile);
-#pragma unroll 1
-  for (int step = 0, stage = 0; step < steps + kAhead; ++step) {
-    if (step >= kAhead) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - 1) : "memory");
-      __syncthreads();
-      if (step < steps) weights(shared.stages[stage], step);
-    }
-    if (step < steps) {
-      tokens(shared.stages[stage], step);
-      scales(shared, stage, step);
-    }
+  const auto finish_stage = [&](int stage, int step) {
+    tokens(shared.stages[stage], step);
+    scales(shared, stage, step);
     asm volatile("cp.async.commit_group;" ::: "memory");
-    stage = stage == kAhead ? 0 : stage + 1;  // the oldest, and the next to be filled
-    if (step >= kAhead) sums.add(shared, stage, tile.tokens, has_block_scales(gemm.weights.format));
+  };
+#pragma unroll 1
+  for (int step = 0; step < kAhead; ++step) finish_stage(step, step);
+
+#pragma unroll 1
+  for (int step = 0, stage = 0, spare = kAhead; step < steps; ++step) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - 1) : "memory");
+    __syncthreads();
+    weights(shared.stages[spare], step + kAhead);
+    finish_stage(spare, step + kAhead);
+    sums.add(shared, stage, tile.tokens, has_block_scales(gemm.weights.format));
+    spare = stage;
+    stage = stage == kAhead ? 0 : stage + 1;
   }
+  gpu::await_copies();
 }
 
 template <class C>
-__global__ void __launch_bounds__(kThreads, C::kTokens*(C::kFp8 ? 2 : 1) > 64 ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, C::kResidents)
     gemm_kernel(const __grid_constant__ gpu::Gemm gemm, const __grid_constant__ gpu::Schedule schedule) {
   extern __shared__ __align__(kBlockBytes) uint8_t gemm_memory[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(gemm_memory);

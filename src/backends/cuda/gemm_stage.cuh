@@ -24,12 +24,8 @@ struct alignas(kBlockBytes) Block {
 
   uint4 rows[kRows][kPieces];
 
-  // Eight threads copy a row, so the thread block copies 16 at once. This is a thread's place among those.
-  __device__ static uint32_t own_offset() { return kept(16 * (threadIdx.x ^ threadIdx.x / kPieces % 8)); }
-
-  // `skipped` is a multiple of 8.
-  __device__ const uint4* at(int skipped, uint32_t row, uint32_t piece) const {
-    return &rows[row][piece ^ row % 8] + skipped * kPieces;
+  __device__ static uint32_t offset(uint32_t row, uint32_t piece) {
+    return 16 * (row * kPieces + (piece ^ row % 8));
   }
 };
 
@@ -45,6 +41,7 @@ struct Config {
   static constexpr int kTokenStep = kShape.token_step;
   static constexpr int kBlocks = kShape.blocks;
   static constexpr int kStages = kShape.stages;
+  static constexpr int kResidents = kFp8 || kTokens > 64 ? 2 : 3;  // that the registers must allow
   static constexpr int kTokenElementBytes = kFp8 ? 1 : 2;
   static constexpr int kStripBytes = kBlocks * Atom::bytes(kFormat);
 
@@ -87,7 +84,8 @@ class WeightFetch {
                                       : matrix * weights.rows + output;
     const int outputs_apart = gated ? 8 : 16;
     from_ = weights.codes + first * line_bytes + 16 * piece();
-    to_ = C::kFourBit ? kept(line() * C::kStripBytes + 16 * piece()) : Block<C::kRows>::own_offset();
+    to_ = C::kFourBit ? kept(line() * C::kStripBytes + 16 * piece())
+                      : kept(Block<C::kRows>::offset(line(), piece()));
     apart_ = outputs_apart * line_bytes;
     own_lines_ = kept(ceil_div(max(weights.rows - output, 0), outputs_apart));
     own_bytes_ = kept(line_bytes - 16 * piece());
@@ -171,7 +169,7 @@ class TokenFetch {
 
   const uint4* from_;
   int own_tokens_, own_pieces_;
-  uint32_t to_ = Block<C::kTokens>::own_offset();
+  uint32_t to_ = kept(Block<C::kTokens>::offset(token(), piece()));
   uint32_t offsets_[C::kTokens / 16];  // in units of 16 bytes, which reaches 64 GiB
 };
 

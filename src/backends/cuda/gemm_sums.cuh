@@ -50,23 +50,29 @@ class WarpSums {
  public:
   __device__ __forceinline__ void add(const typename C::Shared& shared, int stage, int tokens,
                                       bool block_scales) {
+    const uint32_t own_token = gpu::shared_address(shared.stages[stage].tokens) + own_token_;
+    TokenFragments x[2];  // loaded a turn ahead
+    const auto load_turn = [&](int turn) {
+      const int row = turn % C::kBlocks * C::kTokens + turn / C::kBlocks * kColumnTokens;
+      load(x[turn % 2][0], own_token, row, 0);
+      load(x[turn % 2][1], own_token, row, 4);
+    };
+    load_turn(0);
     Fragments weights;
     load_weights(shared.stages[stage], weights);
 #pragma unroll
-    for (int column = 0; column < kColumns; column += kColumnsAtOnce) {
-      if (first_token(column) >= tokens) break;
-#pragma unroll
-      for (int block = 0; block < C::kBlocks; ++block) {
-#pragma unroll
-        for (int i = column; i < column + kColumnsAtOnce; ++i) {
-          if constexpr (C::kFp8) {
-            float partial[kPairs][4] = {};
-            multiply(weights[block], shared.stages[stage].tokens[block], i, partial);
-            add_scaled(partial, shared.scales[stage], block, i, block_scales);
-          } else {
-            multiply(weights[block], shared.stages[stage].tokens[block], i, sums_[i]);
-          }
-        }
+    for (int turn = 0; turn < kColumns * C::kBlocks; ++turn) {
+      const int column = turn / C::kBlocks;
+      const int block = turn % C::kBlocks;
+      const int done = column * kColumnTokens;
+      if (turn > 0 && block == 0 && done % C::kTokenStep == 0 && done >= tokens) break;
+      if (turn + 1 < kColumns * C::kBlocks) load_turn(turn + 1);
+      if constexpr (C::kFp8) {
+        float partial[kPairs][4] = {};
+        multiply(weights[block], x[turn % 2], partial);
+        add_scaled(partial, shared.scales[stage], block, column, block_scales);
+      } else {
+        multiply(weights[block], x[turn % 2], sums_[column]);
       }
     }
   }
@@ -86,45 +92,46 @@ class WarpSums {
   static constexpr int kRowWarps = kWarps / C::kTokenWarps;
   static constexpr int kPairs = C::kRows / kRowWarps / 16;          // of strips
   static constexpr int kColumns = C::kTokens / C::kTokenWarps / 8;  // of 8 tokens
-  static constexpr int kColumnsAtOnce = C::kTokenStep / 8;
+  static constexpr int kColumnTokens = 8 * C::kTokenWarps;          // of all warps
 
+  using TokenFragments = uint32_t[2][4];
   using Fragments = uint32_t[C::kBlocks][kPairs][4][4];
 
   __device__ static uint32_t lane() { return threadIdx.x % 32; }
   __device__ static int first_row() { return static_cast<int>(threadIdx.x / 32 % kRowWarps * 16 * kPairs); }
 
-  // Warps take steps of tokens in turn, so that they share a tile that is not full.
+  // Warps take columns in turn, so that they share a tile that is not full.
   __device__ static int first_token(int column) {
     const int warp = C::kTokenWarps > 1 ? static_cast<int>(threadIdx.x / 32 / kRowWarps) : 0;
-    return (column / kColumnsAtOnce * C::kTokenWarps + warp) * C::kTokenStep + column % kColumnsAtOnce * 8;
+    return 8 * (column * C::kTokenWarps + warp);
   }
 
-  __device__ __forceinline__ static void load_weights(const typename C::Stage& stage, Fragments& to) {
+  // From so many rows and pieces past a lane's own.
+  __device__ __forceinline__ static void load(uint32_t (&to)[4], uint32_t own, int rows, int pieces) {
+    gpu::load_matrices(to, __cvta_shared_to_generic((own ^ 16 * pieces) + rows * kBlockBytes));
+  }
+
+  __device__ __forceinline__ void load_weights(const typename C::Stage& stage, Fragments& to) const {
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
-      const int row = first_row() + 16 * pair;
       if constexpr (C::kFourBit) {
         gpu::expand_blocks<C::kFormat, C::kBlocks>(
-            stage.weights[row / Atom::kRows], C::kStripBytes, lane(), [&](int block, const auto& fragments) {
+            stage.weights[first_row() / Atom::kRows + 2 * pair], C::kStripBytes, lane(),
+            [&](int block, const auto& fragments) {
 #pragma unroll
               for (int i = 0; i < 16; ++i) to[block][pair][i / 4][i % 4] = fragments[i / 4][i % 4];
             });
       } else {
 #pragma unroll
         for (int i = 0; i < 4 * C::kBlocks; ++i)
-          gpu::load_matrices(to[i / 4][pair][i % 4],
-                             stage.weights[i / 4].at(row, lane() % 16, i % 4 * 2 + lane() / 16));
+          load(to[i / 4][pair][i % 4], gpu::shared_address(stage.weights) + own_row_,
+               i / 4 * C::kRows + 16 * pair, i % 4 * 2);
       }
     }
   }
 
   __device__ __forceinline__ static void multiply(const uint32_t (&weights)[kPairs][4][4],
-                                                  const Block<C::kTokens>& tokens, int column,
-                                                  float (&sums)[kPairs][4]) {
-    uint32_t x[2][4];
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      gpu::load_matrices(x[half], tokens.at(first_token(column), lane() % 8, 4 * half + lane() / 8));
+                                                  const TokenFragments& x, float (&sums)[kPairs][4]) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       const uint32_t* own = x[k / 2] + k % 2 * 2;
@@ -155,6 +162,8 @@ class WarpSums {
     }
   }
 
+  uint32_t own_row_ = kept(Block<C::kRows>::offset(first_row() + lane() % 16, lane() / 16));
+  uint32_t own_token_ = kept(Block<C::kTokens>::offset(first_token(0) + lane() % 8, lane() / 8));
   float sums_[kColumns][kPairs][4] = {};
 };
 

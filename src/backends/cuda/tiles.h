@@ -21,7 +21,7 @@ struct TileShape {
   int rows;         // of weights
   int tokens;       // at most
   int token_warps;  // side by side along the tokens; the others lie along the rows
-  int token_step;   // a warp multiplies so many tokens, or skips them
+  int token_step;   // a tile costs as much as its tokens rounded up to this
   int blocks;       // in a pipeline stage
   int stages;
 };
@@ -29,9 +29,12 @@ struct TileShape {
 constexpr TileShape tile_shape(Format format, Form form) {
   const bool four_bit = is_four_bit(format);
   if (form == Form::streaming) return {64, 16, 1, 8, four_bit ? 4 : 2, four_bit ? 3 : 4};
+  if (four_bit)
+    return form == Form::medium ? TileShape{128, 32, 1, 16, 2, 3} : TileShape{128, 128, 1, 32, 1, 4};
   // FP8 needs a second set of sums, which limits its tokens.
-  if (form == Form::medium || is_fp8(format)) return {128, 64, 1, 16, 1, four_bit ? 4 : 3};
-  return {128, 128, four_bit ? 1 : 2, 16, 1, four_bit ? 4 : 3};
+  if (is_fp8(format))
+    return form == Form::medium ? TileShape{128, 32, 1, 16, 1, 4} : TileShape{128, 64, 1, 16, 1, 3};
+  return form == Form::medium ? TileShape{128, 64, 1, 16, 1, 3} : TileShape{128, 128, 2, 32, 1, 3};
 }
 
 void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream);
