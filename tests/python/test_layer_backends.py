@@ -130,7 +130,7 @@ def test_fp8_activations_with_mxfp4(backend):
 
 def test_fp8_activations_are_never_dropped(device):
     with pytest.raises(
-        ex.Error, match="fp8_activations is for MXFP4 experts, and experts.0.gate_proj is nvfp4"
+        ex.Error, match=r"fp8_activations is for MXFP4 experts, and experts\.0\.gate_proj is nvfp4"
     ):
         Reference(weight_format="nvfp4", fp8_activations=True).layer(device)
     with pytest.raises(ex.Error, match="cpu backend cannot run fp8_activations"):

@@ -209,7 +209,9 @@ def test_another_thread_may_pause_a_batch(device):
         assert batch.result().weight_versions == [0] * 3 + [1] * 9
 
 
-def test_ctrl_c_leaves_the_engine_idle_and_right(device):
+def test_ctrl_c_leaves_the_engine_idle_and_right(device, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     llm = engine(device)
     expected = complete(llm, PROMPT, sampled())
 

@@ -31,8 +31,11 @@ def prompt(tokenizer, messages, **fields):
 
 
 def test_ids_equal_those_of_transformers(tmp_path):
+    # Later releases of transformers copy the reasoning to `thinking`, which only gpt-oss's template reads.
     template = (
-        '{# <tool_call> "arguments" #}{{ tools | tojson }}{{ messages | tojson(sort_keys=true) }}{{ x }}'
+        '{# <tool_call> "arguments" #}{{ tools | tojson }}{% for message in messages %}'
+        "{{ message | dictsort | rejectattr('0', 'eq', 'thinking') | list | tojson(sort_keys=true) }}"
+        "{% endfor %}{{ x }}"
     )
     tokenizer = load_tokenizer(write_byte_tokenizer(tmp_path, template))
     calls = [
