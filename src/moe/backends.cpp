@@ -1,7 +1,7 @@
 #include "moe/backends.h"
 
 #include "core/check.h"
-#include "ops/cards.h"
+#include "ops/backend.h"
 
 namespace expertly {
 namespace {

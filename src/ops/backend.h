@@ -70,6 +70,10 @@ class Backend {
 };
 
 const Backend& cpu_backend();
+const Backend& cuda_backend();  // for every GPU from Ampere on
+
+// The rest run on Hopper alone.
+bool is_hopper(Device device);
 const Backend& hopper_backend();
 const Backend& mega_backend();
 const Backend& fastest_gpu_backend();  // hopper or mega, call by call; the two give the same bits

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/cards.h"
+#include "ops/backend.h"
 #include "ops/encode.h"
 
 #if EX_HAS_CUDA

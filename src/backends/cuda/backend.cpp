@@ -4,7 +4,7 @@
 
 #include "core/check.h"
 #include "core/cuda_api.h"
-#include "ops/cards.h"
+#include "ops/backend.h"
 
 namespace expertly {
 namespace portable {

@@ -1,6 +1,6 @@
 #include "core/check.h"
 #include "core/runtime.h"
-#include "ops/cards.h"
+#include "ops/backend.h"
 
 namespace expertly {
 
