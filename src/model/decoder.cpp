@@ -23,14 +23,11 @@ void skip_unused(SlotTable& table, const ModelSpec& spec) {
 }  // namespace
 
 struct Decoder::Buffers {
-  float* residual;
-  float*
-      next_residual;  // a lone token's stream alternates between the two, so that any kernel can normalise it
+  float* residual;  // a lone token's stream alternates between two rows, so that any kernel can normalise it
   bf16* branch;
 
   Buffers(Carver& scratch, size_t tokens, size_t width)
       : residual(scratch.take<float>(greater<size_t>(tokens, 2) * width)),
-        next_residual(tokens == 1 ? residual + width : residual),
         branch(scratch.take<bf16>(tokens * width)) {}
 };
 
@@ -87,23 +84,31 @@ void Decoder::forward(const Pass& pass, Context context) const {
   const int tokens = pass.batch.tokens;
   const int hidden = spec_.hidden_size;
   Carver scratch(context.scratch);
-  Buffers buffers(scratch, tokens, hidden);
+  const Buffers buffers(scratch, tokens, hidden);
   context.scratch = scratch.rest();
 
   // Each norm first adds what came before it to the residual stream: the embedding, and then a branch.
-  NormOp norm{
-      nullptr,       spec_.eps,   tokens, hidden,           reinterpret_cast<const bf16*>(embedding_.codes),
-      hidden,        pass.hidden, hidden, buffers.residual, spec_.embedding_scale,
-      pass.token_ids};
+  NormOp norm{.eps = spec_.eps,
+              .tokens = tokens,
+              .width = hidden,
+              .x = reinterpret_cast<const bf16*>(embedding_.codes),
+              .x_stride = hidden,
+              .y = pass.hidden,
+              .y_stride = hidden,
+              .residual = buffers.residual,
+              .x_scale = spec_.embedding_scale,
+              .token_ids = pass.token_ids};
+  float* other_row = buffers.residual + hidden;
   const auto next_norm = [&](const float* weight) {
     norm.weight = weight;
     const NormOp next = norm;
     norm.x = buffers.branch;
     norm.x_scale = spec_.branch_scale;
     norm.token_ids = nullptr;
-    if (tokens == 1) norm.earlier_residual = buffers.residual;
-    std::swap(buffers.residual, buffers.next_residual);
-    norm.residual = buffers.residual;
+    if (tokens == 1) {
+      norm.earlier_residual = norm.residual;
+      std::swap(norm.residual, other_row);
+    }
     return next;
   };
 
