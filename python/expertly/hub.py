@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from .errors import Error
+from expertly.errors import Error
 
 _CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 _SMALL_FILES = (

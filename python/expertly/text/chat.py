@@ -8,14 +8,14 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
-from ..errors import Error
-from .dialects import Dialect, Expected, choose_dialect
-from .dialects.base import END_THINK, THINK
-from .grammar import JsonGrammar, Matcher
-from .messages import Message, check_tools, convert_messages
-from .reply import ReplyParser
-from .rules import Rules
-from .tokenizer import Tokenizer
+from expertly.errors import Error
+from expertly.text.dialects import Dialect, Expected, choose_dialect
+from expertly.text.dialects.base import END_THINK, THINK
+from expertly.text.grammar import JsonGrammar, Matcher
+from expertly.text.messages import Message, check_tools, convert_messages
+from expertly.text.reply import ReplyParser
+from expertly.text.rules import Rules
+from expertly.text.tokenizer import Tokenizer
 
 _RESERVED_VARIABLES = ("self", "messages", "tools")
 _NO_ARGUMENTS = {"additionalProperties": False}

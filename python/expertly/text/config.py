@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import present, read_json, read_text, reading
+from expertly.text.files import present, read_json, read_text, reading
 
 # In the order in which they get ids, should the vocabulary lack them.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import Error
-from .schema import MAX_CHARACTERS, schema_rule
-from .tokenizer import Tokenizer
+from expertly.errors import Error
+from expertly.text.schema import MAX_CHARACTERS, schema_rule
+from expertly.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import tokenizers
 
-from ..errors import Error
-from .config import Token, TokenizerConfig
-from .files import read_text, reading
+from expertly.errors import Error
+from expertly.text.config import Token, TokenizerConfig
+from expertly.text.files import read_text, reading
 
 # Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 up.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import tiktoken
 
-from ..errors import Error
-from .config import TokenizerConfig
-from .files import read_text, reading
+from expertly.errors import Error
+from expertly.text.config import TokenizerConfig
+from expertly.text.files import read_text, reading
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import Error
+from expertly.errors import Error
 
 Message = dict[str, Any]
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")

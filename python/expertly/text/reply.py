@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .scanner import Scanner, Sink, Steps
+from expertly.text.scanner import Scanner, Sink, Steps
 
 
 @dataclass(slots=True)

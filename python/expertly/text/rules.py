@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .grammar import JsonGrammar, Matcher
-from .schema import schema_rule
+from expertly.text.grammar import JsonGrammar, Matcher
+from expertly.text.schema import schema_rule
 
 
 class Rules:

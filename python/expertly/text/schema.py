@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ..errors import Error
+from expertly.errors import Error
 
 MAX_CHARACTERS = 200_000
 MAX_DEPTH = 32

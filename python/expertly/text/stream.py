@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Container, Sequence
 
-from ..errors import Error
-from .tokenizer import Tokenizer
+from expertly.errors import Error
+from expertly.text.tokenizer import Tokenizer
 
 
 class TextStream:

@@ -13,7 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import Error
+from expertly.errors import Error
 
 # Of processor time. Some published templates take time quadratic in the number of messages.
 MAX_SECONDS = 5.0

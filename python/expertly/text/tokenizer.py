@@ -5,9 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..errors import Error
-from .config import TokenizerConfig, read_config
-from .files import present
+from expertly.errors import Error
+from expertly.text.config import TokenizerConfig, read_config
+from expertly.text.files import present
 
 _UNSUPPORTED = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt")
 
@@ -76,7 +76,7 @@ class Tokenizer:
         **template_variables: Any,
     ) -> str:
         """A conversation, laid out by the model's own chat template."""
-        from .template import render
+        from expertly.text.template import render
 
         _check_conversation(messages, tools)
         variables = {
@@ -110,12 +110,12 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     """The tokenizer in a model's folder, or None if it has none. No code from the folder is run."""
     # Each library is imported only by the models that need it.
     if present(path := folder / "tokenizer.json"):
-        from .huggingface import HuggingFaceVocabulary
+        from expertly.text.huggingface import HuggingFaceVocabulary
 
         config = read_config(folder)
         return Tokenizer(HuggingFaceVocabulary(path, config), config)
     if present(path := folder / "tiktoken.model"):
-        from .kimi import KimiVocabulary
+        from expertly.text.kimi import KimiVocabulary
 
         config = read_config(folder)
         return Tokenizer(KimiVocabulary(path, config), config)

@@ -1,12 +1,12 @@
 """How each family of models marks its reasoning and its tool calls."""
 
-from .base import Dialect, Expected
-from .deepseek import DeepSeekV3, DeepSeekV31
-from .granite import Granite
-from .harmony import Harmony
-from .hermes import Hermes
-from .kimi import Kimi
-from .qwen_coder import QwenCoder
+from expertly.text.dialects.base import Dialect, Expected
+from expertly.text.dialects.deepseek import DeepSeekV3, DeepSeekV31
+from expertly.text.dialects.granite import Granite
+from expertly.text.dialects.harmony import Harmony
+from expertly.text.dialects.hermes import Hermes
+from expertly.text.dialects.kimi import Kimi
+from expertly.text.dialects.qwen_coder import QwenCoder
 
 __all__ = ["Dialect", "Expected", "choose_dialect"]
 

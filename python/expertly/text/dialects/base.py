@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from ...errors import Error
-from ..messages import Message
-from ..reply import Trimmed, Writer
-from ..rules import Rules
-from ..scanner import Scanner, Steps
+from expertly.errors import Error
+from expertly.text.messages import Message
+from expertly.text.reply import Trimmed, Writer
+from expertly.text.rules import Rules
+from expertly.text.scanner import Scanner, Steps
 
 THINK, END_THINK = "<think>", "</think>"
 Schema = Mapping[str, Any]

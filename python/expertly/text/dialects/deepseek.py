@@ -3,11 +3,11 @@
 import json
 from typing import ClassVar
 
-from ..messages import TOOL_NAME, Message
-from ..reply import Writer
-from ..rules import Rules
-from ..scanner import Scanner, Steps
-from .base import Dialect, Expected, Schema, read_arguments
+from expertly.text.dialects.base import Dialect, Expected, Schema, read_arguments
+from expertly.text.messages import TOOL_NAME, Message
+from expertly.text.reply import Writer
+from expertly.text.rules import Rules
+from expertly.text.scanner import Scanner, Steps
 
 SECTION, END_SECTION, BEGIN, END, SEPARATOR = (
     f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")

@@ -2,12 +2,12 @@
 
 import json
 
-from ..messages import Message
-from ..reply import Writer
-from ..rules import Rules
-from ..scanner import Scanner, Steps
-from .base import Dialect, Expected, Schema
-from .hermes import json_call_grammar, read_json_call
+from expertly.text.dialects.base import Dialect, Expected, Schema
+from expertly.text.dialects.hermes import json_call_grammar, read_json_call
+from expertly.text.messages import Message
+from expertly.text.reply import Writer
+from expertly.text.rules import Rules
+from expertly.text.scanner import Scanner, Steps
 
 BEGIN = "<|tool_call|>"
 

@@ -3,11 +3,11 @@
 import re
 from collections import deque
 
-from ..messages import Message
-from ..reply import Writer
-from ..rules import Rules
-from ..scanner import Scanner, Steps
-from .base import Dialect, Expected, Schema, read_arguments
+from expertly.text.dialects.base import Dialect, Expected, Schema, read_arguments
+from expertly.text.messages import Message
+from expertly.text.reply import Writer
+from expertly.text.rules import Rules
+from expertly.text.scanner import Scanner, Steps
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 ENDS = ("<|end|>", "<|call|>", "<|return|>")

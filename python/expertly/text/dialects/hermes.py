@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from ..reply import Writer
-from ..rules import Rules
-from ..scanner import Scanner, Steps
-from .base import Dialect, Expected, Schema
+from expertly.text.dialects.base import Dialect, Expected, Schema
+from expertly.text.reply import Writer
+from expertly.text.rules import Rules
+from expertly.text.scanner import Scanner, Steps
 
 BEGIN, END = "<tool_call>", "</tool_call>"
 

@@ -2,11 +2,11 @@
 
 import re
 
-from ..messages import TOOL_NAME, Message
-from ..reply import Writer
-from ..rules import Rules
-from ..scanner import Scanner, Steps
-from .base import Dialect, Expected, Schema, read_arguments
+from expertly.text.dialects.base import Dialect, Expected, Schema, read_arguments
+from expertly.text.messages import TOOL_NAME, Message
+from expertly.text.reply import Writer
+from expertly.text.rules import Rules
+from expertly.text.scanner import Scanner, Steps
 
 SECTION, END_SECTION = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 BEGIN, ARGUMENTS, END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"

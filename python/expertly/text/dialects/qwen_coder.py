@@ -7,14 +7,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ...errors import Error
-from ..messages import TOOL_NAME
-from ..reply import Writer
-from ..rules import Rules
-from ..scanner import Scanner, Steps
-from ..schema import is_annotation
-from .base import Expected, Schema
-from .hermes import END, Hermes
+from expertly.errors import Error
+from expertly.text.dialects.base import Expected, Schema
+from expertly.text.dialects.hermes import END, Hermes
+from expertly.text.messages import TOOL_NAME
+from expertly.text.reply import Writer
+from expertly.text.rules import Rules
+from expertly.text.scanner import Scanner, Steps
+from expertly.text.schema import is_annotation
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
