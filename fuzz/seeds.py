@@ -9,42 +9,38 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from expertly.dtypes import DTYPES
+
 Json = dict[str, Any]
 
 SOURCES = Path(__file__).parents[1] / "src" / "checkpoint"
-DTYPES = {  # safetensors' name: PyTorch's, and the bytes of an element
-    "F32": ("float32", 4),
-    "BF16": ("bfloat16", 2),
-    "F8_E4M3": ("float8_e4m3fn", 1),
-    "U8": ("uint8", 1),
-    "I32": ("int32", 4),
-    "I64": ("int64", 8),
-}
+FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "int4"]
 
 
 def pieces(weight_format: str, *shape: int) -> dict[str, tuple[str, list[int]]]:
     """The dtype and shape of each tensor that holds a matrix, or a stack of them."""
     *stack, rows, cols = shape
-    fp8, nibbles = ("F8_E4M3", list(shape)), ("U8", [*stack, rows, cols // 2])
-    blocks = ("F32", [*stack, math.ceil(rows / 128), math.ceil(cols / 128)])
+    fp8, nibbles = ("float8_e4m3fn", list(shape)), ("uint8", [*stack, rows, cols // 2])
+    blocks = ("float32", [*stack, math.ceil(rows / 128), math.ceil(cols / 128)])
     groups = {size: [*stack, rows, cols // size] for size in (8, 16, 32)}
     return {
-        "bf16": {"weight": ("BF16", list(shape))},
+        "bf16": {"weight": ("bfloat16", list(shape))},
         "fp8": {"weight": fp8, "weight_scale_inv": blocks},
-        "fp8-ue8m0": {"weight": fp8, "scale": ("U8", blocks[1])},
-        "fp8-channel": {"weight": fp8, "weight_scale": ("F32", [*stack, rows, 1])},
-        "fp8-tensor": {"weight": fp8, "weight_scale": ("F32", [])},
-        "nvfp4": {"weight": nibbles, "weight_scale": ("F8_E4M3", groups[16]), "weight_scale_2": ("F32", [])},
-        "mxfp4": {"weight": nibbles, "weight_scale": ("U8", groups[32])},
-        "int4": {"weight_packed": ("I32", groups[8]), "weight_scale": ("BF16", groups[32])},
+        "fp8-ue8m0": {"weight": fp8, "scale": ("uint8", blocks[1])},
+        "fp8-channel": {"weight": fp8, "weight_scale": ("float32", [*stack, rows, 1])},
+        "fp8-tensor": {"weight": fp8, "weight_scale": ("float32", [])},
+        "nvfp4": {
+            "weight": nibbles,
+            "weight_scale": ("float8_e4m3fn", groups[16]),
+            "weight_scale_2": ("float32", []),
+        },
+        "mxfp4": {"weight": nibbles, "weight_scale": ("uint8", groups[32])},
+        "int4": {"weight_packed": ("int32", groups[8]), "weight_scale": ("bfloat16", groups[32])},
     }[weight_format]
 
 
-FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "int4"]
-
-
 def block(weight_format: str, modules: dict[str, list[int]]) -> dict[str, tuple[str, list[int]]]:
-    tensors = {"gate.weight": ("F32", [2, 32]), "gate.e_score_correction_bias": ("F32", [2])}
+    tensors = {"gate.weight": ("float32", [2, 32]), "gate.e_score_correction_bias": ("float32", [2])}
     for module, shape in modules.items():
         tensors |= {
             f"experts.{module}.{name}": piece for name, piece in pieces(weight_format, *shape).items()
@@ -57,12 +53,12 @@ def safetensors() -> Iterator[Json]:
     apart = {f"{expert}.w{part}": [32, 32] for expert in (0, 1) for part in (1, 2, 3)}
     for weight_format in FORMATS:
         for layer, modules in enumerate([fused, apart]):
-            table = {"gate.tid2eid": ("I64", [4, 1])} if layer == 0 else {}
+            table = {"gate.tid2eid": ("int64", [4, 1])} if layer == 0 else {}
             header, end = {"__metadata__": {"format": "pt"}}, 0
             for name, (dtype, shape) in (block(weight_format, modules) | table).items():
-                offsets = [end, end := end + math.prod(shape) * DTYPES[dtype][1]]
+                offsets = [end, end := end + math.prod(shape) * DTYPES[dtype].itemsize]
                 header[f"layers.{layer}.ffn.{name}"] = {
-                    "dtype": dtype,
+                    "dtype": DTYPES[dtype].safetensors_name,
                     "shape": shape,
                     "data_offsets": offsets,
                 }
@@ -75,10 +71,10 @@ def refit() -> Iterator[Json]:
     for weight_format in FORMATS:
         for sent in {weight_format, "bf16"}:
             for inner, module, shape in [(32, "1.up_proj", [32, 32]), (128, "gate_up_proj", [2, 256, 32])]:
-                tensors = block(sent, {module: shape}) | {f"experts.{module}.bias": ("F32", shape[:-1])}
+                tensors = block(sent, {module: shape}) | {f"experts.{module}.bias": ("float32", shape[:-1])}
                 entries = {
                     name: {
-                        "dtype": DTYPES[dtype][0],
+                        "dtype": dtype,
                         "shape": sizes,
                         "strides": [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))],
                         "fill": 0x38,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import reprlib
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,15 +54,18 @@ def view(name: str, array: Array) -> _core.Tensor:
         ) from None
 
 
+def named_pairs(tensors: NamedArrays) -> Iterator[tuple[str, Array]]:
+    items = tensors.items() if isinstance(tensors, Mapping) else tensors
+    for pair in items if isinstance(items, Iterable) else [items]:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise Error(f"tensors must be a dict, or pairs of a name and a tensor, not {reprlib.repr(pair)}")
+        yield str(pair[0]), pair[1]
+
+
 def named_views(tensors: NamedArrays) -> tuple[list[_core.NamedTensor], list[Array]]:
     """Views of a bucket, and the arrays that must outlive them."""
-    try:
-        pairs = [
-            (name, array) for name, array in (tensors.items() if isinstance(tensors, Mapping) else tensors)
-        ]
-    except (TypeError, ValueError) as error:
-        raise Error(f"tensors must be a dict, or pairs of a name and a tensor: {error}") from None
-    views = [_core.NamedTensor(str(name), view(f"tensor {name}", array)) for name, array in pairs]
+    pairs = list(named_pairs(tensors))
+    views = [_core.NamedTensor(name, view(f"tensor {name}", array)) for name, array in pairs]
     for device in {array.device for _, array in pairs if is_torch(array) and array.is_cuda}:
         sys.modules["torch"].cuda.current_stream(device).synchronize()
     return views, [array for _, array in pairs]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import reprlib
 from collections.abc import Sequence
@@ -10,11 +9,11 @@ from datetime import timedelta
 from typing import Any
 
 from expertly import _core, arrays
+from expertly.dtypes import tensor_bytes
 from expertly.errors import Error
 from expertly.options import whole
 from expertly.ranks.remote import Remote, RemoteOwner, RemoteRefit
 from expertly.ranks.worker import Order
-from expertly.shared import element_bytes
 
 Announced = list[tuple[str, str, list[int]]]  # each tensor's name, dtype and shape
 
@@ -55,7 +54,7 @@ class Receiver:
             raise Error(f"cannot join the trainer's group at {host}:{port}: {_first_line(error)}") from None
 
     def receive(self, announced: Announced) -> None:
-        size = sum(math.prod(shape) * element_bytes(name, dtype) for name, dtype, shape in announced)
+        size = sum(tensor_bytes(*tensor) for tensor in announced)
         if size > (free := _core.free_memory(self._device)):
             raise Error(f"the bucket takes {size} bytes, and {free} are free on {self._device}")
         torch = self._torch
@@ -149,10 +148,8 @@ def _checked(names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Seque
     for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
         if not isinstance(name, str) or not name.isprintable():
             raise Error(f"a tensor's name is {reprlib.repr(name)}, and must be printable text")
-        element_bytes(name, dtype := str(dtype).removeprefix("torch."))
-        sizes = shape if isinstance(shape, list | tuple) else [-1]
-        if len(sizes) > 8 or not all(type(size) is int and 0 <= size < 2**31 for size in sizes):
-            raise Error(f"tensor {name} has the impossible shape {reprlib.repr(shape)}")
+        dtype = str(dtype).removeprefix("torch.")
+        tensor_bytes(name, dtype, shape)
         announced.append((name, dtype, list(shape)))
     return announced
 

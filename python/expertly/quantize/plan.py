@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertly import _core
+from expertly.dtypes import DTYPES
 from expertly.errors import Error
 from expertly.quantize.schemes import BLOCK, BLOCK_FORMATS, matrix_entries
-from expertly.quantize.shards import DTYPES, Entry
+from expertly.quantize.shards import Entry
 
 _EXPERT = re.compile(r"(?P<block>.*)\.experts\.(?P<expert>\d+)\.(?P<part>\w+)")
 _GRANITE_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}

@@ -11,19 +11,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-SHARD_BYTES = 5 << 30
+from expertly.dtypes import DTYPES
 
-DTYPES = {
-    "int64": ("I64", 8),
-    "int32": ("I32", 4),
-    "float32": ("F32", 4),
-    "float16": ("F16", 2),
-    "bfloat16": ("BF16", 2),
-    "float8_e4m3fn": ("F8_E4M3", 1),
-    "float8_e8m0fnu": ("F8_E8M0", 1),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-}
+SHARD_BYTES = 5 << 30
 
 
 @dataclass(frozen=True)
@@ -34,7 +24,7 @@ class Entry:
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype][1]
+        return DTYPES[self.dtype].itemsize
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +68,7 @@ class Shards:
         # The format allows no padding, so the widest dtypes go first to keep every tensor aligned.
         for entry in sorted(entries, key=lambda entry: -entry.itemsize):
             start, end = end, end + entry.nbytes
-            dtype = DTYPES[entry.dtype][0]
+            dtype = DTYPES[entry.dtype].safetensors_name
             header[entry.name] = {"dtype": dtype, "shape": entry.shape, "data_offsets": [start, end]}
         text = json.dumps({"__metadata__": {"format": "pt"}, **header}, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
