@@ -10,7 +10,6 @@ from tiny_models import save, tiny_config, tiny_model
 
 import expertly as ex
 
-FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "int4"]
 FAMILY = "deepseek_v3"  # has MLA, a correction bias, a shared expert and a dense layer
 PROMPT = list(range(3, 67))
 EXPERTS, HIDDEN, WIDTH = 4, 256, 128  # of the single layer

@@ -22,6 +22,7 @@ def layers(*backends, **options):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("weight_format", ["bf16", "fp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize(
     "activation", [ex.SwiGLU(limit=1.0), ex.SiTU(4, 25), ex.GeGLU(), ex.ReLU2()], ids=repr
@@ -38,6 +39,7 @@ def test_mega_is_right_and_has_hoppers_bits(weight_format, activation):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4"])
 @pytest.mark.parametrize(
     "options",
@@ -81,6 +83,7 @@ def test_the_portable_backend_is_right_and_batch_invariant(weight_format):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("tokens", [1, 700])
 def test_mega_is_one_kernel(tokens):
     reference, moe = layers("mega", **DEEPSEEK, weight_format="fp8", shared_bf16=True)
@@ -94,6 +97,7 @@ def test_mega_is_one_kernel(tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_mega_finishes_while_other_graphs_hold_the_sms():
     reference, moe = layers("mega", **DEEPSEEK, weight_format="fp8", hidden_size=1024)
     inputs = [reference.inputs(tokens, "cuda") for tokens in (1, 9, 64, 4000)]
@@ -116,6 +120,7 @@ def test_mega_finishes_while_other_graphs_hold_the_sms():
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("backend", ["hopper", "mega"])
 def test_fp8_activations_with_mxfp4(backend):
     options = {"weight_format": "mxfp4", "fp8_activations": True, "hidden_size": 416, "expert_bias": True}

@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from hardware import has_hopper
 from layer_reference import Reference
 from tiny_models import relative_error
 
@@ -66,7 +67,7 @@ def test_two_streams_at_once():
 def test_a_wrong_device_or_size_is_named():
     reference = Reference()
     moe, x = reference.layer("cuda"), reference.inputs(3, "cuda")
-    assert (moe.device, moe.backend) == ("cuda:0", "hopper+mega")
+    assert (moe.device, moe.backend) == ("cuda:0", "hopper+mega" if has_hopper() else "cuda")
     with pytest.raises(ex.Error, match="x is on device cpu"):
         moe(x.cpu())
     with pytest.raises(ex.Error, match="out is on device cpu"):

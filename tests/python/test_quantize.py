@@ -12,6 +12,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layer_reference import FORMATS
 from published import (
     LAYOUTS,
     SIZES,
@@ -28,7 +29,6 @@ from tiny_tokenizers import write_byte_tokenizer
 import expertly as ex
 from expertly.quantize import export, quantize_checkpoint, shards
 
-FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "int4"]
 COMPRESSED = FORMATS[3:]
 TOKENS = list(range(5, 245, 10))
 # transformers infers an FP8 block's size from the shapes, so it needs whole blocks.

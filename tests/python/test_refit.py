@@ -9,9 +9,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layer_reference import FORMATS
 from refit_support import (
     EXPERTS,
-    FORMATS,
     HIDDEN,
     behaviour,
     by_module,

@@ -6,8 +6,8 @@ import re
 
 import pytest
 import torch
+from layer_reference import FORMATS
 from refit_support import (
-    FORMATS,
     HIDDEN,
     PROMPT,
     behaviour,

@@ -10,8 +10,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from layer_reference import FORMATS
 from refit_support import (
-    FORMATS,
     PROMPT,
     behaviour,
     by_module,
