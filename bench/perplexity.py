@@ -51,7 +51,7 @@ def judge(folder: Path, tokens: list[int], device: str) -> float:
 
 def measure(model: str, format: str, device: str, scratch: Path) -> str:
     export = decoded = scratch / "export"
-    errors = quantize_checkpoint(model, export, format)
+    reports = quantize_checkpoint(model, export, format)
     llm = ex.LLM(export, device=device, max_context=512, memory_fraction=0.5)
     assert llm.tokenizer is not None
     tokens = llm.tokenizer.encode(PASSAGE)
@@ -63,7 +63,7 @@ def measure(model: str, format: str, device: str, scratch: Path) -> str:
     if format != "bf16":
         quantize_checkpoint(export, decoded := scratch / "decoded", "bf16")
     theirs = judge(decoded, tokens, device)
-    worst = max(error.relative_error for error in errors)
+    worst = max(report.relative_error for report in reports)
     return (
         f"| `{format}` | {gigabytes:.2f} | {worst:.1%} | {len(tokens)} | {ours:.3f} | {theirs:.3f} "
         f"| {ours / theirs - 1:+.2%} | {reply[0].outputs[0].text!r} |"

@@ -1,4 +1,8 @@
-"""A fast inference engine for Mixture-of-Experts language models."""
+"""A fast inference engine for Mixture-of-Experts language models.
+
+The public interface is what `__all__` names here and in `expertly.quantize`, and importing
+`expertly.transformers`. Every other module, and every name with a leading underscore, may change.
+"""
 
 from expertly.async_llm import AsyncLLM, AsyncStream
 from expertly.errors import Error

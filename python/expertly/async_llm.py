@@ -80,7 +80,7 @@ class AsyncLLM:
     def __init__(self, llm: LLM) -> None:
         self.llm = llm
         self.stats = llm.stats()  # as of the last step or command; reading it never waits
-        self.failure: str | None = None  # of the last step
+        self._step_failed = False
         self._dispatcher = llm._dispatcher
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
@@ -176,9 +176,9 @@ class AsyncLLM:
             if self._dispatcher.runnable:
                 try:
                     self._dispatcher.step()
-                    self.failure = None
-                except Exception as error:  # every request has been given it
-                    self.failure = f"the engine's last step failed: {error}"
+                    self._step_failed = False
+                except Exception:  # every request has been given it
+                    self._step_failed = True
                 self._send()
 
     def _send(self) -> None:

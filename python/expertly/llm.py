@@ -145,11 +145,6 @@ class LLM:
                 *self._native.trace(self._token_ids(prompt), [whole("step_tokens", n) for n in sizes])
             )
 
-    @cached_property
-    def grammar(self) -> JsonGrammar:
-        """Makes the matchers that enforce JSON. The first use indexes the vocabulary."""
-        return JsonGrammar(self._tokenizer(), self.info.vocab_size, self.info.end_tokens)
-
     def stats(self) -> _core.EngineStats:
         """Requests and pages now, and totals since the start."""
         with self._lock:
@@ -197,6 +192,7 @@ class LLM:
         port: int,
         rank_offset: int,
         world_size: int,
+        *,
         name: str = "weight_update_group",
         backend: str = "nccl",
         timeout: float = 300.0,
@@ -229,6 +225,11 @@ class LLM:
         with self._lock:
             self._native.wake(flag("kv_cache", kv_cache))
 
+    @cached_property
+    def _grammar(self) -> JsonGrammar:
+        """Makes the matchers that enforce JSON. The first use indexes the vocabulary."""
+        return JsonGrammar(self._tokenizer(), self.info.vocab_size, self.info.end_tokens)
+
     def _tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise Error(
@@ -256,10 +257,10 @@ class LLM:
         for index, (prompt, own) in enumerate(zip(batch, each, strict=True)):
             if not isinstance(own, SamplingParams):
                 raise Error(f"params is {own!r}, and must be an expertly.SamplingParams")
-            own.validate()
+            own._validate()  # its fields may have been changed
             result = Result(prompt if isinstance(prompt, str) else None, self._token_ids(prompt), [])
             for _ in range(own.n):
-                matcher = own.new_matcher(lambda: self.grammar)
+                matcher = own._new_matcher(lambda: self._grammar)
                 requests.append(Request(index, result, own, matcher, self.tokenizer, self.info))
         matchers = [id(request.matcher) for request in requests if request.matcher is not None]
         if len(set(matchers)) < len(matchers):

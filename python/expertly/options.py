@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -64,6 +64,7 @@ class Routing:
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    _: KW_ONLY
     group_score: str | None = None  # "max" or "top2_sum"; by default "max" only with softmax
     logit_bias: bool = False
     soft_cap: float | None = None

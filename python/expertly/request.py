@@ -28,13 +28,13 @@ class Request:
         tokenizer: Tokenizer | None,
         info: _core.ModelInfo,
     ) -> None:
-        stop = params.stop_strings()
+        stop = params._stop_strings()
         if stop and tokenizer is None:
             raise Error(f"stop is {stop!r}, but the model has no tokenizer; use stop_token_ids")
         self.index = index
         self.choice = len(result.outputs)
         self.result = result
-        self.params = params.native(self.choice)
+        self.params = params._native(self.choice)
         self.matcher = matcher
         self.ticket: int | None = None  # the engine's number for it
         self.completion = Completion(

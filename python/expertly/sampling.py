@@ -44,8 +44,8 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # 0 for the sampled tokens' own; more adds that many of the likeliest
     return_experts: bool = False
-    stop_token_ids: Sequence[int] = ()
     _: KW_ONLY
+    stop_token_ids: Sequence[int] = ()
     n: int = 1
     min_p: float = 0.0
     min_tokens: int = 0
@@ -62,11 +62,11 @@ class SamplingParams:
     keep_token_ids: Collection[int] = ()  # special tokens that are not skipped
 
     def __post_init__(self) -> None:
-        self.validate()
+        self._validate()
 
-    def validate(self) -> None:
-        self.native().validate()
-        self.stop_strings()
+    def _validate(self) -> None:
+        self._native().validate()
+        self._stop_strings()
         flag("include_stop", self.include_stop)
         flag("skip_special_tokens", self.skip_special_tokens)
         if not isinstance(self.keep_token_ids, list | tuple | set | frozenset):
@@ -80,18 +80,18 @@ class SamplingParams:
         if self.json_schema is not None and (self.matcher is not None or self.ignore_eos):
             raise Error("json_schema cannot be combined with matcher or ignore_eos")
 
-    def stop_strings(self) -> list[str]:
+    def _stop_strings(self) -> list[str]:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise Error(f"stop is {self.stop!r}, and must be a list of strings that are not empty")
         return list(stop)
 
-    def new_matcher(self, grammar: Callable[[], JsonGrammar]) -> TokenMatcher | None:
+    def _new_matcher(self, grammar: Callable[[], JsonGrammar]) -> TokenMatcher | None:
         if self.json_schema is not None:
             return grammar().matcher(self.json_schema)
         return self.matcher() if callable(self.matcher) else self.matcher
 
-    def native(self, choice: int = 0) -> _core.SamplingParams:
+    def _native(self, choice: int = 0) -> _core.SamplingParams:
         """For one of the `n` completions. Only the first scores the prompt."""
         fields = {name: value for name, value in vars(self).items() if name not in _NOT_NATIVE}
         if self.seed is not None:

@@ -28,8 +28,8 @@ def quantize(
     """Write a quantised copy of a checkpoint, and show each layer's relative error."""
     from expertly.quantize import quantize_checkpoint
 
-    errors = quantize_checkpoint(model, out, format)
-    print_facts((error.layer, f"{error.relative_error:.2%}") for error in errors)
+    reports = quantize_checkpoint(model, out, format)
+    print_facts((report.layer, f"{report.relative_error:.2%}") for report in reports)
     typer.echo(f"Wrote {out}", err=True)
 
 

@@ -1,5 +1,5 @@
 """Writes a checkpoint in another weight format."""
 
-from expertly.quantize.export import LayerError, quantize_checkpoint
+from expertly.quantize.export import LayerReport, quantize_checkpoint
 
-__all__ = ["LayerError", "quantize_checkpoint"]
+__all__ = ["LayerReport", "quantize_checkpoint"]

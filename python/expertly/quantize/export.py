@@ -28,16 +28,14 @@ _STALE_FILES = ("config.json", "hf_quant_config.json", "*.index.json")
 
 
 @dataclass(frozen=True)
-class LayerError:
-    """The L2 norm of the change in a layer's converted matrices, over their norm in the source."""
-
+class LayerReport:
     layer: str
-    relative_error: float
+    relative_error: float  # the L2 norm of the change in its converted matrices, over their norm before
 
 
 def quantize_checkpoint(
-    model: str | os.PathLike[str], out: str | os.PathLike[str], format: str, progress: bool | None = None
-) -> list[LayerError]:
+    model: str | os.PathLike[str], out: str | os.PathLike[str], format: str, *, progress: bool | None = None
+) -> list[LayerReport]:
     """Writes `model` to the new folder `out` in `format`. By default, progress shows only on a terminal."""
     if not isinstance(out, str | os.PathLike):
         raise Error(f"out is {out!r}, and must be a folder's path")
@@ -74,7 +72,7 @@ def _new_folder(out: Path, source: Path) -> Iterator[Path]:
 
 def _write_weights(
     exporter: _core.Exporter, plan: Plan, folder: Path, update: Callable[[int, int], None]
-) -> list[LayerError]:
+) -> list[LayerReport]:
     copies = [Entry(tensor.name, tensor.dtype, tuple(tensor.shape)) for tensor in plan.copies]
     modules = [[entry] for entry in copies] + [list(output.entries().values()) for output in plan.outputs]
     shards = Shards(folder, modules)
@@ -105,7 +103,7 @@ def _write_weights(
                         entry.name, expert * entry.nbytes // len(output.experts), output.contents(role, parts)
                     )
                 del parts  # before the next are made
-    return [LayerError(layer, math.sqrt(error / (norms[layer] or 1))) for layer, error in errors.items()]
+    return [LayerReport(layer, math.sqrt(error / (norms[layer] or 1))) for layer, error in errors.items()]
 
 
 def _shared_peak(exporter: _core.Exporter, product: list[Output]) -> float | None:

@@ -108,7 +108,7 @@ class Server:
 
     async def _health(self, _: web.Request) -> web.Response:
         service = self._service
-        if service.draining or service.outage or service.engine.failure or service.engine.llm.failure:
+        if service.draining or service.outage or service.engine._step_failed or service.engine.llm.failure:
             raise Refusal("the server is not serving", 503)  # Anyone may ask, so the cause is not told.
         return web.json_response({"status": "paused" if service.engine.llm.paused else "ok"})
 

@@ -50,7 +50,7 @@ class ChatCompletions(OpenAiExchange):
         elif turn.constrained:
             fields.refuse("ignore_eos", "cannot be combined with a response_format or enforced tool calls")
         if turn.constrained:
-            sampling["matcher"] = lambda: turn.matcher(llm.grammar)
+            sampling["matcher"] = lambda: turn.matcher(llm._grammar)
         return [turn.prompt_ids]
 
     def _template_variables(self, fields: Fields) -> Json:

@@ -150,15 +150,9 @@ class RefitRoutes:
         offset, size = fields.take("rank_offset", int, 0), fields.take("world_size", int, 0)
         name, backend = fields.take("group_name", str, _GROUP), fields.take("backend", str, "nccl")
         fields.finish(_HARMLESS)
+        timeout = self._service.settings.refit_timeout
         self._groups[name] = await asyncio.to_thread(
-            self._llm.join_trainer,
-            host,
-            port,
-            offset,
-            size,
-            name,
-            backend,
-            self._service.settings.refit_timeout,
+            self._llm.join_trainer, host, port, offset, size, name=name, backend=backend, timeout=timeout
         )
         return {"message": "the group is joined"}
 

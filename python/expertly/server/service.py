@@ -59,11 +59,9 @@ class Service:
         self._queued = 0
 
     def require_available(self) -> None:
-        if (
-            reason := "the server is shutting down"
-            if self.draining
-            else self.outage or self.engine.llm.failure
-        ):
+        if self.draining:
+            raise Refusal("the server is shutting down", 503)
+        if reason := self.outage or self.engine.llm.failure:
             raise Refusal(reason, 503)
 
     def abort(self, name: str | None = None) -> None:
@@ -148,5 +146,5 @@ class Service:
             job.started = None
         for piece in pieces:
             if piece.error:
-                raise Refusal(piece.error, 503 if self.engine.failure else 422, code="generation_failed")
+                raise Refusal(piece.error, 503 if self.engine._step_failed else 422, code="generation_failed")
         return pieces

@@ -43,7 +43,7 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """Take a token, and return the text that no later token can change."""
-        text = self._tokenizer.whole_text(token_id)
+        text = self._tokenizer._whole_text(token_id)
         if text is None or self._partial or self._first:
             text = self._decode(self._bytes(token_id), final=False)
         if self._stop and (self._held or self.stopped or not self._stop_starts.isdisjoint(text)):

@@ -33,7 +33,7 @@ class Tokenizer:
         # The tokens that are matched whole, special or not, such as <think>.
         self.markers: Mapping[str, int] = vocabulary.markers
         self.chat_templates: Mapping[str, str] = config.chat_templates
-        self.whole_text = lru_cache(maxsize=1 << 18)(self._whole_text)
+        self._whole_text = lru_cache(maxsize=1 << 18)(self._find_whole_text)
         eos = config.named.get("eos_token")
         self.eos_token_id: int | None = vocabulary.find(eos.content) if eos else None
 
@@ -89,7 +89,7 @@ class Tokenizer:
         }
         return render(self._template(tools is not None), variables)
 
-    def _whole_text(self, token_id: int) -> str | None:
+    def _find_whole_text(self, token_id: int) -> str | None:
         """What a token adds to a text, unless that is nothing or holds part of a character."""
         try:
             return self.token_bytes(token_id).decode() or None

@@ -1,0 +1,44 @@
+"""The public names. A release promises them for good, so each one here was added on purpose."""
+
+import dataclasses
+
+import pytest
+from engine_support import engine
+
+import expertly as ex
+import expertly.quantize
+
+
+def public(value):
+    fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
+    return {name for name in dir(value) if not name.startswith("_")} - fields
+
+
+def test_the_modules_export_these_names():
+    layer = "MoE create_moe load_moe Routing SwiGLU GeGLU ReLU2 SiTU"
+    generation = "LLM AsyncLLM AsyncStream SamplingParams Result Completion Piece Trace"
+    others = "Error Refit SharedBucket Collective connect_ranks"
+    assert set(ex.__all__) == set(f"{layer} {generation} {others}".split())
+    assert set(expertly.quantize.__all__) == {"LayerReport", "quantize_checkpoint"}
+
+
+def test_an_engine_has_these_members():
+    generation = "generate stream chat chat_prompt logits trace stats expert_load"
+    control = "pause resume paused flush_cache sleep wake failure"
+    weights = "refit refit_from join_trainer weight_version checksums"
+    facts = "tokenizer info device max_context cache_bytes scratch_bytes ranks"
+    assert public(engine("cpu")) == set(f"{generation} {control} {weights} {facts}".split())
+
+
+@pytest.mark.parametrize(
+    ("kind", "members"),
+    [
+        (ex.AsyncLLM, "submit generate call pause resume flush_cache refit_from sleep wake abort_all close"),
+        (ex.AsyncStream, "take cancel"),
+        (ex.Refit, "load load_shared load_received commit abandon"),
+        (ex.SharedBucket, "pack pack_in_turns close"),
+        (ex.SamplingParams, ""),
+    ],
+)
+def test_a_class_has_these_methods(kind, members):
+    assert public(kind) == set(members.split())
