@@ -1,1 +1,1 @@
-"""The benchmarks behind `expertly bench`. They use the public interface, as a caller would."""
+"""The benchmarks behind `expertly bench`."""

@@ -62,7 +62,7 @@ class _Problem:
         self.keys = entries[..., : heads.key_width]
         self.values = entries[..., : heads.value_width] if heads.latent else entries[..., heads.key_width :]
         tokens = 1 if work.decodes else work.length
-        self.queries = self._absorbed = self._random(work.sequences, tokens, heads.queries, heads.key_width)
+        self.queries = self._random(work.sequences, tokens, heads.queries, heads.key_width)
         self.y = self._random(work.sequences, tokens, heads.queries, heads.value_width)
         expands = heads.latent and not work.decodes
         self.scale = (heads.key_width - (heads.value_width - _EXPANDED_WIDTH) * expands) ** -0.5
@@ -103,6 +103,7 @@ class _Problem:
         return f"{per_s / 1e12:.3g} TB/s" + (f", {per_s / ceiling:.0%}" if ceiling else "")
 
     def _expand(self, heads: Heads) -> None:
+        self._absorbed = self.queries  # the call still has a view of them
         self._entries = self._random(*self.keys.shape[:2], heads.queries, 2 * _EXPANDED_WIDTH)
         own_keys, self.values = self._entries.chunk(2, dim=-1)
         rotary_keys = self.keys[..., heads.value_width :].expand(-1, -1, heads.queries, -1)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from expertly import LLM, Error, SamplingParams, _core, hub
 from expertly.bench.cards import READ_BYTES_PER_S, card
 from expertly.bench.meters import MemoryMeter
-from expertly.bench.presets import PRESETS, config_folder
+from expertly.bench.presets import config_folder, find_preset
 from expertly.report import human_bytes
 
 _WARM_UP_PROMPTS = 256
@@ -31,7 +30,7 @@ def measure(
     random_weights: bool,
     **engine_options: Any,
 ) -> Iterator[tuple[str, str]]:
-    preset = None if Path(model).exists() else PRESETS.get(model)
+    preset = find_preset(model)
     random_weights = random_weights or preset is not None
     source = config_folder(preset) if preset else nullcontext(hub.resolve(model, weights=not random_weights))
     with source as folder, MemoryMeter(device, interval=0.02) as memory:

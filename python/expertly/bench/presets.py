@@ -64,6 +64,11 @@ PRESETS: dict[str, Config] = {
 }
 
 
+def find_preset(model: str) -> Config | None:
+    """A file or folder of the same name comes first."""
+    return None if Path(model).exists() else PRESETS.get(model)
+
+
 @contextmanager
 def config_folder(config: Config) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:

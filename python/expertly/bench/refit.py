@@ -1,6 +1,7 @@
 """Refits of a qwen3_moe model from a trainer's BF16 tensors, and what sleep gives back."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
@@ -8,7 +9,7 @@ import torch
 
 from expertly import LLM, Error, _core, hub
 from expertly.bench.meters import MemoryMeter, seconds, warm_median
-from expertly.bench.presets import PRESETS, Config, config_folder
+from expertly.bench.presets import Config, config_folder, find_preset
 from expertly.report import human_bytes
 
 Bucket = dict[str, torch.Tensor]
@@ -55,9 +56,7 @@ def measure(model: str, formats: Sequence[str], repeats: int, soak: int, device:
 
 
 def _read_config(model: str) -> Config:
-    if model in PRESETS:
-        config = PRESETS[model]
-    else:
+    if (config := find_preset(model)) is None:
         path = hub.resolve(model, weights=False)
         _core.inspect(path, None)
         config = json.loads((path if path.is_file() else path / "config.json").read_bytes())
@@ -79,45 +78,24 @@ def _refit(llm: LLM, buckets: Sequence[Bucket]) -> None:
             refit.load(bucket)
 
 
-def _layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    hidden, width = config["hidden_size"], config["moe_intermediate_size"]
-    experts = config.get("num_experts") or config["num_local_experts"]
-    heads = config["num_attention_heads"]
-    head = config.get("head_dim") or hidden // heads
-    kv_heads = config.get("num_key_value_heads") or heads
-    shapes: dict[str, tuple[int, ...]] = {
-        "input_layernorm": (hidden,),
-        "post_attention_layernorm": (hidden,),
-        "self_attn.q_norm": (head,),
-        "self_attn.k_norm": (head,),
-        "self_attn.q_proj": (heads * head, hidden),
-        "self_attn.k_proj": (kv_heads * head, hidden),
-        "self_attn.v_proj": (kv_heads * head, hidden),
-        "self_attn.o_proj": (hidden, heads * head),
-        "mlp.gate": (experts, hidden),
-    }
-    for expert in range(experts):
-        shapes[f"mlp.experts.{expert}.gate_proj"] = shapes[f"mlp.experts.{expert}.up_proj"] = (width, hidden)
-        shapes[f"mlp.experts.{expert}.down_proj"] = (hidden, width)
-    return shapes
-
-
 def _buckets(config: Config, device: str) -> list[Bucket]:
-    """A bucket for each layer. They share one layer's memory, so that they fit beside the engine."""
+    """A bucket for each layer and one for the rest. Layers share their memory, to fit beside the engine."""
     generator = torch.Generator(device).manual_seed(0)
 
-    def random(*shape: int) -> torch.Tensor:
+    @cache
+    def random(part: str, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=0.02, generator=generator)
 
-    layer = {name: random(*shape) for name, shape in _layer_shapes(config).items()}
-    embedding = random(config["vocab_size"], config["hidden_size"])
-    ends = {"model.embed_tokens.weight": embedding, "model.norm.weight": random(config["hidden_size"])}
-    if not config.get("tie_word_embeddings"):
-        ends["lm_head.weight"] = embedding
-    return [ends] + [
-        {f"model.layers.{i}.{name}.weight": tensor for name, tensor in layer.items()}
-        for i in range(config["num_hidden_layers"])
-    ]
+    with config_folder(config) as folder:
+        needed = _core.needed_tensors(folder)
+    buckets: dict[str, Bucket] = {}
+    for name, shape in needed:
+        if name.endswith("e_score_correction_bias"):  # optional, and this family has none
+            continue
+        found = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
+        layer, part = found.groups() if found else ("", "")
+        buckets.setdefault(layer, {})[name] = random(part, tuple(shape))
+    return list(buckets.values())
 
 
 def _converted(buckets: Sequence[Bucket], convert: Callable[[torch.Tensor], torch.Tensor]) -> list[Bucket]:

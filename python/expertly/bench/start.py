@@ -15,7 +15,7 @@ import numpy as np
 
 from expertly import Error, _core, hub
 from expertly.bench.meters import seconds
-from expertly.bench.presets import PRESETS, Config
+from expertly.bench.presets import Config, find_preset
 from expertly.quantize.shards import Entry, Shards
 from expertly.report import human_bytes
 
@@ -99,10 +99,8 @@ def write_random_checkpoint(config: Config, folder: Path) -> None:
 
 
 def _config_of(model: str) -> Config | None:
-    if not Path(model).exists():
-        return PRESETS.get(model)
     if not Path(model).is_file():
-        return None
+        return find_preset(model)
     _core.inspect(Path(model), None)  # says what is wrong with it
     config: Config = json.loads(Path(model).read_bytes())
     return config

@@ -223,7 +223,10 @@ def _json_object(option: str, text: str) -> dict[str, Any]:
 
 def _formats(text: str, also: str | None = None) -> list[str]:
     names = [name.strip() for name in text.split(",")]
-    return [name if name == also else _core.parse_format(name).name.replace("_", "-") for name in names]
+    for name in names:
+        if name != also:
+            _core.parse_format(name)
+    return names
 
 
 def _require_torch(device: str, others: Sequence[str] = ()) -> None:

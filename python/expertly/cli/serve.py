@@ -2,14 +2,13 @@
 
 import warnings
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from expertly import LLM
-from expertly.bench.presets import PRESETS, config_folder
+from expertly.bench.presets import config_folder, find_preset
 from expertly.cli import options
 from expertly.sampling import MAX_CHOICES
 from expertly.server.settings import Settings
@@ -65,7 +64,7 @@ def serve(
         drain_timeout=drain_timeout,
         refit_timeout=refit_timeout,
     )
-    preset = None if Path(model).exists() else PRESETS.get(model)
+    preset = find_preset(model)
     with config_folder(preset) if preset else nullcontext(model) as source:
         llm = LLM(
             source,

@@ -18,14 +18,8 @@ _HARMLESS = (
     *("routing_key", "session_id", "conversation_id", "routed_dp_rank", "data_parallel_rank"),
 )
 _SWITCHES = (
-    *(
-        "return_hidden_states",
-        "return_sampling_mask",
-        "return_entropy",
-        "return_indexer_topk",
-        "return_bytes",
-    ),
-    *("return_flat_raw_top_logprobs", "return_flat_raw_top_logprobs_b64"),
+    *("return_hidden_states", "return_sampling_mask", "return_entropy", "return_indexer_topk"),
+    *("return_bytes", "return_flat_raw_top_logprobs", "return_flat_raw_top_logprobs_b64"),
     *("use_audio_in_video", "background", "require_reasoning"),
 )
 _NEUTRAL = {"image_data": [], **dict.fromkeys(_SWITCHES, False)}
@@ -103,11 +97,8 @@ class Generate(Exchange):
 
     def _reply(self, pieces: list[Piece]) -> Json:
         last = pieces[-1]
-        index, result, params = (
-            last.index * self._n + last.choice,
-            self.results[last.index],
-            self.params[last.index],
-        )
+        index = last.index * self._n + last.choice
+        result, params = self.results[last.index], self.params[last.index]
         completion = result.outputs[last.choice]
         said, scores = self._said.setdefault(index, _Said()), output_scores(pieces)
         said.text += "".join(piece.text for piece in pieces)
