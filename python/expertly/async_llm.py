@@ -78,11 +78,16 @@ class AsyncLLM:
     """Drives an LLM for the running event loop. Until it closes, pause and resume only through this."""
 
     def __init__(self, llm: LLM) -> None:
+        if not isinstance(llm, LLM):
+            raise Error(f"llm is {llm!r:.80}, and must be an expertly.LLM")
+        try:
+            self._loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise Error("an AsyncLLM needs a running event loop: make it inside a coroutine") from None
         self.llm = llm
         self.stats = llm.stats()  # as of the last step or command; reading it never waits
         self._step_failed = False
         self._dispatcher = llm._dispatcher
-        self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._outbox: deque[Message] = deque()
         self._unfinished: set[Request] = set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +16,8 @@ from expertly.ranks.remote import Remote, RemoteOwner, RemoteRefit
 from expertly.ranks.worker import Order
 
 Announced = list[tuple[str, str, list[int]]]  # each tensor's name, dtype and shape
+
+_LONGEST_TIMEOUT = 2**31 // 1000  # sockets count milliseconds in an int
 
 
 class Receiver:
@@ -38,7 +40,7 @@ class Receiver:
             raise Error("a trainer's group needs PyTorch: pip install torch") from None
         self._torch: Any = torch
         self._device = device if backend == "nccl" else "cpu"
-        self._bucket: list[tuple[str, arrays.Array]] = []
+        self._bucket: list[tuple[str, arrays.Array]] | None = None
         distributed, patience = self._torch.distributed, timedelta(seconds=timeout)
         try:
             store = distributed.TCPStore(host, port, world_size, False, patience)
@@ -54,6 +56,7 @@ class Receiver:
             raise Error(f"cannot join the trainer's group at {host}:{port}: {_first_line(error)}") from None
 
     def receive(self, announced: Announced) -> None:
+        self._bucket = None
         size = sum(tensor_bytes(*tensor) for tensor in announced)
         if size > (free := _core.free_memory(self._device)):
             raise Error(f"the bucket takes {size} bytes, and {free} are free on {self._device}")
@@ -70,8 +73,10 @@ class Receiver:
         self._bucket = bucket
 
     def load_into(self, refit: _core.Refit) -> None:
+        if self._bucket is None:
+            raise Error("the group holds no bucket: call receive() before each load_received()")
         views, _alive = arrays.named_views(self._bucket)
-        self._bucket = []
+        self._bucket = None
         refit.load(views)
 
 
@@ -104,6 +109,10 @@ class TrainerGroup:
             raise Error(
                 f"rank_offset is {rank_offset} and world_size {world_size}, but the trainer is rank 0, "
                 f"and the engine needs {ranks} more"
+            )
+        if not (isinstance(timeout, int | float) and 0 < timeout <= _LONGEST_TIMEOUT):
+            raise Error(
+                f"timeout is {timeout!r:.80}, and must be above 0 and at most {_LONGEST_TIMEOUT} seconds"
             )
         place = (world_size, host, port, name, backend, native.device, timeout)
         self._failure: str | None = None
@@ -142,6 +151,9 @@ class TrainerGroup:
 
 
 def _checked(names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sequence[int]]) -> Announced:
+    for label, given in (("names", names), ("dtypes", dtypes), ("shapes", shapes)):
+        if not isinstance(given, Collection) or isinstance(given, str):
+            raise Error(f"{label} is {reprlib.repr(given)}, and must be a list")
     if not len(names) == len(dtypes) == len(shapes):
         raise Error(f"there are {len(names)} names, {len(dtypes)} dtypes and {len(shapes)} shapes")
     announced = []

@@ -20,7 +20,7 @@ from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
 from expertly.options import choice, filled, flag, weight_format, whole
 from expertly.outputs import Piece, Result, Trace
-from expertly.progress import Progress, byte_progress, generation_progress
+from expertly.progress import Progress, byte_progress, generation_progress, require_progress
 from expertly.ranks.remote import RemoteLLM, ranks_to_start
 from expertly.ranks.worker import describe
 from expertly.refit import Refit
@@ -55,6 +55,7 @@ class LLM:
         step_tokens: int | None = None,
         cache_tokens: int | None = None,
     ) -> None:
+        require_progress(progress)
         options = filled(
             _core.LlmOptions(),
             device=str(device),

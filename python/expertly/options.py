@@ -110,7 +110,7 @@ class GeGLU:
 
     def native(self) -> _core.Activation:
         kinds = _core.ActivationKind
-        return _activation(kinds.geglu_tanh if self.approximate else kinds.geglu)
+        return _activation(kinds.geglu_tanh if flag("approximate", self.approximate) else kinds.geglu)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from expertly.errors import Error
+
 Progress = bool | Callable[[int, int], None] | None  # a function takes the place of the bars
+
+
+def require_progress(progress: object) -> None:
+    if not (progress is None or isinstance(progress, bool) or callable(progress)):
+        raise Error(f"progress is {progress!r}, and must be True, False, None or a function")
 
 
 def _shown(enabled: Progress) -> bool:

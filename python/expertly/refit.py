@@ -9,6 +9,7 @@ from typing import Any
 from expertly import _core
 from expertly.arrays import NamedArrays, named_views
 from expertly.broadcast import TrainerGroup
+from expertly.errors import Error
 from expertly.shared import Description, open_bucket
 
 
@@ -38,6 +39,8 @@ class Refit:
 
     def load_received(self, group: TrainerGroup) -> None:
         """As load, for the bucket that the group received last."""
+        if not isinstance(group, TrainerGroup):
+            raise Error(f"group is {group!r:.80}, and must be what LLM.join_trainer returned")
         with self._lock:
             group._load_into(self._native)
 
@@ -51,7 +54,7 @@ class Refit:
         """Ends the refit. What it has written is in doubt until another refit has rewritten it."""
         self._ended = True
         with self._lock:
-            self._native.abandon(reason)
+            self._native.abandon(str(reason))
 
     def __enter__(self) -> Refit:
         return self

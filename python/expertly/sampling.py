@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -31,7 +31,7 @@ class TokenMatcher(Protocol):
         """Takes each token but the last."""
 
 
-@dataclass
+@dataclass(slots=True)
 class SamplingParams:
     """The order is bias, penalties, mask, temperature, top-k, top-p, min-p. docs/engine.md has each field."""
 
@@ -71,6 +71,8 @@ class SamplingParams:
         flag("skip_special_tokens", self.skip_special_tokens)
         if not isinstance(self.keep_token_ids, list | tuple | set | frozenset):
             raise Error(f"keep_token_ids is {self.keep_token_ids!r:.100}, and must be a list or a set")
+        for token in self.keep_token_ids:
+            whole("an entry of keep_token_ids", token)
         if not 1 <= whole("n", self.n) <= MAX_CHOICES:
             raise Error(f"n is {self.n}, and must be 1 to {MAX_CHOICES}")
         if not isinstance(self.json_schema, Mapping | None):
@@ -81,7 +83,7 @@ class SamplingParams:
             raise Error("json_schema cannot be combined with matcher or ignore_eos")
 
     def _stop_strings(self) -> list[str]:
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        stop = [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise Error(f"stop is {self.stop!r}, and must be a list of strings that are not empty")
         return list(stop)
@@ -93,12 +95,12 @@ class SamplingParams:
 
     def _native(self, choice: int = 0) -> _core.SamplingParams:
         """For one of the `n` completions. Only the first scores the prompt."""
-        fields = {name: value for name, value in vars(self).items() if name not in _NOT_NATIVE}
+        values = {f.name: getattr(self, f.name) for f in fields(SamplingParams) if f.name not in _NOT_NATIVE}
         if self.seed is not None:
-            fields["seed"] = (whole("seed", self.seed, bits=65) + choice * _SEED_STRIDE) % 2**64
+            values["seed"] = (whole("seed", self.seed, bits=65) + choice * _SEED_STRIDE) % 2**64
         if self.logit_bias is None:
-            del fields["logit_bias"]
+            del values["logit_bias"]
         if choice > 0:
-            del fields["prompt_logprobs"]
-        fields["masked"] = self.json_schema is not None or self.matcher is not None
-        return filled(_core.SamplingParams(), top_logprobs=whole("logprobs", self.logprobs or 0), **fields)
+            del values["prompt_logprobs"]
+        values["masked"] = self.json_schema is not None or self.matcher is not None
+        return filled(_core.SamplingParams(), top_logprobs=whole("logprobs", self.logprobs or 0), **values)

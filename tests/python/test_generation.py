@@ -17,6 +17,7 @@ from tiny_tokenizers import BOS, write_byte_tokenizer
 
 import expertly as ex
 from expertly import SamplingParams
+from expertly.quantize import quantize_checkpoint
 
 PROMPT = list(b"Hello")
 SAMPLED = SamplingParams(max_tokens=12, temperature=1.0, seed=5, logprobs=0)
@@ -299,11 +300,34 @@ def test_a_bad_prompt_is_named_and_leaves_the_engine_idle(prompt, cause, llm):
         ("prompt_logprobs_start", -1),
         ("json_schema", "object"),
         ("matcher", 3),
+        ("keep_token_ids", ["<think>"]),
+        ("stop", np.array(["a", "b"])),
     ],
 )
 def test_a_bad_sampling_option_is_named(name, value):
     with pytest.raises(ex.Error, match=name):
         SamplingParams(**{name: value})
+
+
+def test_a_misspelt_sampling_option_cannot_be_set():
+    with pytest.raises(AttributeError, match="max_token"):
+        SamplingParams().max_token = 5
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda llm, folder: ex.LLM(folder, progress="no"), "progress is 'no'"),
+        (lambda llm, folder: quantize_checkpoint(folder, folder, "fp8", progress="no"), "progress is 'no'"),
+        (lambda llm, folder: llm.tokenizer.decode("Hello"), "ids is 'Hello'"),
+        (lambda llm, folder: llm.tokenizer.decode(5), "ids is 5"),
+        (lambda llm, folder: ex.AsyncLLM("model"), "llm is 'model'"),
+        (lambda llm, folder: ex.AsyncLLM(llm), "running event loop"),
+    ],
+)
+def test_a_wrong_call_is_named(call, cause, llm, folder):
+    with pytest.raises(ex.Error, match=cause):
+        call(llm, folder)
 
 
 @pytest.mark.parametrize("params", [{"max_tokens": 3}, {}, 0, [SAMPLED] * 2, [None]], ids=str)

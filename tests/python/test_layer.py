@@ -291,6 +291,7 @@ def test_a_wrong_call_is_named(moe, x, call, message):
         ({"activation": "silu"}, "activation is 'silu'"),
         ({"activation": ex.SwiGLU(limit=0)}, "limit is 0"),
         ({"activation": ex.SiTU(beta=-1)}, "beta is -1"),
+        ({"activation": ex.GeGLU(approximate="none")}, "approximate is 'none'"),
         ({"weight_format": "fp6"}, "fp6"),
         ({"weight_format": "mxfp4", "hidden_size": 72}, "72 columns.*mxfp4"),
         ({"shared_gate": True}, "shared_size is 0"),

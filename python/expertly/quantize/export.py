@@ -17,7 +17,7 @@ from typing import Any
 
 from expertly import _core, hub
 from expertly.errors import Error
-from expertly.progress import byte_progress
+from expertly.progress import Progress, byte_progress, require_progress
 from expertly.quantize.plan import Output, Plan
 from expertly.quantize.schemes import quantization_config
 from expertly.quantize.shards import Entry, Shards
@@ -34,11 +34,12 @@ class LayerReport:
 
 
 def quantize_checkpoint(
-    model: str | os.PathLike[str], out: str | os.PathLike[str], format: str, *, progress: bool | None = None
+    model: str | os.PathLike[str], out: str | os.PathLike[str], format: str, *, progress: Progress = None
 ) -> list[LayerReport]:
     """Writes `model` to the new folder `out` in `format`. By default, progress shows only on a terminal."""
     if not isinstance(out, str | os.PathLike):
         raise Error(f"out is {out!r}, and must be a folder's path")
+    require_progress(progress)
     format = str(format)
     _core.parse_format(format)
     source = hub.resolve(model, progress=progress is not False)

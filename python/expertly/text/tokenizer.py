@@ -1,5 +1,6 @@
 """A model's tokenizer, whichever file holds its vocabulary."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -49,10 +50,14 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Invalid UTF-8 becomes U+FFFD. Ids outside the vocabulary, which padded models emit, vanish."""
+        try:
+            ids = [operator.index(token_id) for token_id in ids]
+        except TypeError:
+            raise Error(f"ids is {ids!r:.80}, and must be a list of token ids") from None
         data, first = bytearray(), True
         for token_id in ids:
             if self.token_bytes(token_id, skip_special_tokens=skip_special_tokens):
-                data += self._spell(int(token_id), first)
+                data += self._spell(token_id, first)
                 first = False
         return data.decode(errors="replace")
 
