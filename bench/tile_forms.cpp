@@ -31,12 +31,10 @@ class Bench {
  public:
   Bench(const LayerShape& shape, const std::string& format_name, const Activation& activation)
       : shape_(shape) {
-    const bool fp8_activations = format_name == name_of(Format::mxfp4_fp8);
-    const Format format = fp8_activations ? Format::mxfp4 : parse_format(format_name);
-    scattered_ = !fp8_activations && hopper_backend().scatters(format);
+    const Format format =
+        format_name == name_of(Format::mxfp4_fp8) ? Format::mxfp4_fp8 : parse_format(format_name);
     op_ = {random_weights({format, shape.experts, 2, shape.inner, shape.hidden}),
            random_weights({format, shape.experts, 1, shape.hidden, shape.inner}), activation, shape.top_k};
-    if (fp8_activations) op_.up.format = op_.down.format = Format::mxfp4_fp8;
   }
 
   void report(int tokens) {
@@ -76,11 +74,8 @@ class Bench {
   }
 
   Weights random_weights(const Weights& shape) {
-    Carver measure;
-    shape.place(measure);
-    Carver memory(allocate(measure.used()));
-    Weights weights = shape.place(memory);
-    weights.scattered = scattered_;
+    Carver memory(allocate(shape.placed_bytes()));
+    const Weights weights = place_for(hopper_backend(), shape, memory);
     const Source source{random_matrix(shape.rows, shape.cols, 0.02F), DType::bf16, shape.cols};
     const float* amax = upload(std::vector{0.04F});
     for (int i = 0; i < shape.experts * shape.parts; ++i) {
@@ -141,7 +136,6 @@ class Bench {
   Handle stream_ = runtime_.create_stream();
   std::mt19937 generator_;
   std::vector<Memory> memory_;
-  bool scattered_;
   ExpertsOp op_;
 };
 

@@ -29,6 +29,7 @@ struct Activation {
     return {.kind = Kind::swiglu, .limit = limit, .alpha = 1.702F, .up_offset = 1};
   }
   static Activation geglu() { return {.kind = Kind::geglu}; }
+  static Activation geglu_tanh() { return {.kind = Kind::geglu_tanh}; }
   static Activation relu2() { return {.kind = Kind::relu2}; }
   static Activation situ(float beta, float linear_beta = kUnbounded) {
     return {.kind = Kind::situ, .beta = beta, .linear_beta = linear_beta};

@@ -23,10 +23,6 @@ constexpr int size_of(DType dtype) {
   }
 }
 
-constexpr bool is_wide_float(DType dtype) {
-  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
-}
-
 struct Device {
   int gpu = -1;  // the CUDA device's index, or -1 for the CPU
 

@@ -20,7 +20,7 @@ Activation read_activation(const Json& config) {
   if (name == "silu" || name == "swish")
     return Activation::swiglu(real(config.positive("swiglu_limit", INFINITY)));
   if (name == "gelu") return Activation::geglu();
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return {Activation::Kind::geglu_tanh};
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::geglu_tanh();
   if (name != "situ") config.reject("hidden_act", "silu, gelu, gelu_pytorch_tanh or situ");
   return Activation::situ(real(config.positive("activation_situ_beta", 1)),
                           real(config.positive("activation_situ_linear_beta", INFINITY)));

@@ -1,6 +1,7 @@
 #include "checkpoint/layout.h"
 
 #include "core/check.h"
+#include "ops/encode.h"
 
 namespace expertly {
 
@@ -9,18 +10,14 @@ void Layout::require(const std::string& what, const std::string& why_not) const 
 }
 
 Weights Layout::place(const std::string& name, const Weights& shape, bool with_bias) {
-  const int multiple = is_four_bit(shape.format) ? Atom::scale_cols(shape.format) : 1;
-  EX_CHECK(shape.cols % multiple == 0, "{} has {} columns, and {} needs a multiple of {}", name, shape.cols,
-           name_of(shape.format), multiple);
+  require_whole_groups(name, shape.format, shape.cols);
   constexpr size_t kMaxBytes = size_t{1} << 60;  // no one stack is larger, so the total cannot wrap
   EX_CHECK(weights_.used() < kMaxBytes, "the weights before {} already need {}", name,
            human_bytes(weights_.used()));
   Weights product = shape;
   if (shape.format == Format::bf16_pair) product.format = Format::bf16;
   require(name, backend_.why_not(product));
-  Weights placed = shape.place(weights_, with_bias);
-  placed.scattered = backend_.scatters(shape.format);
-  return placed;
+  return place_for(backend_, shape, weights_, with_bias);
 }
 
 void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {

@@ -16,7 +16,7 @@ std::array<float, kCodes> tabulate(const Decode& decode) {
 }
 
 void decode_fp8(const Weights& from, int row, float* values) {
-  static const auto e4m3 = tabulate<256>([](uint8_t code) { return from_e4m3(code); });
+  static const auto e4m3 = tabulate<256>(from_e4m3);
   const uint8_t* codes = from.fp8_codes(row);
   for (int first = 0; first < from.cols; first += kScaleBlock) {
     const float scale = has_block_scales(from.format) ? from.block_scale(row, first) : from.scales[row];
@@ -26,8 +26,8 @@ void decode_fp8(const Weights& from, int row, float* values) {
 }
 
 void decode_four_bit(const Weights& from, int row, float* values) {
-  static const auto e2m1 = tabulate<16>([](uint8_t code) { return from_e2m1(code); });
-  static const auto int4 = tabulate<16>([](uint8_t code) { return static_cast<float>(code) - 8; });
+  static const auto e2m1 = tabulate<16>(from_e2m1);
+  static const auto int4 = tabulate<16>(from_int4);
   constexpr int kRun = 16;  // the narrowest scale group
   const auto& table = from.format == Format::int4 ? int4 : e2m1;
   const float outer = has_row_scales(from.format) ? from.scales[row] : 1;

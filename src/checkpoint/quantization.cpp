@@ -116,6 +116,7 @@ bool Quantization::covers(const std::string& module) const {
 FormatChooser::FormatChooser(Quantization declared, std::optional<Format> wanted,
                              std::span<const Incoming> tensors)
     : declared_(std::move(declared)), wanted_(wanted) {
+  if (wanted) require_offered(*wanted);
   for (const Incoming& tensor : tensors) {
     const TensorName name = parse_name(tensor.name);
     if (name.role == Role::weight) stored_[name.module].weight = &tensor;

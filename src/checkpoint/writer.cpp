@@ -49,9 +49,9 @@ int rows_in_chunk(const Write& write, const Weights& to, size_t chunk_bytes) {
 
 Job store_job(const Write& write, const Source& source, const Weights& to, const float* amax, Alarm alarm) {
   if (is_floats(write)) return encode_job(source, to, amax, alarm);
-  if (write.pieces == kCodes) return StoreCodes{source, to, alarm};
+  if (write.pieces == kCodes) return StoreCodes{{source, to, alarm}};
   if (write.pieces == kBias) return Convert{source, to.rows, 1, to.bias, DType::f32, alarm};
-  if (comes_by_rows(write, to.format)) return StoreGroupScales{source, to.cols / write.cols, to, alarm};
+  if (comes_by_rows(write, to.format)) return StoreGroupScales{{source, to, alarm}, to.cols / write.cols};
   if (has_block_scales(to.format))
     return Convert{source, write.rows, write.cols, to.scales, DType::f32, alarm};
   // One scale for the matrix is repeated for every row.

@@ -38,6 +38,9 @@ int64_t Tensor::size() const {
 }
 
 int64_t Tensor::stride(size_t axis) const {
+  EX_CHECK(axis < shape.size(), "a tensor of shape {} has no axis {}", shape, axis);
+  EX_CHECK(strides.empty() || strides.size() == shape.size(), "a tensor of shape {} has the strides {}",
+           shape, strides);
   if (!strides.empty()) return strides[axis];
   int64_t elements = 1;
   for (size_t inner = axis + 1; inner < shape.size(); ++inner) elements *= shape[inner];

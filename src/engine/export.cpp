@@ -14,9 +14,8 @@ namespace {
 constexpr int kBandElements = 1 << 22;
 
 Weights place_in(std::vector<std::byte>& memory, const Weights& shape, bool with_bias = false) {
-  Carver measured;
-  shape.place(measured, with_bias);
-  if (memory.size() < measured.used()) memory = std::vector<std::byte>(measured.used());
+  const size_t bytes = shape.placed_bytes(with_bias);
+  if (memory.size() < bytes) memory = std::vector<std::byte>(bytes);
   Carver carver(memory.data());
   return shape.place(carver, with_bias);
 }
@@ -101,9 +100,8 @@ Exporter::Exporter(const std::filesystem::path& folder) : writer_(Device{}, cpu_
 Weights Exporter::load(int slot) {
   const std::vector<Write>& writes = writes_.at(slot);
   Weights shape = table_.slots()[slot].weights;
-  const std::optional<DType> dtype = dtype_of(writes, kCodes);
   if (!is_quantized(shape.format))
-    shape.format = dtype == DType::f32 ? Format::f32 : dtype == DType::f16 ? Format::f16 : Format::bf16;
+    shape.format = plain_format(dtype_of(writes, kCodes).value_or(DType::bf16));
   const Weights matrix = place_in(source_, shape, shape.bias != nullptr);
   for (int i = 0; i < std::ssize(writes); ++i) writer_.write(writes[i], matrix, i + 1);
   const int faulty = writer_.finish();
@@ -147,9 +145,7 @@ Weights Exporter::recode(const Weights& band, Format format, float peak) {
 Exporter::Converted Exporter::convert(int slot, Format format, std::optional<float> shared_peak) {
   const Weights matrix = load(slot);
   const std::string& module = table_.slots()[slot].module;
-  EX_CHECK(!is_four_bit(format) || matrix.cols % Atom::scale_cols(format) == 0,
-           "{} has {} columns, and {} needs a multiple of {}", module, matrix.cols, name_of(format),
-           Atom::scale_cols(format));
+  require_whole_groups(module, format, matrix.cols);
   const float peak = shared_peak ? *shared_peak : has_matrix_scale(format) ? peak_of(matrix) : 0;
   const bool unchanged = matrix.format == format && (format != Format::nvfp4 || peak == peak_of(matrix));
 

@@ -6,7 +6,7 @@
 // A team is a thread block on a GPU, and one thread on the CPU; core/team.h has its interface.
 #pragma once
 
-#include "formats/numbers.h"
+#include "formats/weights.h"
 
 namespace expertly {
 
@@ -22,10 +22,7 @@ struct Source {
   }
 
   EX_HD const uint8_t* bytes(int64_t row, int64_t col) const {
-    const int size = dtype == DType::f32 || dtype == DType::i32    ? 4
-                     : dtype == DType::bf16 || dtype == DType::f16 ? 2
-                                                                   : 1;
-    return static_cast<const uint8_t*>(data) + (row * row_stride + col * col_stride) * size;
+    return static_cast<const uint8_t*>(data) + (row * row_stride + col * col_stride) * size_of(dtype);
   }
 
   // Eight neighbours in a row of `cols`, with zeros past its end.
@@ -99,6 +96,16 @@ struct Strips {
   EX_HD static Patch patch(int rows, int cols, int64_t index) {
     return Patch::of(rows, cols, kHeight, kWidth, index);
   }
+};
+
+// What the jobs that fill a matrix strip by strip share.
+struct MatrixJob {
+  Source from;
+  Weights to;
+  Alarm alarm{};
+
+  int64_t tasks() const { return Strips::count(to.rows, to.cols); }
+  EX_HD Patch patch_of(int64_t task) const { return Strips::patch(to.rows, to.cols, task); }
 };
 
 }  // namespace expertly

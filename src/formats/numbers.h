@@ -12,6 +12,10 @@ namespace expertly {
 constexpr float kE4m3Max = 448;
 constexpr float kE2m1Max = 6;
 
+constexpr bool is_wide_float(DType dtype) {
+  return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
+}
+
 template <class To, class From>
 EX_HD To bits_as(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -28,6 +32,7 @@ EX_HD float ceil_to_power_of_two(float x) {
 }
 
 EX_HD bool is_finite(float x) { return (bits_as<uint32_t>(x) & 0x7F800000U) != 0x7F800000U; }
+EX_HD bool is_nan(float x) { return (bits_as<uint32_t>(x) & 0x7FFFFFFFU) > 0x7F800000U; }
 
 struct bf16 {
   uint16_t bits;
@@ -35,8 +40,7 @@ struct bf16 {
   bf16() = default;
   EX_HD explicit bf16(float x) {
     const auto word = bits_as<uint32_t>(x);
-    const bool nan = (word & 0x7FFFFFFFU) > 0x7F800000U;
-    bits = nan ? 0x7FFF : static_cast<uint16_t>((word + 0x7FFFU + ((word >> 16) & 1)) >> 16);
+    bits = is_nan(x) ? 0x7FFF : static_cast<uint16_t>((word + 0x7FFFU + ((word >> 16) & 1)) >> 16);
   }
   EX_HD explicit operator float() const { return bits_as<float>(uint32_t{bits} << 16); }
 };
@@ -66,8 +70,8 @@ struct MiniFloat {
     // Adding a number whose last place is one subnormal step makes the hardware round.
     const float carrier = power_of_two(24 - kBias - kMantissaBits);
     const uint32_t subnormal = bits_as<uint32_t>(magnitude + carrier) - bits_as<uint32_t>(carrier);
-    return (magnitude < power_of_two(1 - kBias) ? subnormal : normal) | (bits_as<uint32_t>(x) >> 31)
-                                                                            << kSignBit;
+    const uint32_t sign = bits_as<uint32_t>(x) >> 31;
+    return (magnitude < power_of_two(1 - kBias) ? subnormal : normal) | sign << kSignBit;
   }
 };
 
@@ -77,6 +81,9 @@ EX_HD uint8_t to_e4m3(float x) { return static_cast<uint8_t>(MiniFloat<4, 3>::en
 
 EX_HD float from_e2m1(uint32_t code) { return MiniFloat<2, 1>::decode(code); }
 EX_HD uint32_t to_e2m1(float x) { return MiniFloat<2, 1>::encode(x, kE2m1Max) & 15; }
+
+EX_HD float from_int4(uint32_t code) { return static_cast<float>(code) - 8; }
+EX_HD uint32_t to_int4(float x) { return static_cast<uint32_t>(rintf(fminf(fmaxf(x, -8), 7)) + 8); }
 
 EX_HD float from_e8m0(uint8_t code) {
   return code == 255 ? NAN : bits_as<float>(code == 0 ? 0x400000U : uint32_t{code} << 23);
@@ -88,9 +95,8 @@ EX_HD float from_f16(uint16_t code) {
 }
 
 EX_HD uint16_t to_f16(float x) {
-  const bool nan = (bits_as<uint32_t>(x) & 0x7FFFFFFFU) > 0x7F800000U;
-  return nan ? 0x7FFF
-             : static_cast<uint16_t>(MiniFloat<5, 10>::encode(x, 65536));  // 65536 is infinity's code
+  // 65536 has infinity's code.
+  return is_nan(x) ? 0x7FFF : static_cast<uint16_t>(MiniFloat<5, 10>::encode(x, 65536));
 }
 
 EX_HD float load_float(const void* array, DType dtype, int64_t index) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "formats/job.h"
-#include "formats/weights.h"
 
 namespace expertly {
 
@@ -69,17 +68,12 @@ struct QuantizeFp8 {
   }
 };
 
-struct QuantizeFourBit {
-  Source from;
-  Weights to;
+struct QuantizeFourBit : MatrixJob {
   const float* amax;  // from Measure, for nvfp4
-  Alarm alarm;
-
-  int64_t tasks() const { return Strips::count(to.rows, to.cols); }
 
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    Strips::patch(to.rows, to.cols, task).cover<Atom::kGroupCols>(team, [&](int row, int col) {
+    patch_of(task).cover<Atom::kGroupCols>(team, [&](int row, int col) {
       float values[Atom::kGroupCols];
       EX_UNROLL for (int i = 0; i < Atom::kGroupCols; i += 8) from.load8(row, col + i, to.cols, values + i);
       float peaks[2] = {0, 0};  // of each half
@@ -102,8 +96,6 @@ struct QuantizeFourBit {
   }
 
  private:
-  EX_HD static uint32_t to_int4(float x) { return static_cast<uint32_t>(rintf(fminf(fmaxf(x, -8), 7)) + 8); }
-
   // Stores a group's scales, and gives what a code of 1 is worth in each of its halves.
   EX_HD void store_scales(int row, int col, float first_amax, float second_amax, float (&steps)[2]) const {
     uint8_t* stored = to.group_scale(row, col);
@@ -117,7 +109,7 @@ struct QuantizeFourBit {
         stored[half] = code;
         steps[half] = from_e4m3(code) * global;
       }
-    } else if (to.format == Format::mxfp4) {
+    } else if (Atom::scale_dtype(to.format) == DType::e8m0) {
       // Peaks between 6 and 7 steps are clipped to 6, which loses less than doubling the step.
       steps[0] = steps[1] = ceil_to_power_of_two(group_amax / 7);
       *stored = static_cast<uint8_t>(bits_as<uint32_t>(steps[0]) >> 23);
@@ -130,16 +122,10 @@ struct QuantizeFourBit {
 };
 
 // Float values to Format::bf16_pair.
-struct SplitPair {
-  Source from;
-  Weights to;
-  Alarm alarm;
-
-  int64_t tasks() const { return Strips::count(to.rows, to.cols); }
-
+struct SplitPair : MatrixJob {
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    Strips::patch(to.rows, to.cols, task).cover<1>(team, [&](int row, int col) {
+    patch_of(task).cover<1>(team, [&](int row, int col) {
       const float value = from.at(row, col);
       bf16* high = reinterpret_cast<bf16*>(to.codes) + int64_t{row} * 2 * to.cols + col;
       *high = bf16(value);

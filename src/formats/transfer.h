@@ -2,7 +2,6 @@
 #pragma once
 
 #include "formats/job.h"
-#include "formats/weights.h"
 
 namespace expertly {
 
@@ -45,16 +44,10 @@ struct Convert {
 };
 
 // Quantised codes as checkpoints hold them: a byte each, or two a byte with the even column low.
-struct StoreCodes {
-  Source from;
-  Weights to;
-  Alarm alarm;
-
-  int64_t tasks() const { return Strips::count(to.rows, to.cols); }
-
+struct StoreCodes : MatrixJob {
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    const Patch patch = Strips::patch(to.rows, to.cols, task);
+    const Patch patch = patch_of(task);
     if (is_fp8(to.format)) {
       bool finite = true;
       patch.cover<8>(team, [&](int row, int col) {
@@ -84,17 +77,12 @@ struct StoreCodes {
 };
 
 // A four-bit matrix's group scales. Each of the source's covers `source_cols` columns.
-struct StoreGroupScales {
-  Source from;
+struct StoreGroupScales : MatrixJob {
   int source_cols;
-  Weights to;
-  Alarm alarm;
-
-  int64_t tasks() const { return Strips::count(to.rows, to.cols); }
 
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    Strips::patch(to.rows, to.cols, task).cover<16>(team, [&](int row, int col) {
+    patch_of(task).cover<16>(team, [&](int row, int col) {
       if (col % Atom::scale_cols(to.format) != 0) return;
       const float scale = from.at(row, col / source_cols);
       uint8_t* stored = to.group_scale(row, col);

@@ -19,10 +19,19 @@ EX_HD constexpr bool is_four_bit(Format f) {
 EX_HD constexpr bool is_quantized(Format f) { return is_fp8(f) || is_four_bit(f); }
 EX_HD constexpr bool takes_fp8_tokens(Format f) { return is_fp8(f) || f == Format::mxfp4_fp8; }  // on a GPU
 
-// The dtype of an unquantised format's elements.
+// The dtype of an unquantised format's elements, and the other way round.
 EX_HD constexpr DType plain_dtype(Format f) {
   return f == Format::f32 ? DType::f32 : f == Format::f16 ? DType::f16 : DType::bf16;
 }
+constexpr Format plain_format(DType dtype) {
+  return dtype == DType::f32 ? Format::f32 : dtype == DType::f16 ? Format::f16 : Format::bf16;
+}
+
+// Throws unless an option may name the format.
+void require_offered(Format format);
+
+// Throws, naming the module, unless its columns are whole groups of the format's scales.
+void require_whole_groups(std::string_view module, Format format, int cols);
 
 // Four-bit matrices are stored as strips of 8 rows, and a strip as atoms of 64 columns that hold their
 // own scales, so that one copy fetches both:
@@ -106,6 +115,7 @@ struct Weights {
 
   // Takes room for this format and shape.
   Weights place(Carver& memory, bool with_bias = false) const;
+  size_t placed_bytes(bool with_bias = false) const;
 
   // A slice of rows may start only at a multiple of this.
   EX_HD int row_granule() const { return has_block_scales(format) ? kScaleBlock : Atom::kRows; }
@@ -167,7 +177,7 @@ struct Weights {
                                                  : 1;
     if (is_fp8(format)) return from_e4m3(fp8_codes(row)[col]) * outer;
     const uint32_t code = group(row, col).get(col % Atom::kGroupCols, scattered);
-    const float value = format == Format::int4 ? static_cast<float>(code) - 8 : from_e2m1(code);
+    const float value = format == Format::int4 ? from_int4(code) : from_e2m1(code);
     return value * load_float(group_scale(row, col), Atom::scale_dtype(format), 0) * outer;
   }
 

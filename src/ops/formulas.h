@@ -80,8 +80,9 @@ EX_HD void with_activation(const Activation& a, const Body& body) {
 
 // An integer that sorts as the float does, with NaN lowest but above 0, which callers use for "none".
 EX_HD uint32_t sort_key(float x) {
-  const auto word = bits_as<uint32_t>(x + 0.0F);  // adding zero turns -0 into 0
-  if ((word & 0x7FFFFFFFU) > 0x7F800000U) return 1;
+  x += 0.0F;  // turns -0 into 0
+  if (is_nan(x)) return 1;
+  const auto word = bits_as<uint32_t>(x);
   return word >> 31 ? ~word : word | 0x80000000U;
 }
 

@@ -12,6 +12,7 @@ namespace expertly {
 
 // The inverse of sort_key.
 EX_HD float value_of_key(uint32_t key) { return bits_as<float>(key >> 31 ? key & 0x7FFFFFFFU : ~key); }
+EX_HD float value_of(uint64_t candidate) { return value_of_key(static_cast<uint32_t>(candidate >> 32)); }
 
 // One slice of a row, spread over a team's registers.
 template <class Team, int kLanes>
@@ -30,7 +31,7 @@ class SliceLogits {
       top = greater(top, logits_[i]);
     }
     const uint64_t best = Team::max(candidate(sort_key(top), token(at)));
-    return {best, value_of_key(static_cast<uint32_t>(best >> 32)), 0};
+    return {best, value_of(best), 0};
   }
 
   EX_HD uint64_t best_after(uint64_t taken) const {
@@ -49,8 +50,9 @@ class SliceLogits {
     float total = 0;
     EX_UNROLL for (int first = 0; first < kEach; first += kRun) {
       float sum = 0;
-      EX_UNROLL for (int i = first; i < first + kRun; ++i) sum +=
-          logits_[i] < floor ? 0 : expf((logits_[i] - origin) * coldness);
+      EX_UNROLL for (int i = first; i < first + kRun; ++i) {
+        sum += logits_[i] < floor ? 0 : expf((logits_[i] - origin) * coldness);
+      }
       total += sum;
     }
     return Team::sum(total);
@@ -113,12 +115,12 @@ class RowSampler {
   EX_HD void run() {
     const float* model = op_.logits + row_ * op_.vocab;
     const uint64_t own_best = best_of<Crew>(own_);
-    const float own_top = value_of_key(static_cast<uint32_t>(own_best >> 32));
+    const float own_top = value_of(own_best);
     const float log_total = logf(total_mass(own_, own_top, 1));
     const auto scored = [&](int token) { return Sample{token, model[token] - own_top - log_total}; };
 
     const uint64_t best = rule_.adjustment.active() ? best_of<Crew>(drawn_) : own_best;
-    top_ = value_of_key(static_cast<uint32_t>(best >> 32));
+    top_ = value_of(best);
     Sample sample{0, is_finite(log_total) ? -INFINITY : NAN};
     if (is_finite(log_total) && is_finite(top_))
       sample = scored(rule_.given >= 0 ? rule_.given : rule_.temperature > 0 ? draw() : index_of(best));

@@ -104,6 +104,12 @@ TEST_P(LlmTest, ABadPromptFailsItsBatchAndLeavesTheEngineIdle) {
   EXPECT_EQ(llm.generate({{1}}, {.max_tokens = 2}).front().size(), 2);
 }
 
+TEST_P(LlmTest, TheLibrarysOwnFormatsAreRefused) {
+  for (const Format format : {Format::f16, Format::f32, Format::bf16_pair, Format::mxfp4_fp8})
+    EXPECT_THAT([&] { load(format); },
+                ThrowsMessage<Error>(HasSubstr(std::string(name_of(format)) + " is the")));
+}
+
 INSTANTIATE_TEST_SUITE_P(Devices, LlmTest, ::testing::Values("cpu", "cuda", "portable"),
                          [](const auto& info) { return info.param; });
 

@@ -23,19 +23,27 @@ TEST_P(Quantize, GivesTheSameBytesAsTheCpu) {
   std::fill_n(values.begin(), 352, 0.0F);
   for (const Format format : kStoredFormats) {
     const Weights shape{.format = format, .rows = 130, .cols = 352, .scattered = backend().scatters(format)};
-    Carver measure;
-    shape.place(measure);
-    const Memory expected({}, measure.used());
+    const size_t bytes = shape.placed_bytes();
+    const Memory expected({}, bytes);
     Carver memory(expected.data());
     const Source source{values.data(), DType::f32, 352};
     float amax = 0;
     cpu_backend().run(Measure{source, 130, 352, &amax, {}}, nullptr);
     cpu_backend().run(encode_job(source, shape.place(memory), &amax), nullptr);
     const Weights actual = encode(shape, {values.begin(), values.end()}).weights;
-    EXPECT_EQ(download(actual.codes, measure.used()),
-              std::vector(expected.data(), expected.data() + measure.used()))
+    EXPECT_EQ(download(actual.codes, bytes), std::vector(expected.data(), expected.data() + bytes))
         << name_of(format);
   }
+}
+
+TEST_P(Quantize, Mxfp4HasTheSameValuesForFp8Tokens) {
+  const Source source{upload(cast_to<float>(random(size_t{20} * 160))), DType::f32, 160};
+  const auto quantized = [&](Format format) {
+    const Weights weights = place({.format = format, .rows = 20, .cols = 160});
+    run_job(encode_job(source, weights, nullptr));
+    return decode(weights).decoded[0][0].values;
+  };
+  EXPECT_EQ(quantized(Format::mxfp4_fp8), quantized(Format::mxfp4));
 }
 
 TEST_P(Quantize, ScatteredCodesReadAndSumAsPlainOnes) {

@@ -53,10 +53,10 @@ class Linear : public BackendTest {
         codes[i] = format == Format::fp8 && is_e4m3_nan(i) ? 0 : i * (format == Format::fp8 ? 1 : 37);
         scales[i] = i / kCols + i % 8 + (format == Format::mxfp4 ? 2 : 0);
       }
-      run_job(StoreCodes{{upload(codes), DType::u8, kCols}, weights, {}});
+      run_job(StoreCodes{{{upload(codes), DType::u8, kCols}, weights}});
       if (is_four_bit(format)) {
         const Source source{upload(scales), format == Format::mxfp4 ? DType::e8m0 : DType::e4m3, kCols};
-        run_job(StoreGroupScales{source, Atom::scale_cols(format), weights, {}});
+        run_job(StoreGroupScales{{source, weights}, Atom::scale_cols(format)});
       }
       const std::vector<float> ones(weights.scales_of_rows(rows), 1);
       copy(weights.scales, ones.data(), ones.size() * sizeof(float));
@@ -89,9 +89,9 @@ TEST_P(Linear, TakesRaggedShapesAndBiases) {
 }
 
 TEST_P(Linear, HonoursEveryActivationInEveryFormat) {
-  const Activation activations[] = {
-      Activation::swiglu(), Activation::swiglu(1),    Activation::gpt_oss(2), Activation::geglu(),
-      Activation::relu2(),  Activation::situ(1.5, 2), Activation::situ(2),    {Activation::Kind::geglu_tanh}};
+  const Activation activations[] = {Activation::swiglu(), Activation::swiglu(1),   Activation::gpt_oss(2),
+                                    Activation::geglu(),  Activation::relu2(),     Activation::situ(1.5, 2),
+                                    Activation::situ(2),  Activation::geglu_tanh()};
   for (const Format format : kStoredFormats) {
     const TestWeights gated = random_weights({.format = format, .parts = 2, .rows = 200, .cols = 192}, true);
     const TestWeights plain = random_weights({.format = format, .rows = 200, .cols = 192}, true);

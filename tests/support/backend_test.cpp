@@ -73,12 +73,8 @@ void BackendTest::copy(void* to, const void* from, size_t bytes) const {
 }
 
 Weights BackendTest::place(const Weights& shape, bool with_bias) {
-  Carver measure;
-  shape.place(measure, with_bias);
-  Carver memory(allocate(measure.used(), 0));
-  Weights placed = shape.place(memory, with_bias);
-  placed.scattered = backend().scatters(shape.format);
-  return placed;
+  Carver memory(allocate(shape.placed_bytes(with_bias), 0));
+  return place_for(backend(), shape, memory, with_bias);
 }
 
 TestWeights BackendTest::decode(const Weights& weights) {

@@ -47,7 +47,7 @@ struct Tables {
   explicit Tables(Format format) {
     for (uint32_t i = 0; i < values.size(); ++i) {
       const uint32_t code = i % 16;
-      values[i] = bf16(format == Format::int4 ? static_cast<float>(code) - 8 : from_e2m1(code)).bits;
+      values[i] = bf16(format == Format::int4 ? from_int4(code) : from_e2m1(code)).bits;
       low_bytes[code] = values[i] & 255;
       high_bytes[code] = values[i] >> 8;
     }
