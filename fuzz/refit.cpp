@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/incoming.h"
 #include "checkpoint/json.h"
 #include "expertly/moe.h"
 #include "harness.h"
@@ -37,13 +38,6 @@ class Bucket {
  private:
   std::vector<std::vector<uint8_t>> memory_;
 };
-
-DType dtype_named(std::string_view name) {
-  auto dtype = DType::f32;
-  while (dtype != DType::other && name_of(dtype) != name)
-    dtype = static_cast<DType>(static_cast<int>(dtype) + 1);
-  return dtype;
-}
 
 Moe loaded_layer(const Json& input) {
   const int64_t hidden = std::min(input.count("hidden"), kMaxWidth);

@@ -2,16 +2,14 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <map>
+#include <memory>
 #include <optional>
+#include <span>
 
 #include "expertly/moe.h"
 
 namespace expertly {
-
-// Called with bytes done and bytes in all. It may throw to stop the work.
-using Progress = std::function<void(size_t, size_t)>;
 
 struct LlmOptions {
   std::string device = "auto";
@@ -100,6 +98,7 @@ struct EngineStats {
 struct ModelInfo {
   std::string family;
   int layers = 0, moe_layers = 0;
+  std::vector<int> moe_layer_ids;  // the decoder layers that have experts
   int hidden_size = 0, vocab_size = 0, max_positions = 0;
   std::string attention;
   std::optional<MoeSpec> moe;
@@ -111,7 +110,6 @@ struct ModelInfo {
   bool has_weights = false;
   std::string why_not_on_gpu;  // from inspect(): empty if this build has GPU kernels that suit its shapes
   std::vector<std::string> warnings;
-  std::vector<int> moe_layer_ids;  // the decoder layers that have experts
 };
 
 // What each layer did with some tokens. An input has been through its norm, and an output has yet to join the

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -9,11 +10,13 @@ namespace expertly {
 
 class WeightStore;
 
+// Called with bytes done and bytes in all. It may throw to stop the work.
+using Progress = std::function<void(size_t, size_t)>;
+
 // One replacement of a model's or a layer's weights, in place. If it ends without a commit after it has
 // written anything, the owner refuses to run until a later refit has rewritten those tensors.
 class Refit {
  public:
-  Refit(std::shared_ptr<WeightStore> store, bool partial);
   Refit(Refit&&) noexcept = default;
   Refit& operator=(Refit&&) = delete;
   ~Refit();
@@ -25,9 +28,14 @@ class Refit {
   // Checks coverage and rebuilds what derives from the weights. The refit is over even if this throws.
   void commit();
 
+  // Ends it without a commit, as destruction does. The owner's errors then give this reason.
   void abandon(const std::string& reason) noexcept;
 
  private:
+  friend class LLM;
+  friend class Moe;
+  Refit(std::shared_ptr<WeightStore> store, bool partial);
+
   std::shared_ptr<WeightStore> store_;  // null once the refit is over
   bool partial_;
 };

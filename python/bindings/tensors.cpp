@@ -1,16 +1,10 @@
 #include "bindings.h"
+#include "checkpoint/incoming.h"
 #include "core/check.h"
 #include "core/memory.h"
 
 namespace expertly::python {
 namespace {
-
-DType parse_dtype(std::string_view name) {
-  auto dtype = DType::f32;
-  while (dtype != DType::other && name_of(dtype) != name)
-    dtype = static_cast<DType>(static_cast<int>(dtype) + 1);
-  return dtype;
-}
 
 // The dtype comes by name, because not every DLPack producer knows the narrow floats.
 Tensor view(const nb::ndarray<nb::ro>& array, std::string_view dtype) {
@@ -19,7 +13,7 @@ Tensor view(const nb::ndarray<nb::ro>& array, std::string_view dtype) {
                type == nb::device::cuda_host::value,
            "a tensor is on a device of DLPack type {}; only the CPU and CUDA are supported", type);
   return {const_cast<void*>(array.data()),
-          parse_dtype(dtype),
+          dtype_named(dtype),
           Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
           {type == nb::device::cuda::value ? array.device_id() : -1},
           Shape(array.stride_ptr(), array.stride_ptr() + array.ndim())};
@@ -47,7 +41,7 @@ void bind_tensors(nb::module_& module) {
       .def_rw("strides", &Tensor::strides)
       .def_static("view", &view, nb::arg("array").noconvert(), nb::arg("dtype"))
       .def_static("at", [](uintptr_t address, std::string_view dtype, Shape shape, std::string_view device) {
-        return Tensor{reinterpret_cast<void*>(address), parse_dtype(dtype), std::move(shape),
+        return Tensor{reinterpret_cast<void*>(address), dtype_named(dtype), std::move(shape),
                       Device::parse(device)};
       });
   module.def("copy", &copy, WithoutGil());

@@ -54,6 +54,18 @@ void Coverage::check(bool partial) const {
   EX_CHECK(missing.empty(), "missing tensors: {}", missing);
 }
 
+void Coverage::rehearse(std::span<const Write> writes, bool partial) const {
+  Coverage rehearsal = *this;
+  std::unordered_map<int64_t, const Incoming*> senders;  // by slot and first piece
+  for (const Write& write : writes) {
+    const auto [first, unique] =
+        senders.emplace(int64_t{write.slot} << 8 | (write.pieces & -write.pieces), write.from);
+    EX_CHECK(unique, "tensors {} and {} hold the same weights", first->second->name, write.from->name);
+    rehearsal.record(write);
+  }
+  rehearsal.check(partial);
+}
+
 void Coverage::commit() {
   for (State& state : states_) state = {static_cast<Pieces>(state.held | state.fresh)};
   touched_ = false;

@@ -22,6 +22,9 @@ class Coverage {
   // Throws, with names, unless the pieces recorded so far make a valid refit.
   void check(bool partial) const;
 
+  // The same for a whole refit, which may hold no piece twice. Nothing is recorded.
+  void rehearse(std::span<const Write> writes, bool partial) const;
+
   void commit();
   void doubt();   // what the refit wrote can no longer be trusted
   void forget();  // the weights' memory was given back

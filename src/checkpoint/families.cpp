@@ -1,8 +1,10 @@
 // Each family is two short functions: what its config says of its MoE blocks, and of the rest.
+#include "checkpoint/families.h"
+
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/model_spec.h"
+#include "checkpoint/rope.h"
 #include "core/check.h"
 
 namespace expertly {
@@ -10,30 +12,6 @@ namespace {
 
 using Scoring = Routing::Scoring;
 using QkNorm = AttentionSpec::QkNorm;
-
-constexpr int kMaxLayers = 512;
-
-float real(double value) { return static_cast<float>(value); }
-
-Activation read_activation(const Json& config) {
-  const std::string name = config.text("hidden_act", "silu");
-  if (name == "silu" || name == "swish")
-    return Activation::swiglu(real(config.positive("swiglu_limit", INFINITY)));
-  if (name == "gelu") return Activation::geglu();
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::geglu_tanh();
-  if (name != "situ") config.reject("hidden_act", "silu, gelu, gelu_pytorch_tanh or situ");
-  return Activation::situ(real(config.positive("activation_situ_beta", 1)),
-                          real(config.positive("activation_situ_linear_beta", INFINITY)));
-}
-
-// Calls set(layer, its entry) if the config has this list.
-template <class Set>
-void read_layer_list(const Json& config, const char* key, ModelSpec& spec, const Set& set) {
-  const std::vector<std::string> kinds = config.texts(key);
-  if (!kinds.empty() && kinds.size() < spec.layers.size())
-    config.reject(key, "as long as the model has layers");
-  for (size_t i = 0; i < std::min(kinds.size(), spec.layers.size()); ++i) set(spec.layers[i], kinds[i]);
-}
 
 // ---- MoE blocks
 
@@ -301,13 +279,6 @@ void latent_decoder(const Json& config, ModelSpec& spec) {
   attention.rope.interleaved = config.flag("rope_interleave", true);
 }
 
-struct Family {
-  std::string_view model_type;
-  void (*experts)(const Json&, ModelSpec&);
-  void (*decoder)(const Json&, ModelSpec&) = nullptr;  // null where only the MoE blocks run
-  double default_eps = 1e-6;
-};
-
 constexpr Family kFamilies[] = {
     {"deepseek_v2", deepseek_experts, latent_decoder},
     {"deepseek_v3", deepseek_experts, latent_decoder},
@@ -332,6 +303,8 @@ constexpr Family kFamilies[] = {
     {"qwen3_vl_moe_text", qwen_experts},
 };
 
+}  // namespace
+
 const Family& find_family(const Json& config, Scope scope) {
   const std::string type = config.text("model_type");
   std::vector<std::string_view> offered;
@@ -345,68 +318,6 @@ const Family& find_family(const Json& config, Scope scope) {
   }
   fail("{}: unknown model family '{}'; these are supported: {}", config.origin(), type,
        fmt::join(offered, ", "));
-}
-
-void read_decoder(const Json& config, const Family& family, ModelSpec& spec) {
-  spec.vocab_size = config.count("vocab_size");
-  spec.max_positions = config.count("max_position_embeddings");
-  spec.prediction_layers =
-      config.count({"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"}, 0, 0);
-  spec.eps = real(config.positive("rms_norm_eps", family.default_eps));
-  spec.tied_embeddings = config.flag("tie_word_embeddings", false);
-  spec.dense_bias = config.flag("mlp_bias", false);
-  if (!std::ranges::all_of(spec.layers, &LayerSpec::sparse))
-    spec.dense_size = config.count("intermediate_size");
-  family.decoder(config, spec);
-
-  const AttentionSpec& attention = spec.attention;
-  const int64_t widest = attention.head_width +
-                         (attention.latent ? attention.latent->kv_rank + attention.latent->value_width : 0);
-  if (attention.heads * widest > Json::kMaxCount) config.reject("num_attention_heads", "smaller");
-  // These are worked out from several keys, each of which may be in range.
-  EX_CHECK(std::isfinite(attention.scale) && std::isfinite(attention.rope.amplitude),
-           "{}: the RoPE scaling's mscale keys give attention a scale that is not finite", config.origin());
-  if (!std::isfinite(spec.logit_scale)) config.reject("logits_scaling", "larger");
-}
-
-}  // namespace
-
-ModelSpec read_model_spec(const std::filesystem::path& folder_or_config, Scope scope) {
-  std::error_code ignored;
-  const bool is_file = std::filesystem::is_regular_file(folder_or_config, ignored);
-  const std::filesystem::path folder = is_file ? folder_or_config.parent_path() : folder_or_config;
-  const Json outer = Json::read(is_file ? folder_or_config : folder / "config.json");
-  const Json config = outer.has("text_config") ? outer.object("text_config") : outer;
-  const Family& family = find_family(config, scope);
-
-  ModelSpec spec;
-  spec.family = family.model_type;
-  spec.quantization = Quantization::read(outer, folder);
-  spec.hidden_size = spec.moe.hidden_size = config.count("hidden_size");
-  if (config.count("num_hidden_layers") > kMaxLayers)
-    config.reject("num_hidden_layers", fmt::format("at most {}", kMaxLayers));
-  spec.layers.resize(config.count("num_hidden_layers"));
-  spec.moe.activation = read_activation(config);
-  family.experts(config, spec);
-  // transformers 4 saved this family's experts the other way round.
-  if (spec.family == "qwen3_vl_moe_text")
-    spec.moe.fused_transposed = outer.text("transformers_version", "").starts_with("4.");
-  read_layer_list(config, "mlp_layer_types", spec, [](LayerSpec& layer, const std::string& kind) {
-    layer.sparse = kind != "dense";
-    layer.hashed = kind == "hash_moe";
-  });
-  if (scope == Scope::moe_blocks) return spec;
-
-  read_decoder(config, family, spec);
-  std::vector<int64_t> end_tokens = config.integers("eos_token_id");
-  if (is_listed(folder / "generation_config.json")) {
-    const Json generation = Json::read(folder / "generation_config.json");
-    if (generation.has("eos_token_id")) end_tokens = generation.integers("eos_token_id");
-  }
-  for (const int64_t token : end_tokens) {
-    if (token >= 0 && token < spec.vocab_size) spec.end_tokens.push_back(static_cast<int>(token));
-  }
-  return spec;
 }
 
 }  // namespace expertly

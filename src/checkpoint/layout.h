@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/quantization.h"
+#include "checkpoint/format_chooser.h"
 #include "checkpoint/slots.h"
 #include "ranks/ranks.h"
 

@@ -69,9 +69,4 @@ enum class Scope : uint8_t { moe_blocks, whole_model };
 
 ModelSpec read_model_spec(const std::filesystem::path& folder_or_config, Scope scope);
 
-// For families.cpp. `width` is the number of a head's elements that rotate.
-Json rope_parameters(const Json& config);
-RopeSpec read_rope(const Json& config, int width, double default_theta);
-double yarn_softmax_gain(const Json& config);
-
 }  // namespace expertly

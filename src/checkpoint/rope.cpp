@@ -1,9 +1,9 @@
-// Rotary frequencies, with the scalings that stretch a model's context.
+#include "checkpoint/rope.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
-#include "checkpoint/model_spec.h"
 #include "core/check.h"
 
 namespace expertly {

@@ -6,7 +6,6 @@
 #include <unordered_map>
 
 #include "checkpoint/json.h"
-#include "checkpoint/shape.h"
 #include "core/check.h"
 
 namespace expertly {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/incoming.h"
 #include "formats/weights.h"
 
 namespace expertly {

@@ -1,8 +1,6 @@
 #include "checkpoint/store.h"
 
-#include "checkpoint/shape.h"
 #include "core/check.h"
-#include "expertly/refit.h"
 
 namespace expertly {
 namespace {
@@ -76,12 +74,10 @@ void WeightStore::write(const std::vector<Write>& writes, const Progress& progre
       const Handle entered = runtime.enter();
       // A caller's stream may still be reading the old weights, or writing the new.
       runtime.synchronize_all();
-      for (int i = 0; i < std::ssize(writes); ++i) {
-        if (writes[i].rows > 0) writer_->write(writes[i], table_.slots()[writes[i].slot].weights, i + 1);
+      for (const Write& piece : writes) {
+        if (piece.rows > 0) writer_->write(piece, table_.slots()[piece.slot].weights);
       }
-      const int faulty = writer_->finish(progress);
-      EX_CHECK(faulty == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
-               writes[faulty - 1].from->name);
+      writer_->finish(progress);
     });
   } catch (...) {
     abandon(current_reason());
@@ -128,15 +124,7 @@ void WeightStore::abandon(const std::string& reason) noexcept {  // NOLINT(bugpr
 void WeightStore::replace(std::span<const Incoming> tensors, bool partial, const Progress& progress) {
   EX_CHECK(!open_, "{}", kAlreadyOpen);
   const std::vector<Write> writes = plan(tensors);
-  Coverage rehearsal = *coverage_;
-  std::unordered_map<int64_t, const Incoming*> senders;
-  for (const Write& piece : writes) {
-    const auto [first, unique] =
-        senders.emplace(int64_t{piece.slot} << 8 | (piece.pieces & -piece.pieces), piece.from);
-    EX_CHECK(unique, "tensors {} and {} hold the same weights", first->second->name, piece.from->name);
-    rehearsal.record(piece);
-  }
-  rehearsal.check(partial);
+  coverage_->rehearse(writes, partial);
   begin();
   write(writes, progress);
   commit(partial);
@@ -195,43 +183,6 @@ std::map<std::string, uint64_t> WeightStore::checksums() const {
     if (slots[i].weights.bias) by_name[slots[i].tensor_name(kBias)] = sums[2 * i + 1];
   }
   return by_name;
-}
-
-std::vector<Incoming> as_incoming(std::span<const NamedTensor> tensors) {
-  std::vector<Incoming> incoming;
-  incoming.reserve(tensors.size());
-  for (const auto& [name, tensor] : tensors) {
-    EX_CHECK(tensor.strides.empty() || tensor.strides.size() == tensor.shape.size(),
-             "tensor {} has {} axes and {} strides", name, tensor.shape.size(), tensor.strides.size());
-    EX_CHECK(has_possible_shape(tensor), "tensor {} has the impossible shape {}", name, tensor.shape);
-    incoming.push_back({name, tensor});
-  }
-  return incoming;
-}
-
-Refit::Refit(std::shared_ptr<WeightStore> store, bool partial) : store_(std::move(store)), partial_(partial) {
-  store_->begin();
-}
-
-Refit::~Refit() { abandon("it was never committed"); }
-
-void Refit::load(std::span<const NamedTensor> bucket) {
-  EX_CHECK(store_, "this refit is over; open a new one");
-  try {
-    store_->load(as_incoming(bucket));
-  } catch (...) {
-    if (!store_->refitting()) store_.reset();
-    throw;
-  }
-}
-
-void Refit::commit() {
-  EX_CHECK(store_, "this refit is over; open a new one");
-  std::exchange(store_, nullptr)->commit(partial_);
-}
-
-void Refit::abandon(const std::string& reason) noexcept {
-  if (store_) std::exchange(store_, nullptr)->abandon(reason);
 }
 
 }  // namespace expertly

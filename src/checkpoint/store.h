@@ -4,6 +4,7 @@
 
 #include "checkpoint/coverage.h"
 #include "checkpoint/layout.h"
+#include "checkpoint/safetensors.h"
 #include "checkpoint/writer.h"
 
 namespace expertly {
@@ -13,7 +14,6 @@ namespace expertly {
 class WeightStore {
  public:
   using Build = std::function<void(Layout&)>;
-  using Progress = std::function<void(size_t, size_t)>;
 
   // Calls `build` to measure, allocates, and calls it again. Only the second call's pointers are real.
   WeightStore(Device device, const Backend& backend, const FormatChooser& formats, const Build& build,
@@ -58,7 +58,5 @@ class WeightStore {
   std::string cause_ = "its weights have not all been loaded";  // of the gaps
   std::string gaps_;
 };
-
-std::vector<Incoming> as_incoming(std::span<const NamedTensor> tensors);
 
 }  // namespace expertly

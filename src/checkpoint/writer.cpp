@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "checkpoint/extent.h"
+#include "core/check.h"
 #include "core/parallel.h"
 #include "ops/encode.h"
 
@@ -66,8 +67,8 @@ Writer::Writer(Device device, const Backend& backend)
   for (Lane& lane : lanes_) lane.stream = runtime_.create_stream();
 }
 
-void Writer::write(const Write& write, const Weights& to, int id) {
-  queue_.push_back({write, to, id, route_of(write, to)});
+void Writer::write(const Write& write, const Weights& to) {
+  queue_.push_back({write, to, static_cast<int>(queue_.size()) + 1, route_of(write, to)});
 }
 
 void Writer::fill_randomly(const Slot& slot, int index) {
@@ -217,7 +218,7 @@ void Writer::carry_out(std::span<const Order> orders, const Report& report) {
   perform_all(rest, 1, report);
 }
 
-int Writer::finish(const Progress& progress) {
+void Writer::finish(const Progress& progress) {
   const std::vector<Order> orders = std::exchange(queue_, {});
   size_t total = 0;
   for (const Order& order : orders) total += bytes_of(order.write);
@@ -241,7 +242,8 @@ int Writer::finish(const Progress& progress) {
   runtime_.copy(&id, &cells()->alarm, sizeof id, stream);
   runtime_.zero(&cells()->alarm, sizeof id, stream);
   runtime_.synchronize(stream);
-  return id;
+  EX_CHECK(id == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
+           orders[id - 1].write.from->name);
 }
 
 void Writer::synchronize() const {

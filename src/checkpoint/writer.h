@@ -6,6 +6,7 @@
 
 #include "checkpoint/slots.h"
 #include "core/memory.h"
+#include "expertly/refit.h"
 #include "ops/backend.h"
 
 namespace expertly {
@@ -15,18 +16,15 @@ namespace expertly {
 // another, and a GPU copies and converts some while the next are read. Destruction waits for the device.
 class Writer {
  public:
-  using Progress = std::function<void(size_t, size_t)>;
-
   Writer(Device device, const Backend& backend);
 
-  // These two only queue the work. Of two writes of one piece, the later counts. A value that no weight
-  // may have makes finish() return `id`, which must not be 0.
-  void write(const Write& write, const Weights& to, int id);
+  // These two only queue the work. Of two writes of one piece, the later counts.
+  void write(const Write& write, const Weights& to);
   void fill_randomly(const Slot& slot, int index);
 
-  // Does the queued work and waits for it. Returns the id of a faulty write, or 0. Progress is in bytes,
-  // and is reported on the caller's thread.
-  int finish(const Progress& progress = {});
+  // Does the queued work and waits for it. Then it throws, naming the tensor, if one held a value that no
+  // weight may have. Progress is reported on the caller's thread.
+  void finish(const Progress& progress = {});
 
   // At once, and so before any work that is still queued.
   void run(const Job& job) const { backend_.run(job, lanes_[0].stream.get()); }
@@ -45,7 +43,7 @@ class Writer {
   struct Order {
     Write write;
     Weights to;
-    int id;
+    int id;  // for the alarm: its place in the queue, from 1
     Route route;
     FillRandom noise{};
   };

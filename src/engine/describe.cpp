@@ -1,6 +1,9 @@
 #include "engine/describe.h"
 
+#include <algorithm>
+
 #include "checkpoint/coverage.h"
+#include "checkpoint/safetensors.h"
 #include "checkpoint/warnings.h"
 #include "core/check.h"
 
@@ -61,17 +64,6 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
   return info;
 }
 
-ModelInfo describe(const ModelSpec& spec, const FormatChooser& formats, std::span<const Incoming> tensors) {
-  Layout layout(formats, cpu_backend());
-  const Decoder decoder(layout, spec);
-  Coverage coverage(layout.table());
-  for (const Incoming& tensor : tensors) {
-    for (const Write& write : layout.table().plan(tensor)) coverage.record(write);
-  }
-  if (!tensors.empty()) coverage.check(false);
-  return describe(layout, decoder, tensors);
-}
-
 std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem::path& folder_or_config) {
   const ModelSpec spec = read_model_spec(folder_or_config, Scope::whole_model);
   const FormatChooser formats({}, std::nullopt, {});
@@ -91,7 +83,13 @@ ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<F
   const std::vector<Incoming> tensors =
       has_checkpoint(folder_or_config) ? read_checkpoint(folder_or_config) : std::vector<Incoming>();
   const FormatChooser formats(spec.quantization, quantize, tensors);
-  ModelInfo info = describe(spec, formats, tensors);
+  Layout layout(formats, cpu_backend());
+  const Decoder decoder(layout, spec);
+  std::vector<Write> writes;
+  for (const Incoming& tensor : tensors)
+    std::ranges::copy(layout.table().plan(tensor), std::back_inserter(writes));
+  if (!tensors.empty()) Coverage(layout.table()).rehearse(writes, false);
+  ModelInfo info = describe(layout, decoder, tensors);
   info.why_not_on_gpu = why_not_on_gpu(spec, formats);
   return info;
 }

@@ -8,9 +8,6 @@ namespace expertly {
 // Of a decoder that was built on this layout, with or without memory.
 ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const Incoming> tensors);
 
-// Lays the model out without memory, and checks the tensors, if any, against it.
-ModelInfo describe(const ModelSpec& spec, const FormatChooser& formats, std::span<const Incoming> tensors);
-
 // The name and shape of each tensor in an unquantised checkpoint of this config, with the experts apart.
 std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem::path& folder_or_config);
 

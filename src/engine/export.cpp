@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "checkpoint/coverage.h"
 #include "checkpoint/names.h"
+#include "checkpoint/safetensors.h"
 #include "core/check.h"
 #include "core/parallel.h"
-#include "engine/describe.h"
+#include "model/decoder.h"
 #include "ops/encode.h"
 
 namespace expertly {
@@ -65,24 +67,20 @@ Exporter::Exporter(const std::filesystem::path& folder) : writer_(Device{}, cpu_
   tensors_ = read_checkpoint(folder);
   EX_CHECK(!tensors_.empty(), "{} holds no tensors", folder.string());
   const FormatChooser formats(spec.quantization, std::nullopt, tensors_);
-  describe(spec, formats, tensors_);
   Layout layout(formats, cpu_backend());
   const Decoder decoder(layout, spec);
   table_ = std::move(layout.table());
 
-  writes_.resize(table_.slots().size());
+  std::vector<Write> all;
   for (const Incoming& tensor : tensors_) {
     const std::vector<Write> writes = table_.plan(tensor);
-    for (const Write& write : writes) {
-      for (const Write& other : writes_[write.slot]) {
-        EX_CHECK(!(other.pieces & write.pieces), "tensors {} and {} hold the same weights", other.from->name,
-                 tensor.name);
-      }
-      writes_[write.slot].push_back(write);
-    }
+    all.insert(all.end(), writes.begin(), writes.end());
     if (parse_name(tensor.name).role != Role::unused)
       stored_.push_back({&tensor, writes.empty() ? -1 : writes.front().slot});
   }
+  Coverage(table_).rehearse(all, false);
+  writes_.resize(table_.slots().size());
+  for (const Write& write : all) writes_[write.slot].push_back(write);
 
   for (int i = 0; i < std::ssize(table_.slots()); ++i) {
     const Slot& slot = table_.slots()[i];
@@ -103,10 +101,8 @@ Weights Exporter::load(int slot) {
   if (!is_quantized(shape.format))
     shape.format = plain_format(dtype_of(writes, kCodes).value_or(DType::bf16));
   const Weights matrix = place_in(source_, shape, shape.bias != nullptr);
-  for (int i = 0; i < std::ssize(writes); ++i) writer_.write(writes[i], matrix, i + 1);
-  const int faulty = writer_.finish();
-  EX_CHECK(faulty == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
-           writes[faulty - 1].from->name);
+  for (const Write& write : writes) writer_.write(write, matrix);
+  writer_.finish();
   if (matrix.format == Format::fp8_ue8m0) writer_.run(Resmooth{matrix});
   return matrix;
 }

@@ -54,7 +54,6 @@ class LlmTest : public ::testing::TestWithParam<std::string> {
                          .random_weights = true});
   }
 
- private:
   static std::string device() { return GetParam() == "cpu" ? "cpu" : "cuda"; }
 
   std::filesystem::path folder_ = ::testing::TempDir() + "expertly_llm_" + std::to_string(getpid());
@@ -108,6 +107,18 @@ TEST_P(LlmTest, TheLibrarysOwnFormatsAreRefused) {
   for (const Format format : {Format::f16, Format::f32, Format::bf16_pair, Format::mxfp4_fp8})
     EXPECT_THAT([&] { load(format); },
                 ThrowsMessage<Error>(HasSubstr(std::string(name_of(format)) + " is the")));
+}
+
+TEST_P(LlmTest, InspectRefusesATensorThatIsStoredTwice) {
+  const std::string header = R"({
+    "model.layers.1.mlp.gate.weight": {"dtype": "BF16", "shape": [8, 160], "data_offsets": [0, 2560]},
+    "model.layers.1.mlp.router.weight": {"dtype": "BF16", "shape": [8, 160], "data_offsets": [2560, 5120]}
+  })";
+  const uint64_t size = header.size();
+  std::ofstream(folder_ / "model.safetensors")
+      << std::string_view(reinterpret_cast<const char*>(&size), sizeof size) << header
+      << std::string(5120, 0);
+  EXPECT_THAT([&] { inspect(folder_); }, ThrowsMessage<Error>(HasSubstr("hold the same weights")));
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, LlmTest, ::testing::Values("cpu", "cuda", "portable"),
