@@ -241,3 +241,13 @@ def test_the_latent_norm_follows_the_whole_sum():
     assert torch.equal(moe.route(x)[0].long(), block.route(x)[0])
     assert relative_error(moe(x), block(x)) <= 0.01
     assert relative_error(moe(x.float().t().contiguous().t()), block(x)) <= 0.01
+
+
+def test_a_ray_that_does_not_start_is_an_error(monkeypatch):
+    def time_out(*_, **__):
+        raise Exception("The current node timed out during startup")
+
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", time_out)
+    with pytest.raises(ex.Error, match="Ray did not start: The current node timed out"):
+        ex.create_moe(2, 32, 32, ex.Routing(1), device="cpu", ranks=2)

@@ -27,7 +27,7 @@ def require_ray() -> None:
             ray.init(logging_level=logging.ERROR)
         else:
             _start_local()
-    except (ConnectionError, RuntimeError, ValueError) as error:
+    except Exception as error:  # a node that is slow to start raises nothing narrower
         raise Error(f"Ray did not start: {error}") from None
 
 
