@@ -1,4 +1,5 @@
-// Times the experts in each backend and tile form, beside what the cost model picks.
+// Times the experts in each backend and tile form, beside what the cost model picks. The last column is mega
+// as a group of one rank, which takes every step of the exchange, with no link to cross.
 //
 //   tile_forms [SHAPE ...] [FORMAT ...] [TOKENS ...] [situ]
 #include <algorithm>
@@ -52,6 +53,7 @@ class Bench {
       graphs.push_back(capture(hopper::HopperBackend(form), routings));
     for (const hopper::Form form : kMegaForms) graphs.push_back(capture(mega::MegaBackend(form), routings));
     graphs.push_back(capture(fastest_gpu_backend(), routings));
+    graphs.push_back(capture(mega_backend(), routings, group_of_one(tokens)));
     for (const double time : microseconds(graphs))
       fmt::print(" {:10.1f}", time / static_cast<double>(routings.size()));
     fmt::print("\n");
@@ -93,12 +95,26 @@ class Bench {
     return ids;
   }
 
-  std::function<void()> capture(const Backend& backend, const std::vector<const int*>& routings) {
-    const auto scratch = std::make_shared<Memory>(kGpu, backend.scratch_bytes(op_));
+  Peers group_of_one(int tokens) {
+    const Mailbox layout = Mailbox::of({1, tokens, shape_.top_k, shape_.hidden});
+    std::byte* mailbox = allocate(layout.bytes);
+    runtime_.copy(mailbox + layout.ids, std::vector(op_.pairs(), -1).data(), op_.pairs() * sizeof(int),
+                  stream_.get());
+    return {.size = 1,
+            .experts = shape_.experts,
+            .most_tokens = tokens,
+            .layout = layout,
+            .mailboxes = {mailbox}};
+  }
+
+  std::function<void()> capture(const Backend& backend, const std::vector<const int*>& routings,
+                                const std::optional<Peers>& peers = {}) {
+    MoeOp op{.experts = op_, .peers = peers};
+    const auto scratch = std::make_shared<Memory>(kGpu, backend.scratch_bytes(op));
     return [scratch, replay = runtime_.capture(stream_.get(), [&] {
       for (const int* ids : routings) {
-        op_.ids = ids;
-        backend.run(op_, {stream_.get(), scratch->data()});
+        op.experts.ids = ids;
+        backend.run(op, {stream_.get(), scratch->data()});
       }
     })] { replay(); };
   }
@@ -167,7 +183,7 @@ int main(int argc, char** argv) try {
   fmt::print("{}: microseconds a call\n{:32}", Runtime::of(Device::parse("cuda")).hardware(), "");
   for (const hopper::Form form : hopper::kForms) fmt::print(" {:>10}", name_of(form));
   for (const hopper::Form form : kMegaForms) fmt::print(" mega {:.5}", name_of(form));
-  fmt::print(" {:>10}\n", "chosen");
+  fmt::print(" {:>10} {:>10}\n", "chosen", "exchange");
   for (const std::string& format : formats) {
     for (const LayerShape& shape : shapes) {
       Bench bench(shape, format, activation);

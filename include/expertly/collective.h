@@ -3,10 +3,13 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "expertly/tensor.h"
 
 namespace expertly {
+
+class Mailboxes;
 
 // One rank's end of a group. It only moves bytes, between buffers on its device and in a stream's order:
 // sums are the engine's own, so their bits do not depend on the library. Every rank makes the same calls.
@@ -26,6 +29,13 @@ class Collective {
 
   const int rank, size;
   const Device device;
+
+  // How long the mega backend's kernel waits for another rank, in seconds. Set it before making a layer.
+  double peer_timeout = 20;
+
+ private:
+  friend class Ranks;
+  std::vector<std::shared_ptr<Mailboxes>> mailboxes_;  // which the group's layers share
 };
 
 // How ranks find each other: through any store that they all see. Each group needs keys of its own.

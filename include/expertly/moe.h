@@ -41,6 +41,8 @@ struct MoeOptions {
   bool fp8_activations = false;  // sets the spec's
   // Makes this one rank of the layer. Every rank then makes the same calls, and gets the whole result.
   std::shared_ptr<Collective> collective{};
+  // If positive, each rank instead passes tokens of its own, from none to this many, and gets their results.
+  int own_tokens = 0;
 };
 
 // Memory on the layer's device that a call may overwrite, aligned to 256 bytes. It belongs to one stream
@@ -66,6 +68,9 @@ class Moe {
   // A hash layer's experts for each token id, as [vocabulary, top_k] on the host. Empty for other layers.
   const std::vector<int>& experts_by_token() const;
   const std::vector<std::string>& warnings() const;  // about load_moe's checkpoint
+
+  // Empty until mega has waited for another rank in vain. That call's output is NaN, and later calls throw.
+  std::string failure() const;
 
   // A refit of one bucket, whose coverage is checked before anything is written.
   void load_weights(std::span<const NamedTensor> tensors, bool allow_partial_loading = false);

@@ -66,6 +66,7 @@ void bind_options(nb::module_& module) {
       .def_rw("backend", &MoeOptions::backend)
       .def_rw("device", &MoeOptions::device)
       .def_rw("fp8_activations", &MoeOptions::fp8_activations)
+      .def_rw("own_tokens", &MoeOptions::own_tokens)
       .def_rw("collective", &MoeOptions::collective, nb::arg().none());
 }
 
@@ -86,6 +87,7 @@ void bind_moe(nb::module_& module) {
       .def_prop_ro("weight_bytes", &Moe::weight_bytes)
       .def_prop_ro("experts_by_token", &Moe::experts_by_token)
       .def_prop_ro("warnings", &Moe::warnings)
+      .def_prop_ro("failure", &Moe::failure)
       .def_prop_ro("weight_version", &Moe::weight_version)
       .def(
           "load_weights",

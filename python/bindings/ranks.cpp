@@ -6,6 +6,7 @@ void bind_ranks(nb::module_& module) {
   nb::class_<Collective>(module, "Collective")
       .def_ro("rank", &Collective::rank)
       .def_ro("size", &Collective::size)
+      .def_rw("peer_timeout", &Collective::peer_timeout)
       .def_prop_ro("device", [](const Collective& collective) { return collective.device.name(); });
 
   using Set = std::function<void(const std::string&, const nb::bytes&)>;

@@ -58,6 +58,11 @@ class MoE:
     def weight_version(self) -> int:
         return self._native.weight_version
 
+    @property
+    def failure(self) -> str | None:
+        """Why the layer cannot run any more: mega has waited for another rank in vain."""
+        return self._native.failure or None
+
     def checksums(self) -> dict[str, int]:
         with self._lock:
             return self._native.checksums()
@@ -167,10 +172,17 @@ class MoE:
             method(*twins.values(), workspace)
             for name, array in outputs.items():
                 _core.copy(arrays.view(name, array), twins[name])
+            if self.failure:
+                raise Error(self.failure)
 
 
 def _options(
-    weight_format: str | None, backend: str, device: object, batch_invariant: bool, fp8_activations: bool
+    weight_format: str | None,
+    backend: str,
+    device: object,
+    batch_invariant: bool,
+    fp8_activations: bool,
+    own_tokens: int,
 ) -> _core.MoeOptions:
     flag("batch_invariant", batch_invariant)  # every backend is, whether that is asked for or not
     return filled(
@@ -179,11 +191,14 @@ def _options(
         backend=backend,
         device=str(device),
         fp8_activations=flag("fp8_activations", fp8_activations),
+        own_tokens=whole("own_tokens", own_tokens),
     )
 
 
 def _make(maker: str, ranks: int | _core.Collective, *args: Any) -> MoE:
     if spread := ranks_to_start(ranks, args[-1]):
+        if args[-1].own_tokens:
+            raise Error("own_tokens is for ranks that are your own processes: see connect_ranks")
         return MoE(cast(_core.Moe, RemoteMoe(spread, maker, *args)))
     return MoE(getattr(_core, maker)(*args))
 
@@ -200,6 +215,7 @@ def create_moe(
     batch_invariant: bool = False,
     *,
     ranks: int | _core.Collective = 1,
+    own_tokens: int = 0,
     fp8_activations: bool = False,
     expert_bias: bool = False,
     has_router: bool = True,
@@ -233,7 +249,7 @@ def create_moe(
         fused_transposed=fused_transposed,
         fused_interleaved=fused_interleaved,
     )
-    options = _options(weight_format, backend, device, batch_invariant, fp8_activations)
+    options = _options(weight_format, backend, device, batch_invariant, fp8_activations, own_tokens)
     return _make("create_moe", ranks, spec, options)
 
 
@@ -246,11 +262,12 @@ def load_moe(
     batch_invariant: bool = False,
     *,
     ranks: int | _core.Collective = 1,
+    own_tokens: int = 0,
     fp8_activations: bool = False,
 ) -> MoE:
     """One layer's MoE block from a checkpoint, in its stored formats unless `weight_format` is given."""
     layer = whole("layer", layer)
-    options = _options(weight_format, backend, device, batch_invariant, fp8_activations)
+    options = _options(weight_format, backend, device, batch_invariant, fp8_activations, own_tokens)
     folder = hub.resolve(model, needed=lambda tensor: f".layers.{layer}." in f".{tensor}")
     moe = _make("load_moe", ranks, folder.absolute(), layer, options)
     for warning in moe._native.warnings:

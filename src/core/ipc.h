@@ -17,6 +17,10 @@ struct IpcMemory {
 
   // The size comes from the driver, not from the sender.
   static IpcMemory open(const std::string& gpu, const std::string& handle);
+
+  // For the kernels of `reader`, which may be another GPU than the memory's: in another process, and in this.
+  static IpcMemory open_on(Device reader, const std::string& handle);
+  void admit(Device reader) const;
 };
 
 }  // namespace expertly

@@ -59,11 +59,14 @@ IpcMemory IpcMemory::create(Device device, size_t bytes) {
 }
 
 IpcMemory IpcMemory::open(const std::string& gpu, const std::string& handle) {
-  const cudaIpcMemHandle_t parsed = parse_handle(handle);
-  const Device device = find_gpu(gpu);
-  const Handle entered = Runtime::of(device).enter();
+  parse_handle(handle);  // a bad one is named even where there is no GPU
+  return open_on(find_gpu(gpu), handle);
+}
+
+IpcMemory IpcMemory::open_on(Device reader, const std::string& handle) {
+  const Handle entered = Runtime::of(reader).enter();
   void* address = nullptr;
-  check_cuda(cudaIpcOpenMemHandle(&address, parsed, cudaIpcMemLazyEnablePeerAccess),
+  check_cuda(cudaIpcOpenMemHandle(&address, parse_handle(handle), cudaIpcMemLazyEnablePeerAccess),
              "opening shared GPU memory (its sender must be alive, with the bucket open)");
   CUcontext context = nullptr;
   EX_DRIVER(cuCtxGetCurrent)(&context);
@@ -77,7 +80,18 @@ IpcMemory IpcMemory::open(const std::string& gpu, const std::string& handle) {
   CUdeviceptr base = 0;
   size_t bytes = 0;
   EX_CUDA(EX_DRIVER(cuMemGetAddressRange)(&base, &bytes, start));
-  return {memory, base + bytes - start, device, gpu, handle};
+  return {memory, base + bytes - start, reader, uuid_of(reader.gpu), handle};
+}
+
+void IpcMemory::admit(Device reader) const {
+  if (reader == device) return;
+  const Handle entered = Runtime::of(reader).enter();
+  const cudaError_t status = cudaDeviceEnablePeerAccess(device.gpu, 0);
+  if (status == cudaErrorPeerAccessAlreadyEnabled) {
+    cudaGetLastError();
+  } else {
+    check_cuda(status, "enabling peer access");
+  }
 }
 
 }  // namespace expertly

@@ -66,6 +66,9 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
     spec = read_model_spec(folder, Scope::whole_model);
     spec.moe.fp8_activations = options.fp8_activations;
     if (!options.random_weights) tensors = read_checkpoint(folder);
+  });
+  if (std::ranges::any_of(spec.layers, &LayerSpec::sparse)) MoeBlock::connect(ranks, backend, spec.moe);
+  ranks.together([&] {
     const FormatChooser formats(spec.quantization, options.quantize, tensors);
     state.store = std::make_shared<WeightStore>(state.device, backend, formats, build, ranks);
   });

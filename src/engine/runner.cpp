@@ -149,6 +149,7 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   return [this, results, wait = runtime_.mark(stream_.get())] {
     const Handle entered = runtime_.enter();
     wait();
+    decoder_.ranks().require_peers();
     return results;
   };
 }

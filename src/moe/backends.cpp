@@ -7,7 +7,7 @@ namespace expertly {
 namespace {
 
 bool names_a_backend(std::string_view name) {
-  return name == "cpu" || name == "cuda" || name == "hopper" || name == "mega";
+  return name == "cpu" || name == "cuda" || name == "hopper" || name == "mega" || name == "hopper+mega";
 }
 
 }  // namespace
@@ -21,7 +21,7 @@ const Backend& choose_backend(std::string_view name, Device device) {
   if (name == "cuda" || (name == "auto" && !is_hopper(device))) return cuda_backend();
   EX_CHECK(is_hopper(device), "the {} backend needs a Hopper GPU, and {} is not one: use cuda", name,
            device.name());
-  return name == "auto" ? fastest_gpu_backend() : name == "mega" ? mega_backend() : hopper_backend();
+  return name == "hopper" ? hopper_backend() : name == "mega" ? mega_backend() : fastest_gpu_backend();
 }
 
 Device choose_device(std::string_view device, std::string_view backend) {

@@ -8,6 +8,8 @@
 namespace expertly {
 namespace {
 
+constexpr int kRoundTokens = 8192;  // of all ranks, where they divide the same tokens among them
+
 void validate(const MoeSpec& spec) {
   spec.routing.validate(spec.num_experts);
   spec.activation.validate();
@@ -26,6 +28,8 @@ void validate(const MoeSpec& spec) {
            "latent_norm_eps is {}; it must be positive, and needs a latent_size", spec.latent_norm_eps);
 }
 
+int experts_width(const MoeSpec& spec) { return spec.latent_size > 0 ? spec.latent_size : spec.hidden_size; }
+
 std::vector<Module> expert_modules(const std::string& prefix, const MoeSpec& spec,
                                    const std::vector<std::string>& parts, int rows) {
   std::vector<Module> modules;
@@ -34,6 +38,22 @@ std::vector<Module> expert_modules(const std::string& prefix, const MoeSpec& spe
       modules.push_back({fmt::format("{}experts.{}.{}", prefix, expert, part), rows, spec.expert_bias});
   }
   return modules;
+}
+
+// The work for some of the op's tokens, which have their routing. It shares the op's working buffers.
+MoeOp slice_of(MoeOp op, int64_t first, int tokens, int width, bf16* y) {
+  ExpertsOp& experts = op.experts;
+  experts.tokens = tokens;
+  experts.x += first * width;
+  experts.y = y;
+  experts.ids += first * experts.top_k;
+  experts.weights += first * experts.top_k;
+  if (experts.shared_gate) experts.shared_gate += first;
+  if (op.shared) {
+    op.shared->tokens = tokens;
+    op.shared->x = experts.x;
+  }
+  return op;
 }
 
 }  // namespace
@@ -59,8 +79,23 @@ struct MoeBlock::Buffers {
   }
 };
 
-MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names)
-    : backend_(&layout.backend()), ranks_(layout.ranks()), spec_(spec) {
+void MoeBlock::connect(const Ranks& ranks, const Backend& backend, const MoeSpec& spec, int own_tokens) {
+  ranks.together([&] {
+    validate(spec);
+    const int most = kMaxPairs / spec.routing.top_k / ranks.size();
+    EX_CHECK(own_tokens >= 0 && own_tokens <= most, "own_tokens is {}, and must be 0 to {}", own_tokens,
+             most);
+    EX_CHECK(own_tokens == 0 || ranks.size() == 1 || backend.reaches_peers(),
+             "the {} backend cannot run with own_tokens: that takes mega, on Hopper GPUs", backend.name());
+  });
+  if (ranks.size() == 1 || !backend.reaches_peers()) return;
+  ranks.open_mailboxes({ranks.size(), own_tokens > 0 ? own_tokens : kRoundTokens / ranks.size(),
+                        spec.routing.top_k, experts_width(spec), spec.routing.weight_on_input});
+}
+
+MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names,
+                   bool own_tokens)
+    : backend_(&layout.backend()), ranks_(layout.ranks()), spec_(spec), own_tokens_(own_tokens) {
   validate(spec);
   EX_CHECK(ranks_.size() <= spec.num_experts,
            "ranks is {}, and there are only {} experts to spread over them", ranks_.size(), spec.num_experts);
@@ -75,7 +110,7 @@ MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spe
                              static_cast<int>(layout.table().slots().size()) - 1);
   }
 
-  const int width = spec.latent_size > 0 ? spec.latent_size : spec.hidden_size;
+  const int width = experts_width(spec);
   const bool gated = spec.activation.gated();
   const std::vector<std::string> parts = gated ? std::vector{names.gate, names.up} : std::vector{names.up};
   up_ = layout.stack(expert_modules(prefix, spec, parts, spec.intermediate_size), width,
@@ -88,9 +123,9 @@ MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spe
   layout.require(prefix + "experts", backend_->why_not(experts_op(0, nullptr, {}, nullptr)));
 
   if (spec.shared_size > 0) {
-    // Beside latent experts it cannot join their sum over ranks, so every rank runs all of it.
+    // Where it cannot join the experts' sum over ranks, every rank holds all of it.
     shared_.emplace(layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation,
-                    false, spec.latent_size > 0);
+                    false, spec.latent_size > 0 || ranks_.mailboxes());
   }
   if (spec.latent_size > 0) {
     latent_ = {
@@ -111,16 +146,27 @@ ExpertsOp MoeBlock::experts_op(int tokens, const bf16* x, Choices choices, bf16*
 }
 
 MoeOp MoeBlock::with_shared(ExpertsOp experts, const Buffers& buffers) const {
-  if (!shared_ || (!latent_ && !shared_->contributes())) return {.experts = experts};
+  if (!shared_ || !shared_->contributes()) return {.experts = experts};
   experts.shared = buffers.shared;
   experts.shared_gate = buffers.shared_gate;
   return {{}, shared_->op(experts.tokens, experts.x, buffers.shared), experts};
+}
+
+Peers MoeBlock::peers_for(int tokens) const {
+  const int most = ranks_.mailboxes()->shape().tokens;
+  return ranks_.mailboxes()->peers(spec_.num_experts,
+                                   own_tokens_ ? most : lesser(ceil_div(tokens, ranks_.size()), most));
 }
 
 size_t MoeBlock::scratch_bytes(int tokens) const {
   Carver scratch;
   MoeOp op = with_shared(experts_op(tokens, nullptr, {}, nullptr), Buffers(scratch, spec_, tokens));
   if (spec_.has_router) op.route = route_op(tokens, nullptr, {}, nullptr);
+  if (ranks_.mailboxes()) {
+    op.peers = peers_for(tokens);
+    if (!own_tokens_)
+      scratch.take<bf16>(size_t{1} * op.peers->most_tokens * spec_.hidden_size * (1 + ranks_.size()));
+  }
   return scratch.used() +
          std::max({backend_->scratch_bytes(op), ranks_.scratch_bytes(int64_t{tokens} * down_.rows),
                    latent_ ? backend_->scratch_bytes(LinearOp{latent_->down, tokens}) : 0,
@@ -128,7 +174,7 @@ size_t MoeBlock::scratch_bytes(int tokens) const {
 }
 
 void MoeBlock::run_over_ranks(MoeOp op, const Buffers& buffers) const {
-  if (own_.parts == 1) return backend_->run(op, buffers.rest);
+  if (own_.parts == 1 || op.peers) return backend_->run(op, buffers.rest);
   ExpertsOp& experts = op.experts;
   int* own_ids = buffers.choices.ids;  // the caller's, if it gave any, must stay as they are
   if (const auto route = std::exchange(op.route, std::nullopt)) backend_->run(*route, buffers.rest);
@@ -139,7 +185,39 @@ void MoeBlock::run_over_ranks(MoeOp op, const Buffers& buffers) const {
   ranks_.sum(experts.y, int64_t{experts.tokens} * down_.rows, own_.parts, buffers.rest);
 }
 
-void MoeBlock::run(const MoeOp& op, const Buffers& buffers) const {
+// Every rank has all the tokens, and needs all the results. So each owns a slice, and the slices are joined.
+void MoeBlock::run_in_slices(MoeOp op, const Buffers& buffers) const {
+  if (const auto route = std::exchange(op.route, std::nullopt)) backend_->run(*route, buffers.rest);
+  const int64_t width = spec_.hidden_size;
+  const int ranks = ranks_.size();
+  for (int done = 0; done < op.experts.tokens;) {
+    op.peers = peers_for(op.experts.tokens - done);
+    const int each = op.peers->most_tokens;
+    const int tokens = lesser(op.experts.tokens - done, each * ranks);
+    const int first = lesser(each * ranks_.rank(), tokens);
+    Carver scratch(buffers.rest.scratch);
+    bf16* own = scratch.take<bf16>(each * width * (1 + ranks));
+    Buffers rest = buffers;
+    rest.rest.scratch = scratch.rest();
+    run_around_latent(slice_of(op, done + first, lesser(each, tokens - first), spec_.hidden_size, own), rest);
+    ranks_.join(own, each * width, op.experts.y + done * width, tokens * width,
+                {buffers.rest.stream, reinterpret_cast<std::byte*>(own + each * width)});
+    done += tokens;
+  }
+}
+
+void MoeBlock::run(MoeOp op, const Buffers& buffers) const {
+  if (ranks_.mailboxes()) {
+    ranks_.require_peers();
+    if (!own_tokens_) return run_in_slices(op, buffers);
+    op.peers = peers_for(op.experts.tokens);
+    EX_CHECK(op.experts.tokens <= op.peers->most_tokens, "x has {} tokens, and own_tokens is {}",
+             op.experts.tokens, op.peers->most_tokens);
+  }
+  run_around_latent(op, buffers);
+}
+
+void MoeBlock::run_around_latent(const MoeOp& op, const Buffers& buffers) const {
   if (!latent_) return run_over_ranks(op, buffers);
   const ExpertsOp& whole = op.experts;
   const int tokens = whole.tokens;

@@ -4,6 +4,8 @@
 
 namespace expertly {
 
+constexpr int kMaxPairs = 1 << 22;  // of tokens and slots; it keeps the kernels' 32-bit indices in range
+
 // Each token's experts and their weights: [tokens, top_k].
 struct Choices {
   int* ids;
@@ -11,10 +13,16 @@ struct Choices {
 };
 
 // One MoE block on BF16 rows: the engine's layers and create_moe's are both this. With several ranks, each
-// routes every token and runs its own experts, and their results are summed.
+// runs its own experts on every token, and their results are summed. If the ranks have mailboxes, each token
+// has one owner instead, whose kernel sends it to its experts.
 class MoeBlock {
  public:
-  MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names);
+  // Opens the ranks' mailboxes, if the backend can use them. It comes first, and waits for the other ranks.
+  static void connect(const Ranks& ranks, const Backend& backend, const MoeSpec& spec, int own_tokens = 0);
+
+  // With own_tokens, each rank passes different tokens.
+  MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names,
+           bool own_tokens = false);
 
   const MoeSpec& spec() const { return spec_; }
 
@@ -37,13 +45,17 @@ class MoeBlock {
   RouteOp route_op(int tokens, const bf16* x, Choices choices, float* shared_gate) const;
   ExpertsOp experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const;
   MoeOp with_shared(ExpertsOp experts, const Buffers& buffers) const;
-  void run(const MoeOp& op, const Buffers& buffers) const;
+  Peers peers_for(int tokens) const;
+  void run(MoeOp op, const Buffers& buffers) const;
+  void run_in_slices(MoeOp op, const Buffers& buffers) const;
+  void run_around_latent(const MoeOp& op, const Buffers& buffers) const;
   void run_over_ranks(MoeOp op, const Buffers& buffers) const;
 
   const Backend* backend_;
   Ranks ranks_;
   MoeSpec spec_;
   Share own_;  // of the experts
+  bool own_tokens_;
   Weights router_, up_, down_;
   const float* correction_bias_ = nullptr;
   std::optional<Mlp> shared_;

@@ -17,14 +17,13 @@ size_t Call::scratch_bytes(int tokens, int width) {
 }
 
 int Call::checked_tokens(int64_t tokens, int top_k) {
-  constexpr int64_t kMaxPairs = 1 << 22;  // keeps the kernels' 32-bit indices in range
   EX_CHECK(tokens >= 0 && tokens <= kMaxPairs / top_k,
            "the number of tokens is {}, and with top_k {} must be 0 to {}", tokens, top_k, kMaxPairs / top_k);
   return static_cast<int>(tokens);
 }
 
-Call::Call(const Backend& backend, Device device, const Tensor& x, int width)
-    : backend_(backend), device_(device), x_(x), width_(width) {
+Call::Call(const Backend& backend, Device device, const Tensor& x, int width, bool even_if_empty)
+    : backend_(backend), device_(device), x_(x), width_(width), even_if_empty_(even_if_empty) {
   EX_CHECK(x.shape.size() == 2, "x has shape {}, and must be [tokens, {}]", x.shape, width);
   tokens_ = checked_tokens(x.shape[0], 1);
   check("x", x, width, {});
@@ -51,7 +50,7 @@ void Call::run(const Tensor* y, Workspace workspace, size_t needed,
                const std::function<void(const bf16*, bf16*, Context)>& work) const {
   if (y) check("out", *y, width_, x_.dtype);
   EX_CHECK(!y || y->contiguous(), "out must be contiguous");
-  if (tokens_ == 0) return;
+  if (tokens_ == 0 && !even_if_empty_) return;
   EX_CHECK(workspace.data && workspace.bytes >= needed, "the scratch has {} bytes, and {} tokens need {}",
            workspace.bytes, tokens_, needed);
   EX_CHECK(reinterpret_cast<uintptr_t>(workspace.data) % Carver::kAlignment == 0,

@@ -13,12 +13,13 @@ class Call {
   static size_t scratch_bytes(int tokens, int width);
   static int checked_tokens(int64_t tokens, int top_k);
 
-  Call(const Backend& backend, Device device, const Tensor& x, int width);
+  // A rank with no tokens must still serve the others': hence `even_if_empty`.
+  Call(const Backend& backend, Device device, const Tensor& x, int width, bool even_if_empty = false);
 
   int tokens() const { return tokens_; }
   Choices choices(const Tensor& ids, const Tensor& weights, int top_k) const;
 
-  // Calls work(x, y, context) on BF16 rows, unless there are none. `needed` includes scratch_bytes().
+  // Calls work(x, y, context) on BF16 rows. `needed` includes scratch_bytes().
   void run(const Tensor* y, Workspace workspace, size_t needed,
            const std::function<void(const bf16*, bf16*, Context)>& work) const;
 
@@ -29,6 +30,7 @@ class Call {
   Device device_;
   const Tensor& x_;
   int width_;
+  bool even_if_empty_;
   int tokens_ = 0;
 };
 

@@ -4,7 +4,11 @@ namespace expertly {
 
 Mlp::Mlp(Layout& layout, const std::string& prefix, int hidden, int inner, const Activation& activation,
          bool bias, bool whole)
-    : backend_(&layout.backend()), ranks_(layout.ranks()), share_{0, inner}, activation_(activation) {
+    : backend_(&layout.backend()),
+      ranks_(layout.ranks()),
+      whole_(whole),
+      share_{0, inner},
+      activation_(activation) {
   const std::string up = prefix + "up_proj";
   const std::string down = prefix + "down_proj";
   if (!whole && ranks_.size() > 1)

@@ -11,8 +11,8 @@ class Mlp {
   Mlp(Layout& layout, const std::string& prefix, int hidden, int inner, const Activation& activation,
       bool bias = false, bool whole = false);
 
-  // Whether this rank's part counts in the sum.
-  bool contributes() const { return ranks_.rank() < share_.parts; }
+  // False for a copy of another rank's part, which a sum must leave out.
+  bool contributes() const { return whole_ || ranks_.rank() < share_.parts; }
 
   // This rank's part alone.
   MlpOp op(int tokens, const bf16* x = nullptr, bf16* y = nullptr) const {
@@ -25,6 +25,7 @@ class Mlp {
  private:
   const Backend* backend_;
   Ranks ranks_;
+  bool whole_;
   Share share_;
   Activation activation_;
   Weights up_, down_;

@@ -37,11 +37,20 @@ std::vector<int> take_hash_table(std::vector<Incoming>& tensors, const MoeSpec& 
   return ids;
 }
 
+// Only mega serves ranks with tokens of their own.
+std::string backend_wanted(const MoeOptions& options, Device device) {
+  const bool needs_mega =
+      options.own_tokens > 0 && options.collective && device.is_gpu() && is_hopper(device);
+  return options.backend == "auto" && needs_mega ? "mega" : options.backend;
+}
+
 }  // namespace
 
 struct Moe::State {
   Device device;
   const Backend& backend;
+  Ranks ranks;
+  bool own_tokens;
   std::unique_ptr<MoeBlock> block;
   std::shared_ptr<WeightStore> store;
   std::vector<int> experts_by_token;
@@ -49,20 +58,22 @@ struct Moe::State {
 
   State(MoeSpec spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options)
       : device(choose_device(options.device, options.backend)),
-        backend(choose_backend(options.backend, device)) {
+        backend(choose_backend(backend_wanted(options, device), device)),
+        ranks(options.collective, device, backend),
+        own_tokens(options.own_tokens > 0 && ranks.size() > 1) {
     spec.fp8_activations |= options.fp8_activations;
     const auto build = [&](Layout& layout) {
-      block = std::make_unique<MoeBlock>(layout, "", spec, names);
+      block = std::make_unique<MoeBlock>(layout, "", spec, names, own_tokens);
       if (!spec.has_router)
         layout.table().skip([](std::string_view module) { return module == "gate" || module == kHashTable; });
     };
-    const Ranks ranks(options.collective, device, backend);
+    MoeBlock::connect(ranks, backend, spec, options.own_tokens);
     ranks.together([&] { store = std::make_shared<WeightStore>(device, backend, formats, build, ranks); });
   }
 
   Call call(const Tensor& x) const {
     store->require_ready();
-    return {backend, device, x, block->spec().hidden_size};
+    return {backend, device, x, block->spec().hidden_size, own_tokens};
   }
 
   void require_own_choice() const {
@@ -92,6 +103,7 @@ std::string_view Moe::backend() const { return state_->backend.name(); }
 size_t Moe::weight_bytes() const { return state_->store->bytes(); }
 const std::vector<int>& Moe::experts_by_token() const { return state_->experts_by_token; }
 const std::vector<std::string>& Moe::warnings() const { return state_->warnings; }
+std::string Moe::failure() const { return state_->ranks.failure(); }
 int64_t Moe::weight_version() const { return state_->store->version(); }
 std::map<std::string, uint64_t> Moe::checksums() const { return state_->store->checksums(); }
 Refit Moe::refit(bool partial) { return {state_->store, partial}; }

@@ -44,6 +44,9 @@ class Backend {
   // Whether it needs weights of this format to be `scattered`.
   virtual bool scatters(Format /*format*/) const { return false; }
 
+  // Whether it runs a MoeOp that has peers.
+  virtual bool reaches_peers() const { return false; }
+
   // Enough for this many tokens or fewer. Only formats and sizes are read.
   virtual size_t scratch_bytes(const LinearOp& op) const = 0;
   virtual size_t scratch_bytes(const RouteOp& op) const = 0;

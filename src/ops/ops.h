@@ -7,6 +7,7 @@
 #include "expertly/activation.h"
 #include "expertly/routing.h"
 #include "formats/weights.h"
+#include "ops/peers.h"
 
 namespace expertly {
 
@@ -106,6 +107,7 @@ struct MoeOp {
   std::optional<MlpOp> shared;
   ExpertsOp experts;
   std::optional<NormOp> norm{};  // comes first, and makes x
+  std::optional<Peers> peers{};  // the tokens are this rank's own, and the ids count all ranks' experts
 };
 
 }  // namespace expertly

@@ -5,6 +5,7 @@
 #include "core/memory.h"
 #include "expertly/collective.h"
 #include "ops/backend.h"
+#include "ranks/mailboxes.h"
 #include "ranks/share.h"
 
 namespace expertly {
@@ -25,11 +26,20 @@ class Ranks {
   void sum(bf16* y, int64_t count, int parts, Context context) const;
   size_t scratch_bytes(int64_t count) const;
 
+  // y becomes the first `count` elements of all ranks' pieces, in their order. The scratch holds them all.
+  void join(const bf16* own, int64_t piece, bf16* y, int64_t count, Context context) const;
+
+  // Null unless they were opened.
+  const Mailboxes* mailboxes() const { return link_ ? link_->mailboxes : nullptr; }
+  std::string failure() const { return mailboxes() ? mailboxes()->failure() : ""; }
+  void require_peers() const;
+
   // The rest waits for the other ranks.
 
   // If the work throws on any rank, this throws on all. The work itself must not involve the others.
   void together(const std::function<void()>& work) const;
   int64_t least(int64_t value) const;
+  void open_mailboxes(const Mailbox::Shape& shape) const;
 
  private:
   struct Link {
@@ -37,6 +47,7 @@ class Ranks {
     const Backend* backend;
     Handle stream;
     Memory notes;
+    const Mailboxes* mailboxes = nullptr;
   };
 
   template <class Note>

@@ -16,6 +16,8 @@ void check_cover(const Schedule& schedule, const std::vector<int>& expert_of_tok
     const Tile tile = schedule.tile(index, schedule.band_of(index));
     ASSERT_TRUE(tile.tokens > 0 && tile.tokens <= schedule.tile_tokens && tile.row_tile < schedule.row_tiles);
     ASSERT_EQ(first_tokens.try_emplace(tile.token_tile, tile.first_token).first->second, tile.first_token);
+    const Tile first = schedule.first_tile_of(tile.token_tile);
+    ASSERT_TRUE(first.first_token == tile.first_token && first.tokens == tile.tokens && first.row_tile == 0);
     for (int i = 0; i < tile.tokens; ++i) {
       const size_t token = tile.expert * dense_tokens + tile.first_token + i;
       ASSERT_EQ(expert_of_token.at(token), tile.expert);

@@ -1,4 +1,5 @@
-// The whole engine on several ranks, judged by one rank. tests/python has the other families and formats.
+// The whole engine on several ranks, judged by one rank. The parameter is a device, or `mega` on a GPU.
+// tests/python has the other families and formats.
 #include <gmock/gmock.h>
 #include <unistd.h>
 
@@ -107,17 +108,20 @@ class Ranks : public ::testing::TestWithParam<std::tuple<std::string, int>> {
  protected:
   void SetUp() override {
     try {
-      device_ = Device::parse(std::get<0>(GetParam()));
+      device_ = Device::parse(with_mega() ? "cuda" : std::get<0>(GetParam()));
+      if (with_mega()) choose_backend("mega", device_);
     } catch (const Error& error) {
       GTEST_SKIP() << error.what();
     }
   }
 
+  static bool with_mega() { return std::get<0>(GetParam()) == "mega"; }
   int size() const { return std::get<1>(GetParam()); }
 
   template <class Work>
   auto on_engines(const Model& model, LlmOptions options, const Work& work) const {
     options.device = device_.name();
+    if (with_mega()) options.backend = "mega";
     return on_ranks(size(), device_, [&](const std::shared_ptr<Collective>& collective) {
       LlmOptions own = options;
       own.collective = collective;
@@ -224,11 +228,9 @@ TEST_P(Ranks, ARefitThatFailsOnOneRankFailsOnAll) {
   EXPECT_THAT(versions, Each(2));
 }
 
-INSTANTIATE_TEST_SUITE_P(, Ranks,
-                         ::testing::Combine(::testing::Values("cpu", "cuda"), ::testing::Values(2, 4, 8)),
-                         [](const auto& info) {
-                           return fmt::format("{}_{}", std::get<0>(info.param), std::get<1>(info.param));
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    , Ranks, ::testing::Combine(::testing::Values("cpu", "cuda", "mega"), ::testing::Values(2, 4, 8)),
+    [](const auto& info) { return fmt::format("{}_{}", std::get<0>(info.param), std::get<1>(info.param)); });
 
 // Rank 0 of two, to whom the other seems to send whatever it sends. NCCL's group of one moves the bytes.
 class Echo final : public Collective {

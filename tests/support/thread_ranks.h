@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <condition_variable>
+#include <cstdlib>
 #include <mutex>
 #include <thread>
 
@@ -12,6 +13,11 @@
 #include "expertly/collective.h"
 
 namespace expertly::testing {
+
+// Kernels that wait for each other must really run side by side: so streams may not share a hardware queue,
+// and no kernel may be loaded while another runs. CUDA reads these as it starts.
+inline const bool kRanksRunSideBySide =
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0) == 0 && setenv("CUDA_MODULE_LOADING", "EAGER", 0) == 0;
 
 class ThreadCollective final : public Collective {
  public:

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from expertly import _core
 from expertly.errors import Error
-from expertly.options import whole
+from expertly.options import filled, whole
 
 Collective = _core.Collective
 
@@ -23,15 +23,23 @@ class Store(Protocol):
 
 
 def connect_ranks(
-    rank: int, size: int, store: Store, device: str = "auto", address: str = "127.0.0.1"
+    rank: int,
+    size: int,
+    store: Store,
+    device: str = "auto",
+    address: str = "127.0.0.1",
+    peer_timeout: float = 20.0,
 ) -> Collective:
-    """Waits for the other ranks. GPUs use NCCL; CPUs use Gloo, and listen on `address`."""
+    """Waits for the other ranks. GPUs use NCCL; CPUs use Gloo, and listen on `address`.
+
+    The mega backend's kernel waits `peer_timeout` seconds for another rank.
+    """
     if not 0 <= whole("rank", rank) < whole("size", size):
         raise Error(f"there is no rank {rank} among {size}")
     rendezvous = _core.Rendezvous(rank, size, store.set, store.get)
     if (device := _core.resolve_device(str(device))) != "cpu":
         _load_packaged_nccl()
-        return _core.connect_nccl(rendezvous, device)
+        return filled(_core.connect_nccl(rendezvous, device), peer_timeout=peer_timeout)
     try:
         from expertly import _gloo
     except ImportError as error:

@@ -12,14 +12,14 @@ MlpOp mlp_of(Carver& scratch, const ExpertsOp& op, const WeighInputs& weigh) {
           scratch.take<bf16>(op.pairs() * op.down.rows)};
 }
 
+}  // namespace
+
 WeighInputs weighing(Carver& scratch, const ExpertsOp& op) {
   const int64_t pairs = op.weight_on_input ? op.pairs() : 0;
   return {op.x,       op.weights,
           op.top_k,   static_cast<int>(pairs),
           op.up.cols, scratch.take<bf16>(pairs * op.up.cols)};
 }
-
-}  // namespace
 
 LinearPlan::LinearPlan(Carver& scratch, const LinearOp& op) {
   const int cols = op.weights.cols;

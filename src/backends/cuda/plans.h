@@ -66,8 +66,11 @@ struct MlpPlan {
   MlpPlan(Carver& scratch, const MlpOp& op, int rows, const Tiling& chosen = {});
 };
 
+// It has no pairs, unless the router's weight applies to the input.
+WeighInputs weighing(Carver& scratch, const ExpertsOp& op);
+
 struct ExpertsPlan {
-  WeighInputs weigh;  // no pairs, unless the router's weight applies to the input
+  WeighInputs weigh;
   MlpPlan mlp;
   SortOp sort{};
   CombineOp combine;

@@ -80,6 +80,11 @@ struct Schedule {
             band.first_token_tile + within % token_tiles};
   }
 
+  EX_HD Tile first_tile_of(int token_tile) const {
+    const Band band = band_of(token_tile * row_tiles);
+    return tile(band.first_token_tile * (row_tiles - 1) + token_tile, band);
+  }
+
   // The fewest blocks that finish in as many rounds as all of them would, so that no round is thin.
   EX_HD static int busy_blocks(int tiles, int blocks) {
     return tiles > 0 ? ceil_div(tiles, ceil_div(tiles, blocks)) : 0;

@@ -29,6 +29,7 @@ class FastestBackend final : public MegaBackend {
 
   std::string_view name() const override { return "hopper+mega"; }
   std::string why_not(const ExpertsOp& /*op*/) const override { return {}; }
+  bool reaches_peers() const override { return false; }
 
   size_t scratch_bytes(const MoeOp& op) const override {
     return greater(MegaBackend::scratch_bytes(op), hopper_backend().scratch_bytes(op));
@@ -51,24 +52,29 @@ std::string MegaBackend::why_not(const ExpertsOp& op) const {
                      name_of(op.down.format));
 }
 
+// Across ranks, it takes the others to have as many tokens as this one.
 Form MegaBackend::form_for(const ExpertsOp& op) const {
-  const gpu::Tiling tiling = choose_tiling(std::array{op.up, op.down}, static_cast<int>(op.pairs()), true);
+  const gpu::Tiling tiling =
+      choose_tiling(std::array{op.up, op.down}, greater(static_cast<int>(op.pairs()), 1), true);
   return lesser(static_cast<Form>(tiling.id), Form::medium);  // larger tiles leave no registers to spare
 }
 
 size_t MegaBackend::scratch_bytes(const MoeOp& op) const { return carved_size<Plan>(op); }
 
 void MegaBackend::run(const MoeOp& op, Context context) const {
-  if (op.experts.tokens == 0) return;
+  if (op.experts.tokens == 0 && !op.peers) return;
   const std::string reason = MegaBackend::why_not(op.experts);
   EX_CHECK(reason.empty(), "the mega backend cannot run these experts: {}", reason);
   if (op.norm) run(*op.norm, context);
   MoeOp fused = op;
-  if (op.route && op.experts.weight_on_input) {
+  if (op.experts.tokens == 0) {
+    fused = {.experts = op.experts, .peers = op.peers};  // the others' tokens still need its experts
+  }
+  if (fused.route && op.experts.weight_on_input) {
     run(*op.route, context);
     fused.route.reset();
   }
-  if (op.shared && !fits_beside(*op.shared, op.experts)) {
+  if (fused.shared && !fits_beside(*op.shared, op.experts)) {
     run(*op.shared, context);
     fused.shared.reset();
   }

@@ -17,6 +17,7 @@ class MegaBackend : public hopper::HopperBackend {
 
   std::string_view name() const override { return "mega"; }
   std::string why_not(const ExpertsOp& op) const override;
+  bool reaches_peers() const override { return true; }
 
   size_t scratch_bytes(const ExpertsOp& op) const override { return scratch_bytes(MoeOp{.experts = op}); }
   size_t scratch_bytes(const MoeOp& op) const override;

@@ -2,6 +2,7 @@
 // kernel is here, and is bounded.
 #pragma once
 
+#include "backends/mega/exchange.cuh"
 #include "backends/mega/params.cuh"
 
 namespace expertly::mega {
@@ -13,9 +14,9 @@ __device__ __forceinline__ bool is_met(const int* counters, Need need) {
   return count >= need.count;
 }
 
-__device__ __forceinline__ void await_need(const int* counters, Need need) {
-  for (uint32_t tries = 0; !is_met(counters, need);) {
-    if (++tries == 1U << 26) __trap();
+__device__ __forceinline__ void await_need(const LayerParams& params, Need need) {
+  for (uint32_t tries = 0; !is_met(params.counters, need);) {
+    if (++tries == params.most_polls) __trap();
   }
 }
 
@@ -23,13 +24,13 @@ __device__ __forceinline__ void await_need(const int* counters, Need need) {
 template <class L>
 class Claimer {
  public:
-  __device__ Claimer(const LayerParams& params, int* counters) : params_(params), counters_(counters) {}
+  __device__ explicit Claimer(const LayerParams& params) : params_(params) {}
 
   // Only the queue may be touched before the kernel's predecessors have finished: `started` says that they
   // have.
   __device__ __forceinline__ void claim(typename L::Memory::Claim& claim, bool started) {
     const TaskList& tasks = params_.tasks;
-    const int ticket = hopper::uniform(gpu::WarpTeam::rank() == 0 ? atomicAdd(counters_, 1) : 0);
+    const int ticket = hopper::uniform(gpu::WarpTeam::rank() == 0 ? atomicAdd(params_.counters, 1) : 0);
     const int number = ticket % kTurn;
     const auto located = [&](int signal) {
       return params_.layout.turn(ticket / kTurn) + signal * CounterLayout::kApart;
@@ -38,7 +39,7 @@ class Claimer {
     if (number >= tasks.first_routed() && token_tiles_ < 0) {
       gpu::await_predecessors();
       started = true;
-      await_need(counters_, located_need(tasks.token_tiles_known()));
+      await_need(params_, located_need(tasks.token_tiles_known()));
       token_tiles_ = params_.products[product_of(Phase::up)].schedule.token_tiles();
     }
 
@@ -47,11 +48,14 @@ class Claimer {
     if (product_of(phase) >= 0) {
       const gpu::Schedule& schedule = params_.products[product_of(phase)].schedule;
       tile = schedule.tile(index, schedule.band_of(index));
+    } else if (phase == Phase::pull) {
+      tile = params_.products[product_of(Phase::up)].schedule.first_tile_of(index / kPulls);
+      tile.row_tile = index % kPulls;
     }
     const Need need = located_need(tasks.need_of(phase, tile.token_tile, token_tiles_));
     claim = {{tile, static_cast<int>(phase), located(tasks.raised_by(phase, tile.token_tile))},
              need,
-             started && is_met(counters_, need)};
+             started && is_met(params_.counters, need)};
     if (phase == Phase::done) prepare_next_launch(index, ticket / kTurn ^ 1);
   }
 
@@ -60,23 +64,21 @@ class Claimer {
 
   // Each block draws one number past the end, so the last of those is the queue's last use.
   __device__ __forceinline__ void prepare_next_launch(int past_the_end, int turn) {
-    if (past_the_end == 0 && params_.lent_set >= 0) {
+    if (past_the_end == 0 && params_.lent) {
       for (int signal = gpu::WarpTeam::rank(); signal < kLentLayout.signals; signal += 32)
-        counters_[params_.layout.turn(turn) + signal * CounterLayout::kApart] = 0;
+        params_.counters[params_.layout.turn(turn) + signal * CounterLayout::kApart] = 0;
     }
-    if (past_the_end == gridDim.x - 1) *counters_ = turn * kTurn;
+    if (past_the_end == gridDim.x - 1) *params_.counters = turn * kTurn;
   }
 
   const LayerParams& params_;
-  int* counters_;
   int token_tiles_ = -1;
 };
 
 template <class L>
-__device__ __forceinline__ void load_tasks(const LayerParams& params, int* counters,
-                                           typename L::Memory& memory,
+__device__ __forceinline__ void load_tasks(const LayerParams& params, typename L::Memory& memory,
                                            hopper::Loader<typename L::Shared>& loader) {
-  Claimer<L> claimer(params, counters);
+  Claimer<L> claimer(params);
   for (int turn = 0, started = 0;; turn ^= 1, started = 1) {
     auto& claim = memory.claims[turn];
     if (loader.first_warp()) claimer.claim(claim, started);
@@ -86,13 +88,14 @@ __device__ __forceinline__ void load_tasks(const LayerParams& params, int* count
     const auto announce = [&](int stage) { memory.tasks[stage] = claim.task; };
     const auto await_inputs = [&] {
       gpu::await_predecessors();
-      gpu::admit_successor();
-      if (loader.first_warp()) await_need(counters, claim.need);
+      admit_successor(params);
+      if (loader.first_warp()) await_need(params, claim.need);
       loader.meet();
     };
     if (phase == Phase::done) return loader.finish(announce);
     if (product_of(phase) < 0) {
       if (!ready) await_inputs();
+      if (is_meeting(phase) && loader.first_warp()) meet_peers(params.exchange);
       loader.pass(announce);
       continue;
     }

@@ -17,10 +17,9 @@ __global__ void __launch_bounds__(L::Shared::kThreads, L::Shared::kResidents)
     hopper::prefetch_map(params.products[threadIdx.x].map);
   memory.init();
   __syncthreads();
-  int* counters = params.lent_set < 0 ? params.counters : lent_counters[params.lent_set];
   hopper::take_roles<typename L::Shared>(
-      memory, [&](auto& loader) { load_tasks<L>(params, counters, memory, loader); },
-      [&](hopper::Seat seat) { do_tasks<L>(params, counters, memory, seat); });
+      memory, [&](auto& loader) { load_tasks<L>(params, memory, loader); },
+      [&](hopper::Seat seat) { do_tasks<L>(params, memory, seat); });
 }
 
 template <class L>
@@ -44,8 +43,11 @@ int add_mlp(LayerParams& params, Phase up, Phase down, const gpu::MlpPlan& mlp) 
 
 template <class L>
 LayerParams describe_layer(const Plan& plan, int blocks) {
-  LayerParams params{
-      .quantize = plan.experts.mlp.quantize, .sort = plan.experts.sort, .combine = plan.experts.combine};
+  LayerParams params{.quantize = plan.experts.mlp.quantize,
+                     .sort = plan.experts.sort,
+                     .combine = plan.experts.combine,
+                     .exchange = plan.exchange,
+                     .most_polls = 1U << 26};
   TaskList& tasks = params.tasks;
   if (plan.route) {
     add_product<L>(params, Phase::router, plan.router);
@@ -68,21 +70,39 @@ LayerParams describe_layer(const Plan& plan, int blocks) {
   tasks[Phase::quantize] = chores(params.quantize.groups(), L::kMultipliers / gpu::kQuantizeLanes);
   tasks[Phase::sum] = chores(params.combine.pieces(), L::kMultipliers / 32);
   tasks[Phase::sort] = lesser(ceil_div(params.sort.pairs, 1024), 32);
+  if (plan.exchange.peers.size > 0) {
+    tasks[Phase::offer] =
+        chores(greater<int64_t>(plan.exchange.own_pairs, plan.exchange.own_pieces / 2), L::kMultipliers);
+    tasks[Phase::first_meeting] = tasks[Phase::last_meeting] = 1;
+    tasks[Phase::pull] = kPulls;
+    tasks.pull_lead = gpu::Band::kTokens / L::Own::kTokens + ceil_div(blocks, tasks[Phase::up]);
+    params.most_polls = UINT32_MAX;  // over ten minutes, which outlasts the wait for a peer
+  }
   return params;
 }
 
 template <class L>
 void launch_as(const Plan& plan, std::optional<int> wanted_blocks, Stream stream) {
-  const int blocks = wanted_blocks.value_or(multiprocessor_count() * L::Shared::kResidents);
+  // Blocks spread out before they share an SM, so a rank that must leave SMs free has one block for each.
+  const int sharers = plan.exchange.peers.sharers;
+  const int blocks = wanted_blocks.value_or(sharers > 1 ? multiprocessor_count() / sharers
+                                                        : multiprocessor_count() * L::Shared::kResidents);
   LayerParams params = describe_layer<L>(plan, blocks);
   const bool small = plan.layout.signals <= kLentLayout.signals &&
                      (!L::Own::kFp8Tokens || plan.layout.arrivals <= kLentLayout.arrivals);
-  params.lent_set = small ? borrow_counters(stream) : -1;
-  params.layout = params.lent_set < 0 ? plan.layout : kLentLayout;
-  params.counters = plan.counters;
-  if (params.lent_set < 0)
+  const int set = small ? borrow_counters(stream) : -1;
+  params.lent = set >= 0;
+  if (params.lent) {
+    void* sets = nullptr;
+    EX_CUDA(cudaGetSymbolAddress(&sets, lent_counters));
+    params.counters = static_cast<int*>(sets) + set * kLentLayout.size();
+    params.layout = kLentLayout;
+  } else {
+    params.counters = plan.counters;
+    params.layout = plan.layout;
     EX_CUDA(cudaMemsetAsync(plan.counters, 0, plan.layout.size() * sizeof(int),
                             static_cast<cudaStream_t>(stream)));
+  }
   gpu::launch(layer_kernel<L>, {dim3(blocks), L::Shared::kThreads, sizeof(typename L::Memory)}, stream,
               params);
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/hopper/block.cuh"
-#include "backends/mega/counters.h"
+#include "backends/mega/plan.h"
 #include "backends/mega/tasks.h"
 
 namespace expertly::mega {
@@ -13,8 +13,9 @@ constexpr int kProducts = 5;
 // -1 for the phases that are no products: the chores.
 EX_HD constexpr int product_of(Phase phase) {
   if (phase == Phase::router) return 0;
-  return phase >= Phase::shared_up && phase <= Phase::down
-             ? static_cast<int>(phase) - static_cast<int>(Phase::sort)
+  if (phase == Phase::shared_up) return 1;
+  return phase >= Phase::up && phase <= Phase::down
+             ? static_cast<int>(phase) - static_cast<int>(Phase::up) + 2
              : -1;
 }
 
@@ -26,16 +27,23 @@ struct LayerParams {
   gpu::SortOp sort;
   gpu::QuantizeOp requantize[2];  // the shared expert's, and the routed ones'
   gpu::CombineOp combine;
+  Exchange exchange;
+  uint32_t most_polls;  // of one signal, before the kernel traps
   int routing_warps;
   int inner_groups;  // arrivals for each token tile
-  int lent_set;      // or -1, and then `counters`
+  bool lent;         // the counters are a graph's, and serve its next launch too
   int* counters;
   CounterLayout layout;
 };
 
+// A successor that started early could hold the SMs that a peer on the same GPU needs.
+__device__ __forceinline__ void admit_successor(const LayerParams& params) {
+  if (params.exchange.peers.sharers == 1) gpu::admit_successor();
+}
+
 // What the loader tells the multiplying warpgroups.
 struct alignas(16) Task {
-  gpu::Tile tile;  // of a chore, only row_tile is set: to its index
+  gpu::Tile tile;  // a chore's index is in row_tile
   int phase;
   int raises;  // among the counters
 };

@@ -6,12 +6,32 @@
 
 namespace expertly::mega {
 
+// What the kernel needs beside its products, to run across ranks.
+struct Exchange {
+  Peers peers;
+  int top_k, width;
+
+  int own_tokens, own_pairs;
+  const int* own_ids;
+  const void* own_rows;
+  int64_t own_pieces;  // of 16 bytes, to copy into the mailbox
+
+  // A token as it travels: BF16, or FP8 and its scales.
+  int pairs_per_row, row_pieces, row_scales;
+
+  // Sorted by expert. A row holds its token until the second product puts the result there.
+  const int* sources;  // each row's place among the mailbox's ids
+  bf16* rows;
+  float* scales;
+};
+
 // What one launch does. The router is BF16; the shared expert is BF16 or has the routed experts' format.
 struct Plan {
   std::optional<RouteOp> route;
   gpu::Gemm router{};
   std::optional<gpu::MlpPlan> shared;
   gpu::ExpertsPlan experts;
+  Exchange exchange{};     // with no peers on one rank
   CounterLayout layout{};  // enough for any form
   int* counters = nullptr;
 

@@ -3,8 +3,10 @@
 // of a running block, and the kernel finishes on any number of SMs.
 //
 // Tasks meet through signals: counters that a task raises when its results are in memory. A tile of the
-// second product waits only for the first product's tiles of the same tokens. Expert parallelism fits in as
-// two more phases, which raise and await signals in a peer's memory.
+// second product waits only for the first product's tiles of the same tokens.
+//
+// Across ranks (ops/peers.h), two tasks also wait for the peers. Each first tells them that this rank has
+// come, which takes only earlier tasks, so no two ranks wait for each other.
 #pragma once
 
 #include "core/common.h"
@@ -12,8 +14,29 @@
 namespace expertly::mega {
 
 // In order. The shared expert's first product needs no routing, so it runs meanwhile.
-enum class Phase : uint8_t { router, quantize, route, sort, shared_up, up, shared_down, down, sum, done };
+enum class Phase : uint8_t {
+  router,
+  quantize,
+  route,
+  offer,  // across ranks only, like the two meetings and `pull`
+  first_meeting,
+  sort,
+  shared_up,
+  pull,  // these tasks lie among those of `up`, so that tokens travel while others are multiplied
+  up,
+  shared_down,
+  down,
+  last_meeting,
+  sum,
+  done,
+};
 constexpr int kPhases = static_cast<int>(Phase::done);
+
+constexpr int kPulls = 4;  // for each token tile
+
+EX_HD constexpr bool is_meeting(Phase phase) {
+  return phase == Phase::first_meeting || phase == Phase::last_meeting;
+}
 
 // What a task waits for: a signal that has been raised `count` times.
 struct Need {
@@ -26,18 +49,22 @@ struct Place {
 };
 
 struct TaskList {
-  int counts[kPhases];  // for `up` and `down`, of each token tile
+  int counts[kPhases];  // for `pull`, `up` and `down`, of each token tile
   int shared_token_tiles;
-  int shared_inner_parts, inner_parts;  // how often a token tile's signal is raised before its second product
+  int shared_inner_parts, inner_parts;  // how often the first product raises a token tile's signal
   bool shared_quantized;                // the shared expert reads the quantised tokens
+  int pull_lead;                        // in token tiles: at least those of a band
 
   EX_HD int& operator[](Phase phase) { return counts[static_cast<int>(phase)]; }
   EX_HD int operator[](Phase phase) const { return counts[static_cast<int>(phase)]; }
 
+  EX_HD bool across_ranks() const { return (*this)[Phase::pull] > 0; }
+
   // The sort decides how many token tiles the routed products have. Earlier tasks do not depend on that.
   EX_HD int first_routed() const {
-    return (*this)[Phase::router] + (*this)[Phase::quantize] + (*this)[Phase::route] + (*this)[Phase::sort] +
-           (*this)[Phase::shared_up];
+    int first = 0;
+    EX_UNROLL for (int i = 0; i < static_cast<int>(Phase::pull); ++i) first += counts[i];
+    return first;
   }
   EX_HD Need token_tiles_known() const {
     return all_of((*this)[Phase::sort] > 0 ? Phase::sort : Phase::route);
@@ -47,37 +74,61 @@ struct TaskList {
   EX_HD Place place_of(int number, int token_tiles) const {
     EX_UNROLL for (int i = 0; i < kPhases; ++i) {
       const auto phase = static_cast<Phase>(i);
-      const int count = counts[i] * (phase == Phase::up || phase == Phase::down ? token_tiles : 1);
-      if (number < count) return {phase, number};
+      if (phase == Phase::pull) continue;
+      const int count = phase == Phase::up     ? ((*this)[Phase::pull] + counts[i]) * token_tiles
+                        : phase == Phase::down ? counts[i] * token_tiles
+                                               : counts[i];
+      if (number < count)
+        return phase == Phase::up && across_ranks() ? pull_or_up(number, token_tiles) : Place{phase, number};
       number -= count;
     }
     return {Phase::done, number};
   }
 
   EX_HD Need need_of(Phase phase, int token_tile, int token_tiles) const {
+    const Need tokens_ready{raised_by(Phase::offer, 0), (*this)[Phase::quantize] + (*this)[Phase::offer]};
+    const Need multiplied{raised_by(Phase::down, 0),
+                          (*this)[Phase::shared_down] + (*this)[Phase::down] * token_tiles};
+    const Need pulled{raised_by(Phase::up, token_tile), (*this)[Phase::pull]};
     switch (phase) {
       case Phase::route: return all_of(Phase::router);
-      case Phase::sort: return all_of(Phase::route);
-      case Phase::shared_up: return shared_quantized ? all_of(Phase::quantize) : Need{};
-      case Phase::up: return all_of(Phase::quantize);
+      case Phase::offer: return all_of(Phase::route);
+      case Phase::first_meeting: return tokens_ready;
+      case Phase::sort: return all_of(across_ranks() ? Phase::first_meeting : Phase::route);
+      case Phase::shared_up: return shared_quantized ? tokens_ready : Need{};
+      case Phase::up: return across_ranks() ? pulled : tokens_ready;
       case Phase::shared_down: return {raised_by(Phase::shared_up, token_tile), shared_inner_parts};
-      case Phase::down: return {raised_by(Phase::up, token_tile), inner_parts};
-      case Phase::sum:
-        return {raised_by(Phase::down, 0), (*this)[Phase::shared_down] + (*this)[Phase::down] * token_tiles};
+      case Phase::down: return {pulled.signal, pulled.count + inner_parts};
+      case Phase::last_meeting: return multiplied;
+      case Phase::sum: return across_ranks() ? all_of(Phase::last_meeting) : multiplied;
       default: return {};
     }
   }
 
   EX_HD int raised_by(Phase phase, int token_tile) const {
     if (phase == Phase::shared_up) return kPhases + token_tile;
-    if (phase == Phase::up) return kPhases + shared_token_tiles + token_tile;
-    return static_cast<int>(phase == Phase::shared_down ? Phase::down : phase);
+    if (phase == Phase::pull || phase == Phase::up) return kPhases + shared_token_tiles + token_tile;
+    return static_cast<int>(phase == Phase::shared_down ? Phase::down
+                            : phase == Phase::offer     ? Phase::quantize
+                                                        : phase);
   }
 
   int signals(int most_token_tiles) const { return raised_by(Phase::up, most_token_tiles); }
 
  private:
   EX_HD Need all_of(Phase phase) const { return {static_cast<int>(phase), (*this)[phase]}; }
+
+  // The leading token tiles are pulled first. From then on, one is pulled for each that is multiplied.
+  EX_HD Place pull_or_up(int number, int token_tiles) const {
+    const int pulls = (*this)[Phase::pull];
+    const int both = pulls + (*this)[Phase::up];
+    if (number < lesser(pull_lead, token_tiles) * pulls) return {Phase::pull, number};
+    const int past_lead = greater(number - pull_lead * pulls, 0);
+    const int pulled = pull_lead + past_lead / both;
+    if (pulled < token_tiles && past_lead % both < pulls)
+      return {Phase::pull, pulled * pulls + past_lead % both};
+    return {Phase::up, number - lesser(pulled + 1, token_tiles) * pulls};
+  }
 };
 
 }  // namespace expertly::mega

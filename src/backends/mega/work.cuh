@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/dispatch.cuh"
+#include "backends/mega/exchange.cuh"
 #include "backends/mega/params.cuh"
 #include "ops/route.h"
 
@@ -9,10 +10,13 @@ namespace expertly::mega {
 
 // A phase's `count` tasks share its pieces. A chore may use its stage as working memory.
 template <class L>
-__device__ __forceinline__ void do_chore(const LayerParams& params, Phase phase, int index, uint8_t* stage) {
+__device__ __forceinline__ void do_chore(const LayerParams& params, Phase phase, const gpu::Tile& tile,
+                                         uint8_t* stage) {
   constexpr Multipliers<L::kMultipliers> kTeam{};
   constexpr int kWarps = L::kMultipliers / 32;
   static_assert(sizeof(gpu::SortMemory) <= L::Shared::kStageBytes);
+  const bool across_ranks = params.tasks.across_ranks();
+  const int index = tile.row_tile;
   const int count = params.tasks[phase];
   const int warp = kTeam.rank() / 32;
   if (phase == Phase::quantize) {
@@ -24,9 +28,17 @@ __device__ __forceinline__ void do_chore(const LayerParams& params, Phase phase,
     if (warp >= params.routing_warps || token >= params.route.tokens) return;
     route_token(gpu::WarpTeam{}, params.route, static_cast<const float*>(params.products[0].gemm.y.data),
                 token, reinterpret_cast<uint32_t*>(stage) + warp * route_words(params.route));
+  } else if (phase == Phase::offer) {
+    offer_share(kTeam, params.exchange, index, count);
   } else if (phase == Phase::sort) {
-    gpu::sort_share(kTeam, params.sort, index, count, *reinterpret_cast<gpu::SortMemory*>(stage));
-  } else {
+    gpu::SortOp sort = params.sort;
+    if (across_ranks) sort.pairs = offered_pairs(params.exchange);
+    gpu::sort_share(kTeam, sort, index, count, *reinterpret_cast<gpu::SortMemory*>(stage));
+  } else if (phase == Phase::pull) {
+    pull_share(params.exchange, tile, index * kWarps + warp, count * kWarps);
+  } else if (phase == Phase::sum) {
+    if (across_ranks && is_broken(params.exchange.peers))
+      return spoil_share(kTeam, params.combine.experts, index, count);
     for (int piece = index * kWarps + warp; piece < params.combine.pieces(); piece += count * kWarps)
       gpu::combine_piece(params.combine, piece);
   }
@@ -35,8 +47,8 @@ __device__ __forceinline__ void do_chore(const LayerParams& params, Phase phase,
 // Several tiles make up the 128 outputs that share an FP8 scale. The last of them to finish quantises for
 // all. Returns whether this one did.
 template <class L>
-__device__ __forceinline__ bool requantize(const LayerParams& params, int* counters,
-                                           typename L::Memory& memory, Phase phase, const gpu::Tile& tile) {
+__device__ __forceinline__ bool requantize(const LayerParams& params, typename L::Memory& memory, Phase phase,
+                                           const gpu::Tile& tile) {
   constexpr Multipliers<L::kMultipliers> kTeam{};
   const hopper::GemmParams& product = params.products[product_of(phase)];
   const int tiles_in_part = kScaleBlock / L::Own::outputs(product.gemm);
@@ -45,12 +57,12 @@ __device__ __forceinline__ bool requantize(const LayerParams& params, int* count
     const int token_tile = params.tasks.raised_by(phase, tile.token_tile) - kPhases;
     const uint32_t last = min(tiles_in_part, product.schedule.row_tiles - part * tiles_in_part) - 1;
     uint32_t earlier;
-    asm volatile(
-        "atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-        : "=r"(earlier)
-        : "l"(counters + params.layout.first_arrival() + int64_t{token_tile} * params.inner_groups + part),
-          "r"(last)
-        : "memory");
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(params.counters + params.layout.first_arrival() +
+                       int64_t{token_tile} * params.inner_groups + part),
+                   "r"(last)
+                 : "memory");
     memory.arrived_last = earlier == last;
   }
   kTeam.sync();
@@ -66,10 +78,10 @@ __device__ __forceinline__ bool requantize(const LayerParams& params, int* count
 }
 
 template <class L>
-__device__ __forceinline__ void do_tasks(const LayerParams& params, int* counters, typename L::Memory& memory,
+__device__ __forceinline__ void do_tasks(const LayerParams& params, typename L::Memory& memory,
                                          hopper::Seat seat) {
   constexpr Multipliers<L::kMultipliers> kTeam{};
-  gpu::admit_successor();  // only now that the launch before has finished: the next one has its counters
+  admit_successor(params);  // only now that the launch before has finished: the next one has its counters
   for (hopper::Cursor<L::Shared::kStages> cursor;;) {
     memory.full[cursor.stage].wait(cursor.parity);
     Task task = memory.tasks[cursor.stage];
@@ -77,7 +89,7 @@ __device__ __forceinline__ void do_tasks(const LayerParams& params, int* counter
     const auto phase = static_cast<Phase>(hopper::uniform(task.phase));
     if (phase == Phase::done) return;
     if (product_of(phase) < 0) {
-      do_chore<L>(params, phase, task.tile.row_tile, memory.stages[cursor.stage]);
+      do_chore<L>(params, phase, task.tile, memory.stages[cursor.stage]);
       cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // TMA writes this stage next
       memory.release(cursor.stage, seat.lane);
       cursor.advance();
@@ -88,14 +100,18 @@ __device__ __forceinline__ void do_tasks(const LayerParams& params, int* counter
                      [&]<class C> { hopper::run_tile<C>(product, memory, cursor, seat, task.tile); });
     }
     kTeam.sync();
+    if (phase == Phase::down && params.tasks.across_ranks()) {
+      send_back<typename L::Own>(kTeam, params.exchange, task.tile);
+      kTeam.sync();
+    }
     if constexpr (L::Own::kFp8Tokens) {
       const bool first_product = phase == Phase::shared_up || phase == Phase::up;
       if (first_product && params.requantize[phase == Phase::up].rows > 0 &&
-          !requantize<L>(params, counters, memory, phase, task.tile))
+          !requantize<L>(params, memory, phase, task.tile))
         continue;
     }
     if (kTeam.rank() == 0)
-      asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counters + task.raises) : "memory");
+      asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(params.counters + task.raises) : "memory");
   }
 }
 

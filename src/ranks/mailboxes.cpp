@@ -1,0 +1,87 @@
+#include "ranks/mailboxes.h"
+
+#include <atomic>
+#include <random>
+
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+constexpr double kLongestTimeout = 300;  // the kernel's other waits must outlast it
+
+// Process ids repeat among containers and machines.
+uint64_t this_process() {
+  static const uint64_t id = uint64_t{std::random_device()()} << 32 | std::random_device()();
+  return id;
+}
+
+}  // namespace
+
+Mailboxes::Mailboxes(const Collective& collective, const Mailbox::Shape& shape) : shape_(shape) {
+  EX_CHECK(collective.size <= kMostPeers, "the mega backend joins at most {} ranks, and there are {}",
+           kMostPeers, collective.size);
+  EX_CHECK(collective.peer_timeout > 0 && collective.peer_timeout <= kLongestTimeout,
+           "peer_timeout is {}, and must be above 0 and at most {}", collective.peer_timeout,
+           kLongestTimeout);
+  const Runtime& runtime = Runtime::of(collective.device);
+  const Handle entered = runtime.enter();
+  const Mailbox layout = Mailbox::of(shape);
+  own_ = IpcMemory::create(collective.device, layout.bytes);
+  missing_ = runtime.allocate_host(sizeof(int));
+  peers_ = {.rank = collective.rank,
+            .size = collective.size,
+            .timeout_ns = static_cast<int64_t>(collective.peer_timeout * 1e9),
+            .missing = static_cast<int*>(missing_.get()),
+            .layout = layout};
+  *peers_.missing = -1;
+
+  std::vector<int> empty(layout.rows / sizeof(int), -1);
+  std::fill_n(empty.begin(), layout.ids / sizeof(int), 0);
+  runtime.copy(own_.memory.get(), empty.data(), layout.rows, nullptr);
+  runtime.synchronize(nullptr);
+}
+
+Mailboxes::Address Mailboxes::address() const {
+  Address address{shape_, this_process(), &own_};
+  own_.handle.copy(address.handle.data(), address.handle.size() - 1);
+  return address;
+}
+
+void Mailboxes::open(std::span<const Address> addresses) {
+  for (int peer = 0; peer < peers_.size; ++peer) {
+    const Address& address = addresses[peer];
+    EX_CHECK(address.shape == shape_, "rank {} has another width, top_k or own_tokens than rank {}", peer,
+             peers_.rank);
+    const bool local = address.process == this_process();
+    try {
+      if (local) address.memory->admit(own_.device);
+      opened_.push_back(local ? address.memory->memory
+                              : IpcMemory::open_on(own_.device, address.handle.data()).memory);
+    } catch (const Error& error) {
+      fail(
+          "the mega backend needs GPUs of one machine that reach each other's memory, and rank {} cannot "
+          "reach rank {}: {}",
+          peers_.rank, peer, error.what());
+    }
+    peers_.mailboxes[peer] = static_cast<std::byte*>(opened_.back().get());
+    // Processes take turns on a GPU, but the kernels of one process run side by side.
+    peers_.sharers += local && peer != peers_.rank && address.memory->device == own_.device;
+  }
+}
+
+Peers Mailboxes::peers(int experts, int most_tokens) const {
+  Peers peers = peers_;
+  peers.experts = experts;
+  peers.most_tokens = most_tokens;
+  return peers;
+}
+
+std::string Mailboxes::failure() const {
+  const int missing = std::atomic_ref(*peers_.missing).load();
+  if (missing < 0) return {};
+  return fmt::format("rank {} waited {} s for rank {} in vain: the ranks must be connected and loaded again",
+                     peers_.rank, static_cast<double>(peers_.timeout_ns) / 1e9, missing);
+}
+
+}  // namespace expertly
