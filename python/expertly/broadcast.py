@@ -9,9 +9,9 @@ from datetime import timedelta
 from typing import Any
 
 from expertly import _core, arrays
+from expertly.arguments import whole
 from expertly.dtypes import tensor_bytes
 from expertly.errors import Error
-from expertly.options import whole
 from expertly.ranks.remote import Remote, RemoteOwner, RemoteRefit
 from expertly.ranks.worker import Order
 

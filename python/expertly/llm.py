@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertly import _core, hub
+from expertly.arguments import choice, filled, flag, weight_format, whole
 from expertly.broadcast import TrainerGroup
 from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
-from expertly.options import choice, filled, flag, weight_format, whole
 from expertly.outputs import Piece, Result, Trace
 from expertly.progress import Progress, byte_progress, generation_progress, require_progress
 from expertly.ranks.remote import RemoteLLM, ranks_to_start

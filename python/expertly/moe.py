@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertly import _core, arrays, hub
+from expertly.arguments import filled, flag, whole
+from expertly.arguments import weight_format as parse_format
 from expertly.arrays import Array, NamedArrays
 from expertly.errors import Error
-from expertly.options import Activation, Routing, SwiGLU, filled, flag, whole
-from expertly.options import weight_format as parse_format
+from expertly.options import Activation, Routing, SwiGLU
 from expertly.ranks.remote import RemoteMoe, ranks_to_start
 from expertly.ranks.worker import describe
 from expertly.refit import Refit
@@ -237,8 +238,8 @@ def create_moe(
         num_experts=num_experts,
         hidden_size=hidden_size,
         intermediate_size=intermediate_size,
-        routing=routing.native(),
-        activation=activation.native(),
+        routing=routing._native(),
+        activation=activation._native(),
         expert_bias=expert_bias,
         has_router=has_router,
         shared_size=shared_size,

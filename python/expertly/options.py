@@ -3,55 +3,10 @@
 from __future__ import annotations
 
 import math
-import operator
 from dataclasses import KW_ONLY, dataclass
-from enum import Enum
-from typing import Any, TypeVar
-
-import numpy as np
 
 from expertly import _core
-from expertly.errors import Error
-
-Native = TypeVar("Native")
-Choice = TypeVar("Choice", bound=Enum)
-
-
-def filled(native: Native, **fields: Any) -> Native:
-    """Sets a C++ struct's fields, and names the one whose value does not fit its type."""
-    for name, value in fields.items():
-        try:
-            setattr(native, name, value.item() if isinstance(value, np.generic) else value)
-        except TypeError:
-            raise Error(f"{name} cannot be {value!r}") from None
-    return native
-
-
-def whole(name: str, value: Any, bits: int = 32) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise Error(f"{name} is {value!r}, and must be a whole number") from None
-    if abs(number) >= 1 << (bits - 1):
-        raise Error(f"{name} {number} is out of range")
-    return number
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise Error(f"{name} is {value!r}, and must be True or False")
-    return bool(value)
-
-
-def weight_format(name: str | None) -> _core.Format | None:
-    return None if name is None else _core.parse_format(str(name))
-
-
-def choice(name: str, value: str, choices: type[Choice]) -> Choice:
-    try:
-        return choices[str(value).replace("-", "_").replace("sqrtsoftplus", "sqrt_softplus")]
-    except KeyError:
-        raise Error(f"unknown {name} {value!r}: use one of {', '.join(choices.__members__)}") from None
+from expertly.arguments import choice, filled, flag
 
 
 @dataclass(frozen=True)
@@ -71,7 +26,7 @@ class Routing:
     weight_on_input: bool = False
     jitter: float = 0.0  # of "sparse_mixer"
 
-    def native(self) -> _core.Routing:
+    def _native(self) -> _core.Routing:
         group_score = self.group_score or ("max" if self.scoring == "softmax" else "top2_sum")
         converted = {
             "scoring": choice("scoring", self.scoring, _core.Scoring),
@@ -98,7 +53,7 @@ class SwiGLU:
     def gpt_oss(cls, limit: float = 7.0) -> SwiGLU:
         return cls(limit, alpha=1.702, up_offset=1.0)
 
-    def native(self) -> _core.Activation:
+    def _native(self) -> _core.Activation:
         return _activation(_core.ActivationKind.swiglu, **vars(self))
 
 
@@ -108,7 +63,7 @@ class GeGLU:
 
     approximate: bool = False
 
-    def native(self) -> _core.Activation:
+    def _native(self) -> _core.Activation:
         kinds = _core.ActivationKind
         return _activation(kinds.geglu_tanh if flag("approximate", self.approximate) else kinds.geglu)
 
@@ -117,7 +72,7 @@ class GeGLU:
 class ReLU2:
     """max(u, 0) ** 2. The experts have no gate."""
 
-    def native(self) -> _core.Activation:
+    def _native(self) -> _core.Activation:
         return _activation(_core.ActivationKind.relu2)
 
 
@@ -128,7 +83,7 @@ class SiTU:
     beta: float = 1.0
     linear_beta: float | None = None
 
-    def native(self) -> _core.Activation:
+    def _native(self) -> _core.Activation:
         return _activation(_core.ActivationKind.situ, **vars(self))
 
 

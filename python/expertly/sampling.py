@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertly import _core
+from expertly.arguments import filled, flag, whole
 from expertly.errors import Error
-from expertly.options import filled, flag, whole
 from expertly.text.grammar import JsonGrammar
 
 MAX_CHOICES = 1024

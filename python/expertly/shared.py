@@ -24,10 +24,10 @@ from typing import Any
 import numpy as np
 
 from expertly import _core, arrays, regions
+from expertly.arguments import whole
 from expertly.arrays import Array, NamedArrays
 from expertly.dtypes import DTYPES, tensor_bytes
 from expertly.errors import Error
-from expertly.options import whole
 
 Description = dict[str, Any]
 

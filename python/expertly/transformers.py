@@ -80,7 +80,7 @@ def _encode(experts: Experts) -> str:
 def _decode(activation: str) -> _core.Activation:
     kind, fields = json.loads(activation)
     found: options.Activation = getattr(options, kind)(**fields)
-    return found.native()
+    return found._native()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

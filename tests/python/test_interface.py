@@ -37,7 +37,8 @@ def test_an_engine_has_these_members():
         (ex.AsyncStream, "take cancel"),
         (ex.Refit, "load load_shared load_received commit abandon"),
         (ex.SharedBucket, "pack pack_in_turns close"),
-        (ex.SamplingParams, ""),
+        (ex.SwiGLU, "gpt_oss"),
+        *((kind, "") for kind in (ex.SamplingParams, ex.Routing, ex.GeGLU, ex.ReLU2, ex.SiTU)),
     ],
 )
 def test_a_class_has_these_methods(kind, members):

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from expertly import _core, hub
+from expertly.arguments import weight_format
 from expertly.cli import options
-from expertly.options import weight_format
 from expertly.report import human_bytes, print_facts
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Protocol
 
 from expertly import _core
+from expertly.arguments import filled, whole
 from expertly.errors import Error
-from expertly.options import filled, whole
 
 Collective = _core.Collective
 

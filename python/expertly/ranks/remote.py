@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from expertly import _core
+from expertly.arguments import whole
 from expertly.errors import Error
-from expertly.options import whole
 from expertly.ranks import worker
 from expertly.ranks.cluster import require_ray
 from expertly.ranks.wire import Bucket, Parcel, fields

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertly import _core
+from expertly.arguments import filled
 from expertly.errors import Error
-from expertly.options import filled
 
 _OPTIONS = (
     _core.Activation,
