@@ -42,7 +42,7 @@ class KeyRing {
       auto& to = memory_.stages[stage];
       is_padded() ? copy_padded(to, from, keys) : copy_exact(to, from, keys);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    end_copy_group();
   }
 
   __device__ void refill(int stage) {
@@ -51,7 +51,7 @@ class KeyRing {
   }
 
   __device__ void await_oldest() const {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Shape::kStages - 1) : "memory");
+    await_copy_groups_but<Shape::kStages - 1>();
     meet();
   }
 

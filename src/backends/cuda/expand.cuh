@@ -144,6 +144,19 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* upper, int strip_by
   expand_all.template operator()<false>();
 }
 
+// Adds such a block's product with 8 tokens. own_piece(half) is this lane's row for ldmatrix, in that half of the
+// columns.
+template <class OwnPiece>
+__device__ __forceinline__ void multiply_block(float (&sums)[4], const uint32_t (&fragments)[4][4], const OwnPiece& own_piece) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint32_t x[4];
+    load_matrices(x, own_piece(half));
+    mma_16x8x16(sums, fragments[2 * half], x[0], x[1]);
+    mma_16x8x16(sums, fragments[2 * half + 1], x[2], x[3]);
+  }
+}
+
 // The largest MXFP4 scale byte so far in each of a thread's two rows. Their sums are in units of it, so a
 // block's partial sums need only the tokens' scales.
 struct RowExponents {

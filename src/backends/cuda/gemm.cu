@@ -101,14 +101,14 @@ __device__ __forceinline__ void multiply_tile(const gpu::Gemm& gemm, const gpu::
   const auto finish_stage = [&](int stage, int step) {
     tokens(shared.stages[stage], step);
     scales(shared, stage, step);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    gpu::end_copy_group();
   };
 #pragma unroll 1
   for (int step = 0; step < kAhead; ++step) finish_stage(step, step);
 
 #pragma unroll 1
   for (int step = 0, stage = 0, spare = kAhead; step < steps; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - 1) : "memory");
+    gpu::await_copy_groups_but<kAhead - 1>();
     __syncthreads();
     weights(shared.stages[spare], step + kAhead);
     finish_stage(spare, step + kAhead);

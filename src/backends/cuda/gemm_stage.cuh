@@ -6,16 +6,7 @@
 
 namespace expertly::portable {
 
-// Hides how a value came about, so that the compiler keeps it rather than working it out for every copy.
-template <class T>
-__device__ __forceinline__ T kept(T value) {
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-  return value;
-}
+using gpu::kept;
 
 // Each row permutes its pieces of 16 bytes, which spreads ldmatrix over the banks.
 template <int kRows>

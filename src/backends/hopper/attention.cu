@@ -1,10 +1,9 @@
 // Prompt attention as a persistent kernel. Its thread blocks take tiles from a queue, the longest first.
 #include "backends/hopper/attention.h"
 
-#include <array>
-
 #include "backends/cuda/launch.cuh"
 #include "backends/hopper/attention_rows.cuh"
+#include "backends/hopper/tensor_maps.h"
 
 namespace expertly::hopper {
 namespace {
@@ -23,11 +22,9 @@ __device__ __forceinline__ void take_tiles(const PromptParams& params, Ring& rin
   Cursor<Ring::kStages> cursor;
   for (uint32_t parity = 0;; parity ^= 1) {
     ring.of_queries.full.wait(parity);
-    // The shuffles tell the compiler that the branches on these are uniform.
-    const auto same = [](int value) { return __shfl_sync(gpu::kAllLanes, value, 0); };
     const PromptTile& next = ring.tile;
-    const PromptTile tile{same(next.first_token), same(next.tokens),     same(next.first_position),
-                          same(next.first_head),  same(next.first_page), same(next.steps)};
+    const PromptTile tile{uniform(next.first_token), uniform(next.tokens),     uniform(next.first_position),
+                          uniform(next.first_head),  uniform(next.first_page), uniform(next.steps)};
     if (tile.tokens == 0) break;
     PromptRows<Ring>(params, ring, seat, tile).run(cursor);
   }
@@ -44,7 +41,7 @@ __global__ void __launch_bounds__(Ring::kThreads, 1)
   __syncthreads();
   gpu::take_turn();
 
-  const int warp = __shfl_sync(gpu::kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   if (warp >= 4 * Ring::kGroups) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Ring::kLoaderRegisters));
     if (warp == 4 * Ring::kGroups && elect_one()) PromptLoader<Ring>(params, ring).run();
@@ -52,28 +49,6 @@ __global__ void __launch_bounds__(Ring::kThreads, 1)
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Ring::kRowRegisters));
     take_tiles(params, ring, {warp / 4, warp % 4, static_cast<int>(threadIdx.x % 32)});
   }
-}
-
-struct Axis {
-  int64_t size, stride;  // in elements
-  int box;
-};
-
-CUtensorMap map_rows(const bf16* data, int64_t columns, Axis inner, Axis outer) {
-  const auto unsigned_of = [](int64_t value) { return static_cast<uint64_t>(value); };
-  const std::array sizes = {unsigned_of(columns), unsigned_of(inner.size), unsigned_of(outer.size)};
-  const std::array strides = {sizeof(bf16) * inner.stride, sizeof(bf16) * outer.stride};
-  const std::array<uint32_t, 3> box = {kBlockColumns, static_cast<uint32_t>(inner.box),
-                                       static_cast<uint32_t>(outer.box)};
-  constexpr std::array<uint32_t, 3> kEveryElement = {1, 1, 1};
-  CUtensorMap map{};
-  check_cuda(
-      EX_DRIVER(cuTensorMapEncodeTiled)(
-          &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, sizes.size(), const_cast<bf16*>(data), sizes.data(),
-          strides.data(), box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "mapping attention's operands");
-  return map;
 }
 
 CUtensorMap map_pages(const bf16* data, int64_t width, int64_t pages) {

@@ -5,21 +5,11 @@
 #pragma once
 
 #include "backends/hopper/pipeline.cuh"
-#include "backends/hopper/weight_map.h"
+#include "backends/hopper/tensor_maps.h"
 
 namespace expertly::hopper {
 
-// Hides how a value came about, so that the compiler keeps it rather than working it out again.
-__device__ __forceinline__ uint32_t kept(uint32_t value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-template <class T>
-__device__ __forceinline__ const T* kept(const T* pointer) {
-  asm volatile("" : "+l"(pointer));
-  return pointer;
-}
+using gpu::kept;
 
 __device__ __forceinline__ uint32_t loader_thread() { return threadIdx.x % kGroupThreads; }
 

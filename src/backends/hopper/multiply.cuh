@@ -63,15 +63,10 @@ __device__ __forceinline__ void stream_four_bit(const typename C::Shared& shared
       C::weights(shared, stage) + 2 * seat.warp * kStripBytes, kStripBytes, seat.lane,
       [&](int block, const auto& fragments) {
 #pragma unroll
-        for (int i = 0; i < kWidth / 4; ++i) {
-          const int half = i % 2;
-          const int first = i / 2 * 8;
-          uint32_t x[4];
-          gpu::load_matrices(x, token + (block * C::kTokens + first) * kBlockBytes +
-                                    ((4 * half + seat.lane / 8) ^ seat.lane % 8) * 16);
-          auto& own = reinterpret_cast<float (&)[4]>(sums[first / 2]);
-          gpu::mma_16x8x16(own, fragments[2 * half], x[0], x[1]);
-          gpu::mma_16x8x16(own, fragments[2 * half + 1], x[2], x[3]);
+        for (int first = 0; first < kWidth; first += 8) {
+          gpu::multiply_block(reinterpret_cast<float (&)[4]>(sums[first / 2]), fragments, [&](int half) {
+            return token + (block * C::kTokens + first) * kBlockBytes + ((4 * half + seat.lane / 8) ^ seat.lane % 8) * 16;
+          });
         }
       });
 }

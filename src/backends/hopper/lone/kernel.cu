@@ -3,7 +3,7 @@
 #include "backends/hopper/lone/chooser.cuh"
 #include "backends/hopper/lone/feeder.cuh"
 #include "backends/hopper/lone/strip.cuh"
-#include "backends/hopper/weight_map.h"
+#include "backends/hopper/tensor_maps.h"
 
 namespace expertly::hopper::lone {
 namespace {

@@ -204,17 +204,10 @@ class Strip {
     for (int step = 0; step < steps_; ++step, inputs += kBlocks * 8 * pitch, turn.advance(stages_)) {
       full(turn.stage).wait(turn.parity);
       if (place_.exists) {
-        gpu::expand_blocks<kFormat, kBlocks>(weights + turn.stage * stage_bytes_, half_pitch(kFormat), lane(),
-                                             [&](int block, const auto& fragments) {
-#pragma unroll
-                                               for (int half = 0; half < 2; ++half) {
-                                                 uint32_t x[4];
-                                                 gpu::load_matrices(x,
-                                                                    inputs + (2 * block + half) * 4 * pitch);
-                                                 gpu::mma_16x8x16(sums, fragments[2 * half], x[0], x[1]);
-                                                 gpu::mma_16x8x16(sums, fragments[2 * half + 1], x[2], x[3]);
-                                               }
-                                             });
+        const auto multiply = [&](int block, const auto& fragments) {
+          gpu::multiply_block(sums, fragments, [&](int half) { return inputs + (2 * block + half) * 4 * pitch; });
+        };
+        gpu::expand_blocks<kFormat, kBlocks>(weights + turn.stage * stage_bytes_, half_pitch(kFormat), lane(), multiply);
       }
       release(turn.stage);
     }

@@ -1,4 +1,4 @@
-#include "backends/hopper/weight_map.h"
+#include "backends/hopper/tensor_maps.h"
 
 #include <array>
 
@@ -8,16 +8,19 @@
 namespace expertly::hopper {
 namespace {
 
+constexpr auto kBytes = CU_TENSOR_MAP_DATA_TYPE_UINT8;
+constexpr auto kAtomWords = CU_TENSOR_MAP_DATA_TYPE_UINT64;  // which alone are not swizzled
+
 template <size_t kAxes>
-CUtensorMap encode(const void* data, bool four_bit, const std::array<uint64_t, kAxes>& sizes,
+CUtensorMap encode(const void* data, CUtensorMapDataType type, const std::array<uint64_t, kAxes>& sizes,
                    const std::array<uint64_t, kAxes - 1>& strides, const std::array<uint32_t, kAxes>& box) {
   constexpr std::array<uint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
   CUtensorMap map{};
   check_cuda(
       EX_DRIVER(cuTensorMapEncodeTiled)(
-          &map, four_bit ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT8, kAxes,
+          &map, type, kAxes,
           const_cast<void*>(data), sizes.data(), strides.data(), box.data(), kEveryElement.data(),
-          CU_TENSOR_MAP_INTERLEAVE_NONE, four_bit ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+          CU_TENSOR_MAP_INTERLEAVE_NONE, type == kAtomWords ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "cuTensorMapEncodeTiled");
   return map;
@@ -51,7 +54,7 @@ CUtensorMap map_weights(const Weights& weights, int box_rows, int box_blocks) {
   const std::array<uint32_t, 5> box = {
       static_cast<uint32_t>(mapped_block_size(weights.format) * (four_bit ? box_blocks : 1)),
       by_strips ? strip_lines : tile_rows, parts, by_strips ? tile_rows / (Atom::kRows * parts) : 1, 1};
-  return encode(weights.codes, four_bit, sizes, strides, box);
+  return encode(weights.codes, four_bit ? kAtomWords : kBytes, sizes, strides, box);
 }
 
 CUtensorMap map_half_strips(const Weights& weights, int box_blocks) {
@@ -61,13 +64,20 @@ CUtensorMap map_half_strips(const Weights& weights, int box_blocks) {
   const uint64_t block_bytes = four_bit ? 8 * block : block;
   const uint64_t line_bytes = weights.bytes_of_rows(1);
   const uint64_t lines = weights.bytes_of_rows(weights.rows) / line_bytes * weights.parts * weights.experts;
-  return encode<3>(weights.codes, four_bit, {block, lines, line_bytes / block_bytes},
+  return encode<3>(weights.codes, four_bit ? kAtomWords : kBytes, {block, lines, line_bytes / block_bytes},
                    {line_bytes, block_bytes}, {block, four_bit ? 1U : 8U, static_cast<uint32_t>(box_blocks)});
 }
 
 CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_t stride) {
-  return encode<2>(data, false, {row_bytes, static_cast<uint64_t>(tokens)}, {stride},
+  return encode<2>(data, kBytes, {row_bytes, static_cast<uint64_t>(tokens)}, {stride},
                    {kBlockBytes, kBoxTokens});
+}
+
+CUtensorMap map_rows(const bf16* data, int64_t columns, Axis inner, Axis outer) {
+  const auto size = [](int64_t value) { return static_cast<uint64_t>(value); };
+  return encode<3>(data, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {size(columns), size(inner.size), size(outer.size)},
+                   {sizeof(bf16) * inner.stride, sizeof(bf16) * outer.stride},
+                   {kBlockBytes / sizeof(bf16), static_cast<uint32_t>(inner.box), static_cast<uint32_t>(outer.box)});
 }
 
 }  // namespace expertly::hopper

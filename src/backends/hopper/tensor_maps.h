@@ -1,3 +1,4 @@
+// TMA's descriptors.
 #pragma once
 
 #include <cuda.h>
@@ -6,7 +7,7 @@
 
 namespace expertly::hopper {
 
-// One TMA descriptor for a whole stack of matrices, with the axes (column, row, part, strip, expert).
+// A whole stack of matrices, with the axes (column, row, part, strip, expert).
 // Gated weights arrive as alternating strips of 8 gate rows and 8 up rows, so a thread ends up with
 // both halves of each pair, while the weights in memory stay as checkpoints have them.
 CUtensorMap map_weights(const Weights& weights, int box_rows, int box_blocks);
@@ -19,6 +20,14 @@ constexpr int kBoxTokens = 64;
 
 // Rows of tokens, in boxes of one block. Sizes are in bytes.
 CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_t stride);
+
+struct Axis {
+  int64_t size, stride;  // in elements
+  int box;
+};
+
+// Attention's rows, in boxes one block wide.
+CUtensorMap map_rows(const bf16* data, int64_t columns, Axis inner, Axis outer);
 
 // Whether a tile's first row goes on the strip axis rather than the row axis.
 EX_HD bool mapped_by_strips(const Weights& weights) {
