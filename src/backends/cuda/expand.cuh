@@ -144,10 +144,11 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* upper, int strip_by
   expand_all.template operator()<false>();
 }
 
-// Adds such a block's product with 8 tokens. own_piece(half) is this lane's row for ldmatrix, in that half of the
-// columns.
+// Adds such a block's product with 8 tokens. own_piece(half) is this lane's row for ldmatrix, in that half of
+// the columns.
 template <class OwnPiece>
-__device__ __forceinline__ void multiply_block(float (&sums)[4], const uint32_t (&fragments)[4][4], const OwnPiece& own_piece) {
+__device__ __forceinline__ void multiply_block(float (&sums)[4], const uint32_t (&fragments)[4][4],
+                                               const OwnPiece& own_piece) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     uint32_t x[4];

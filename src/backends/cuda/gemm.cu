@@ -4,6 +4,7 @@
 
 #include "backends/cuda/gemm_sums.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/row_affine.cuh"
 #include "ops/formulas.h"
 
 namespace expertly::portable {
@@ -20,15 +21,10 @@ class Epilogue {
         lanes_(gated_ ? C::kRows / 8 : C::kRows / 4),
         offset_(4 * static_cast<int>(threadIdx.x & (lanes_ - 1))),
         output_(C::first_output(gemm.weights, tile) + offset_) {
-    const Weights& weights = gemm.weights;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int matrix = tile.expert * weights.parts + (gated_ ? i / 4 : 0);
-      const int row = matrix * weights.rows + min(output_ + i % 4, weights.rows - 1);
-      scales_[i] = gemm.scale * gpu::expansion_factor(C::kFormat) *
-                   (has_row_scales(weights.format) ? weights.scales[row] : 1);
-      biases_[i] = weights.bias ? weights.bias[row] : 0;
-    }
+    for (int i = 0; i < 8; ++i)
+      rows_[i] = gpu::RowAffine::of(gemm, tile.expert, gated_ ? i / 4 : 0, output_ + i % 4,
+                                    gpu::expansion_factor(C::kFormat));
   }
 
   template <class Activate>
@@ -41,7 +37,7 @@ class Epilogue {
         const float4 four = *reinterpret_cast<const float4*>(&sums[token][row + 8 * part]);
         const float raw[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) to[i] = fmaf(raw[i], scales_[4 * part + i], biases_[4 * part + i]);
+        for (int i = 0; i < 4; ++i) rows_[4 * part + i].apply(to[i] = raw[i]);
       };
       float values[4];
       load(0, values);
@@ -80,7 +76,7 @@ class Epilogue {
   gpu::Tile tile_;
   bool gated_;
   int lanes_, offset_, output_;
-  float scales_[8], biases_[8];  // of the outputs or their gates, and of their up rows
+  gpu::RowAffine rows_[8];  // of the outputs or their gates, and of their up rows
 };
 
 // Copies for steps past the last read nothing.

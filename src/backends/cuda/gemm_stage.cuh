@@ -32,7 +32,7 @@ struct Config {
   static constexpr int kTokenStep = kShape.token_step;
   static constexpr int kBlocks = kShape.blocks;
   static constexpr int kStages = kShape.stages;
-  static constexpr int kResidents = kFp8 || kTokens > 64 ? 2 : 3;  // that the registers must allow
+  static constexpr int kResidents = kTokens > (kFp8 ? 16 : 64) ? 2 : 3;  // that the registers must allow
   static constexpr int kTokenElementBytes = kFp8 ? 1 : 2;
   static constexpr int kStripBytes = kBlocks * Atom::bytes(kFormat);
 
@@ -42,7 +42,7 @@ struct Config {
   };
   struct Scales {
     alignas(8) float tokens[kBlocks][kTokens];
-    float weights[kBlocks][2];  // of even and odd strips
+    float2 weights[kBlocks];  // of even and odd strips
   };
   using Sums = float[kTokens][kRows + 4];  // padded to spread over the banks
 
@@ -116,11 +116,6 @@ class WeightFetch {
   int own_lines_, own_bytes_;
 };
 
-__device__ __forceinline__ int source_row(const gpu::Gemm::Input& x, const gpu::Tile& tile, int token) {
-  const int row = tile.first_token + min(token, tile.tokens - 1);
-  return x.rows ? x.rows[row] : x.repeated ? 0 : row;
-}
-
 // Rows of the stage past the tile's tokens keep what they held: they feed only sums that nobody stores.
 template <class C>
 class TokenFetch {
@@ -132,8 +127,7 @@ class TokenFetch {
         own_pieces_(kept(gemm.weights.cols / kElementsIn16 - piece())) {
 #pragma unroll
     for (int i = 0; i < C::kTokens / 16; ++i)
-      offsets_[i] =
-          kept<uint32_t>(source_row(gemm.x, tile, 16 * i + token()) * (gemm.x.stride / kElementsIn16));
+      offsets_[i] = kept<uint32_t>(gemm.x.row_of(tile, 16 * i + token()) * (gemm.x.stride / kElementsIn16));
   }
 
   __device__ __forceinline__ void operator()(typename C::Stage& stage, int step) const {
@@ -164,39 +158,45 @@ class TokenFetch {
   uint32_t offsets_[C::kTokens / 16];  // in units of 16 bytes, which reaches 64 GiB
 };
 
-// Thread i copies float i of a stage's Scales.
+// A thread copies at most one token's FP8 scale and one of the weights' in each stage.
 template <class C>
 class ScaleFetch {
  public:
-  __device__ ScaleFetch(const gpu::Gemm& gemm, const gpu::Tile& tile) {
+  __device__ ScaleFetch(const gpu::Gemm& gemm, const gpu::Tile& tile) : gemm_(gemm) {
+    static_assert(C::kBlocks * C::kTokens <= kThreads);
     if constexpr (C::kFp8) {
-      static_assert(sizeof(typename C::Scales) <= sizeof(float) * kThreads);
       const Weights& weights = gemm.weights;
-      const int thread = static_cast<int>(threadIdx.x);
-      const int index = thread - C::kBlocks * C::kTokens;
-      const int blocks = ceil_div(weights.cols, kScaleBlock);
-      const int block = index < 0 ? thread / C::kTokens : index / 2;
-      own_blocks_ = blocks - block;
-      if (index < 0) {
-        from_ = gemm.x.scales + int64_t{source_row(gemm.x, tile, thread % C::kTokens)} * blocks + block;
-      } else if (block < C::kBlocks && has_block_scales(weights.format)) {
-        const int matrix = tile.expert * weights.parts + (weights.parts > 1 ? index % 2 : 0);
-        const int row =
-            matrix * ceil_div(weights.rows, kScaleBlock) + C::first_output(weights, tile) / kScaleBlock;
-        from_ = weights.scales + row * blocks + block;
-      }
+      const int matrix = tile.expert * weights.parts + (weights.parts > 1 ? thread() % 2 : 0);
+      const int row =
+          matrix * ceil_div(weights.rows, kScaleBlock) + C::first_output(weights, tile) / kScaleBlock;
+      first_of_token_ = kept(gemm.x.row_of(tile, thread() % C::kTokens) * blocks());
+      first_of_weights_ = kept(row * blocks());
     }
   }
 
   __device__ __forceinline__ void operator()(typename C::Shared& shared, int stage, int step) const {
-    if (!from_) return;
-    gpu::copy4_async(gpu::shared_address(shared.scales + stage) + sizeof(float) * threadIdx.x,
-                     from_ + step * C::kBlocks, step * C::kBlocks < own_blocks_);
+    if constexpr (C::kFp8) {
+      const typename C::Scales& to = shared.scales[stage];
+      if (thread() < C::kBlocks * C::kTokens)
+        copy(to.tokens, gemm_.x.scales, first_of_token_, step, thread() / C::kTokens);
+      if (thread() < 2 * C::kBlocks && has_block_scales(gemm_.weights.format))
+        copy(to.weights, gemm_.weights.scales, first_of_weights_, step, thread() / 2);
+    }
   }
 
  private:
-  const float* from_ = nullptr;
-  int own_blocks_ = 0;
+  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  __device__ int blocks() const { return ceil_div(gemm_.weights.cols, kScaleBlock); }
+
+  __device__ __forceinline__ void copy(const void* to, const float* from, int first, int step,
+                                       int block) const {
+    block = step * C::kBlocks + (C::kBlocks > 1 ? block : 0);
+    gpu::copy4_async(gpu::shared_address(to) + sizeof(float) * thread(), from + (first + block),
+                     block < blocks());
+  }
+
+  const gpu::Gemm& gemm_;
+  int first_of_token_ = 0, first_of_weights_ = 0;
 };
 
 }  // namespace expertly::portable

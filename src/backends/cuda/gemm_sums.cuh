@@ -3,47 +3,9 @@
 
 #include "backends/cuda/expand.cuh"
 #include "backends/cuda/gemm_stage.cuh"
+#include "backends/cuda/mma_fp8.cuh"
 
 namespace expertly::portable {
-
-// 16 rows by 8 tokens by 32 columns of E4M3. The sums are 1 / kFactor of their value.
-struct Fp8Product {
-#if __CUDA_ARCH__ >= 890
-  static constexpr float kFactor = 1;
-
-  __device__ __forceinline__ static void add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
-                                             uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-  }
-#else
-  static constexpr float kFactor = 0x1p16F;
-
-  // Ampere multiplies the odd columns and then the even ones, in F16.
-  __device__ __forceinline__ static void add(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
-                                             uint32_t b1) {
-#pragma unroll
-    for (int shift = 0; shift <= 8; shift += 8) {
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-          "{%0, %1, %2, %3};"
-          : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-          : "r"(widen(a[0] << shift)), "r"(widen(a[1] << shift)), "r"(widen(a[2] << shift)),
-            "r"(widen(a[3] << shift)), "r"(with_nans(widen(b0 << shift))),
-            "r"(with_nans(widen(b1 << shift))));
-    }
-  }
-
-  // Bytes 1 and 3 as F16s, at exactly 2^-8 of their value.
-  __device__ static uint32_t widen(uint32_t codes) {
-    return (codes & 0x80008000) | (codes >> 1 & 0x3F803F80);
-  }
-
-  // Only a NaN's seven ones carry into the exponent's top bit. Weights have none.
-  __device__ static uint32_t with_nans(uint32_t pair) { return pair | ((pair + 0x00800080) & 0x40004000); }
-#endif
-};
 
 template <class C>
 class WarpSums {
@@ -60,6 +22,10 @@ class WarpSums {
     load_turn(0);
     Fragments weights;
     load_weights(shared.stages[stage], weights);
+    float2 weight_scales[C::kBlocks];
+#pragma unroll
+    for (int block = 0; block < C::kBlocks; ++block)
+      weight_scales[block] = C::kFp8 && block_scales ? shared.scales[stage].weights[block] : float2{1, 1};
 #pragma unroll
     for (int turn = 0; turn < kColumns * C::kBlocks; ++turn) {
       const int column = turn / C::kBlocks;
@@ -70,7 +36,7 @@ class WarpSums {
       if constexpr (C::kFp8) {
         float partial[kPairs][4] = {};
         multiply(weights[block], x[turn % 2], partial);
-        add_scaled(partial, shared.scales[stage], block, column, block_scales);
+        add_scaled(partial, shared.scales[stage].tokens[block], weight_scales[block], column);
       } else {
         multiply(weights[block], x[turn % 2], sums_[column]);
       }
@@ -138,7 +104,7 @@ class WarpSums {
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair) {
         if constexpr (C::kFp8) {
-          Fp8Product::add(sums[pair], weights[pair][k], own[0], own[1]);
+          mma_fp8(sums[pair], weights[pair][k], own[0], own[1]);
         } else {
           gpu::mma_16x8x16(sums[pair], weights[pair][k], own[0], own[1]);
         }
@@ -147,14 +113,12 @@ class WarpSums {
   }
 
   // Each block of 128 FP8 columns has its own scales, so it is summed apart and then added in float32.
-  __device__ __forceinline__ void add_scaled(const float (&partial)[kPairs][4],
-                                             const typename C::Scales& scales, int block, int column,
-                                             bool block_scales) {
-    const float2 tokens =
-        reinterpret_cast<const float2*>(scales.tokens[block] + first_token(column))[lane() % 4];
+  __device__ __forceinline__ void add_scaled(const float (&partial)[kPairs][4], const float* token_scales,
+                                             float2 weights, int column) {
+    const float2 tokens = reinterpret_cast<const float2*>(token_scales + first_token(column))[lane() % 4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float weight = Fp8Product::kFactor * (block_scales ? scales.weights[block][i / 2] : 1);
+      const float weight = kFp8Factor * (i / 2 ? weights.y : weights.x);
       const float scale = weight * (i % 2 ? tokens.y : tokens.x);
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair)

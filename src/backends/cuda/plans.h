@@ -16,6 +16,12 @@ struct Gemm {
     const int* rows;        // if given, token t is row rows[t]
     int step;               // columns from one expert's input to the next one's
     bool repeated = false;  // every token is row 0
+
+    // Past the tile's end, its last token's.
+    EX_HD uint32_t row_of(const Tile& tile, int token) const {
+      const int row = tile.first_token + lesser(token, tile.tokens - 1);
+      return rows ? rows[row] : repeated ? 0 : row;
+    }
   };
   struct Output {
     void* data;
@@ -42,8 +48,8 @@ struct Tiling {
   int id = 0;  // the backend's own
   int tile_tokens = kFewestTokens;
   bool requantizes = false;  // the first product can write FP8 for the second
-  int own_groups =
-      0;  // so many groups of FP8 tokens are quicker to make in every thread block than in a kernel before
+  // So many groups of FP8 tokens are quicker to make in every thread block than in a kernel before.
+  int own_groups = 0;
 };
 
 // A QuantizeOp or a SortOp that is not needed has no rows or no pairs. Scratch does not depend on the tiling.

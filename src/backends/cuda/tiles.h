@@ -31,10 +31,9 @@ constexpr TileShape tile_shape(Format format, Form form) {
   if (form == Form::streaming) return {64, 16, 1, 8, four_bit ? 4 : 2, four_bit ? 3 : 4};
   if (four_bit)
     return form == Form::medium ? TileShape{128, 32, 1, 16, 2, 3} : TileShape{128, 128, 1, 32, 1, 4};
-  // FP8 needs a second set of sums, which limits its tokens.
-  if (is_fp8(format))
-    return form == Form::medium ? TileShape{128, 32, 1, 16, 1, 4} : TileShape{128, 64, 1, 16, 1, 3};
-  return form == Form::medium ? TileShape{128, 64, 1, 16, 1, 3} : TileShape{128, 128, 2, 32, 1, 3};
+  if (form == Form::medium) return {128, 64, 1, 16, 1, 3};
+  // FP8 keeps a block's weights in registers while the tokens pass, so a warp has room for 32 rows only.
+  return is_fp8(format) ? TileShape{128, 128, 1, 16, 1, 3} : TileShape{128, 128, 2, 32, 1, 3};
 }
 
 void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream);

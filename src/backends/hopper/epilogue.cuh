@@ -22,11 +22,11 @@ __device__ __forceinline__ void finish_tile(const gpu::Gemm& gemm, const gpu::Ti
   };
   constexpr int kColumns = C::kTokens / 4;  // of one thread
 
-  if (RowAffine::needed(gemm)) {
+  if (gpu::RowAffine::needed(gemm)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto row = RowAffine::of(gemm, tile.expert, gated ? half : 0, own_output(half),
-                                     gpu::expansion_factor(C::kFormat));
+      const auto row = gpu::RowAffine::of(gemm, tile.expert, gated ? half : 0, own_output(half),
+                                          gpu::expansion_factor(C::kFormat));
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) row.apply(sum_of(half, column));
     }

@@ -1,4 +1,4 @@
-// How a tile reaches shared memory: weights by TMA, and tokens by cp.async, which can gather.
+// How a tile reaches shared memory: weights by TMA, and tokens by TMA or, to gather them, by cp.async.
 //
 // A stage can last under 500 cycles, and each warp here runs its instructions one after another. So all
 // that a tile's stages share is worked out once, and kept in registers.
@@ -94,18 +94,11 @@ class TokenFetch {
     const uint32_t lane = loader_thread() % kLanes;
     const auto stride = static_cast<uint32_t>(x.stride / kElementsIn16);
 #pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i)
-      offsets_[i] = source_row(x, tile, i * kTokensAtOnce + token) * stride;
+    for (int i = 0; i < kOwnTokens; ++i) offsets_[i] = x.row_of(tile, i * kTokensAtOnce + token) * stride;
     from_ = kept(static_cast<const uint4*>(x.data) + tile.expert * x.step / kElementsIn16 + lane);
     to_ = kept(token * kBlockBytes + (lane ^ token % 8) * 16);
     own_tokens_ = kept((tile.tokens + kTokensAtOnce - 1 - token) / kTokensAtOnce);
     own_blocks_ = kept((params.gemm.weights.cols / kElementsIn16 + kLanes - 1 - lane) / kLanes);
-  }
-
-  __device__ __forceinline__ static uint32_t source_row(const gpu::Gemm::Input& x, const gpu::Tile& tile,
-                                                        int token) {
-    const int row = tile.first_token + min(token, tile.tokens - 1);
-    return x.rows ? x.rows[row] : x.repeated ? 0 : row;
   }
 
   __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
@@ -149,7 +142,7 @@ class ScaleFetch {
     const int block = loader_thread() / C::kTokens;
     const int token = loader_thread() % C::kTokens;
     const gpu::Gemm::Input& x = params.gemm.x;
-    return {x.scales + TokenFetch<C>::source_row(x, tile, token) * params.blocks + block,
+    return {x.scales + x.row_of(tile, token) * params.blocks + block,
             offsetof(Shared, token_scales) + sizeof(float) * (block * C::kTokens + C::scale_place(token)),
             block < C::kBlocks && token < tile.tokens, block};
   }

@@ -131,8 +131,10 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
 
 template <Format kFormat>
 void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) {
-  with_form(static_cast<Form>(tiling.id),
-            [&]<Form kForm> { launch_as<Config<kFormat, kForm>>(gemm, tiling.tile_tokens, stream); });
+  constexpr Form kLargest = kFormat == Format::mxfp4_fp8 ? Form::medium : Form::large;  // its two are alike
+  with_form(static_cast<Form>(tiling.id), [&]<Form kForm> {
+    launch_as<Config<kFormat, lesser(kForm, kLargest)>>(gemm, tiling.tile_tokens, stream);
+  });
 }
 
 template void launch_gemm<Format::EX_KERNEL_FORMAT>(const gpu::Gemm&, const gpu::Tiling&, Stream);

@@ -65,7 +65,8 @@ __device__ __forceinline__ void stream_four_bit(const typename C::Shared& shared
 #pragma unroll
         for (int first = 0; first < kWidth; first += 8) {
           gpu::multiply_block(reinterpret_cast<float (&)[4]>(sums[first / 2]), fragments, [&](int half) {
-            return token + (block * C::kTokens + first) * kBlockBytes + ((4 * half + seat.lane / 8) ^ seat.lane % 8) * 16;
+            return token + (block * C::kTokens + first) * kBlockBytes +
+                   ((4 * half + seat.lane / 8) ^ seat.lane % 8) * 16;
           });
         }
       });
@@ -141,7 +142,7 @@ __device__ __forceinline__ void multiply_mxfp4_fp8(const typename C::Shared& sha
     exponents.raise<kWidth / 2>(packed, sums);
 
     uint32_t fragments[2][2][4];
-    float partial[kWidth / 2];
+    float partial[kWidth / 2] = {};  // ptxas drops the zeros, and without them may run out of registers
     TokenScales<kWidth> token_scales;
     wgmma_await<kWidth>(partial, [&] {
 #pragma unroll

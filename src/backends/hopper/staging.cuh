@@ -2,6 +2,7 @@
 // to 64 outputs for each warpgroup, so that they leave in whole rows.
 #pragma once
 
+#include "backends/cuda/row_affine.cuh"
 #include "backends/hopper/pipeline.cuh"
 #include "ops/formulas.h"
 
@@ -102,24 +103,6 @@ __device__ __forceinline__ void store_matrices(bf16* row, const float* sums, int
   for (int i = 0; i < 4; ++i) words[i] = gpu::pack_bf16(sums[i * apart], sums[i * apart + 1]);
   store_matrices<kTransposed>(row, words);
 }
-
-// What a row's sums are multiplied by, and what is added to them, before the activation.
-struct RowAffine {
-  float scale, bias;
-
-  __device__ static bool needed(const gpu::Gemm& gemm) {
-    return has_row_scales(gemm.weights.format) || gemm.weights.bias || gemm.scale != 1;
-  }
-
-  __device__ static RowAffine of(const gpu::Gemm& gemm, int expert, int part, int output, float factor = 1) {
-    const Weights& weights = gemm.weights;
-    const int row = (expert * weights.parts + part) * weights.rows + min(output, weights.rows - 1);
-    return {gemm.scale * factor * (has_row_scales(weights.format) ? weights.scales[row] : 1),
-            weights.bias ? weights.bias[row] : 0};
-  }
-
-  __device__ void apply(float& sum) const { sum = fmaf(sum, scale, bias); }
-};
 
 // Two sums 8 weight rows apart: gate and up, whose result replaces the first, or two outputs.
 template <class Activate>

@@ -138,11 +138,11 @@ __device__ __forceinline__ void finish_wide(const gpu::Gemm& gemm, const gpu::Ti
     return first_output + (gated ? i / 8 : i / 4) * 8 + seat.lane % 4 * 2 + i % 2;
   };
 
-  if (RowAffine::needed(gemm)) {
+  if (gpu::RowAffine::needed(gemm)) {
 #pragma unroll
     for (int column = 0; column < 64; ++column) {
       const int i = column / 2 * 4 + column % 2;
-      const auto row = RowAffine::of(gemm, tile.expert, gated ? i / 4 % 2 : 0, output_of(i));
+      const auto row = gpu::RowAffine::of(gemm, tile.expert, gated ? i / 4 % 2 : 0, output_of(i));
       row.apply(sums[i]);
       row.apply(sums[i + 2]);
     }

@@ -30,11 +30,11 @@ class Strip {
     const Weights& weights = part_.gemm.weights;
     const int expert = place_.expert(part_, memory_.header());  // 0, if there is only one
     if (is_fp8(weights.format)) fetch_block_scales(weights, expert);
-    if (!RowAffine::needed(part_.gemm)) return;
+    if (!gpu::RowAffine::needed(part_.gemm)) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      affines_[half] = RowAffine::of(part_.gemm, expert, weights.parts > 1 ? half : 0, output(half),
-                                     gpu::expansion_factor(weights.format));
+      affines_[half] = gpu::RowAffine::of(part_.gemm, expert, weights.parts > 1 ? half : 0, output(half),
+                                          gpu::expansion_factor(weights.format));
     }
   }
 
@@ -205,9 +205,11 @@ class Strip {
       full(turn.stage).wait(turn.parity);
       if (place_.exists) {
         const auto multiply = [&](int block, const auto& fragments) {
-          gpu::multiply_block(sums, fragments, [&](int half) { return inputs + (2 * block + half) * 4 * pitch; });
+          gpu::multiply_block(sums, fragments,
+                              [&](int half) { return inputs + (2 * block + half) * 4 * pitch; });
         };
-        gpu::expand_blocks<kFormat, kBlocks>(weights + turn.stage * stage_bytes_, half_pitch(kFormat), lane(), multiply);
+        gpu::expand_blocks<kFormat, kBlocks>(weights + turn.stage * stage_bytes_, half_pitch(kFormat), lane(),
+                                             multiply);
       }
       release(turn.stage);
     }
@@ -219,7 +221,7 @@ class Strip {
   int steps_;  // 0 if the whole warpgroup is idle
   int stages_, stage_bytes_;
   int full_, group_ring_, inputs_, weight_scales_;  // places in shared memory
-  RowAffine affines_[2] = {{1, -0.0F}, {1, -0.0F}};
+  gpu::RowAffine affines_[2] = {{1, -0.0F}, {1, -0.0F}};
 };
 
 }  // namespace expertly::hopper::lone
