@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.26)
 project(expertly VERSION 0.1.0 LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "Expertly needs GCC 12 or later, and this is ${CMAKE_CXX_COMPILER_VERSION}: set CXX")
+endif()
+
 set(EXPERTLY_CUDA AUTO CACHE STRING "Build the GPU backend: AUTO, ON or OFF")
 option(EXPERTLY_PYTHON "Build the Python extension" OFF)
 option(EXPERTLY_FUZZ "Build the fuzz targets, with the flags that fuzz/run gives" OFF)
@@ -37,7 +41,7 @@ target_compile_definitions(expertly PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_S
 if(EXPERTLY_HAS_CUDA)
   expertly_add_gpu_backends(expertly)
 else()
-  target_sources(expertly PRIVATE src/core/runtime_no_cuda.cpp src/core/ipc_no_cuda.cpp src/backends/hopper/absent.cpp)
+  target_sources(expertly PRIVATE src/core/runtime_no_cuda.cpp src/core/ipc_no_cuda.cpp src/backends/no_cuda.cpp)
 endif()
 
 if(Gloo_FOUND)

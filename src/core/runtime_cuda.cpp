@@ -151,7 +151,7 @@ class CudaRuntime final : public Runtime {
   // Unlike cudaFree, cuMemUnmap does not wait for kernels that still read the memory.
   static void unmap(CUcontext context, CUdeviceptr start, size_t bytes) {
     EX_DRIVER(cuCtxPushCurrent)(context);
-    cudaDeviceSynchronize();
+    if (cudaDeviceSynchronize() != cudaSuccess) cudaGetLastError();  // or another call would report it
     EX_DRIVER(cuMemUnmap)(start, bytes);
     EX_DRIVER(cuCtxPopCurrent)(&context);
   }
@@ -165,7 +165,10 @@ std::string why_no_gpu(int index) {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    return fmt::format("no usable NVIDIA GPU or driver was found ({})", cudaGetErrorString(status));
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    return fmt::format("no usable NVIDIA GPU or driver was found ({})",
+                       version == 0 ? "no driver is installed" : cudaGetErrorString(status));
   }
   if (index >= count) return fmt::format("this machine has {} GPU(s)", count);
   int major = 0;
