@@ -53,7 +53,7 @@ class Bench {
       graphs.push_back(capture(hopper::HopperBackend(form), routings));
     for (const hopper::Form form : kMegaForms) graphs.push_back(capture(mega::MegaBackend(form), routings));
     graphs.push_back(capture(fastest_gpu_backend(), routings));
-    graphs.push_back(capture(mega_backend(), routings, group_of_one(tokens)));
+    graphs.push_back(capture(mega_backend(), routings, group_of_one(greater(tokens, 2))));
     for (const double time : microseconds(graphs))
       fmt::print(" {:10.1f}", time / static_cast<double>(routings.size()));
     fmt::print("\n");
@@ -95,11 +95,12 @@ class Bench {
     return ids;
   }
 
+  // A real group has room for two tokens at least.
   Peers group_of_one(int tokens) {
     const Mailbox layout = Mailbox::of({1, tokens, shape_.top_k, shape_.hidden});
+    const std::vector none(size_t{1} * tokens * shape_.top_k, -1);
     std::byte* mailbox = allocate(layout.bytes);
-    runtime_.copy(mailbox + layout.ids, std::vector(op_.pairs(), -1).data(), op_.pairs() * sizeof(int),
-                  stream_.get());
+    runtime_.copy(mailbox + layout.ids, none.data(), none.size() * sizeof(int), stream_.get());
     return {.size = 1,
             .experts = shape_.experts,
             .most_tokens = tokens,

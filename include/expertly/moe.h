@@ -58,9 +58,6 @@ struct Workspace {
 // strides. ids (int32) and weights (float32) are [tokens, top_k].
 class Moe {
  public:
-  struct State;
-  explicit Moe(std::shared_ptr<State> state) : state_(std::move(state)) {}
-
   const MoeSpec& spec() const;
   Device device() const;
   std::string_view backend() const;
@@ -91,6 +88,11 @@ class Moe {
                Workspace workspace) const;
 
  private:
+  struct State;
+  friend Moe create_moe(const MoeSpec& spec, const MoeOptions& options);
+  friend Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& options);
+  explicit Moe(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
   std::shared_ptr<State> state_;
 };
 

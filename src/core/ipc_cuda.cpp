@@ -67,7 +67,7 @@ IpcMemory IpcMemory::open_on(Device reader, const std::string& handle) {
   const Handle entered = Runtime::of(reader).enter();
   void* address = nullptr;
   check_cuda(cudaIpcOpenMemHandle(&address, parse_handle(handle), cudaIpcMemLazyEnablePeerAccess),
-             "opening shared GPU memory (its sender must be alive, with the bucket open)");
+             "opening shared GPU memory (its sender must be alive, and must still hold it)");
   CUcontext context = nullptr;
   EX_DRIVER(cuCtxGetCurrent)(&context);
   const Handle memory(address, [context](void* opened) mutable {

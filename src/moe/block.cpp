@@ -41,11 +41,10 @@ std::vector<Module> expert_modules(const std::string& prefix, const MoeSpec& spe
 }
 
 // The work for some of the op's tokens, which have their routing. It shares the op's working buffers.
-MoeOp slice_of(MoeOp op, int64_t first, int tokens, int width, bf16* y) {
+MoeOp slice_of(MoeOp op, int64_t first, int tokens) {
   ExpertsOp& experts = op.experts;
   experts.tokens = tokens;
-  experts.x += first * width;
-  experts.y = y;
+  experts.x += first * experts.up.cols;
   experts.ids += first * experts.top_k;
   experts.weights += first * experts.top_k;
   if (experts.shared_gate) experts.shared_gate += first;
@@ -88,14 +87,17 @@ void MoeBlock::connect(const Ranks& ranks, const Backend& backend, const MoeSpec
     EX_CHECK(own_tokens == 0 || ranks.size() == 1 || backend.reaches_peers(),
              "the {} backend cannot run with own_tokens: that takes mega, on Hopper GPUs", backend.name());
   });
-  if (ranks.size() == 1 || !backend.reaches_peers()) return;
-  ranks.open_mailboxes({ranks.size(), own_tokens > 0 ? own_tokens : kRoundTokens / ranks.size(),
-                        spec.routing.top_k, experts_width(spec), spec.routing.weight_on_input});
+  const Mailbox::Shape shape{ranks.size(),
+                             own_tokens > 0 ? own_tokens : kRoundTokens / ranks.size(),
+                             spec.routing.top_k,
+                             experts_width(spec),
+                             spec.routing.weight_on_input,
+                             own_tokens == 0};
+  ranks.open_mailboxes(backend.reaches_peers() ? std::optional(shape) : std::nullopt);
 }
 
-MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names,
-                   bool own_tokens)
-    : backend_(&layout.backend()), ranks_(layout.ranks()), spec_(spec), own_tokens_(own_tokens) {
+MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names)
+    : backend_(&layout.backend()), ranks_(layout.ranks()), spec_(spec) {
   validate(spec);
   EX_CHECK(ranks_.size() <= spec.num_experts,
            "ranks is {}, and there are only {} experts to spread over them", ranks_.size(), spec.num_experts);
@@ -152,21 +154,22 @@ MoeOp MoeBlock::with_shared(ExpertsOp experts, const Buffers& buffers) const {
   return {{}, shared_->op(experts.tokens, experts.x, buffers.shared), experts};
 }
 
+// Ranks that have the same tokens take up to a round of them.
 Peers MoeBlock::peers_for(int tokens) const {
-  const int most = ranks_.mailboxes()->shape().tokens;
-  return ranks_.mailboxes()->peers(spec_.num_experts,
-                                   own_tokens_ ? most : lesser(ceil_div(tokens, ranks_.size()), most));
+  const Mailbox::Shape& shape = ranks_.mailboxes()->shape();
+  Peers peers = ranks_.mailboxes()->peers();
+  peers.experts = spec_.num_experts;
+  peers.gathered = shape.gathers ? lesser(tokens, shape.tokens * shape.ranks) : 0;
+  peers.most_tokens = shape.gathers ? ceil_div(peers.gathered, shape.ranks) : shape.tokens;
+  peers.tag = ranks_.layer() * (kRoundTokens + 1) + peers.gathered;
+  return peers;
 }
 
 size_t MoeBlock::scratch_bytes(int tokens) const {
   Carver scratch;
   MoeOp op = with_shared(experts_op(tokens, nullptr, {}, nullptr), Buffers(scratch, spec_, tokens));
   if (spec_.has_router) op.route = route_op(tokens, nullptr, {}, nullptr);
-  if (ranks_.mailboxes()) {
-    op.peers = peers_for(tokens);
-    if (!own_tokens_)
-      scratch.take<bf16>(size_t{1} * op.peers->most_tokens * spec_.hidden_size * (1 + ranks_.size()));
-  }
+  if (ranks_.mailboxes()) op.peers = peers_for(tokens);
   return scratch.used() +
          std::max({backend_->scratch_bytes(op), ranks_.scratch_bytes(int64_t{tokens} * down_.rows),
                    latent_ ? backend_->scratch_bytes(LinearOp{latent_->down, tokens}) : 0,
@@ -174,7 +177,8 @@ size_t MoeBlock::scratch_bytes(int tokens) const {
 }
 
 void MoeBlock::run_over_ranks(MoeOp op, const Buffers& buffers) const {
-  if (own_.parts == 1 || op.peers) return backend_->run(op, buffers.rest);
+  if (own_.parts == 1) return backend_->run(op, buffers.rest);
+  if (ranks_.mailboxes()) return run_with_peers(op, buffers.rest);
   ExpertsOp& experts = op.experts;
   int* own_ids = buffers.choices.ids;  // the caller's, if it gave any, must stay as they are
   if (const auto route = std::exchange(op.route, std::nullopt)) backend_->run(*route, buffers.rest);
@@ -185,39 +189,31 @@ void MoeBlock::run_over_ranks(MoeOp op, const Buffers& buffers) const {
   ranks_.sum(experts.y, int64_t{experts.tokens} * down_.rows, own_.parts, buffers.rest);
 }
 
-// Every rank has all the tokens, and needs all the results. So each owns a slice, and the slices are joined.
-void MoeBlock::run_in_slices(MoeOp op, const Buffers& buffers) const {
-  if (const auto route = std::exchange(op.route, std::nullopt)) backend_->run(*route, buffers.rest);
-  const int64_t width = spec_.hidden_size;
-  const int ranks = ranks_.size();
-  for (int done = 0; done < op.experts.tokens;) {
-    op.peers = peers_for(op.experts.tokens - done);
-    const int each = op.peers->most_tokens;
-    const int tokens = lesser(op.experts.tokens - done, each * ranks);
-    const int first = lesser(each * ranks_.rank(), tokens);
-    Carver scratch(buffers.rest.scratch);
-    bf16* own = scratch.take<bf16>(each * width * (1 + ranks));
-    Buffers rest = buffers;
-    rest.rest.scratch = scratch.rest();
-    run_around_latent(slice_of(op, done + first, lesser(each, tokens - first), spec_.hidden_size, own), rest);
-    ranks_.join(own, each * width, op.experts.y + done * width, tokens * width,
-                {buffers.rest.stream, reinterpret_cast<std::byte*>(own + each * width)});
-    done += tokens;
+void MoeBlock::run_with_peers(MoeOp op, Context context) const {
+  ranks_.require_peers();
+  const ExpertsOp& all = op.experts;
+  if (!ranks_.mailboxes()->shape().gathers) {
+    op.peers = peers_for(all.tokens);
+    EX_CHECK(all.tokens <= op.peers->most_tokens, "x has {} tokens, and own_tokens is {}", all.tokens,
+             op.peers->most_tokens);
+    return backend_->run(op, context);
+  }
+
+  // Every rank has all the tokens, and needs all their ids and results. Each owns a slice.
+  if (const auto route = std::exchange(op.route, std::nullopt)) backend_->run(*route, context);
+  if (latent_ && op.shared) backend_->run(*std::exchange(op.shared, std::nullopt), context);
+  for (int done = 0; done < all.tokens;) {
+    const Peers peers = peers_for(all.tokens - done);
+    const int first = lesser(peers.most_tokens * peers.rank, peers.gathered);
+    MoeOp slice = slice_of(op, done + first, lesser(peers.most_tokens, peers.gathered - first));
+    slice.experts.y += int64_t{done} * down_.rows;
+    slice.peers = peers;
+    backend_->run(slice, context);
+    done += peers.gathered;
   }
 }
 
-void MoeBlock::run(MoeOp op, const Buffers& buffers) const {
-  if (ranks_.mailboxes()) {
-    ranks_.require_peers();
-    if (!own_tokens_) return run_in_slices(op, buffers);
-    op.peers = peers_for(op.experts.tokens);
-    EX_CHECK(op.experts.tokens <= op.peers->most_tokens, "x has {} tokens, and own_tokens is {}",
-             op.experts.tokens, op.peers->most_tokens);
-  }
-  run_around_latent(op, buffers);
-}
-
-void MoeBlock::run_around_latent(const MoeOp& op, const Buffers& buffers) const {
+void MoeBlock::run(const MoeOp& op, const Buffers& buffers) const {
   if (!latent_) return run_over_ranks(op, buffers);
   const ExpertsOp& whole = op.experts;
   const int tokens = whole.tokens;

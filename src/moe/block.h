@@ -20,9 +20,7 @@ class MoeBlock {
   // Opens the ranks' mailboxes, if the backend can use them. It comes first, and waits for the other ranks.
   static void connect(const Ranks& ranks, const Backend& backend, const MoeSpec& spec, int own_tokens = 0);
 
-  // With own_tokens, each rank passes different tokens.
-  MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names,
-           bool own_tokens = false);
+  MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names);
 
   const MoeSpec& spec() const { return spec_; }
 
@@ -46,16 +44,14 @@ class MoeBlock {
   ExpertsOp experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const;
   MoeOp with_shared(ExpertsOp experts, const Buffers& buffers) const;
   Peers peers_for(int tokens) const;
-  void run(MoeOp op, const Buffers& buffers) const;
-  void run_in_slices(MoeOp op, const Buffers& buffers) const;
-  void run_around_latent(const MoeOp& op, const Buffers& buffers) const;
+  void run(const MoeOp& op, const Buffers& buffers) const;
+  void run_with_peers(MoeOp op, Context context) const;
   void run_over_ranks(MoeOp op, const Buffers& buffers) const;
 
   const Backend* backend_;
   Ranks ranks_;
   MoeSpec spec_;
   Share own_;  // of the experts
-  bool own_tokens_;
   Weights router_, up_, down_;
   const float* correction_bias_ = nullptr;
   std::optional<Mlp> shared_;

@@ -20,9 +20,7 @@ Weights borrow(const char* name, const Tensor& tensor, const std::optional<Tenso
                      bias->contiguous() && bias->device == tensor.device),
            "{}'s bias must be contiguous float32 of shape [{}, {}] on {}", name, shape[0], shape[1],
            tensor.device.name());
-  const Weights weights{tensor.dtype == DType::bf16  ? Format::bf16
-                        : tensor.dtype == DType::f16 ? Format::f16
-                                                     : Format::f32,
+  const Weights weights{plain_format(tensor.dtype),
                         static_cast<int>(lesser<int64_t>(shape[0], Json::kMaxCount)),
                         parts,
                         static_cast<int>(shape[1] / parts),

@@ -14,6 +14,24 @@ namespace {
 
 constexpr std::string_view kHashTable = "gate.tid2eid";
 
+// A block's tensors, under names relative to it.
+std::vector<Incoming> read_block(const std::filesystem::path& folder, int layer) {
+  const std::string block = fmt::format("model.layers.{}.mlp", layer);
+  const auto in_block = [&](const std::string& name) {
+    return canonical_module(name).starts_with(block + ".");
+  };
+  std::vector<Incoming> tensors;
+  for (Incoming& tensor : read_checkpoint(folder, in_block)) {
+    if (!in_block(tensor.name)) continue;
+    size_t dot = tensor.name.find('.');
+    while (dot != std::string::npos && canonical_module(tensor.name.substr(0, dot)) != block)
+      dot = tensor.name.find('.', dot + 1);
+    tensor.name.erase(0, dot + 1);
+    tensors.push_back(std::move(tensor));
+  }
+  return tensors;
+}
+
 // Removes a hash layer's table from its tensors, and reads it.
 std::vector<int> take_hash_table(std::vector<Incoming>& tensors, const MoeSpec& spec) {
   const auto found = std::ranges::find(tensors, kHashTable, &Incoming::name);
@@ -56,14 +74,16 @@ struct Moe::State {
   std::vector<int> experts_by_token;
   std::vector<std::string> warnings;
 
-  State(MoeSpec spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options)
+  explicit State(const MoeOptions& options)
       : device(choose_device(options.device, options.backend)),
         backend(choose_backend(backend_wanted(options, device), device)),
         ranks(options.collective, device, backend),
-        own_tokens(options.own_tokens > 0 && ranks.size() > 1) {
+        own_tokens(options.own_tokens > 0 && ranks.size() > 1) {}
+
+  void lay_out(MoeSpec spec, const MoeNames& names, const FormatChooser& formats, const MoeOptions& options) {
     spec.fp8_activations |= options.fp8_activations;
     const auto build = [&](Layout& layout) {
-      block = std::make_unique<MoeBlock>(layout, "", spec, names, own_tokens);
+      block = std::make_unique<MoeBlock>(layout, "", spec, names);
       if (!spec.has_router)
         layout.table().skip([](std::string_view module) { return module == "gate" || module == kHashTable; });
     };
@@ -153,39 +173,29 @@ Moe create_moe(const MoeSpec& spec, const MoeOptions& options) {
   const MoeNames names;
   Quantization declared{options.weight_format.value_or(Format::bf16), {}, {}};
   if (spec.shared_bf16) declared.excluded.push_back(names.shared);
-  return Moe(
-      std::make_shared<Moe::State>(spec, names, FormatChooser(declared, options.weight_format), options));
+  auto state = std::make_shared<Moe::State>(options);
+  state->lay_out(spec, names, FormatChooser(declared, options.weight_format), options);
+  return Moe(std::move(state));
 }
 
 Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& options) {
-  const ModelSpec model = read_model_spec(folder, Scope::moe_blocks);
-  EX_CHECK(layer >= 0 && layer < std::ssize(model.layers), "there is no layer {}: the model has {}", layer,
-           model.layers.size());
-  EX_CHECK(model.layers[layer].sparse, "layer {} is dense: it has no MoE block", layer);
-
-  // The block's tensors, under names relative to it.
-  const std::string block = fmt::format("model.layers.{}.mlp", layer);
-  const auto in_block = [&](const std::string& name) {
-    return canonical_module(name).starts_with(block + ".");
-  };
+  auto state = std::make_shared<Moe::State>(options);
+  ModelSpec model;
   std::vector<Incoming> tensors;
-  for (Incoming& tensor : read_checkpoint(folder, in_block)) {
-    if (!in_block(tensor.name)) continue;
-    size_t dot = tensor.name.find('.');
-    while (dot != std::string::npos && canonical_module(tensor.name.substr(0, dot)) != block)
-      dot = tensor.name.find('.', dot + 1);
-    tensor.name.erase(0, dot + 1);
-    tensors.push_back(std::move(tensor));
-  }
+  state->ranks.together([&] {
+    model = read_model_spec(folder, Scope::moe_blocks);
+    EX_CHECK(layer >= 0 && layer < std::ssize(model.layers), "there is no layer {}: the model has {}", layer,
+             model.layers.size());
+    EX_CHECK(model.layers[layer].sparse, "layer {} is dense: it has no MoE block", layer);
+    tensors = read_block(folder, layer);
+  });
   const Quantization declared{model.quantization.format, {}, {}};
   try {
-    std::vector<int> table;
-    if (model.layers[layer].hashed) table = take_hash_table(tensors, model.moe);
-    auto state = std::make_shared<Moe::State>(
-        model.moe, model.names, FormatChooser(declared, options.weight_format, tensors), options);
+    const bool hashed = model.layers[layer].hashed;
+    if (hashed) state->ranks.together([&] { state->experts_by_token = take_hash_table(tensors, model.moe); });
+    state->lay_out(model.moe, model.names, FormatChooser(declared, options.weight_format, tensors), options);
     state->store->replace(tensors, false);
-    if (table.empty()) state->warnings = router_warnings(model, state->store->table(), tensors);
-    state->experts_by_token = std::move(table);
+    if (!hashed) state->warnings = router_warnings(model, state->store->table(), tensors);
     return Moe(std::move(state));
   } catch (const Error& error) {
     fail("in model.layers.{}.{}: {}", layer, model.names.block, error.what());

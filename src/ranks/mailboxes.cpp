@@ -43,7 +43,7 @@ Mailboxes::Mailboxes(const Collective& collective, const Mailbox::Shape& shape) 
 }
 
 Mailboxes::Address Mailboxes::address() const {
-  Address address{shape_, this_process(), &own_};
+  Address address{this_process(), &own_};
   own_.handle.copy(address.handle.data(), address.handle.size() - 1);
   return address;
 }
@@ -51,8 +51,6 @@ Mailboxes::Address Mailboxes::address() const {
 void Mailboxes::open(std::span<const Address> addresses) {
   for (int peer = 0; peer < peers_.size; ++peer) {
     const Address& address = addresses[peer];
-    EX_CHECK(address.shape == shape_, "rank {} has another width, top_k or own_tokens than rank {}", peer,
-             peers_.rank);
     const bool local = address.process == this_process();
     try {
       if (local) address.memory->admit(own_.device);
@@ -70,18 +68,13 @@ void Mailboxes::open(std::span<const Address> addresses) {
   }
 }
 
-Peers Mailboxes::peers(int experts, int most_tokens) const {
-  Peers peers = peers_;
-  peers.experts = experts;
-  peers.most_tokens = most_tokens;
-  return peers;
-}
-
 std::string Mailboxes::failure() const {
   const int missing = std::atomic_ref(*peers_.missing).load();
   if (missing < 0) return {};
-  return fmt::format("rank {} waited {} s for rank {} in vain: the ranks must be connected and loaded again",
-                     peers_.rank, static_cast<double>(peers_.timeout_ns) / 1e9, missing);
+  return fmt::format(
+      "rank {} waited {} s in vain for rank {}, which is lost, late or in another call: the ranks "
+      "must be connected and loaded again",
+      peers_.rank, static_cast<double>(peers_.timeout_ns) / 1e9, missing);
 }
 
 }  // namespace expertly

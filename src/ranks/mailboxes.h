@@ -15,7 +15,6 @@ class Mailboxes {
  public:
   // What a rank tells the others, for them to open its mailbox.
   struct Address {
-    Mailbox::Shape shape;
     uint64_t process;
     const IpcMemory* memory;  // for ranks in that process
     std::array<char, 256> handle;
@@ -27,7 +26,8 @@ class Mailboxes {
   Address address() const;
   void open(std::span<const Address> addresses);
 
-  Peers peers(int experts, int most_tokens) const;
+  const Peers& peers() const { return peers_; }  // without what differs from call to call
+  uint32_t next_layer() { return ++layers_; }
 
   // Empty until a kernel has waited for a peer in vain.
   std::string failure() const;
@@ -38,6 +38,7 @@ class Mailboxes {
   Handle missing_;
   std::vector<Handle> opened_;
   Peers peers_;
+  uint32_t layers_ = 0;
 };
 
 }  // namespace expertly

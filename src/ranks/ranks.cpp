@@ -61,14 +61,6 @@ void Ranks::sum(bf16* y, int64_t count, int parts, Context context) const {
   }
 }
 
-void Ranks::join(const bf16* own, int64_t piece, bf16* y, int64_t count, Context context) const {
-  const bool even = piece * size() == count;
-  link_->collective->all_gather(own, even ? static_cast<void*>(y) : context.scratch, sizeof(bf16) * piece,
-                                context.stream);
-  if (!even)
-    Runtime::of(link_->collective->device).copy(y, context.scratch, sizeof(bf16) * count, context.stream);
-}
-
 void Ranks::require_peers() const {
   const std::string reason = failure();
   EX_CHECK(reason.empty(), "{}", reason);
@@ -107,17 +99,24 @@ void Ranks::together(const std::function<void()>& work) const {
 
 int64_t Ranks::least(int64_t value) const { return link_ ? std::ranges::min(gather(value)) : value; }
 
-void Ranks::open_mailboxes(const Mailbox::Shape& shape) const {
+void Ranks::open_mailboxes(const std::optional<Mailbox::Shape>& shape) const {
+  if (!link_) return;
+  const auto wanted = gather(shape);
+  const auto other = std::ranges::find_if(wanted, [&](const auto& each) { return each != shape; });
+  EX_CHECK(other == wanted.end(), "rank {} has another backend, width, top_k or own_tokens than rank {}",
+           other - wanted.begin(), rank());
+  if (!shape) return;
   auto& opened = link_->collective->mailboxes_;
-  auto found = std::ranges::find(opened, shape, &Mailboxes::shape);
-  if (least(found != opened.end()) == 0) {
+  auto found = std::ranges::find(opened, *shape, &Mailboxes::shape);
+  if (found == opened.end()) {
     std::shared_ptr<Mailboxes> fresh;
-    together([&] { fresh = std::make_shared<Mailboxes>(*link_->collective, shape); });
+    together([&] { fresh = std::make_shared<Mailboxes>(*link_->collective, *shape); });
     const std::vector<Mailboxes::Address> addresses = gather(fresh->address());
     together([&] { fresh->open(addresses); });
     found = opened.insert(opened.end(), fresh);
   }
   link_->mailboxes = found->get();
+  link_->layer = (*found)->next_layer();
 }
 
 }  // namespace expertly

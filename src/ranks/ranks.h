@@ -26,11 +26,9 @@ class Ranks {
   void sum(bf16* y, int64_t count, int parts, Context context) const;
   size_t scratch_bytes(int64_t count) const;
 
-  // y becomes the first `count` elements of all ranks' pieces, in their order. The scratch holds them all.
-  void join(const bf16* own, int64_t piece, bf16* y, int64_t count, Context context) const;
-
   // Null unless they were opened.
   const Mailboxes* mailboxes() const { return link_ ? link_->mailboxes : nullptr; }
+  uint32_t layer() const { return link_->layer; }  // tells this user of the mailboxes from the others
   std::string failure() const { return mailboxes() ? mailboxes()->failure() : ""; }
   void require_peers() const;
 
@@ -39,7 +37,7 @@ class Ranks {
   // If the work throws on any rank, this throws on all. The work itself must not involve the others.
   void together(const std::function<void()>& work) const;
   int64_t least(int64_t value) const;
-  void open_mailboxes(const Mailbox::Shape& shape) const;
+  void open_mailboxes(const std::optional<Mailbox::Shape>& shape) const;  // all must want the same, or none
 
  private:
   struct Link {
@@ -48,6 +46,7 @@ class Ranks {
     Handle stream;
     Memory notes;
     const Mailboxes* mailboxes = nullptr;
+    uint32_t layer = 0;
   };
 
   template <class Note>

@@ -31,7 +31,9 @@ TEST(MegaTasks, NeedAllOfTheirInputsAndOnlyEarlierTasks) {
     const int band = 1 + below(3);  // in token tiles, which change fastest within it
     if (trial % 2 == 1) {
       tasks[Phase::offer] = below(3);
-      tasks[Phase::first_meeting] = tasks[Phase::last_meeting] = 1;
+      tasks[Phase::first_meeting] = tasks[Phase::second_meeting] = 1;
+      tasks[Phase::gather] = below(3);
+      tasks[Phase::third_meeting] = tasks[Phase::gather] > 0 ? 1 : 0;
       tasks[Phase::pull] = 1 + below(4);
       tasks.pull_lead = band + below(3);
     }
@@ -61,7 +63,7 @@ TEST(MegaTasks, NeedAllOfTheirInputsAndOnlyEarlierTasks) {
       } else {
         needs.push_back(need);
       }
-      ASSERT_LT(tasks.raised_by(phase, token_tile), tasks.signals(token_tiles));
+      ASSERT_LT(tasks.raised_by(phase, token_tile), kPhases + tasks.shared_token_tiles + token_tiles);
       ++raised[tasks.raised_by(phase, token_tile)];
     }
     for (const Need& need : needs) ASSERT_TRUE(need.count == 0 || need.count == raised[need.signal]);

@@ -144,3 +144,33 @@ def test_what_is_missing_is_named(monkeypatch):
         ex.connect_ranks(2, 2, torch.distributed.HashStore(), "cpu")
     with pytest.raises(ex.Error, match="Ray chooses the GPUs"):
         ex.create_moe(4, 64, 64, ex.Routing(top_k=1), device="cuda:1", ranks=2)
+
+
+def test_own_tokens_are_refused_where_no_kernel_can_exchange_them():
+    def create(ranks, own_tokens=8):
+        return ex.create_moe(
+            4, 128, 128, ex.Routing(top_k=1), device="cpu", ranks=ranks, own_tokens=own_tokens
+        )
+
+    def refuse(ranks):
+        with pytest.raises(ex.Error, match="the cpu backend cannot run with own_tokens"):
+            create(ranks)
+
+    on_ranks(2, refuse)
+    with pytest.raises(ex.Error, match="your own processes"):
+        create(2)
+    with pytest.raises(ex.Error, match="own_tokens is -1"):
+        create(1, -1)
+    assert create(1).failure is None
+
+
+def test_a_layer_that_one_rank_cannot_read_fails_on_all(tmp_path):
+    folder = save(tiny_model("qwen3_moe"), tmp_path / "sound")
+    (tmp_path / "damaged").mkdir()
+    (tmp_path / "damaged" / "config.json").write_text("{")
+
+    def load(ranks):
+        with pytest.raises(ex.Error, match=r"damaged.config\.json"):
+            ex.load_moe(tmp_path / "damaged" if ranks.rank == 1 else folder, layer=1, ranks=ranks)
+
+    on_ranks(2, load)

@@ -35,10 +35,26 @@ const MoeSpec kUsual{.num_experts = kExperts,
                      .shared_size = 256,
                      .shared_gate = true};
 
+const MoeSpec kLatent{.num_experts = kExperts,
+                      .hidden_size = kHidden,
+                      .intermediate_size = 128,
+                      .routing = {.top_k = 3},
+                      .activation = Activation::situ(4, 25),
+                      .shared_size = 128,
+                      .latent_size = 256,
+                      .latent_norm_eps = 1e-5F};
+const MoeSpec kWeighed{.num_experts = kExperts,
+                       .hidden_size = kHidden,
+                       .intermediate_size = 128,
+                       .routing = {.top_k = 2, .weight_on_input = true},
+                       .shared_size = 128};
+
 // A layer's random weights.
 class Layer {
  public:
-  Layer(const MoeSpec& spec, Format format) : spec_(spec), format_(format) {
+  Layer(const Layer&) = delete;  // its tensors point into it
+  Layer(MoeSpec spec, Format format) : spec_(spec), format_(format) {
+    spec.fp8_activations = false;  // the tensors are the same
     const FormatChooser formats({}, {});
     Layout layout(formats, cpu_backend());
     const MoeBlock block(layout, "", spec, {});
@@ -188,21 +204,8 @@ TEST_P(MegaRanks, OwnTokensGetOneRanksBitsInEveryFormat) {
 }
 
 TEST_P(MegaRanks, OwnTokensGetOneRanksBitsInEveryKindOfBlock) {
-  const MoeSpec latent{.num_experts = kExperts,
-                       .hidden_size = kHidden,
-                       .intermediate_size = 128,
-                       .routing = {.top_k = 3},
-                       .activation = Activation::situ(4, 25),
-                       .shared_size = 128,
-                       .latent_size = 256,
-                       .latent_norm_eps = 1e-5F};
-  const MoeSpec weighed{.num_experts = kExperts,
-                        .hidden_size = kHidden,
-                        .intermediate_size = 128,
-                        .routing = {.top_k = 2, .weight_on_input = true},
-                        .shared_size = 128};
   const MoeSpec bare{kExperts, kHidden, 96, {.top_k = 1}, Activation::relu2()};
-  for (const MoeSpec& spec : {latent, weighed, bare}) {
+  for (const MoeSpec& spec : {kLatent, kWeighed, bare}) {
     for (const Format format : {Format::bf16, Format::fp8}) {
       SCOPED_TRACE(fmt::format("top {} in {}", spec.routing.top_k, name_of(format)));
       expect_one_ranks_bits({spec, format});
@@ -212,14 +215,16 @@ TEST_P(MegaRanks, OwnTokensGetOneRanksBitsInEveryKindOfBlock) {
 
 TEST_P(MegaRanks, TheSameTokensGetOneRanksBitsOnEveryRank) {
   constexpr int kTwoRounds = 8192 + 37;
-  const Layer layer(kUsual, Format::fp8);
-  const Bits expected = Caller(layer.load(), kTwoRounds)(0, kTwoRounds);
-  const auto wrong = on_layers(layer, 0, kTwoRounds, [&](const Caller& caller, const Ranks&) {
-    int count = 0;
-    for (const int tokens : {1, 3, 0, 64, kTwoRounds}) count += !is_part_of(caller(0, tokens), expected, 0);
-    return count;
-  });
-  EXPECT_THAT(wrong, Each(0));
+  for (const Layer& layer :
+       {Layer(kUsual, Format::fp8), Layer(kLatent, Format::bf16), Layer(kWeighed, Format::fp8)}) {
+    const Bits expected = Caller(layer.load(), kTwoRounds)(0, kTwoRounds);
+    const auto wrong = on_layers(layer, 0, kTwoRounds, [&](const Caller& caller, const Ranks&) {
+      int count = 0;
+      for (const int tokens : {1, 3, 0, 64, kTwoRounds}) count += !is_part_of(caller(0, tokens), expected, 0);
+      return count;
+    });
+    EXPECT_THAT(wrong, Each(0));
+  }
 }
 
 TEST_P(MegaRanks, AGraphHoldsCallsThatFollowEachOtherClosely) {
@@ -253,13 +258,30 @@ TEST_P(MegaRanks, AMissingPeerEndsInAnErrorOnEveryRank) {
     if (late) ranks.least(0);
     EXPECT_THAT(caller(0, 4), Each(0xFFFF));  // NaN
     if (!late) ranks.least(0);
-    const std::string reason = late ? "in vain" : fmt::format("waited 0.5 s for rank {} in vain", size() - 1);
+    const std::string reason =
+        late ? "in vain" : fmt::format("waited 0.5 s in vain for rank {},", size() - 1);
     EXPECT_THAT(caller.moe.failure(), HasSubstr(reason));
     EXPECT_THAT([&] { caller(0, 4); }, ThrowsMessage<Error>(HasSubstr(reason)));
     return 0;
   };
-  on_layers(layer, 4, 4, work, 0.5);
+  for (const int own_tokens : {4, 0}) on_layers(layer, own_tokens, 4, work, 0.5);
   EXPECT_EQ(Caller(layer.load(), 4)(0, 4), expected);  // the GPU is still usable
+}
+
+// As after a call that failed on one rank alone. The layers share their mailboxes.
+TEST_P(MegaRanks, RanksInDifferentLayersFailRatherThanUseEachOthersExperts) {
+  const Layer layer(kUsual, Format::bf16);
+  const Bits expected = Caller(layer.load(), 4)(0, 4);
+  on_ranks(size(), kGpu, [&](const std::shared_ptr<Collective>& collective) {
+    collective->peer_timeout = 0.5;
+    const Ranks ranks(collective, kGpu, mega_backend());
+    const Caller first(layer.load(collective, 4), 4), second(layer.load(collective, 4), 4);
+    ranks.least(0);
+    for (const Caller* caller : {&first, &second, &second, &first}) EXPECT_EQ((*caller)(0, 4), expected);
+    EXPECT_THAT((ranks.rank() == 0 ? first : second)(0, 4), Each(0xFFFF));
+    EXPECT_THAT(first.moe.failure(), HasSubstr("in another call"));
+    return ranks.least(0);
+  });
 }
 
 TEST_P(MegaRanks, RefusesMoreTokensThanItHasRoomForAndRanksThatDisagree) {
@@ -270,8 +292,8 @@ TEST_P(MegaRanks, RefusesMoreTokensThanItHasRoomForAndRanksThatDisagree) {
     return 0;
   });
   on_ranks(size(), kGpu, [&](const std::shared_ptr<Collective>& collective) {
-    EXPECT_THAT([&] { layer.load(collective, collective->rank == 1 ? 8 : 4); },
-                ThrowsMessage<Error>(HasSubstr("another width, top_k or own_tokens")));
+    EXPECT_THAT([&] { layer.load(collective, collective->rank == 1 ? 0 : 4); },
+                ThrowsMessage<Error>(HasSubstr("another backend, width, top_k or own_tokens")));
     return 0;
   });
 }
@@ -282,7 +304,7 @@ INSTANTIATE_TEST_SUITE_P(, MegaRanks, ::testing::Values(2, 4, 8), ::testing::Pri
 // the GPU.
 using MegaProcesses = MegaRanks;
 
-TEST_F(MegaProcesses, GetOneRanksBits) {
+TEST_F(MegaProcesses, GetOneRanksBitsAndOutliveEachOther) {
   constexpr const char* kFolder = "EXPERTLY_TEST_RANKS";
   const char* given = std::getenv(kFolder);
   const int rank = given ? 1 : 0;
@@ -307,7 +329,10 @@ TEST_F(MegaProcesses, GetOneRanksBits) {
 
   const Layer layer(kUsual, Format::fp8);
   const Bits expected = Caller(layer.load(), 200)(0, 200);
-  const Caller caller(layer.load(std::make_shared<FileCollective>(folder, rank, 2, kGpu), 100), 100);
+  const auto collective = std::make_shared<FileCollective>(folder, rank, 2, kGpu);
+  collective->peer_timeout = 3;
+  const Caller caller(layer.load(collective, 100), 100);
+  Ranks(collective, kGpu, mega_backend()).least(0);
   for (const int tokens : {100, rank, 7})
     EXPECT_TRUE(is_part_of(caller(100 * rank, tokens), expected, 100 * rank)) << tokens;
   if (rank > 0) return;
@@ -315,6 +340,10 @@ TEST_F(MegaProcesses, GetOneRanksBits) {
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
   std::filesystem::remove_all(folder);
+
+  EXPECT_THAT(caller(0, 100), Each(0xFFFF));
+  EXPECT_THAT(caller.moe.failure(), HasSubstr("in vain for rank 1"));
+  EXPECT_EQ(Caller(layer.load(), 200)(0, 200), expected);
 }
 
 TEST(OwnTokens, NeedMega) {

@@ -172,7 +172,7 @@ TEST_P(Ranks, TheEngineMatchesOneRank) {
       const auto results = on_engines(model, {.quantize = format}, [&](LLM& llm) {
         std::vector<int> tokens = prompt;
         std::vector<float> logprobs;
-        const auto outputs = llm.generate({prompt}, {.max_tokens = 9, .temperature = 1});  // with no seed
+        const auto outputs = llm.generate({prompt}, {.max_tokens = 9, .temperature = 1, .seed = 1});
         for (const Generated& event : outputs.front()) {
           tokens.push_back(event.token);
           logprobs.push_back(event.logprob);
@@ -195,6 +195,14 @@ TEST_P(Ranks, TheEngineMatchesOneRank) {
       EXPECT_LT(errors[errors.size() / 2], 2 * tolerance);  // the logits' deviation is about 1
     }
   }
+}
+
+TEST_P(Ranks, AllDrawAlikeWithNoSeed) {
+  const auto tokens = on_engines(Model(kGrouped), {}, [](LLM& llm) {
+    return tokens_of(llm.generate({text(5)}, {.max_tokens = 9, .temperature = 1}).front());
+  });
+  EXPECT_EQ(tokens.front().size(), 9);
+  EXPECT_THAT(tokens, Each(tokens.front()));
 }
 
 TEST_P(Ranks, AnInvariantRequestIsUnmovedByItsBatch) {

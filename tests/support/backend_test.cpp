@@ -78,9 +78,7 @@ Weights BackendTest::place(const Weights& shape, bool with_bias) {
 }
 
 TestWeights BackendTest::decode(const Weights& weights) {
-  Carver measure;
-  weights.place(measure, weights.bias != nullptr);
-  std::vector<std::byte> bytes = download(weights.codes, measure.used());
+  std::vector<std::byte> bytes = download(weights.codes, weights.placed_bytes(weights.bias != nullptr));
   Carver memory(bytes.data());
   const Weights host = weights.place(memory, weights.bias != nullptr);
 
@@ -96,8 +94,7 @@ TestWeights BackendTest::decode(const Weights& weights) {
 }
 
 TestWeights BackendTest::encode(const Weights& shape, const Vector& values, const Vector& bias) {
-  Weights weights = place(shape, !bias.empty());
-  if (shape.format == Format::mxfp4_fp8) weights.format = Format::mxfp4;
+  const Weights weights = place(shape, !bias.empty());
   const int matrices = shape.experts * shape.parts;
   const float* floats = upload(cast_to<float>(values));
   float* amax = upload(std::vector<float>(matrices));
@@ -107,9 +104,7 @@ TestWeights BackendTest::encode(const Weights& shape, const Vector& values, cons
     run_job(encode_job(source, weights.matrix(0, index), amax + index));
   }
   copy(weights.bias, cast_to<float>(bias).data(), bias.size() * sizeof(float));
-  TestWeights result = decode(weights);
-  result.weights.format = shape.format;
-  return result;
+  return decode(weights);
 }
 
 TestWeights BackendTest::random_weights(const Weights& shape, bool with_bias) {

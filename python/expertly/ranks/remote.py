@@ -96,8 +96,10 @@ class RemoteOwner(Remote):
 
 
 def _state(native: _core.LLM | _core.Moe) -> dict[str, Any]:
-    engine = {"paused": native.paused, "_stats": native.stats()} if isinstance(native, _core.LLM) else {}
-    return engine | {"weight_version": native.weight_version}
+    state = {"weight_version": native.weight_version}
+    if isinstance(native, _core.Moe):
+        return state | {"failure": native.failure}
+    return state | {"paused": native.paused, "_stats": native.stats()}
 
 
 def _bucket(tensors: list[_core.NamedTensor]) -> Bucket:

@@ -86,7 +86,10 @@ def run_layer(moe: _core.Moe, method: str, inputs: list[Parcel], outputs: list[P
         parcel.copy_to(block.address, device)
     views = [parcel.view(block.address, device) for parcel, block in zip(parcels, blocks, strict=True)]
     getattr(moe, method)(*views, _core.Workspace(scratch.address, scratch.size, 0))
-    return [
+    results = [
         each.refilled(block.address, device)
         for each, block in zip(outputs, blocks[len(inputs) :], strict=True)
     ]
+    if moe.failure:
+        raise Error(moe.failure)
+    return results

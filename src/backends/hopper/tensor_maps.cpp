@@ -16,13 +16,12 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, const std::array<
                    const std::array<uint64_t, kAxes - 1>& strides, const std::array<uint32_t, kAxes>& box) {
   constexpr std::array<uint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
   CUtensorMap map{};
-  check_cuda(
-      EX_DRIVER(cuTensorMapEncodeTiled)(
-          &map, type, kAxes,
-          const_cast<void*>(data), sizes.data(), strides.data(), box.data(), kEveryElement.data(),
-          CU_TENSOR_MAP_INTERLEAVE_NONE, type == kAtomWords ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "cuTensorMapEncodeTiled");
+  check_cuda(EX_DRIVER(cuTensorMapEncodeTiled)(
+                 &map, type, kAxes, const_cast<void*>(data), sizes.data(), strides.data(), box.data(),
+                 kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 type == kAtomWords ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+             "cuTensorMapEncodeTiled");
   return map;
 }
 
@@ -75,9 +74,10 @@ CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_
 
 CUtensorMap map_rows(const bf16* data, int64_t columns, Axis inner, Axis outer) {
   const auto size = [](int64_t value) { return static_cast<uint64_t>(value); };
-  return encode<3>(data, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {size(columns), size(inner.size), size(outer.size)},
-                   {sizeof(bf16) * inner.stride, sizeof(bf16) * outer.stride},
-                   {kBlockBytes / sizeof(bf16), static_cast<uint32_t>(inner.box), static_cast<uint32_t>(outer.box)});
+  return encode<3>(
+      data, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, {size(columns), size(inner.size), size(outer.size)},
+      {sizeof(bf16) * inner.stride, sizeof(bf16) * outer.stride},
+      {kBlockBytes / sizeof(bf16), static_cast<uint32_t>(inner.box), static_cast<uint32_t>(outer.box)});
 }
 
 }  // namespace expertly::hopper

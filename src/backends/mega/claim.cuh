@@ -1,5 +1,5 @@
-// The loader's side: it claims tasks, waits for what they need, and fetches their operands. Every wait of the
-// kernel is here, and is bounded.
+// The loader's side: it claims tasks, waits for what they need, and fetches their operands. It does all of
+// the kernel's waiting for other blocks and ranks, and every wait is bounded.
 #pragma once
 
 #include "backends/mega/exchange.cuh"

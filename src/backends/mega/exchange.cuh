@@ -10,10 +10,16 @@
 
 namespace expertly::mega {
 
+// For a whole warp. The vote tells the compiler that its lanes branch alike.
+__device__ __forceinline__ bool is_broken(const Peers& peers) {
+  return __any_sync(gpu::kAllLanes, __ldcg(&peers.header(peers.rank).broken) != 0);
+}
+
 // Step 1, for one of `shares` teams. FP8 tokens are quantised straight into the mailbox.
 template <class Team>
 __device__ __forceinline__ void offer_share(Team team, const Exchange& exchange, int share, int shares) {
   const Peers& peers = exchange.peers;
+  if (is_broken(peers)) return;  // a late peer may be sorting an earlier call's ids
   const int first = share * team.size() + team.rank();
   for (int pair = first; pair < exchange.own_pairs; pair += shares * team.size()) {
     const int id = exchange.own_ids[pair];
@@ -26,33 +32,34 @@ __device__ __forceinline__ void offer_share(Team team, const Exchange& exchange,
     gpu::store16(rows + piece, __ldcg(static_cast<const uint4*>(exchange.own_rows) + piece));
 }
 
-__device__ __forceinline__ bool is_broken(const Peers& peers) {
-  return __ldcg(&peers.header(peers.rank).broken) != 0;
-}
-
 // A barrier across the ranks, for one warp: lane i tells rank i, and waits for it. A rank that has waited in
 // vain tells nobody again, so that a late peer fails too rather than summing what was never written.
+//
+// Every branch is a vote. One that lanes could take apart would cost the whole loader its uniform registers.
 __device__ __forceinline__ void meet_peers(const Exchange& exchange) {
   using Counter = cuda::atomic_ref<uint32_t, cuda::thread_scope_system>;
   const Peers& peers = exchange.peers;
-  const int peer = gpu::WarpTeam::rank();
+  if (is_broken(peers)) return;
+  const int peer = min(gpu::WarpTeam::rank(), peers.size - 1);
   Mailbox::Header& own = peers.header(peers.rank);
-  const uint32_t meeting = __ldcg(own.meetings + peers.rank) + 1;
-  const bool broken = is_broken(peers);
-  __syncwarp();
-  if (!broken && peer < peers.size) {
-    Mailbox::Header& other = peers.header(peer);
-    other.tokens[peers.rank] = exchange.own_tokens;
-    Counter(other.meetings[peers.rank]).store(meeting, cuda::memory_order_release);
-    const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + peers.timeout_ns;
-    while (static_cast<int>(Counter(own.meetings[peer]).load(cuda::memory_order_acquire) - meeting) < 0) {
-      if (cuda::ptx::get_sreg_globaltimer() < deadline) continue;
-      own.broken = 1;
-      *peers.missing = peer;
-      break;
-    }
+  Mailbox::Header& other = peers.header(peer);
+  constexpr uint32_t kCount = (1 << kMeetingBits) - 1;
+  const uint32_t last = __shfl_sync(gpu::kAllLanes, __ldcg(own.meetings + peers.rank), 0);
+  const uint32_t meeting = peers.tag << kMeetingBits | ((last + 1) & kCount);
+  other.tokens[peers.rank] = exchange.own_tokens;
+  Counter(other.meetings[peers.rank]).store(meeting, cuda::memory_order_release);
+
+  const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + peers.timeout_ns;
+  for (uint32_t absent = 1; absent != 0;) {
+    const bool late = __any_sync(gpu::kAllLanes, cuda::ptx::get_sreg_globaltimer() > deadline);
+    const uint32_t reached = Counter(own.meetings[peer]).load(cuda::memory_order_acquire);
+    // A peer that is a meeting ahead has already found the tags alike.
+    absent = __ballot_sync(gpu::kAllLanes, reached != meeting && ((reached - meeting) & kCount) != 1);
+    if (absent == 0 || !late) continue;
+    own.broken = 1;
+    *peers.missing = __ffs(static_cast<int>(absent)) - 1;
+    return;
   }
-  __syncwarp();
 }
 
 // How many of the mailbox's ids may be set. The whole warp must call.
@@ -128,12 +135,24 @@ __device__ __forceinline__ void send_back(Team team, const Exchange& exchange, c
   }
 }
 
-// In place of the sums, so that nobody takes a failed call for a result.
+// Step 4, for one of `shares` teams.
 template <class Team>
-__device__ __forceinline__ void spoil_share(Team team, const ExpertsOp& op, int share, int shares) {
-  const int64_t pieces = int64_t{op.tokens} * op.down.rows / 8;
-  for (int64_t piece = share * team.size() + team.rank(); piece < pieces; piece += shares * team.size())
-    gpu::store16(op.y + 8 * piece, {~0U, ~0U, ~0U, ~0U});
+__device__ __forceinline__ void gather_share(Team team, const Exchange& exchange, int share, int shares) {
+  const Peers& peers = exchange.peers;
+  const uint32_t each = peers.most_tokens * (exchange.width / 8);
+#pragma unroll 4
+  for (uint32_t piece = share * team.size() + team.rank(); piece < exchange.y_pieces;
+       piece += shares * team.size())
+    static_cast<uint4*>(exchange.y)[piece] =
+        __ldcg(peers.at<uint4>(piece / each, peers.layout.sums) + piece % each);
+}
+
+// In place of the last step, so that nobody takes a failed call for a result.
+template <class Team>
+__device__ __forceinline__ void spoil_share(Team team, const Exchange& exchange, int share, int shares) {
+  for (int64_t piece = share * team.size() + team.rank(); piece < exchange.y_pieces;
+       piece += shares * team.size())
+    static_cast<uint4*>(exchange.y)[piece] = {~0U, ~0U, ~0U, ~0U};
 }
 
 }  // namespace expertly::mega

@@ -43,11 +43,12 @@ int add_mlp(LayerParams& params, Phase up, Phase down, const gpu::MlpPlan& mlp) 
 
 template <class L>
 LayerParams describe_layer(const Plan& plan, int blocks) {
-  LayerParams params{.quantize = plan.experts.mlp.quantize,
+  LayerParams params{.most_polls = 1U << 26,
+                     .shares_gpu = plan.exchange.peers.sharers > 1,
+                     .quantize = plan.experts.mlp.quantize,
                      .sort = plan.experts.sort,
                      .combine = plan.experts.combine,
-                     .exchange = plan.exchange,
-                     .most_polls = 1U << 26};
+                     .exchange = plan.exchange};
   TaskList& tasks = params.tasks;
   if (plan.route) {
     add_product<L>(params, Phase::router, plan.router);
@@ -73,7 +74,12 @@ LayerParams describe_layer(const Plan& plan, int blocks) {
   if (plan.exchange.peers.size > 0) {
     tasks[Phase::offer] =
         chores(greater<int64_t>(plan.exchange.own_pairs, plan.exchange.own_pieces / 2), L::kMultipliers);
-    tasks[Phase::first_meeting] = tasks[Phase::last_meeting] = 1;
+    tasks[Phase::first_meeting] = tasks[Phase::second_meeting] = 1;
+    tasks[Phase::sum] = greater(tasks[Phase::sum], 1);  // which keeps the meetings in order
+    if (plan.exchange.peers.gathered > 0) {
+      tasks[Phase::third_meeting] = 1;
+      tasks[Phase::gather] = chores(plan.exchange.y_pieces, 2 * L::kMultipliers);
+    }
     tasks[Phase::pull] = kPulls;
     tasks.pull_lead = gpu::Band::kTokens / L::Own::kTokens + ceil_div(blocks, tasks[Phase::up]);
     params.most_polls = UINT32_MAX;  // over ten minutes, which outlasts the wait for a peer

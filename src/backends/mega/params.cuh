@@ -19,26 +19,27 @@ EX_HD constexpr int product_of(Phase phase) {
              : -1;
 }
 
+// What every task reads lies together, as each line of these costs a miss.
 struct LayerParams {
   hopper::GemmParams products[kProducts];
   TaskList tasks;
+  int* counters;
+  CounterLayout layout;
+  uint32_t most_polls;  // of one signal, before the kernel traps
+  int inner_groups;     // arrivals for each token tile
+  bool lent;            // the counters are a graph's, and serve its next launch too
+  bool shares_gpu;      // with a peer, whose SMs an early successor could take
+  int routing_warps;
   RouteOp route;
   gpu::QuantizeOp quantize;
   gpu::SortOp sort;
   gpu::QuantizeOp requantize[2];  // the shared expert's, and the routed ones'
   gpu::CombineOp combine;
   Exchange exchange;
-  uint32_t most_polls;  // of one signal, before the kernel traps
-  int routing_warps;
-  int inner_groups;  // arrivals for each token tile
-  bool lent;         // the counters are a graph's, and serve its next launch too
-  int* counters;
-  CounterLayout layout;
 };
 
-// A successor that started early could hold the SMs that a peer on the same GPU needs.
 __device__ __forceinline__ void admit_successor(const LayerParams& params) {
-  if (params.exchange.peers.sharers == 1) gpu::admit_successor();
+  if (!params.shares_gpu) gpu::admit_successor();
 }
 
 // What the loader tells the multiplying warpgroups.

@@ -43,7 +43,9 @@ Exchange connect(gpu::ExpertsPlan& plan, Carver& scratch, const ExpertsOp& own, 
                           .row_scales = row_scales,
                           .sources = plan.sort.sources,
                           .rows = static_cast<bf16*>(plan.mlp.down.y.data),
-                          .scales = scratch.take<float>(size_t{1} * plan.sort.pairs * row_scales)};
+                          .scales = scratch.take<float>(size_t{1} * plan.sort.pairs * row_scales),
+                          .y = own.y,
+                          .y_pieces = int64_t{peers.gathered > 0 ? peers.gathered : own.tokens} * width / 8};
 
   plan.sort.pairs_per_source = 1;
   plan.mlp.up.x = {exchange.rows, fp8 ? 2 * width : width, exchange.scales};
@@ -54,6 +56,7 @@ Exchange connect(gpu::ExpertsPlan& plan, Carver& scratch, const ExpertsOp& own, 
   quantize.scales = peers.at<float>(peers.rank, peers.layout.scales);
   plan.combine = {own, peers.at<bf16>(peers.rank, peers.layout.results)};
   plan.combine.experts.up.experts = peers.experts;
+  if (peers.gathered > 0) plan.combine.experts.y = peers.at<bf16>(peers.rank, peers.layout.sums);
   return exchange;
 }
 

@@ -23,6 +23,9 @@ struct Exchange {
   const int* sources;  // each row's place among the mailbox's ids
   bf16* rows;
   float* scales;
+
+  void* y;
+  int64_t y_pieces;
 };
 
 // What one launch does. The router is BF16; the shared expert is BF16 or has the routed experts' format.

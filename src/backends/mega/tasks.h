@@ -5,7 +5,7 @@
 // Tasks meet through signals: counters that a task raises when its results are in memory. A tile of the
 // second product waits only for the first product's tiles of the same tokens.
 //
-// Across ranks (ops/peers.h), two tasks also wait for the peers. Each first tells them that this rank has
+// Across ranks (ops/peers.h), the meetings also wait for the peers. Each first tells them that this rank has
 // come, which takes only earlier tasks, so no two ranks wait for each other.
 #pragma once
 
@@ -18,7 +18,7 @@ enum class Phase : uint8_t {
   router,
   quantize,
   route,
-  offer,  // across ranks only, like the two meetings and `pull`
+  offer,  // across ranks only, like the meetings, `pull` and `gather`
   first_meeting,
   sort,
   shared_up,
@@ -26,8 +26,10 @@ enum class Phase : uint8_t {
   up,
   shared_down,
   down,
-  last_meeting,
+  second_meeting,
   sum,
+  third_meeting,
+  gather,
   done,
 };
 constexpr int kPhases = static_cast<int>(Phase::done);
@@ -35,7 +37,7 @@ constexpr int kPhases = static_cast<int>(Phase::done);
 constexpr int kPulls = 4;  // for each token tile
 
 EX_HD constexpr bool is_meeting(Phase phase) {
-  return phase == Phase::first_meeting || phase == Phase::last_meeting;
+  return phase == Phase::first_meeting || phase == Phase::second_meeting || phase == Phase::third_meeting;
 }
 
 // What a task waits for: a signal that has been raised `count` times.
@@ -59,6 +61,7 @@ struct TaskList {
   EX_HD int operator[](Phase phase) const { return counts[static_cast<int>(phase)]; }
 
   EX_HD bool across_ranks() const { return (*this)[Phase::pull] > 0; }
+  EX_HD Phase last() const { return (*this)[Phase::gather] > 0 ? Phase::gather : Phase::sum; }
 
   // The sort decides how many token tiles the routed products have. Earlier tasks do not depend on that.
   EX_HD int first_routed() const {
@@ -72,17 +75,12 @@ struct TaskList {
 
   // Past the end, the index counts on.
   EX_HD Place place_of(int number, int token_tiles) const {
-    EX_UNROLL for (int i = 0; i < kPhases; ++i) {
-      const auto phase = static_cast<Phase>(i);
-      if (phase == Phase::pull) continue;
-      const int count = phase == Phase::up     ? ((*this)[Phase::pull] + counts[i]) * token_tiles
-                        : phase == Phase::down ? counts[i] * token_tiles
-                                               : counts[i];
-      if (number < count)
-        return phase == Phase::up && across_ranks() ? pull_or_up(number, token_tiles) : Place{phase, number};
-      number -= count;
-    }
-    return {Phase::done, number};
+    if (number < first_routed()) return place_among<Phase::router, Phase::shared_up>(number, 0);
+    number -= first_routed();
+    const int first_product = ((*this)[Phase::pull] + (*this)[Phase::up]) * token_tiles;
+    if (number >= first_product)
+      return place_among<Phase::shared_down, Phase::done>(number - first_product, token_tiles);
+    return across_ranks() ? pull_or_up(number, token_tiles) : Place{Phase::up, number};
   }
 
   EX_HD Need need_of(Phase phase, int token_tile, int token_tiles) const {
@@ -94,13 +92,15 @@ struct TaskList {
       case Phase::route: return all_of(Phase::router);
       case Phase::offer: return all_of(Phase::route);
       case Phase::first_meeting: return tokens_ready;
-      case Phase::sort: return all_of(across_ranks() ? Phase::first_meeting : Phase::route);
+      case Phase::sort: return across_ranks() ? all_of(Phase::first_meeting) : all_of(Phase::route);
       case Phase::shared_up: return shared_quantized ? tokens_ready : Need{};
       case Phase::up: return across_ranks() ? pulled : tokens_ready;
       case Phase::shared_down: return {raised_by(Phase::shared_up, token_tile), shared_inner_parts};
       case Phase::down: return {pulled.signal, pulled.count + inner_parts};
-      case Phase::last_meeting: return multiplied;
-      case Phase::sum: return across_ranks() ? all_of(Phase::last_meeting) : multiplied;
+      case Phase::second_meeting: return multiplied;
+      case Phase::sum: return across_ranks() ? all_of(Phase::second_meeting) : multiplied;
+      case Phase::third_meeting: return all_of(Phase::sum);
+      case Phase::gather: return all_of(Phase::third_meeting);
       default: return {};
     }
   }
@@ -113,10 +113,18 @@ struct TaskList {
                                                         : phase);
   }
 
-  int signals(int most_token_tiles) const { return raised_by(Phase::up, most_token_tiles); }
-
  private:
   EX_HD Need all_of(Phase phase) const { return {static_cast<int>(phase), (*this)[phase]}; }
+
+  template <Phase kFirst, Phase kLast>
+  EX_HD Place place_among(int number, int token_tiles) const {
+    EX_UNROLL for (int i = static_cast<int>(kFirst); i < static_cast<int>(kLast); ++i) {
+      const int count = counts[i] * (static_cast<Phase>(i) == Phase::down ? token_tiles : 1);
+      if (number < count) return {static_cast<Phase>(i), number};
+      number -= count;
+    }
+    return {kLast, number};
+  }
 
   // The leading token tiles are pulled first. From then on, one is pulled for each that is multiplied.
   EX_HD Place pull_or_up(int number, int token_tiles) const {

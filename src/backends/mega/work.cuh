@@ -19,7 +19,9 @@ __device__ __forceinline__ void do_chore(const LayerParams& params, Phase phase,
   const int index = tile.row_tile;
   const int count = params.tasks[phase];
   const int warp = kTeam.rank() / 32;
-  if (phase == Phase::quantize) {
+  if (across_ranks && phase == params.tasks.last() && is_broken(params.exchange.peers)) {
+    spoil_share(kTeam, params.exchange, index, count);
+  } else if (phase == Phase::quantize) {
     for (int64_t share = index; share * (kTeam.size() / gpu::kQuantizeLanes) < params.quantize.groups();
          share += count)
       gpu::quantize_share(kTeam, params.quantize, share);
@@ -37,10 +39,10 @@ __device__ __forceinline__ void do_chore(const LayerParams& params, Phase phase,
   } else if (phase == Phase::pull) {
     pull_share(params.exchange, tile, index * kWarps + warp, count * kWarps);
   } else if (phase == Phase::sum) {
-    if (across_ranks && is_broken(params.exchange.peers))
-      return spoil_share(kTeam, params.combine.experts, index, count);
     for (int piece = index * kWarps + warp; piece < params.combine.pieces(); piece += count * kWarps)
       gpu::combine_piece(params.combine, piece);
+  } else if (phase == Phase::gather) {
+    gather_share(kTeam, params.exchange, index, count);
   }
 }
 
@@ -93,7 +95,7 @@ __device__ __forceinline__ void do_tasks(const LayerParams& params, typename L::
       cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // TMA writes this stage next
       memory.release(cursor.stage, seat.lane);
       cursor.advance();
-      if (phase == Phase::sum) continue;
+      if (phase == params.tasks.last()) continue;
     } else {
       const hopper::GemmParams& product = params.products[product_of(phase)];
       L::with_config(product.gemm,
