@@ -86,7 +86,7 @@ def refit() -> Iterator[Json]:
 
 
 def config() -> Iterator[Json]:
-    source = (SOURCES / "families.cpp").read_text()
+    source = "".join((SOURCES / name).read_text() for name in ("families.cpp", "model_spec.cpp"))
     required = {"num_hidden_layers": 2, "num_experts": 4, "num_experts_per_tok": 2, "num_attention_heads": 2}
     widths = "hidden_size intermediate_size vocab_size max_position_embeddings kv_lora_rank v_head_dim"
     required |= dict.fromkeys([*widths.split(), "qk_nope_head_dim", "qk_rope_head_dim"], 64)

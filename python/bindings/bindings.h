@@ -27,6 +27,16 @@ void bind_export(nb::module_& module);
 void bind_ipc(nb::module_& module);
 void bind_attention(nb::module_& module);
 
+// A repr for a struct that users see.
+inline nb::str list_properties(nb::handle self) {
+  nb::list items;
+  for (const nb::handle name : self.type().attr("__dict__")) {
+    if (PyObject_TypeCheck(nb::getattr(self.type(), name).ptr(), &PyProperty_Type))
+      items.append(nb::str("{}={!r}").format(name, nb::getattr(self, name)));
+  }
+  return nb::str("{}({})").format(self.type().attr("__name__"), nb::str(", ").attr("join")(items));
+}
+
 // A NumPy array that owns `values`.
 template <class T>
 nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {

@@ -71,6 +71,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("prompt_logprobs", &Generated::prompt_logprobs)
       .def_ro("prompt_top_logprobs", &Generated::prompt_top_logprobs);
   nb::class_<EngineStats>(module, "EngineStats")
+      .def("__repr__", list_properties)
       .def_ro("running", &EngineStats::running)
       .def_ro("waiting", &EngineStats::waiting)
       .def_ro("pages", &EngineStats::pages)
@@ -83,6 +84,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("generated_tokens", &EngineStats::generated_tokens);
 
   nb::class_<ModelInfo>(module, "ModelInfo")
+      .def("__repr__", list_properties)
       .def_ro("family", &ModelInfo::family)
       .def_ro("layers", &ModelInfo::layers)
       .def_ro("moe_layers", &ModelInfo::moe_layers)

@@ -14,6 +14,7 @@ void bind_options(nb::module_& module) {
       .value("top2_sum", Routing::GroupScore::top2_sum);
   nb::class_<Routing>(module, "Routing")
       .def(nb::init<>())
+      .def("__repr__", list_properties)
       .def_rw("top_k", &Routing::top_k)
       .def_rw("scoring", &Routing::scoring)
       .def_rw("normalize", &Routing::normalize)
@@ -36,6 +37,7 @@ void bind_options(nb::module_& module) {
       .value("situ", Kind::situ);
   nb::class_<Activation>(module, "Activation")
       .def(nb::init<>())
+      .def("__repr__", list_properties)
       .def_rw("kind", &Activation::kind)
       .def_rw("limit", &Activation::limit)
       .def_rw("alpha", &Activation::alpha)
@@ -46,6 +48,7 @@ void bind_options(nb::module_& module) {
 
   nb::class_<MoeSpec>(module, "MoeSpec")
       .def(nb::init<>())
+      .def("__repr__", list_properties)
       .def_rw("num_experts", &MoeSpec::num_experts)
       .def_rw("hidden_size", &MoeSpec::hidden_size)
       .def_rw("intermediate_size", &MoeSpec::intermediate_size)

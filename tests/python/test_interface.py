@@ -43,3 +43,10 @@ def test_an_engine_has_these_members():
 )
 def test_a_class_has_these_methods(kind, members):
     assert public(kind) == set(members.split())
+
+
+def test_reports_print_their_fields():
+    llm = engine("cpu")
+    assert repr(llm.stats()).startswith("EngineStats(running=0, waiting=0, ")
+    assert f"vocab_size={llm.info.vocab_size}, " in repr(llm.info)
+    assert "object at" not in repr(llm.info)

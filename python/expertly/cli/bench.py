@@ -27,10 +27,17 @@ Repeats = Annotated[int, Option(min=1, help="Timed runs after the warm-up; the m
 @app.command()
 def layer(
     shapes: Annotated[
-        str | None, Option("--shapes", "--shape", help="Models' names, or HIDDENxWIDTHxEXPERTSxTOPK.")
+        str | None,
+        Option(
+            "--shapes",
+            "--shape",
+            help="Names such as qwen3-30b-a3b or deepseek-v3, or HIDDENxWIDTHxEXPERTSxTOPK.",
+        ),
     ] = None,
     formats: Formats = "bf16,fp8",
-    tokens: Annotated[str | None, Option(help="A list of token counts.")] = None,
+    tokens: Annotated[
+        str | None, Option(help="Token counts: 1,8,64, and on a GPU 512,4096,16384 too.")
+    ] = None,
     skew: Annotated[float, Option(min=0, help="The Zipf exponent of the experts' popularity.")] = 0.0,
     situ: Annotated[
         bool, Option("--situ", help="Kimi K3's activation in place of SwiGLU, with no peer.")

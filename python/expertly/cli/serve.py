@@ -34,8 +34,12 @@ def serve(
     ] = False,
     ranks: Annotated[int, Option(min=1, help="Spread the model over this many GPUs, with Ray.")] = 1,
     random_weights: options.RandomWeights = False,
-    max_sequences: Annotated[int | None, Option(help="The most that run at once.")] = None,
-    step_tokens: Annotated[int | None, Option(help="The most tokens that a step reads.")] = None,
+    max_sequences: Annotated[
+        int | None, Option(help="The most that run at once: 1024 on a GPU, else 256.")
+    ] = None,
+    step_tokens: Annotated[
+        int | None, Option(help="The most that a step reads: 8192 on a GPU, else 512.")
+    ] = None,
     cache_tokens: Annotated[int | None, Option(help="The exact size of the KV cache.")] = None,
     max_body_bytes: Annotated[int, Option(min=1, help="A larger body gets a 413.")] = Settings.max_body_bytes,
     max_n: Annotated[int, Option(min=1, max=MAX_CHOICES, help="A larger n gets a 400.")] = Settings.max_n,
