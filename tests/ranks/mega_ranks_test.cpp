@@ -27,27 +27,34 @@ constexpr int kExperts = 19;
 constexpr int kHidden = 384;
 constexpr int kMostTokens = 700;
 
-const MoeSpec kUsual{.num_experts = kExperts,
-                     .hidden_size = kHidden,
-                     .intermediate_size = 160,
-                     .routing = {.top_k = 4},
-                     .expert_bias = true,
-                     .shared_size = 256,
-                     .shared_gate = true};
+MoeSpec usual() {
+  return {.num_experts = kExperts,
+          .hidden_size = kHidden,
+          .intermediate_size = 160,
+          .routing = {.top_k = 4},
+          .expert_bias = true,
+          .shared_size = 256,
+          .shared_gate = true};
+}
 
-const MoeSpec kLatent{.num_experts = kExperts,
-                      .hidden_size = kHidden,
-                      .intermediate_size = 128,
-                      .routing = {.top_k = 3},
-                      .activation = Activation::situ(4, 25),
-                      .shared_size = 128,
-                      .latent_size = 256,
-                      .latent_norm_eps = 1e-5F};
-const MoeSpec kWeighed{.num_experts = kExperts,
-                       .hidden_size = kHidden,
-                       .intermediate_size = 128,
-                       .routing = {.top_k = 2, .weight_on_input = true},
-                       .shared_size = 128};
+MoeSpec latent() {
+  return {.num_experts = kExperts,
+          .hidden_size = kHidden,
+          .intermediate_size = 128,
+          .routing = {.top_k = 3},
+          .activation = Activation::situ(4, 25),
+          .shared_size = 128,
+          .latent_size = 256,
+          .latent_norm_eps = 1e-5F};
+}
+
+MoeSpec weighed() {
+  return {.num_experts = kExperts,
+          .hidden_size = kHidden,
+          .intermediate_size = 128,
+          .routing = {.top_k = 2, .weight_on_input = true},
+          .shared_size = 128};
+}
 
 // A layer's random weights.
 class Layer {
@@ -196,16 +203,16 @@ TEST_P(MegaRanks, OwnTokensGetOneRanksBitsInEveryFormat) {
   for (const Format format :
        {Format::bf16, Format::fp8, Format::fp8_channel, Format::nvfp4, Format::mxfp4, Format::int4}) {
     SCOPED_TRACE(name_of(format));
-    ASSERT_NO_FATAL_FAILURE(expect_one_ranks_bits({kUsual, format}));
+    ASSERT_NO_FATAL_FAILURE(expect_one_ranks_bits({usual(), format}));
   }
-  MoeSpec fp8_tokens = kUsual;
+  MoeSpec fp8_tokens = usual();
   fp8_tokens.fp8_activations = true;
   expect_one_ranks_bits({fp8_tokens, Format::mxfp4});
 }
 
 TEST_P(MegaRanks, OwnTokensGetOneRanksBitsInEveryKindOfBlock) {
   const MoeSpec bare{kExperts, kHidden, 96, {.top_k = 1}, Activation::relu2()};
-  for (const MoeSpec& spec : {kLatent, kWeighed, bare}) {
+  for (const MoeSpec& spec : {latent(), weighed(), bare}) {
     for (const Format format : {Format::bf16, Format::fp8}) {
       SCOPED_TRACE(fmt::format("top {} in {}", spec.routing.top_k, name_of(format)));
       expect_one_ranks_bits({spec, format});
@@ -216,7 +223,7 @@ TEST_P(MegaRanks, OwnTokensGetOneRanksBitsInEveryKindOfBlock) {
 TEST_P(MegaRanks, TheSameTokensGetOneRanksBitsOnEveryRank) {
   constexpr int kTwoRounds = 8192 + 37;
   for (const Layer& layer :
-       {Layer(kUsual, Format::fp8), Layer(kLatent, Format::bf16), Layer(kWeighed, Format::fp8)}) {
+       {Layer(usual(), Format::fp8), Layer(latent(), Format::bf16), Layer(weighed(), Format::fp8)}) {
     const Bits expected = Caller(layer.load(), kTwoRounds)(0, kTwoRounds);
     const auto wrong = on_layers(layer, 0, kTwoRounds, [&](const Caller& caller, const Ranks&) {
       int count = 0;
@@ -229,7 +236,7 @@ TEST_P(MegaRanks, TheSameTokensGetOneRanksBitsOnEveryRank) {
 
 TEST_P(MegaRanks, AGraphHoldsCallsThatFollowEachOtherClosely) {
   constexpr int kTokens = 9, kReplays = 40;
-  const Layer layer(kUsual, Format::fp8);
+  const Layer layer(usual(), Format::fp8);
   const Bits expected = Caller(layer.load(), kTokens + kReplays + size())(0, kTokens + kReplays + size());
   const auto wrong = on_layers(layer, kTokens, kTokens, [&](const Caller& caller, const Ranks& ranks) {
     const int tokens = kTokens - ranks.rank();
@@ -249,7 +256,7 @@ TEST_P(MegaRanks, AGraphHoldsCallsThatFollowEachOtherClosely) {
 
 // The last rank comes only after the others have given up. It must not take their silence for results.
 TEST_P(MegaRanks, AMissingPeerEndsInAnErrorOnEveryRank) {
-  const Layer layer(kUsual, Format::bf16);
+  const Layer layer(usual(), Format::bf16);
   const Bits expected = Caller(layer.load(), 4)(0, 4);
   const auto work = [&](const Caller& caller, const Ranks& ranks) {
     EXPECT_EQ(caller(0, 4), expected);
@@ -270,7 +277,7 @@ TEST_P(MegaRanks, AMissingPeerEndsInAnErrorOnEveryRank) {
 
 // As after a call that failed on one rank alone. The layers share their mailboxes.
 TEST_P(MegaRanks, RanksInDifferentLayersFailRatherThanUseEachOthersExperts) {
-  const Layer layer(kUsual, Format::bf16);
+  const Layer layer(usual(), Format::bf16);
   const Bits expected = Caller(layer.load(), 4)(0, 4);
   on_ranks(size(), kGpu, [&](const std::shared_ptr<Collective>& collective) {
     collective->peer_timeout = 0.5;
@@ -285,7 +292,7 @@ TEST_P(MegaRanks, RanksInDifferentLayersFailRatherThanUseEachOthersExperts) {
 }
 
 TEST_P(MegaRanks, RefusesMoreTokensThanItHasRoomForAndRanksThatDisagree) {
-  const Layer layer(kUsual, Format::bf16);
+  const Layer layer(usual(), Format::bf16);
   on_layers(layer, 4, 5, [](const Caller& caller, const Ranks&) {
     EXPECT_THAT([&] { caller(0, 5); },
                 ThrowsMessage<Error>(HasSubstr("x has 5 tokens, and own_tokens is 4")));
@@ -327,7 +334,7 @@ TEST_F(MegaProcesses, GetOneRanksBitsAndOutliveEachOther) {
     ASSERT_EQ(posix_spawnp(&child, "env", nullptr, nullptr, arguments.data(), environ), 0);
   }
 
-  const Layer layer(kUsual, Format::fp8);
+  const Layer layer(usual(), Format::fp8);
   const Bits expected = Caller(layer.load(), 200)(0, 200);
   const auto collective = std::make_shared<FileCollective>(folder, rank, 2, kGpu);
   collective->peer_timeout = 3;
@@ -348,7 +355,7 @@ TEST_F(MegaProcesses, GetOneRanksBitsAndOutliveEachOther) {
 
 TEST(OwnTokens, NeedMega) {
   on_ranks(2, {}, [](const std::shared_ptr<Collective>& collective) {
-    EXPECT_THAT([&] { create_moe(kUsual, {.device = "cpu", .collective = collective, .own_tokens = 4}); },
+    EXPECT_THAT([&] { create_moe(usual(), {.device = "cpu", .collective = collective, .own_tokens = 4}); },
                 ThrowsMessage<Error>(HasSubstr("the cpu backend cannot run with own_tokens")));
     return 0;
   });

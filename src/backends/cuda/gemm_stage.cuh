@@ -32,7 +32,7 @@ struct Config {
   static constexpr int kTokenStep = kShape.token_step;
   static constexpr int kBlocks = kShape.blocks;
   static constexpr int kStages = kShape.stages;
-  static constexpr int kResidents = kTokens > (kFp8 ? 16 : 64) ? 2 : 3;  // that the registers must allow
+  static constexpr int kResidents = kShape.residents;
   static constexpr int kTokenElementBytes = kFp8 ? 1 : 2;
   static constexpr int kStripBytes = kBlocks * Atom::bytes(kFormat);
 

@@ -24,16 +24,19 @@ struct TileShape {
   int token_step;   // a tile costs as much as its tokens rounded up to this
   int blocks;       // in a pipeline stage
   int stages;
+  int residents;  // thread blocks on an SM that the registers must allow
 };
 
 constexpr TileShape tile_shape(Format format, Form form) {
-  const bool four_bit = is_four_bit(format);
-  if (form == Form::streaming) return {64, 16, 1, 8, four_bit ? 4 : 2, four_bit ? 3 : 4};
-  if (four_bit)
-    return form == Form::medium ? TileShape{128, 32, 1, 16, 2, 3} : TileShape{128, 128, 1, 32, 1, 4};
-  if (form == Form::medium) return {128, 64, 1, 16, 1, 3};
+  const auto of_form = [form](TileShape streaming, TileShape medium, TileShape large) {
+    return form == Form::streaming ? streaming : form == Form::medium ? medium : large;
+  };
+  if (is_four_bit(format))
+    return of_form({64, 16, 1, 8, 2, 3, 6}, {128, 32, 1, 16, 2, 3, 3}, {128, 128, 1, 32, 1, 4, 2});
   // FP8 keeps a block's weights in registers while the tokens pass, so a warp has room for 32 rows only.
-  return is_fp8(format) ? TileShape{128, 128, 1, 16, 1, 3} : TileShape{128, 128, 2, 32, 1, 3};
+  if (is_fp8(format))
+    return of_form({64, 16, 1, 8, 2, 4, 3}, {128, 64, 1, 16, 1, 3, 2}, {128, 128, 1, 16, 1, 3, 2});
+  return of_form({64, 16, 1, 8, 2, 4, 3}, {128, 64, 1, 16, 1, 3, 3}, {128, 128, 2, 32, 1, 3, 2});
 }
 
 void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream);
