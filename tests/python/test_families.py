@@ -297,7 +297,9 @@ def test_full_size_v2_lite_generates_with_one_copy_of_its_weights(quantize, tmp_
         llm = ex.LLM(tmp_path, "cuda", quantize, max_context=512, random_weights=True)
     prompts = [[1, 2, 3], BATCHES[0][0].tolist()]
     params = ex.SamplingParams(max_tokens=32, logprobs=0)
-    first, second = llm.generate(prompts, params), llm.generate(prompts, params)
+    first = llm.generate(prompts, params)
+    llm.flush_cache()  # a prefix hit would change the batch, and so its bits
+    second = llm.generate(prompts, params)
     free.append(torch.cuda.mem_get_info()[0])
     assert first == second
     assert all(len(each.outputs[0].logprobs) == 32 and min(each.outputs[0].logprobs) > -12 for each in first)
