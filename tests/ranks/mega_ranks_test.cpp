@@ -112,13 +112,13 @@ class Caller {
     runtime_.zero(y_.data(), y_.size(), stream_.get());
   }
 
-  // The scratch ends where its memory does, so that a kernel faults if it takes more.
-  void launch(int tokens) const {
-    const auto rows = [&](const Memory& memory) {
-      return Tensor{tokens > 0 ? memory.data() : nullptr, DType::bf16, {tokens, kHidden}, kGpu};
-    };
-    const size_t bytes = moe.scratch_bytes(tokens);
-    moe.forward(rows(x_), rows(y_), {scratch_.data() + scratch_.size() - bytes, bytes, stream_.get()});
+  void launch(int tokens) const { moe.forward(rows(x_, tokens), rows(y_, tokens), workspace(tokens)); }
+
+  Bits experts(const Tensor& ids, const Tensor& weights) const {
+    const auto tokens = static_cast<int>(ids.shape.front());
+    fill(0, tokens);
+    moe.experts(rows(x_, tokens), ids, weights, rows(y_, tokens), workspace(tokens));
+    return result(tokens);
   }
 
   std::function<void()> capture(int tokens, int launches) const {
@@ -144,6 +144,16 @@ class Caller {
   Moe moe;
 
  private:
+  static Tensor rows(const Memory& memory, int tokens) {
+    return {tokens > 0 ? memory.data() : nullptr, DType::bf16, {tokens, kHidden}, kGpu};
+  }
+
+  // It ends where its memory does, so that a kernel faults if it takes more.
+  Workspace workspace(int tokens) const {
+    const size_t bytes = moe.scratch_bytes(tokens);
+    return {scratch_.data() + scratch_.size() - bytes, bytes, stream_.get()};
+  }
+
   const Runtime& runtime_ = Runtime::of(kGpu);
   Handle stream_ = runtime_.create_stream();
   Memory x_, y_, scratch_;
@@ -218,6 +228,35 @@ TEST_P(MegaRanks, OwnTokensGetOneRanksBitsInEveryKindOfBlock) {
       expect_one_ranks_bits({spec, format});
     }
   }
+}
+
+// Rows that take several turns to fetch, and that end inside a tile and inside a block of scales.
+TEST_P(MegaRanks, WideAndRaggedRowsArriveWhole) {
+  const MoeSpec wide{.num_experts = 8,
+                     .hidden_size = kHidden,
+                     .intermediate_size = 64,
+                     .routing = {.top_k = 2},
+                     .latent_size = 4400};
+  for (const Format format : {Format::bf16, Format::fp8}) expect_one_ranks_bits({wide, format});
+}
+
+TEST_P(MegaRanks, IdsOutOfRangeAddNothingAndRepeatedOnesCount) {
+  const Layer layer(usual(), Format::bf16);
+  const std::vector<int> ids = {18, -1, 0, kExperts, -1, -1, INT32_MAX, INT32_MIN, 7, 7, 7, 7};
+  const std::vector<float> weights(ids.size(), 0.5F);
+  const Memory id_memory(kGpu, ids.size() * sizeof(int)), weight_memory(kGpu, id_memory.size());
+  Runtime::of(kGpu).copy(id_memory.data(), ids.data(), ids.size() * sizeof(int), nullptr);
+  Runtime::of(kGpu).copy(weight_memory.data(), weights.data(), ids.size() * sizeof(float), nullptr);
+  Runtime::of(kGpu).synchronize(nullptr);
+  const auto run = [&](const Caller& caller) {
+    return caller.experts({id_memory.data(), DType::i32, {3, 4}, kGpu},
+                          {weight_memory.data(), DType::f32, {3, 4}, kGpu});
+  };
+  const Bits expected = run(Caller(layer.load(), 3));
+  ASSERT_NE(expected, Bits(expected.size()));
+  const auto results =
+      on_layers(layer, 3, 3, [&](const Caller& caller, const Ranks&) { return run(caller); });
+  EXPECT_THAT(results, Each(expected));
 }
 
 TEST_P(MegaRanks, TheSameTokensGetOneRanksBitsOnEveryRank) {
