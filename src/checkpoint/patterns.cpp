@@ -5,6 +5,7 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <regex>
 
 #include "core/check.h"
@@ -35,12 +36,20 @@ struct Metered {
   }
 };
 
+// libstdc++ lets a count or a back-reference overflow as it reads the digits.
+bool has_huge_number(const std::string& expression) {
+  constexpr int kTooManyDigits = 10;
+  const auto is_digit = [](char each, char) { return each >= '0' && each <= '9'; };
+  return !std::ranges::search_n(expression, kTooManyDigits, '0', is_digit).empty();
+}
+
 // As Python's re.match, which the writers of these lists use. libstdc++'s polynomial mode never backtracks,
 // but it starts a new match at each lookahead, so the steps are counted too.
 bool matches_expression(const std::string& expression, const std::string& module) {
   namespace flags = std::regex_constants;
   int steps = 0;
   try {
+    if (has_huge_number(expression)) throw std::regex_error(flags::error_space);
     const std::regex compiled(expression, flags::ECMAScript | flags::nosubs | flags::__polynomial);
     return std::regex_search(Metered{module.data(), &steps}, Metered{module.data() + module.size(), &steps},
                              compiled, flags::match_continuous);

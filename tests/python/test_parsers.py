@@ -57,9 +57,12 @@ def test_many_wildcards_are_matched(inspect):
     [
         ("re:" + "(?=.*" * 30 + "x" + ")" * 30, "takes over 100000 steps"),
         (r"re:(.)\1", "unsupported"),
+        (f"re:.{{{2**64 + 1}}}", "too large"),
+        (f"re:.{{1,{2**32 + 1}}}", "too large"),
+        (f"re:(.)\\{2**64 + 1}", "too large"),
         ("*" * 3000, "the limit is 2048"),
     ],
-    ids=["lookaheads", "backreference", "long"],
+    ids=["lookaheads", "backreference", "huge count", "huge range", "huge backreference", "long"],
 )
 def test_a_pattern_beyond_the_limits_is_refused(pattern, cause, inspect):
     with pytest.raises(ex.Error, match=cause):
