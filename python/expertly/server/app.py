@@ -19,12 +19,11 @@ from expertly.async_llm import AsyncLLM
 from expertly.errors import Error
 from expertly.llm import LLM
 from expertly.sampling import SamplingParams
+from expertly.server import rollouts
 from expertly.server.chat import ChatCompletions
 from expertly.server.completions import Completions
 from expertly.server.fields import Fields
-from expertly.server.generate import Generate
 from expertly.server.openai import require_model
-from expertly.server.refit import RefitRoutes
 from expertly.server.service import Service
 from expertly.server.settings import Settings
 from expertly.server.wire import Json, Refusal, error_response, parse_json, read_body
@@ -48,14 +47,12 @@ class Server:
                 web.get("/health", self._health),
                 web.get("/metrics", service.metrics.scrape),
                 web.get("/metrics/experts", service.metrics.scrape_experts),
-                web.post("/generate", partial(service.answer, Generate)),
                 web.post("/abort_request", self._abort_request),
                 web.get("/health_generate", self._health_generate),
                 web.get("/v1/loads", self._loads),
+                *rollouts.routes(service),
             ]
         )
-        if service.settings.enable_refit:
-            self.app.add_routes(RefitRoutes(service).routes())
 
     async def drain(self) -> None:
         """Refuses new requests, and waits a while for the others."""

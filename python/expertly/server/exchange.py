@@ -1,12 +1,12 @@
 """What each generating route provides, and the views of a completion that they share."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from expertly.llm import Prompt
 from expertly.outputs import Piece, Result
 from expertly.sampling import SamplingParams
-from expertly.server.fields import Fields
 from expertly.server.model import Model
 
 
@@ -20,9 +20,6 @@ class Exchange(ABC):
     results: list[Result]  # set once the engine has the prompts
 
     @abstractmethod
-    def __init__(self, model: Model, fields: Fields) -> None: ...
-
-    @abstractmethod
     def whole(self, pieces: list[Piece]) -> object:
         """The reply that is not streamed."""
 
@@ -33,6 +30,9 @@ class Exchange(ABC):
     def closing(self) -> str:
         """The events that follow the last piece's."""
         return ""
+
+
+Route = Callable[[Model, Any], Exchange]  # from the body's JSON
 
 
 def by_completion(pieces: list[Piece]) -> list[list[Piece]]:

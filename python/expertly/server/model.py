@@ -3,20 +3,25 @@
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expertly.errors import Error
 from expertly.llm import LLM
+from expertly.sampling import SamplingParams
+from expertly.server.body import refuse
+from expertly.server.settings import Settings
 from expertly.server.wire import Json
 from expertly.text import Chat, Tokenizer
 
 
 class Model:
-    def __init__(self, llm: LLM, name: str) -> None:
+    def __init__(self, llm: LLM, settings: Settings) -> None:
         self.llm = llm
-        self.name = name
+        self.settings = settings
+        self.name = settings.model_name
         self.labels: dict[int, str] = {}  # that refits gave to their versions
 
     @property
@@ -28,6 +33,16 @@ class Model:
     @cached_property
     def chat(self) -> Chat:
         return Chat(self.tokenizer)
+
+    def sampling(self, **given: Any) -> SamplingParams:
+        """A request's parameters, under the server's defaults and caps. A None counts as not given."""
+        arguments: Json = {"temperature": 1.0, **self.settings.sampling_defaults}
+        arguments |= {name: value for name, value in given.items() if value is not None}
+        most = self.settings.max_logprobs
+        for name in ("logprobs", "prompt_logprobs"):
+            if arguments.get(name, 0) > most:
+                refuse(name, f"is {arguments[name]}, and may be at most {most}; --max-logprobs raises that")
+        return SamplingParams(**arguments)
 
     def token_bytes(self, token: int, skip_special_tokens: bool = False) -> bytes:
         tokenizer = self.llm.tokenizer

@@ -52,7 +52,8 @@ class OpenAiExchange(Exchange):
     CHUNK_OBJECT: ClassVar[str]
     NEUTRAL: ClassVar[Json]
 
-    def __init__(self, model: Model, fields: Fields) -> None:
+    def __init__(self, model: Model, body: object) -> None:
+        fields = Fields(body)
         require_model(model, fields.take("model", str, "") or model.name)
         self.model = model
         self.streamed = fields.take("stream", bool, False)

@@ -10,8 +10,7 @@ from aiohttp import web
 from expertly.async_llm import AsyncLLM, AsyncStream
 from expertly.errors import Error
 from expertly.outputs import Piece
-from expertly.server.exchange import Exchange
-from expertly.server.fields import Fields
+from expertly.server.exchange import Exchange, Route
 from expertly.server.metrics import Metrics
 from expertly.server.model import Model
 from expertly.server.settings import MAX_COMPLETIONS, Settings
@@ -30,6 +29,7 @@ class _Job:
     places: int = 0  # in the queue
     exchange: Exchange | None = None
     stream: AsyncStream | None = None
+    failure: str | None = None  # the outage that aborted it
     aborts: set[str | None] = field(default_factory=set)  # that came before the stream
 
     def abort(self, name: str | None) -> None:
@@ -47,7 +47,7 @@ class Service:
     def __init__(self, engine: AsyncLLM, settings: Settings) -> None:
         self.engine = engine
         self.settings = settings
-        self.model = Model(engine.llm, settings.model_name)
+        self.model = Model(engine.llm, settings)
         self.metrics = Metrics(engine)
         self.gate = asyncio.Event()  # while it is clear, new requests wait outside the engine
         self.gate.set()
@@ -69,7 +69,14 @@ class Service:
         for job in self._jobs:
             job.abort(name)
 
-    async def answer(self, route: type[Exchange], request: web.Request) -> web.StreamResponse:
+    def fail(self, reason: str) -> None:
+        """Until `outage` is cleared, /health and all requests get a 503, those that are waiting too."""
+        self.outage = reason
+        for job in self._jobs:
+            job.failure = reason
+            job.abort(None)
+
+    async def answer(self, route: Route, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
         self.require_available()
         job = _Job()
@@ -77,7 +84,7 @@ class Service:
         self._jobs.add(job)
         self.idle.clear()
         try:
-            exchange = await asyncio.to_thread(lambda: route(self.model, Fields(parse_json(body))))
+            exchange = await asyncio.to_thread(lambda: route(self.model, parse_json(body)))
             self._reserve(job, self._completions(exchange))
             await self.gate.wait()
             if self.outage:
@@ -144,6 +151,8 @@ class Service:
         if job.started is not None:
             self.metrics.first_token.observe(time.monotonic() - job.started)
             job.started = None
+        if job.failure:
+            raise Refusal(job.failure, 503)
         for piece in pieces:
             if piece.error:
                 raise Refusal(piece.error, 503 if self.engine._step_failed else 422, code="generation_failed")

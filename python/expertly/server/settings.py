@@ -1,6 +1,7 @@
 """What the operator chooses, and the limits that are fixed."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from expertly.errors import Error
 
@@ -24,6 +25,12 @@ class Settings:
     max_queue: int = 4096  # completions, running or waiting
     drain_timeout: float = 30.0
     refit_timeout: float = 60.0  # between one refit's buckets
+    aliases: Sequence[str] = ()  # further names that clients may call the model
+    allowed_origins: Sequence[str] = ()  # of the web pages that may call the server; "*" is any
+    logprobs_mode: str | None = None  # None is "raw", with a warning where a trainer would be misled
+    max_logprobs: int = 20  # of the likeliest tokens, at each place
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # by SamplingParams' names
+    chat_template: str | None = None  # Jinja source, in place of the model's own
 
     def __post_init__(self) -> None:
         key = self.api_key
