@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 @dataclass
 class Completion:
-    """Log-probabilities are the model's own, from before every sampling option."""
+    """Log-probabilities and ranks are those of the request's `logprobs_mode`."""
 
     text: str = ""  # without the end token or the stop string; empty if the model has no tokenizer
     token_ids: list[int] = field(default_factory=list)  # with them
@@ -25,6 +25,10 @@ class Completion:
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, that the prefix cache gave
     stop_reason: str | int | None = field(default=None, compare=False)  # the stop string, or the last token
 
+    ranks: list[int] | None = None  # of each token; the likeliest has rank 1
+    # For each token, the ids that it was drawn from, ascending.
+    candidates: list[NDArray[np.int32]] | None = field(default=None, compare=False)
+
 
 @dataclass
 class Result:
@@ -35,6 +39,7 @@ class Result:
     # An entry for each token of the prompt, which is None for those that were not scored.
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    prompt_ranks: list[int | None] | None = None
 
 
 @dataclass(slots=True)
@@ -50,6 +55,8 @@ class Piece:
     top_logprobs: dict[int, float] | None = None
     weight_version: int | None = None  # likewise
     error: str | None = None
+    rank: int | None = None
+    candidates: NDArray[np.int32] | None = field(default=None, compare=False)
 
 
 @dataclass(eq=False)

@@ -15,9 +15,32 @@ from expertly.errors import Error
 from expertly.text.grammar import JsonGrammar
 
 MAX_CHOICES = 1024
+MAX_LOGPROBS = 1024
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps one seed's choices apart from those of the seeds near it
 _TEXT_OPTIONS = ("stop", "include_stop", "skip_special_tokens", "keep_token_ids")
-_NOT_NATIVE = (*_TEXT_OPTIONS, "logprobs", "n", "json_schema", "matcher")
+_PENDING = {
+    "logprobs_mode": ("raw", "raw_logprobs"),
+    "return_ranks": (False,),
+    "bad_words": ((), [], None),
+    "return_candidates": (False,),
+    **dict.fromkeys(("allowed_token_ids", "regex", "choice", "grammar"), (None,)),
+    **dict.fromkeys(("reasoning", "thinking_token_budget", "cache_salt"), (None,)),
+}
+_NOT_NATIVE = (*_TEXT_OPTIONS, *_PENDING, "max_logprobs", "logprobs", "n", "json_schema", "matcher")
+_MODES = {
+    "raw": "raw",
+    "tempered": "tempered",
+    "processed": "processed",
+    "raw_logprobs": "raw",
+    "processed_logprobs": "processed",
+}
+
+
+def logprobs_mode(spelling: str) -> str:
+    """Our name for a mode, which may be spelt as vLLM spells it."""
+    if not isinstance(spelling, str) or spelling not in _MODES:
+        raise Error(f"logprobs_mode is {spelling!r:.100}, and must be one of {', '.join(_MODES)}")
+    return _MODES[spelling]
 
 
 @runtime_checkable
@@ -60,11 +83,26 @@ class SamplingParams:
     include_stop: bool = False  # leaves the stop string or the end token in the text
     skip_special_tokens: bool = True
     keep_token_ids: Collection[int] = ()  # special tokens that are not skipped
+    logprobs_mode: str = "raw"  # or "tempered", or "processed"
+    max_logprobs: int = 20  # the cap on `logprobs` and `prompt_logprobs`
+    return_ranks: bool = False
+    return_candidates: bool = False
+    allowed_token_ids: Collection[int] | None = None
+    bad_words: Sequence[str] | None = ()
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # GBNF or Lark
+    reasoning: Any = None
+    thinking_token_budget: int | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         self._validate()
 
     def _validate(self) -> None:
+        for name, neutral in _PENDING.items():
+            if getattr(self, name) not in neutral:
+                raise Error(f"{name} is not supported yet")
         self._native().validate()
         self._stop_strings()
         flag("include_stop", self.include_stop)
