@@ -53,7 +53,7 @@ class Bench {
       graphs.push_back(capture(hopper::HopperBackend(form), routings));
     for (const hopper::Form form : kMegaForms) graphs.push_back(capture(mega::MegaBackend(form), routings));
     graphs.push_back(capture(fastest_gpu_backend(), routings));
-    graphs.push_back(capture(mega_backend(), routings, group_of_one(greater(tokens, 2))));
+    graphs.push_back(capture(mega_backend(), routings, group_of_one(max(tokens, 2))));
     for (const double time : microseconds(graphs))
       fmt::print(" {:10.1f}", time / static_cast<double>(routings.size()));
     fmt::print("\n");
@@ -134,7 +134,7 @@ class Bench {
     constexpr double kMicrosecondsATurn = 6e3;
     std::vector<double> firsts;
     firsts.reserve(graphs.size());
-    for (const auto& graph : graphs) firsts.push_back(lesser(time(graph, 1), time(graph, 1)));
+    for (const auto& graph : graphs) firsts.push_back(min(time(graph, 1), time(graph, 1)));
     std::vector<double> means(graphs.size());
     for (int round = 0; round < kRounds; ++round) {
       for (size_t i = 0; i < graphs.size(); ++i) {

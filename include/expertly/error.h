@@ -4,10 +4,16 @@
 
 namespace expertly {
 
-// Everything that a caller can cause. The message names the thing and its value.
+// Everything that Expertly throws. The message names the thing and its value.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+// A fault of a device, its driver or another rank, rather than of the call that met it.
+class DeviceError : public Error {
+ public:
+  using Error::Error;
 };
 
 }  // namespace expertly

@@ -84,7 +84,7 @@ class AttentionCall {
             .page_starts = upload(page_starts),
             .pages = upload(pages),
             .decoding = decodes ? sequences : 0,
-            .lengthy = decodes && length > Batch::kLengthy,
+            .has_long_context = decodes && length > Batch::kLongContext,
             .prompt_pages = decodes ? 0 : sequences * pages_each};
   }
 

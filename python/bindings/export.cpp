@@ -1,4 +1,4 @@
-#include "engine/export.h"
+#include "model/export.h"
 
 #include "bindings.h"
 #include "engine/describe.h"

@@ -41,7 +41,7 @@ class Json {
   bool flag(const Key& key, bool fallback) const;
   std::string text(const Key& key, std::optional<std::string> fallback = {}) const;
 
-  // Empty if the key is absent. A lone value counts as a list of one.
+  // Empty if the key is absent. A single value counts as a list of one.
   std::vector<int64_t> integers(const Key& key) const;
   std::vector<std::string> texts(const Key& key) const;
 

@@ -29,13 +29,14 @@ EX_HD constexpr auto round_up(T value, U step) {
 }
 
 // By value, unlike std::min and std::max, so that kernels may pass constexpr variables.
+// They hide the intrinsics of the same names, which kernels call as ::min and ::max.
 template <class T>
-EX_HD constexpr T lesser(T a, T b) {
+EX_HD constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-EX_HD constexpr T greater(T a, T b) {
+EX_HD constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 

@@ -18,7 +18,7 @@ std::string to_hex(const Plain& value) {
 cudaIpcMemHandle_t parse_handle(const std::string& text) {
   cudaIpcMemHandle_t handle{};
   auto* bytes = reinterpret_cast<uint8_t*>(&handle);
-  for (size_t i = 0; i < lesser(sizeof handle, text.size() / 2); ++i)
+  for (size_t i = 0; i < min(sizeof handle, text.size() / 2); ++i)
     std::from_chars(&text[2 * i], &text[2 * i + 2], bytes[i], 16);
   EX_CHECK(to_hex(handle) == text, "a CUDA IPC handle must be {} hexadecimal digits", 2 * sizeof handle);
   return handle;

@@ -11,7 +11,7 @@ class Memory {
   Memory() = default;
   Memory(Device device, size_t bytes)
       : runtime_(&Runtime::of(device)),
-        bytes_(round_up(greater<size_t>(bytes, 1), Runtime::kMappingGranule)),
+        bytes_(round_up(max<size_t>(bytes, 1), Runtime::kMappingGranule)),
         addresses_(runtime_->reserve(bytes_)) {
     restore();
   }

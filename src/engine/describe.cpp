@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "checkpoint/coverage.h"
 #include "checkpoint/safetensors.h"
-#include "checkpoint/warnings.h"
 #include "core/check.h"
+#include "weights/coverage.h"
+#include "weights/warnings.h"
 
 namespace expertly {
 namespace {
@@ -45,7 +45,7 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
                  .has_weights = !tensors.empty()};
   if (info.moe_layers > 0) info.moe = spec.moe;
   for (int layer = 0; layer < info.layers; ++layer) {
-    if (spec.layers[layer].sparse) info.moe_layer_ids.push_back(layer);
+    if (spec.layers[layer].has_experts) info.moe_layer_ids.push_back(layer);
   }
   size_t routed_bytes = 0;
   for (const Slot& slot : layout.table().slots()) {

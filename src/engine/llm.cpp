@@ -4,13 +4,13 @@
 #include <array>
 #include <atomic>
 
-#include "checkpoint/store.h"
 #include "core/check.h"
 #include "engine/capacity.h"
 #include "engine/describe.h"
 #include "engine/request.h"
 #include "engine/runner.h"
 #include "moe/backends.h"
+#include "weights/store.h"
 
 namespace expertly {
 namespace {
@@ -62,27 +62,27 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
     state.info = describe(layout, *state.decoder, tensors);
     state.limits = plan_capacity(*state.decoder, state.info.weight_bytes, state.device, options);
   };
-  ranks.together([&] {
+  ranks.all_or_none([&] {
     spec = read_model_spec(folder, Scope::whole_model);
     spec.moe.fp8_activations = options.fp8_activations;
     if (!options.random_weights) tensors = read_checkpoint(folder);
   });
-  if (std::ranges::any_of(spec.layers, &LayerSpec::sparse)) MoeBlock::connect(ranks, backend, spec.moe);
-  ranks.together([&] {
+  if (std::ranges::any_of(spec.layers, &LayerSpec::has_experts)) MoeBlock::connect(ranks, backend, spec.moe);
+  ranks.all_or_none([&] {
     const FormatChooser formats(spec.quantization, options.quantize, tensors);
     state.store = std::make_shared<WeightStore>(state.device, backend, formats, build, ranks);
   });
   // Every rank runs the scheduler, and they must decide alike.
   for (int* limit : {&state.limits.pages, &state.limits.context})
-    *limit = static_cast<int>(ranks.least(*limit));
-  state.next_seed = ranks.least(static_cast<int64_t>(random_seed()));
+    *limit = static_cast<int>(ranks.all_min(*limit));
+  state.next_seed = ranks.all_min(static_cast<int64_t>(random_seed()));
 
   if (options.random_weights) {
     state.store->fill_randomly();
   } else {
     state.store->replace(tensors, false, options.progress);
   }
-  ranks.together([&] {
+  ranks.all_or_none([&] {
     state.runner =
         std::make_unique<Runner>(state.device, *state.decoder, state.limits, options.batch_invariant);
   });
@@ -210,7 +210,7 @@ Refit LLM::refit(bool partial) {
 void LLM::refit_from(const std::filesystem::path& folder, bool partial, const Progress& progress) {
   state_->pipeline->quiesce("refit", true);
   std::vector<Incoming> tensors;
-  state_->ranks.together([&] { tensors = read_checkpoint(folder); });
+  state_->ranks.all_or_none([&] { tensors = read_checkpoint(folder); });
   state_->store->replace(tensors, partial, progress);
 }
 
@@ -222,7 +222,7 @@ void LLM::sleep(bool drop_weights) {
 
 void LLM::wake(bool with_cache) {
   try {
-    state_->ranks.together([&] {
+    state_->ranks.all_or_none([&] {
       state_->store->wake();
       if (with_cache) state_->runner->wake();
     });

@@ -103,7 +103,7 @@ void Runner::enqueue(const StepShape& shape) const {
                   .observer = recorder(shape.tokens)};
   decoder_.forward(pass, context);
   for (int first = 0; first < shape.rows; first += head_rows(limits_)) {
-    const int rows = lesser(shape.rows - first, head_rows(limits_));
+    const int rows = min(shape.rows - first, head_rows(limits_));
     decoder_.head(pass, inputs.row_tokens + first, rows, work.logits, context);
     backend.run(SampleOp{.rows = rows,
                          .vocab = decoder_.spec().vocab_size,

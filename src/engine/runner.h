@@ -22,7 +22,7 @@ class Runner final : public Executor {
   std::function<StepResults()> launch(std::span<const Chunk> chunks) override;
 
   // The output head takes this many rows at a time, which bounds the logits' memory.
-  static int head_rows(const Limits& limits) { return lesser(limits.step_tokens, 256); }
+  static int head_rows(const Limits& limits) { return min(limits.step_tokens, 256); }
 
   // Of the last step, if it had no more rows than that.
   void copy_logits(int rows, float* to) const;

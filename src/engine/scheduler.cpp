@@ -50,10 +50,10 @@ std::vector<Chunk> Scheduler::plan(int budget) {
   const auto take = [&](const std::shared_ptr<Sequence>& sequence) {
     Sequence::Run& run = sequence->run;
     const int begin = run.read;
-    const int end = begin + lesser(readable(*sequence) - begin, budget);
+    const int end = begin + min(readable(*sequence) - begin, budget);
     if (end <= begin) return true;
     if (!make_room(*sequence, end)) return false;
-    const int own_rows = greater(end - greater(begin, sequence->first_output()), 1);
+    const int own_rows = max(end - max(begin, sequence->first_output()), 1);
     const bool samples = end == sequence->length() + run.pending;
     chunks.push_back({sequence, sequence->runs_ended, begin, end, rows, own_rows,
                       run.pending > 0 ? run.pending_row : -1, samples});

@@ -48,7 +48,7 @@ struct Sequence {
   // The first position whose logits are needed.
   int first_output() const {
     if (!params.prompt_logprobs || length() > prompt_tokens) return length() - 1;
-    return lesser(greater(params.prompt_logprobs_start, 1), prompt_tokens) - 1;
+    return min(max(params.prompt_logprobs_start, 1), prompt_tokens) - 1;
   }
 };
 

@@ -67,10 +67,10 @@ void note_lengths(std::span<const Chunk> decoding, StepShape& shape) {
   int most = 0;
   for (const Chunk& chunk : decoding) {
     keys += chunk.end;
-    most = greater(most, chunk.end);
+    most = max(most, chunk.end);
   }
-  shape.lengthy = most > Batch::kLengthy;
-  shape.uneven = most > kWorthSplitting && most * std::ssize(decoding) > 3 * keys;
+  shape.has_long_context = most > Batch::kLongContext;
+  shape.skewed = most > kWorthSplitting && most * std::ssize(decoding) > 3 * keys;
 }
 
 }  // namespace
@@ -89,9 +89,9 @@ StepShape StepShape::of(std::span<const Chunk> chunks, const Limits& limits) {
     shape.prompt_pairs += chunk.tokens() * (int64_t{chunk.begin} + chunk.end + 1) / 2;
   }
   if (shape.decodes()) {
-    const int spacing = greater(static_cast<int>(std::bit_floor(chunks.size())) / 8, 1);
+    const int spacing = max(static_cast<int>(std::bit_floor(chunks.size())) / 8, 1);
     shape.tokens = shape.rows = shape.decoding = shape.sequences =
-        lesser(round_up(shape.sequences, spacing), limits.sequences);
+        min(round_up(shape.sequences, spacing), limits.sequences);
   }
   return shape;
 }
@@ -115,8 +115,10 @@ size_t StepInputs::most_bytes(const Limits& limits, int vocab) {
 }
 
 Batch StepInputs::batch(const StepShape& shape) const {
-  return {shape.tokens, shape.sequences, positions,     cache_slots,  token_starts,       page_starts,
-          words,        shape.decoding,  shape.lengthy, shape.uneven, shape.prompt_pages, shape.prompt_pairs};
+  return {shape.tokens, shape.sequences,    positions,
+          cache_slots,  token_starts,       page_starts,
+          words,        shape.decoding,     shape.has_long_context,
+          shape.skewed, shape.prompt_pages, shape.prompt_pairs};
 }
 
 const void* StepInputs::write(std::span<const Chunk> chunks, const StepShape& shape, int place) const {

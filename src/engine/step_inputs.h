@@ -12,7 +12,7 @@ struct StepShape {
   int tokens = 0, sequences = 0, rows = 0;  // with padding
   bool adjusts = false;                     // some row has a bias, a penalty or a mask
   int decoding = 0;                         // this and the rest as in Batch
-  bool lengthy = false, uneven = false;
+  bool has_long_context = false, skewed = false;
   int prompt_pages = 0;
   int64_t prompt_pairs = 0;
 

@@ -75,7 +75,7 @@ struct Patch {
     const int across = ceil_div(cols, width);
     const int row = static_cast<int>(index / across) * height;
     const int col = static_cast<int>(index % across) * width;
-    return {row, col, lesser(height, rows - row), lesser(width, cols - col)};
+    return {row, col, min(height, rows - row), min(width, cols - col)};
   }
 
   template <int kRun, class Team, class Body>

@@ -63,7 +63,7 @@ struct MiniFloat {
 
   // To nearest, ties to even; magnitudes stop at `largest`.
   EX_HD static uint32_t encode(float x, float largest) {
-    const float magnitude = lesser(fabsf(x), largest);
+    const float magnitude = min(fabsf(x), largest);
     const auto word = bits_as<uint32_t>(magnitude);
     const uint32_t normal =
         ((word + (1U << (kDropped - 1)) - 1 + ((word >> kDropped) & 1)) >> kDropped) - kRebias;

@@ -7,8 +7,8 @@ namespace expertly {
 
 // The scale that maps magnitudes up to `amax` onto E4M3's range.
 EX_HD float fp8_scale(Format format, float amax) {
-  if (format == Format::fp8_ue8m0) return ceil_to_power_of_two(greater(amax, 1e-4F) / kE4m3Max);
-  return greater(amax, 1e-30F) / kE4m3Max;
+  if (format == Format::fp8_ue8m0) return ceil_to_power_of_two(max(amax, 1e-4F) / kE4m3Max);
+  return max(amax, 1e-30F) / kE4m3Max;
 }
 
 template <class Team>
@@ -19,7 +19,7 @@ EX_HD float largest_magnitude(Team team, const Source& from, const Patch& patch,
     float values[8];
     from.load8(row, col, patch.col + patch.cols, values);
     EX_UNROLL for (const float value : values) {
-      amax = greater(amax, fabsf(value));
+      amax = max(amax, fabsf(value));
       finite &= is_finite(value);
     }
   });
@@ -79,7 +79,7 @@ struct QuantizeFourBit : MatrixJob {
       float peaks[2] = {0, 0};  // of each half
       bool finite = true;
       EX_UNROLL for (int i = 0; i < Atom::kGroupCols; ++i) {
-        peaks[i / 16] = greater(peaks[i / 16], fabsf(values[i]));
+        peaks[i / 16] = max(peaks[i / 16], fabsf(values[i]));
         finite &= is_finite(values[i]);
       }
       alarm.require(finite);
@@ -99,13 +99,13 @@ struct QuantizeFourBit : MatrixJob {
   // Stores a group's scales, and gives what a code of 1 is worth in each of its halves.
   EX_HD void store_scales(int row, int col, float first_amax, float second_amax, float (&steps)[2]) const {
     uint8_t* stored = to.group_scale(row, col);
-    const float group_amax = greater(greater(first_amax, second_amax), 1e-30F);
+    const float group_amax = max(max(first_amax, second_amax), 1e-30F);
     if (to.format == Format::nvfp4) {
-      const float global = greater(*amax, 1e-30F) / (kE2m1Max * kE4m3Max);
+      const float global = max(*amax, 1e-30F) / (kE2m1Max * kE4m3Max);
       if (col == 0) to.scales[row] = global;
       EX_UNROLL for (int half = 0; half < 2; ++half) {
         const uint8_t code =
-            greater<uint8_t>(to_e4m3((half ? second_amax : first_amax) / (kE2m1Max * global)), 1);
+            max<uint8_t>(to_e4m3((half ? second_amax : first_amax) / (kE2m1Max * global)), 1);
         stored[half] = code;
         steps[half] = from_e4m3(code) * global;
       }

@@ -158,7 +158,7 @@ struct Checksum {
 
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    const int64_t end = lesser(bytes, (task + 1) * kTaskBytes);
+    const int64_t end = min(bytes, (task + 1) * kTaskBytes);
     uint64_t total = 0;
     for (int64_t at = task * kTaskBytes + int64_t{team.rank()} * 8; at < end;
          at += int64_t{team.size()} * 8) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "checkpoint/layout.h"
-#include "checkpoint/model_spec.h"
+#include "config/model_spec.h"
 #include "model/expansion.h"
+#include "weights/layout.h"
 
 namespace expertly {
 

@@ -23,11 +23,12 @@ void skip_unused(SlotTable& table, const ModelSpec& spec) {
 }  // namespace
 
 struct Decoder::Buffers {
-  float* residual;  // a lone token's stream alternates between two rows, so that any kernel can normalise it
+  float*
+      residual;  // a single token's stream alternates between two rows, so that any kernel can normalise it
   bf16* branch;
 
   Buffers(Carver& scratch, size_t tokens, size_t width)
-      : residual(scratch.take<float>(greater<size_t>(tokens, 2) * width)),
+      : residual(scratch.take<float>(max<size_t>(tokens, 2) * width)),
         branch(scratch.take<bf16>(tokens * width)) {}
 };
 
@@ -55,14 +56,15 @@ Decoder::Layer Decoder::declare_layer(Layout& layout, int index) const {
   return {layout.vector(prefix + "input_layernorm", hidden),
           Attention(layout, prefix + "self_attn.", heads_.narrowed(spec_), spec_.layers[index].window),
           layout.vector(prefix + "post_attention_layernorm", hidden),
-          spec_.layers[index].sparse
+          spec_.layers[index].has_experts
               ? Either(MoeBlock(layout, prefix + spec_.names.block + ".", spec_.moe, spec_.names))
               : Either(Mlp(layout, prefix + "mlp.", hidden, spec_.dense_size, spec_.moe.activation,
                            spec_.dense_bias))};
 }
 
 int Decoder::experts_per_token() const {
-  return static_cast<int>(std::ranges::count_if(spec_.layers, &LayerSpec::sparse)) * spec_.moe.routing.top_k;
+  return static_cast<int>(std::ranges::count_if(spec_.layers, &LayerSpec::has_experts)) *
+         spec_.moe.routing.top_k;
 }
 
 size_t Decoder::page_bytes() const {
@@ -117,7 +119,7 @@ void Decoder::forward(const Pass& pass, Context context) const {
   int* experts = pass.experts;
   for (const Layer& layer : layers_) {
     layer.attention.forward(step, cache, next_norm(layer.attention_norm), buffers.branch, context);
-    ranks_.sum(buffers.branch, int64_t{tokens} * hidden, heads_.queries.parts, context);
+    ranks_.all_reduce(buffers.branch, int64_t{tokens} * hidden, heads_.queries.parts, context);
     if (pass.observer) pass.observer(pass.hidden, buffers.branch);
     cache += page_bytes() / layers_.size() / sizeof(bf16) * pass.cache_pages;
     const NormOp mlp_norm = next_norm(layer.mlp_norm);

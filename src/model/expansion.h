@@ -8,11 +8,11 @@ namespace expertly {
 // product for each key but less for each pair. It goes by groups of heads, so that its scratch is bounded.
 class Expansion {
  public:
-  static constexpr size_t kMostBytes = size_t{512} << 20;
+  static constexpr size_t kMaxBytes = size_t{512} << 20;
 
   // Only the shape's sizes are read. `up` is kv_b_proj, and `context` the longest that a sequence can be.
   Expansion(const Backend& backend, const ExpandedAttentionOp& shape, const Weights& up, int context,
-            size_t most_bytes = kMostBytes);
+            size_t most_bytes = kMaxBytes);
 
   size_t scratch_bytes() const;
 

@@ -15,7 +15,7 @@ Heads Heads::of(const AttentionSpec& whole, int granule, int rank, int ranks) {
   if (whole.qk_norm == AttentionSpec::QkNorm::all_heads) return {{0, whole.heads}, {0, whole.kv_heads}};
 
   const int group = whole.heads / whole.kv_heads;
-  const int sharers = unit(whole.head_width) == 1 ? lesser(ranks / whole.kv_heads, group) : 1;
+  const int sharers = unit(whole.head_width) == 1 ? min(ranks / whole.kv_heads, group) : 1;
   if (sharers <= 1) {
     const Share keys = Share::of(whole.kv_heads, unit(whole.head_width), rank, ranks);
     return {keys.times(group), keys};
@@ -35,8 +35,8 @@ Heads Heads::of(const Layout& layout, const ModelSpec& model) {
   int granule = 1;
   for (size_t layer = 0; layer < model.layers.size() && ranks.size() > 1; ++layer) {
     const std::string prefix = "model.layers." + std::to_string(layer) + ".self_attn.";
-    granule = greater(granule, layout.granule(prefix + "o_proj"));
-    for (const std::string& name : cut) granule = greater(granule, layout.granule(prefix + name));
+    granule = max(granule, layout.granule(prefix + "o_proj"));
+    for (const std::string& name : cut) granule = max(granule, layout.granule(prefix + name));
   }
   return of(model.attention, granule, ranks.rank(), ranks.size());
 }

@@ -1,8 +1,8 @@
 // How attention is split over ranks. Each rank runs it as if the model had only that rank's heads.
 #pragma once
 
-#include "checkpoint/layout.h"
-#include "checkpoint/model_spec.h"
+#include "config/model_spec.h"
+#include "weights/layout.h"
 
 namespace expertly {
 

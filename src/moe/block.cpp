@@ -79,7 +79,7 @@ struct MoeBlock::Buffers {
 };
 
 void MoeBlock::connect(const Ranks& ranks, const Backend& backend, const MoeSpec& spec, int own_tokens) {
-  ranks.together([&] {
+  ranks.all_or_none([&] {
     validate(spec);
     const int most = kMaxPairs / spec.routing.top_k / ranks.size();
     EX_CHECK(own_tokens >= 0 && own_tokens <= most, "own_tokens is {}, and must be 0 to {}", own_tokens,
@@ -159,7 +159,7 @@ Peers MoeBlock::peers_for(int tokens) const {
   const Mailbox::Shape& shape = ranks_.mailboxes()->shape();
   Peers peers = ranks_.mailboxes()->peers();
   peers.experts = spec_.num_experts;
-  peers.gathered = shape.gathers ? lesser(tokens, shape.tokens * shape.ranks) : 0;
+  peers.gathered = shape.gathers ? min(tokens, shape.tokens * shape.ranks) : 0;
   peers.most_tokens = shape.gathers ? ceil_div(peers.gathered, shape.ranks) : shape.tokens;
   peers.tag = ranks_.layer() * (kRoundTokens + 1) + peers.gathered;
   return peers;
@@ -186,7 +186,7 @@ void MoeBlock::run_over_ranks(MoeOp op, const Buffers& buffers) const {
                 buffers.rest.stream);
   experts.ids = own_ids;
   backend_->run(op, buffers.rest);
-  ranks_.sum(experts.y, int64_t{experts.tokens} * down_.rows, own_.parts, buffers.rest);
+  ranks_.all_reduce(experts.y, int64_t{experts.tokens} * down_.rows, own_.parts, buffers.rest);
 }
 
 void MoeBlock::run_with_peers(MoeOp op, Context context) const {
@@ -204,8 +204,8 @@ void MoeBlock::run_with_peers(MoeOp op, Context context) const {
   if (latent_ && op.shared) backend_->run(*std::exchange(op.shared, std::nullopt), context);
   for (int done = 0; done < all.tokens;) {
     const Peers peers = peers_for(all.tokens - done);
-    const int first = lesser(peers.most_tokens * peers.rank, peers.gathered);
-    MoeOp slice = slice_of(op, done + first, lesser(peers.most_tokens, peers.gathered - first));
+    const int first = min(peers.most_tokens * peers.rank, peers.gathered);
+    MoeOp slice = slice_of(op, done + first, min(peers.most_tokens, peers.gathered - first));
     slice.experts.y += int64_t{done} * down_.rows;
     slice.peers = peers;
     backend_->run(slice, context);

@@ -9,7 +9,7 @@ namespace {
 Weights borrow(const char* name, const Tensor& tensor, const std::optional<Tensor>& bias, int parts) {
   const Shape& shape = tensor.shape;
   EX_CHECK(shape.size() == 3 && tensor.size() > 0 && shape[1] % parts == 0 &&
-               greater(shape[1], shape[2]) <= Json::kMaxCount,
+               max(shape[1], shape[2]) <= Json::kMaxCount,
            "{} has shape {}, and must be [experts, {}rows, columns]", name, shape, parts > 1 ? "2 * " : "");
   EX_CHECK(is_wide_float(tensor.dtype), "{} has dtype {}, and must be bfloat16, float16 or float32", name,
            name_of(tensor.dtype));
@@ -21,7 +21,7 @@ Weights borrow(const char* name, const Tensor& tensor, const std::optional<Tenso
            "{}'s bias must be contiguous float32 of shape [{}, {}] on {}", name, shape[0], shape[1],
            tensor.device.name());
   const Weights weights{plain_format(tensor.dtype),
-                        static_cast<int>(lesser<int64_t>(shape[0], Json::kMaxCount)),
+                        static_cast<int>(min<int64_t>(shape[0], Json::kMaxCount)),
                         parts,
                         static_cast<int>(shape[1] / parts),
                         static_cast<int>(shape[2]),

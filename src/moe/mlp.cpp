@@ -12,7 +12,7 @@ Mlp::Mlp(Layout& layout, const std::string& prefix, int hidden, int inner, const
   const std::string up = prefix + "up_proj";
   const std::string down = prefix + "down_proj";
   if (!whole && ranks_.size() > 1)
-    share_ = ranks_.share(inner, greater(layout.granule(up), layout.granule(down)));
+    share_ = ranks_.share(inner, max(layout.granule(up), layout.granule(down)));
   std::vector<Module> parts = {{up, share_.count, bias}};
   if (activation.gated()) parts.insert(parts.begin(), {prefix + "gate_proj", share_.count, bias});
   up_ = layout.stack(parts, hidden, {.parts = static_cast<int>(parts.size())});
@@ -23,12 +23,12 @@ Mlp::Mlp(Layout& layout, const std::string& prefix, int hidden, int inner, const
 }
 
 size_t Mlp::scratch_bytes(int tokens) const {
-  return greater(backend_->scratch_bytes(op(tokens)), ranks_.scratch_bytes(int64_t{tokens} * down_.rows));
+  return max(backend_->scratch_bytes(op(tokens)), ranks_.scratch_bytes(int64_t{tokens} * down_.rows));
 }
 
 void Mlp::forward(int tokens, const bf16* x, bf16* y, Context context) const {
   backend_->run(op(tokens, x, y), context);
-  ranks_.sum(y, int64_t{tokens} * down_.rows, share_.parts, context);
+  ranks_.all_reduce(y, int64_t{tokens} * down_.rows, share_.parts, context);
 }
 
 }  // namespace expertly

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/layout.h"
-#include "checkpoint/model_spec.h"
+#include "config/model_spec.h"
+#include "weights/layout.h"
 
 namespace expertly {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "checkpoint/names.h"
-#include "checkpoint/store.h"
-#include "checkpoint/warnings.h"
 #include "core/check.h"
 #include "moe/backends.h"
 #include "moe/call.h"
+#include "weights/store.h"
+#include "weights/warnings.h"
 
 namespace expertly {
 namespace {
@@ -88,7 +88,7 @@ struct Moe::State {
         layout.table().skip([](std::string_view module) { return module == "gate" || module == kHashTable; });
     };
     MoeBlock::connect(ranks, backend, spec, options.own_tokens);
-    ranks.together([&] { store = std::make_shared<WeightStore>(device, backend, formats, build, ranks); });
+    ranks.all_or_none([&] { store = std::make_shared<WeightStore>(device, backend, formats, build, ranks); });
   }
 
   Call call(const Tensor& x) const {
@@ -182,17 +182,18 @@ Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& o
   auto state = std::make_shared<Moe::State>(options);
   ModelSpec model;
   std::vector<Incoming> tensors;
-  state->ranks.together([&] {
+  state->ranks.all_or_none([&] {
     model = read_model_spec(folder, Scope::moe_blocks);
     EX_CHECK(layer >= 0 && layer < std::ssize(model.layers), "there is no layer {}: the model has {}", layer,
              model.layers.size());
-    EX_CHECK(model.layers[layer].sparse, "layer {} is dense: it has no MoE block", layer);
+    EX_CHECK(model.layers[layer].has_experts, "layer {} is dense: it has no MoE block", layer);
     tensors = read_block(folder, layer);
   });
   const Quantization declared{model.quantization.format, {}, {}};
   try {
     const bool hashed = model.layers[layer].hashed;
-    if (hashed) state->ranks.together([&] { state->experts_by_token = take_hash_table(tensors, model.moe); });
+    if (hashed)
+      state->ranks.all_or_none([&] { state->experts_by_token = take_hash_table(tensors, model.moe); });
     state->lay_out(model.moe, model.names, FormatChooser(declared, options.weight_format, tensors), options);
     state->store->replace(tensors, false);
     if (!hashed) state->warnings = router_warnings(model, state->store->table(), tensors);

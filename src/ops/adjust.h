@@ -39,7 +39,7 @@ EX_HD void adjust_logits(Team team, const SampleOp& op, int64_t row, int part, u
   const Adjustment& change = rule.adjustment;
   if (!change.active()) return;
   const int first = part * kAdjustmentTokens;
-  const int size = lesser(op.vocab - first, kAdjustmentTokens);
+  const int size = min(op.vocab - first, kAdjustmentTokens);
   float* adjusted = op.adjusted + row * op.vocab + first;
   for (int i = team.rank(); i < size; i += team.size()) {
     adjusted[i] = op.logits[row * op.vocab + first + i];

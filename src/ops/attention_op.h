@@ -9,7 +9,7 @@ constexpr int kPageTokens = 64;
 
 // The tokens of one step: a run of consecutive positions from each of several sequences.
 struct Batch {
-  static constexpr int kLengthy = 6144;
+  static constexpr int kLongContext = 6144;
 
   int tokens = 0;
   int sequences = 0;
@@ -19,11 +19,11 @@ struct Batch {
   const int* page_starts = nullptr;   // [sequences]: where each one's list begins in `pages`
   const int* pages = nullptr;
 
-  int decoding = 0;          // the leading sequences that have one token each; the others are prompts
-  bool lengthy = false;      // one of those has more than kLengthy tokens
-  bool uneven = false;       // one of those is far longer than most
-  int prompt_pages = 0;      // in the prompts' lists, which follow each other with no gaps
-  int64_t prompt_pairs = 0;  // of a prompt's token and a key that is not after it
+  int decoding = 0;               // the leading sequences that have one token each; the others are prompts
+  bool has_long_context = false;  // one of those has more than kLongContext tokens
+  bool skewed = false;            // one of those is far longer than most
+  int prompt_pages = 0;           // in the prompts' lists, which follow each other with no gaps
+  int64_t prompt_pairs = 0;       // of a prompt's token and a key that is not after it
 
   bool decodes() const { return decoding == sequences; }
 

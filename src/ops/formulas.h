@@ -16,7 +16,7 @@ EX_HD float quick_sigmoid(float x) {
   return x;
 #else
   // 2^power, as a whole power of two times a polynomial in the rest: unlike expf, this vectorises.
-  const float power = greater(lesser(x * -1.44269504F, 126.0F), -126.0F);
+  const float power = max(min(x * -1.44269504F, 126.0F), -126.0F);
   constexpr float kRounder = 0x1.8p23F;
   const float rounded = power + kRounder;
   const float rest = (power - (rounded - kRounder)) * 0.69314718F;
@@ -41,7 +41,7 @@ EX_HD float at_most(float x, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
   return x;
 #else
-  return lesser(x, limit);
+  return min(x, limit);
 #endif
 }
 

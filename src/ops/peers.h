@@ -14,7 +14,7 @@
 
 namespace expertly {
 
-constexpr int kMostPeers = 16;
+constexpr int kMaxPeers = 16;
 constexpr int kMeetingBits = 2;  // a rank is never more than one meeting ahead of another
 
 // Where things lie in every rank's mailbox. A pair is a token and one of its slots.
@@ -29,9 +29,9 @@ struct Mailbox {
   };
 
   struct Header {
-    uint32_t meetings[kMostPeers];  // the last that each rank has come to: a tag, and a count in the low bits
-    int tokens[kMostPeers];         // that each owns in this call
-    int broken;                     // a peer failed to come, so this rank meets nobody again
+    uint32_t meetings[kMaxPeers];  // the last that each rank has come to: a tag, and a count in the low bits
+    int tokens[kMaxPeers];         // that each owns in this call
+    int broken;                    // a peer failed to come, so this rank meets nobody again
   };
 
   // In bytes, after the header.
@@ -65,7 +65,7 @@ struct Peers {
   int64_t timeout_ns = 0;
   int* missing = nullptr;  // in host memory: becomes the rank that failed to come in time
   Mailbox layout{};
-  std::byte* mailboxes[kMostPeers]{};
+  std::byte* mailboxes[kMaxPeers]{};
 
   EX_HD int first_expert(int peer) const { return peer * experts / size; }
   EX_HD int holder_of(int expert) const { return ((expert + 1) * size - 1) / experts; }

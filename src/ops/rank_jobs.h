@@ -17,7 +17,7 @@ struct OwnExperts {
 
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    const int64_t end = lesser<int64_t>((task + 1) * kPairsEach, pairs);
+    const int64_t end = min<int64_t>((task + 1) * kPairsEach, pairs);
     for (int64_t pair = task * kPairsEach + team.rank(); pair < end; pair += team.size())
       own[pair] = ids[pair] >= first && ids[pair] < first + count ? ids[pair] - first : -1;
   }
@@ -37,7 +37,7 @@ struct SumRows {
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
     const int64_t first = task * kColsEach;
-    const int width = static_cast<int>(lesser<int64_t>(kColsEach, cols - first));
+    const int width = static_cast<int>(min<int64_t>(kColsEach, cols - first));
     const Source source{x + first, DType::bf16, cols};
     for (int col = team.rank() * 8; col < width; col += team.size() * 8) {
       float sums[8] = {};

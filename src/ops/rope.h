@@ -45,7 +45,7 @@ EX_HD void rope_head(Team team, const RopeOp& op, int64_t token, int index) {
   }
   const auto element = [&](int i) {
     const float value = static_cast<float>(x[i]) * (part.norm ? inverse_rms * part.norm[i] : 1);
-    return greater(lesser(value, op.clip), -op.clip);
+    return max(min(value, op.clip), -op.clip);
   };
 
   const int pairs = part.rotate ? op.rope.width / 2 : 0;

@@ -6,12 +6,12 @@
 
 namespace expertly {
 
-constexpr int kRouteLoads = 4;  // in flight at once: a lone token waits for each round of them
+constexpr int kRouteLoads = 4;  // in flight at once: a single token waits for each round of them
 
 EX_HD float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // Words of working memory that route_token needs.
-EX_HD int route_words(const RouteOp& op) { return 2 * op.experts + greater(op.rule.groups, op.rule.top_k); }
+EX_HD int route_words(const RouteOp& op) { return 2 * op.experts + max(op.rule.groups, op.rule.top_k); }
 
 // The router as an ordinary BF16 matrix, whose outputs 2e and 2e + 1 add up to logit e.
 inline LinearOp router_product(const RouteOp& op, Carver& scratch) {
@@ -89,7 +89,7 @@ EX_HD int best_expert(Team team, const uint32_t* keys, int experts) {
   for (int first = team.rank(); first < experts; first += kRouteLoads * team.size()) {
     EX_UNROLL for (int i = 0; i < kRouteLoads; ++i) {
       const int e = first + i * team.size();
-      best = greater(best, candidate(e < experts ? keys[e] : 0, e));
+      best = max(best, candidate(e < experts ? keys[e] : 0, e));
     }
   }
   return index_of(team.max(best));
@@ -110,7 +110,7 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
   for (int first = team.rank(); first < op.experts; first += kRouteLoads * team.size()) {
     float logits[kRouteLoads];
     EX_UNROLL for (int i = 0; i < kRouteLoads; ++i) {
-      const int e = lesser(first + i * team.size(), op.experts - 1);
+      const int e = min(first + i * team.size(), op.experts - 1);
       logits[i] = products[2 * e] + products[2 * e + 1] + (op.logit_bias ? op.logit_bias[e] : 0);
       largest_correction = fmaxf(largest_correction, fabsf(correction(e)));
     }

@@ -28,7 +28,7 @@ class SliceLogits {
     int at = 0;
     EX_UNROLL for (int i = 0; i < kEach; ++i) {
       at = logits_[i] > top ? i : at;
-      top = greater(top, logits_[i]);
+      top = max(top, logits_[i]);
     }
     const uint64_t best = Team::max(candidate(sort_key(top), token(at)));
     return {best, value_of(best), 0};
@@ -38,15 +38,15 @@ class SliceLogits {
     uint64_t best = 0;
     EX_UNROLL for (int i = 0; i < kEach; ++i) {
       const uint64_t own = candidate(sort_key(logits_[i]), token(i));
-      if (own < taken) best = greater(best, own);
+      if (own < taken) best = max(best, own);
     }
     return Team::max(best);
   }
 
   // Of the logits that reach the floor. A NaN or +infinity makes it NaN.
   EX_HD float mass(float top, float coldness, float floor = -INFINITY) const {
-    constexpr int kRun = 32;  // a lone thread's sum would lose its smallest terms without this step
-    const float origin = greater(top, -FLT_MAX);
+    constexpr int kRun = 32;  // a single thread's sum would lose its smallest terms without this step
+    const float origin = max(top, -FLT_MAX);
     float total = 0;
     EX_UNROLL for (int first = 0; first < kEach; first += kRun) {
       float sum = 0;
@@ -76,7 +76,7 @@ class SliceLogits {
 
 // The inverse of the temperature.
 EX_HD float coldness_of(const SampleRule& rule) {
-  return rule.temperature > 0 ? lesser(1 / rule.temperature, FLT_MAX) : 1;
+  return rule.temperature > 0 ? min(1 / rule.temperature, FLT_MAX) : 1;
 }
 
 // Surveys the slice twice over: as the model gave it, and as it is drawn from.
@@ -149,7 +149,7 @@ class RowSampler {
   template <class Group>
   EX_HD uint64_t best_of(const Slice* slices) const {
     uint64_t best = 0;
-    for (int s = Group::rank(); s < slices_; s += Group::size()) best = greater(best, slices[s].best);
+    for (int s = Group::rank(); s < slices_; s += Group::size()) best = max(best, slices[s].best);
     return Group::max(best);
   }
 
@@ -187,7 +187,7 @@ class RowSampler {
     for (int s = Crew::rank(); s < slices_; s += Crew::size()) {
       int reaching = 0;
       for (int other = 0; other < slices_; ++other) reaching += drawn_[other].top >= drawn_[s].top;
-      if (reaching >= k) bound = greater(bound, drawn_[s].top);
+      if (reaching >= k) bound = max(bound, drawn_[s].top);
     }
     uint32_t low = sort_key(Crew::max(bound));
     for (uint32_t high = sort_key(top_) + 1; high - low > 1;) {
@@ -203,7 +203,7 @@ class RowSampler {
   EX_HD static uint64_t with_noise(float log_weight, uint64_t stream, int index) {
     // Small values of `uniform` decide the winner, and a float holds those finely.
     const float uniform = (static_cast<float>(mix_bits(stream + index) >> 24) + 0.5F) * 0x1p-40F;
-    return candidate(sort_key(log_weight - logf(-log1pf(-lesser(uniform, 0x1.fffffep-1F)))), index);
+    return candidate(sort_key(log_weight - logf(-log1pf(-min(uniform, 0x1.fffffep-1F)))), index);
   }
 
   // Draws a slice by its mass, and then one of its tokens.
@@ -211,14 +211,14 @@ class RowSampler {
     uint64_t best = 0;
     for (int s = Crew::rank(); s < slices_; s += Crew::size()) {
       const float log_weight = logf(drawn_[s].mass) + (drawn_[s].top - top_) * coldness_;
-      best = greater(best, with_noise(log_weight, stream + op_.vocab, s));
+      best = max(best, with_noise(log_weight, stream + op_.vocab, s));
     }
     const int slice = index_of(Crew::max(best));
-    const int end = lesser((slice + 1) * Slice::kTokens, op_.vocab);
+    const int end = min((slice + 1) * Slice::kTokens, op_.vocab);
     best = 0;
     for (int token = slice * Slice::kTokens + Crew::rank(); token < end; token += Crew::size()) {
       if (logits_[token] < floor) continue;
-      best = greater(best, with_noise((logits_[token] - drawn_[slice].top) * coldness_, stream, token));
+      best = max(best, with_noise((logits_[token] - drawn_[slice].top) * coldness_, stream, token));
     }
     return index_of(Crew::max(best));
   }
@@ -231,7 +231,7 @@ class RowSampler {
     float floor = cut ? top_k_floor(rule_.top_k) : -INFINITY;
     const float nucleus = rule_.top_p * (cut ? weigh(floor) : total_mass(drawn_, top_, coldness_));
     if (rule_.min_p > 0) {
-      floor = greater(floor, top_ + rule_.temperature * logf(rule_.min_p));
+      floor = max(floor, top_ + rule_.temperature * logf(rule_.min_p));
       weigh(floor);
     }
     for (uint64_t round = mix_bits(rule_.seed) + (static_cast<uint64_t>(rule_.position) << 32);; ++round) {

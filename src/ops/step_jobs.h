@@ -20,7 +20,7 @@ struct FeedTokens {
 
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    const int64_t end = lesser<int64_t>((task + 1) * kTokensEach, tokens);
+    const int64_t end = min<int64_t>((task + 1) * kTokensEach, tokens);
     for (int64_t token = task * kTokensEach + team.rank(); token < end; token += team.size()) {
       if (ids[token] < 0) ids[token] = sampled[~ids[token]];
       history[cache_slots[token]] = ids[token];

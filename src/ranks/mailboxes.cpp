@@ -19,8 +19,8 @@ uint64_t this_process() {
 }  // namespace
 
 Mailboxes::Mailboxes(const Collective& collective, const Mailbox::Shape& shape) : shape_(shape) {
-  EX_CHECK(collective.size <= kMostPeers, "the mega backend joins at most {} ranks, and there are {}",
-           kMostPeers, collective.size);
+  EX_CHECK(collective.size <= kMaxPeers, "the mega backend joins at most {} ranks, and there are {}",
+           kMaxPeers, collective.size);
   EX_CHECK(collective.peer_timeout > 0 && collective.peer_timeout <= kLongestTimeout,
            "peer_timeout is {}, and must be above 0 and at most {}", collective.peer_timeout,
            kLongestTimeout);

@@ -37,11 +37,11 @@ Ranks::Ranks(std::shared_ptr<Collective> collective, Device device, const Backen
 
 size_t Ranks::scratch_bytes(int64_t count) const {
   if (!link_) return 0;
-  const int64_t gathered = size() * lesser(count, greater<int64_t>(kShortSum, 8 * size()));
-  return round_up(sizeof(bf16) * greater(gathered, count + count / size()), Carver::kAlignment);
+  const int64_t gathered = size() * min(count, max<int64_t>(kShortSum, 8 * size()));
+  return round_up(sizeof(bf16) * max(gathered, count + count / size()), Carver::kAlignment);
 }
 
-void Ranks::sum(bf16* y, int64_t count, int parts, Context context) const {
+void Ranks::all_reduce(bf16* y, int64_t count, int parts, Context context) const {
   if (parts == 1) return;
   Collective& collective = *link_->collective;
   auto* received = reinterpret_cast<bf16*>(context.scratch);
@@ -81,7 +81,7 @@ std::vector<Note> Ranks::gather(const Note& own) const {
   return all;
 }
 
-void Ranks::together(const std::function<void()>& work) const {
+void Ranks::all_or_none(const std::function<void()>& work) const {
   if (!link_) return work();
   try {
     work();
@@ -97,7 +97,7 @@ void Ranks::together(const std::function<void()>& work) const {
     EX_CHECK(complaints[rank][0] == 0, "on rank {}: {}", rank, complaints[rank].data());
 }
 
-int64_t Ranks::least(int64_t value) const { return link_ ? std::ranges::min(gather(value)) : value; }
+int64_t Ranks::all_min(int64_t value) const { return link_ ? std::ranges::min(gather(value)) : value; }
 
 void Ranks::open_mailboxes(const std::optional<Mailbox::Shape>& shape) const {
   if (!link_) return;
@@ -110,9 +110,9 @@ void Ranks::open_mailboxes(const std::optional<Mailbox::Shape>& shape) const {
   auto found = std::ranges::find(opened, *shape, &Mailboxes::shape);
   if (found == opened.end()) {
     std::shared_ptr<Mailboxes> fresh;
-    together([&] { fresh = std::make_shared<Mailboxes>(*link_->collective, *shape); });
+    all_or_none([&] { fresh = std::make_shared<Mailboxes>(*link_->collective, *shape); });
     const std::vector<Mailboxes::Address> addresses = gather(fresh->address());
-    together([&] { fresh->open(addresses); });
+    all_or_none([&] { fresh->open(addresses); });
     found = opened.insert(opened.end(), fresh);
   }
   link_->mailboxes = found->get();

@@ -23,7 +23,7 @@ class Ranks {
 
   // Every rank's y becomes the sum of those of the first `parts` ranks. Each element is summed in their
   // order, so its bits depend on neither `count` nor its place.
-  void sum(bf16* y, int64_t count, int parts, Context context) const;
+  void all_reduce(bf16* y, int64_t count, int parts, Context context) const;
   size_t scratch_bytes(int64_t count) const;
 
   // Null unless they were opened.
@@ -35,8 +35,8 @@ class Ranks {
   // The rest waits for the other ranks.
 
   // If the work throws on any rank, this throws on all. The work itself must not involve the others.
-  void together(const std::function<void()>& work) const;
-  int64_t least(int64_t value) const;
+  void all_or_none(const std::function<void()>& work) const;
+  int64_t all_min(int64_t value) const;
   void open_mailboxes(const std::optional<Mailbox::Shape>& shape) const;  // all must want the same, or none
 
  private:

@@ -13,8 +13,8 @@ struct Share {
   // As even as it can be when `total` is cut only at multiples of `unit`.
   static Share of(int total, int unit, int rank, int ranks) {
     const int64_t units = ceil_div(total, unit);
-    const int parts = static_cast<int>(lesser<int64_t>(units, ranks));
-    const auto start = [&](int part) { return lesser(static_cast<int>(part * units / parts) * unit, total); };
+    const int parts = static_cast<int>(min<int64_t>(units, ranks));
+    const auto start = [&](int part) { return min(static_cast<int>(part * units / parts) * unit, total); };
     return {start(rank % parts), start(rank % parts + 1) - start(rank % parts), parts};
   }
 

@@ -57,7 +57,7 @@ TEST(Schedule, CoversDenseTokensOnceForEachMatrix) {
   }
 }
 
-TEST(Schedule, GivesALoneTokensSlotsATileEach) {
+TEST(Schedule, GivesASingleTokensSlotsATileEach) {
   const std::vector<int> ids = {4, -1, 4, 9};
   check_cover({{.ids = ids.data()}, 4, 6, 3, 16, 8}, {4, 0, 4, 5});
 }

@@ -181,7 +181,7 @@ TEST_P(Attention, MatchesTheReferenceWhenDecoding) {
     check(prepare(heads, {{1, 1}}));
     AttentionOp op = prepare(heads, {{2200, 1}, {65, 1}, {3, 1}});
     check(op);
-    op.batch.lengthy = true;
+    op.batch.has_long_context = true;
     check(op);
   }
 }
@@ -194,7 +194,7 @@ TEST_P(Attention, MatchesTheReferenceWhenDecodingMany) {
       spans[7].length = 1300;
       AttentionOp op = prepare(heads, spans);
       check(op);
-      op.batch.lengthy = op.batch.uneven = true;
+      op.batch.has_long_context = op.batch.skewed = true;
       check(op);
     }
   }
@@ -254,7 +254,7 @@ TEST_P(Attention, GivesTheSameBitsWithRopeFoldedIn) {
     for (const std::vector<Span>& spans : batches) {
       SCOPED_TRACE(fmt::format("{} heads of {}, {} sequences", heads.query, heads.key_width, spans.size()));
       AttentionOp op = prepare(heads, spans);
-      op.batch.lengthy = spans.size() == 2;
+      op.batch.has_long_context = spans.size() == 2;
       const RopeOp rope = rope_for(heads, op);
       const auto results = [&] {
         Vector all = read(op.y, spans.size() * heads.query * heads.value_width);
@@ -280,7 +280,7 @@ TEST_P(Attention, ProjectsLatentValues) {
       {{1, 1}}, {{1600, 1}}, {{40, 1}, {700, 1}}, std::vector<Span>(9, {50, 1})};
   for (const std::vector<Span>& spans : batches) {
     AttentionOp op = prepare(kLatent, spans);
-    op.batch.lengthy = spans.size() == 1;
+    op.batch.has_long_context = spans.size() == 1;
     const RopeOp rope = rope_for(kLatent, op);
     bf16* y = unwritten<bf16>(spans.size() * heads * kWidth);
     const LinearOp projection{.weights = up.weights,

@@ -25,7 +25,7 @@ using Bits = std::vector<uint16_t>;
 constexpr Device kGpu{0};
 constexpr int kExperts = 19;
 constexpr int kHidden = 384;
-constexpr int kMostTokens = 700;
+constexpr int kMaxTokens = 700;
 
 MoeSpec usual() {
   return {.num_experts = kExperts,
@@ -182,22 +182,22 @@ class MegaRanks : public ::testing::TestWithParam<int> {
       collective->peer_timeout = peer_timeout;
       const Ranks ranks(collective, kGpu, mega_backend());
       const Caller caller(layer.load(collective, own_tokens), most_tokens);
-      ranks.least(0);
+      ranks.all_min(0);
       auto result = work(caller, ranks);
-      ranks.least(0);
+      ranks.all_min(0);
       return result;
     });
   }
 
   static void expect_one_ranks_bits(const Layer& layer) {
-    const Bits expected = Caller(layer.load(), size() * kMostTokens)(0, size() * kMostTokens);
+    const Bits expected = Caller(layer.load(), size() * kMaxTokens)(0, size() * kMaxTokens);
     const auto wrong =
-        on_layers(layer, kMostTokens, kMostTokens, [&](const Caller& caller, const Ranks& ranks) {
+        on_layers(layer, kMaxTokens, kMaxTokens, [&](const Caller& caller, const Ranks& ranks) {
           const int rank = ranks.rank();
           std::vector<int> loads;
           for (const int tokens :
-               {1, rank == 0 ? 5 : 0, kMostTokens, 0, rank % 2 == 1 ? 300 + rank : rank, 17}) {
-            if (!is_part_of(caller(rank * kMostTokens, tokens), expected, rank * kMostTokens))
+               {1, rank == 0 ? 5 : 0, kMaxTokens, 0, rank % 2 == 1 ? 300 + rank : rank, 17}) {
+            if (!is_part_of(caller(rank * kMaxTokens, tokens), expected, rank * kMaxTokens))
               loads.push_back(tokens);
           }
           return loads;
@@ -280,14 +280,14 @@ TEST_P(MegaRanks, AGraphHoldsCallsThatFollowEachOtherClosely) {
   const auto wrong = on_layers(layer, kTokens, kTokens, [&](const Caller& caller, const Ranks& ranks) {
     const int tokens = kTokens - ranks.rank();
     const std::function<void()> graph = caller.capture(tokens, 3);
-    ranks.least(0);
+    ranks.all_min(0);
     int count = 0;
     for (int first = ranks.rank(); first < ranks.rank() + kReplays; ++first) {
       caller.fill(first, tokens);
       graph();
       count += !is_part_of(caller.result(tokens), expected, first);
     }
-    ranks.least(0);
+    ranks.all_min(0);
     return count;
   });
   EXPECT_THAT(wrong, Each(0));
@@ -301,9 +301,9 @@ TEST_P(MegaRanks, AMissingPeerEndsInAnErrorOnEveryRank) {
     EXPECT_EQ(caller(0, 4), expected);
     EXPECT_EQ(caller.moe.failure(), "");
     const bool late = ranks.rank() == size() - 1;
-    if (late) ranks.least(0);
+    if (late) ranks.all_min(0);
     EXPECT_THAT(caller(0, 4), Each(0xFFFF));  // NaN
-    if (!late) ranks.least(0);
+    if (!late) ranks.all_min(0);
     const std::string reason =
         late ? "in vain" : fmt::format("waited 0.5 s in vain for rank {},", size() - 1);
     EXPECT_THAT(caller.moe.failure(), HasSubstr(reason));
@@ -322,11 +322,11 @@ TEST_P(MegaRanks, RanksInDifferentLayersFailRatherThanUseEachOthersExperts) {
     collective->peer_timeout = 0.5;
     const Ranks ranks(collective, kGpu, mega_backend());
     const Caller first(layer.load(collective, 4), 4), second(layer.load(collective, 4), 4);
-    ranks.least(0);
+    ranks.all_min(0);
     for (const Caller* caller : {&first, &second, &second, &first}) EXPECT_EQ((*caller)(0, 4), expected);
     EXPECT_THAT((ranks.rank() == 0 ? first : second)(0, 4), Each(0xFFFF));
     EXPECT_THAT(first.moe.failure(), HasSubstr("in another call"));
-    return ranks.least(0);
+    return ranks.all_min(0);
   });
 }
 
@@ -378,7 +378,7 @@ TEST_F(MegaProcesses, GetOneRanksBitsAndOutliveEachOther) {
   const auto collective = std::make_shared<FileCollective>(folder, rank, 2, kGpu);
   collective->peer_timeout = 3;
   const Caller caller(layer.load(collective, 100), 100);
-  Ranks(collective, kGpu, mega_backend()).least(0);
+  Ranks(collective, kGpu, mega_backend()).all_min(0);
   for (const int tokens : {100, rank, 7})
     EXPECT_TRUE(is_part_of(caller(100 * rank, tokens), expected, 100 * rank)) << tokens;
   if (rank > 0) return;
@@ -401,7 +401,7 @@ TEST(OwnTokens, NeedMega) {
 }
 
 TEST(Peers, FindEachExpertWhereItsRankHoldsIt) {
-  for (int size = 1; size <= kMostPeers; ++size) {
+  for (int size = 1; size <= kMaxPeers; ++size) {
     for (int experts = size; experts <= Routing::kMaxExperts; experts += 7) {
       const Peers peers{.size = size, .experts = experts};
       for (int expert = 0; expert < experts; ++expert) {

@@ -148,7 +148,7 @@ TEST_P(Ranks, SumsAreInTheOrderOfTheRanksWhateverTheirLength) {
       const Memory y(device_, count * sizeof(bf16)), scratch(device_, ranks.scratch_bytes(count));
       runtime.copy(y.data(), values.data(), count * sizeof(bf16), nullptr);
       std::byte* at_the_end = scratch.data() + scratch.size() - ranks.scratch_bytes(count);
-      ranks.sum(reinterpret_cast<bf16*>(y.data()), count, parts, {nullptr, at_the_end});
+      ranks.all_reduce(reinterpret_cast<bf16*>(y.data()), count, parts, {nullptr, at_the_end});
       runtime.copy(values.data(), y.data(), count * sizeof(bf16), nullptr);
       runtime.synchronize(nullptr);
       int differences = 0;

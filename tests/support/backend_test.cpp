@@ -54,7 +54,7 @@ std::byte* BackendTest::allocate(size_t bytes, int fill) {
   void* block = nullptr;
   if (device_.is_gpu()) {
 #if EX_HAS_CUDA
-    EX_CUDA(cudaMalloc(&block, greater<size_t>(bytes, 1)));
+    EX_CUDA(cudaMalloc(&block, max<size_t>(bytes, 1)));
     allocations_.emplace_back(block, cudaFree);
     EX_CUDA(cudaMemset(block, fill, bytes));
 #endif

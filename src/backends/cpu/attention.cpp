@@ -60,7 +60,7 @@ void add_scores(HeadRows queries, const Columns& keys, int count, HeadRows score
   for (int first = 0; first < count; first += kTileKeys) {
     const bf16* key[kTileKeys];
 #pragma GCC unroll 4
-    for (int k = 0; k < kTileKeys; ++k) key[k] = keys.entries[lesser(first + k, count - 1)] + keys.first;
+    for (int k = 0; k < kTileKeys; ++k) key[k] = keys.entries[min(first + k, count - 1)] + keys.first;
     Vector sums[kHeads][kTileKeys];
 #pragma GCC unroll 16
     for (int i = 0; i < kHeads * kTileKeys; ++i) sums[i / kTileKeys][i % kTileKeys] = hn::Zero(kFloats);
@@ -131,7 +131,7 @@ template <int kHeads>
 void mix(HeadRows weights, const Columns& values, int count, HeadRows mixed) {
   const auto whole = [](const bf16* at) HWY_ATTR { return load(at); };
   for (int first = 0; first < count; first += kCachedKeys) {
-    const int end = lesser(first + kCachedKeys, count);
+    const int end = min(first + kCachedKeys, count);
     int col = 0;
     for (; col + kTileVectors * kLanes <= values.count; col += kTileVectors * kLanes)
       mix_tile<kHeads, kTileVectors>(weights, values, first, end, col, mixed, whole);
@@ -163,7 +163,7 @@ View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int tok
                         batch.token_starts - 1;
   const int* pages = batch.pages + batch.page_starts[sequence];
   const int end = batch.positions[token] + 1;
-  const int first = op.window > 0 ? greater(end - op.window, 0) : 0;
+  const int first = op.window > 0 ? max(end - op.window, 0) : 0;
   const int count = end - first;
 
   thread_local std::vector<const bf16*> entries;
@@ -256,7 +256,7 @@ void attend(const AttentionOp& op) {
     const auto piece = static_cast<int>(task / tokens);
     const int first = piece % pieces * heads;
     HWY_DYNAMIC_DISPATCH(attend_heads)(op, nullptr, static_cast<int>(task % tokens),
-                                       piece / pieces * group + first, lesser(heads, group - first));
+                                       piece / pieces * group + first, min(heads, group - first));
   });
 }
 

@@ -119,12 +119,12 @@ struct ToPairs {
 };
 #endif
 
-// One strip's sums, four lanes for each row and token. A lone token's stay in registers.
-template <Format kFormat, class Expander, int kMostTokens>
+// One strip's sums, four lanes for each row and token. A single token's stay in registers.
+template <Format kFormat, class Expander, int kMaxTokens>
 class Strip {
  public:
   HWY_INLINE Strip(const Panel& panel, const Tables& tables)
-      : tables_(tables), x_(panel.x), tokens_(kMostTokens == 1 ? 1 : panel.tokens) {
+      : tables_(tables), x_(panel.x), tokens_(kMaxTokens == 1 ? 1 : panel.tokens) {
     for (int t = 0; t < tokens_; ++t) {
 #pragma GCC unroll 8
       for (Vector& sum : sums_[t]) sum = hn::Zero(kFloats);
@@ -195,10 +195,10 @@ class Strip {
   const Tables& tables_;
   const float* const* x_;
   int tokens_;
-  Vector sums_[kMostTokens][kStripVectors];
+  Vector sums_[kMaxTokens][kStripVectors];
 };
 
-template <Format kFormat, class Expander, int kMostTokens>
+template <Format kFormat, class Expander, int kMaxTokens>
 HWY_NOINLINE void multiply_strips(const Panel& panel, PanelSums& sums) {
   static const Tables tables(kFormat);
   constexpr int kAtomBytes = Atom::bytes(kFormat);
@@ -206,15 +206,14 @@ HWY_NOINLINE void multiply_strips(const Panel& panel, PanelSums& sums) {
   const int groups = ceil_div(matrix.cols, Atom::kGroupCols);
   const auto* atom = reinterpret_cast<const uint8_t*>(matrix.atom(panel.first_row, 0));
   for (int first = 0; first < panel.rows; first += Atom::kRows) {
-    Strip<kFormat, Expander, kMostTokens> strip(panel, tables);
+    Strip<kFormat, Expander, kMaxTokens> strip(panel, tables);
     for (int group = 0; group < groups; group += 2, atom += kAtomBytes) {
 #pragma GCC unroll 5
       for (int line = 0; line < kAtomBytes; line += kCacheLine)
         __builtin_prefetch(atom + kFetchAhead + line, 0, 2);
       strip.add_atom(atom, group, group + 1 < groups);
     }
-    strip.store(matrix.scales + panel.first_row + first, lesser(Atom::kRows, panel.rows - first), first,
-                sums);
+    strip.store(matrix.scales + panel.first_row + first, min(Atom::kRows, panel.rows - first), first, sums);
   }
 }
 

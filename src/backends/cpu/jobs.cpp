@@ -22,7 +22,7 @@ void run_task(const Convert& work, int64_t task) {
   for (int row = patch.row; row < patch.row + patch.rows; ++row) {
     auto* to = static_cast<int16_t*>(work.to) + int64_t{row} * work.cols + patch.col;
     std::memcpy(to, work.from.bytes(row, patch.col), patch.cols * sizeof(bf16));
-    for (int i = 0; i < patch.cols; ++i) largest = greater(largest, static_cast<int16_t>(to[i] & 0x7FFF));
+    for (int i = 0; i < patch.cols; ++i) largest = max(largest, static_cast<int16_t>(to[i] & 0x7FFF));
   }
   work.alarm.require(largest < kInfinity);
 }

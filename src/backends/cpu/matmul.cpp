@@ -105,7 +105,7 @@ HWY_INLINE void store_tile(const Vector (&sums)[kTokens][kTileRows], float* out)
     store_sums(sums[t][0], sums[t][1], sums[t][2], sums[t][3], out + t * kPanelRows);
 #pragma GCC unroll 2
   for (int t = 0; t < kTokens; t += 2) {
-    const int other = lesser(t + 1, kTokens - 1);
+    const int other = min(t + 1, kTokens - 1);
     float last[4];
     store_sums(sums[t][4], sums[t][5], sums[other][4], sums[other][5], last);
     std::copy_n(last, 2, out + t * kPanelRows + 4);
@@ -115,14 +115,14 @@ HWY_INLINE void store_tile(const Vector (&sums)[kTokens][kTileRows], float* out)
 
 template <int kTokens, class Row>
 HWY_NOINLINE void multiply_tokens(const RowTile<Row>& tile, const Panel& panel, int first_token, float* out) {
-  // A lone token waits for memory, which is faster with two streams than with six.
+  // A single token waits for memory, which is faster with two streams than with six.
   constexpr int kRowsAtOnce = kTokens == 1 ? 2 : kTileRows;
   constexpr int kFetchLevel = kTokens == 1 ? 3 : 2;
   const Rows<Row> rows = tile.rows;
   const int whole = tile.words / kLanes * kLanes;
   // Spread over all the tokens' steps, so that the memory stays busy as long as the multipliers do.
   const int64_t steps =
-      int64_t{greater(panel.tokens / kTokens, 1)} * greater(whole / kLanes, 1) * (kTileRows / kRowsAtOnce);
+      int64_t{max(panel.tokens / kTokens, 1)} * max(whole / kLanes, 1) * (kTileRows / kRowsAtOnce);
   const int64_t fetch_step = first_token == 0 ? ceil_div(tile.bytes, steps) : 0;
   const std::byte* fetch = tile.next;
 
@@ -178,7 +178,7 @@ void multiply_as(const Panel& panel, PanelSums& sums) {
     std::array<float, size_t{kTileRows} * kLanes> ends{};
     RowTile<Row> tile{{}, words, ends.data(), start + (first / kTileRows + 1) * tile_bytes, tile_bytes};
     for (int r = 0; r < kTileRows; ++r) {
-      const int row = panel.first_row + lesser(first + r, panel.rows - 1);
+      const int row = panel.first_row + min(first + r, panel.rows - 1);
       tile.rows[r] = Row::of(matrix, row);
       if constexpr (kPaired) {
         std::memcpy(&ends[r * kLanes], tile.rows[r].elements + whole, (words - whole) * sizeof(float));

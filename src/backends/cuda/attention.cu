@@ -8,7 +8,7 @@
 namespace expertly::gpu {
 namespace {
 
-constexpr int kMostMultiprocessors = 132;  // that the scratch allows for
+constexpr int kMaxMultiprocessors = 132;  // that the scratch allows for
 
 struct StrandBuffers {
   Mass* masses;
@@ -20,7 +20,7 @@ struct StrandBuffers {
 
 template <AttentionForm kForm, class Body>
 auto with_shape(const AttentionOp& op, const Body& body) {
-  const int width = greater(op.key_width, op.value_width);
+  const int width = max(op.key_width, op.value_width);
   if constexpr (kForm != AttentionForm::clustered) {
     if (op.value_column == 0) return body(AttentionShape<576, 512, true, kForm>{});
     if (width > 128) return body(AttentionShape<256, 256, false, kForm>{});
@@ -46,15 +46,15 @@ int decoding_tiles(const AttentionOp& op, int rows) {
 
 // The blocks that each tile should have, or none if another form suits the batch better.
 int cluster_blocks(const AttentionOp& op) {
-  if (op.value_column == 0 || greater(op.key_width, op.value_width) > 128) return 0;
-  if (op.batch_invariant || op.batch.uneven || !Card::current().runs_hopper_code()) return 0;
+  if (op.value_column == 0 || max(op.key_width, op.value_width) > 128) return 0;
+  if (op.batch_invariant || op.batch.skewed || !Card::current().runs_hopper_code()) return 0;
   const int affordable = 3 * multiprocessor_count() / (2 * decoding_tiles(op, 8));
   if (op.group() > 8 && affordable < 2) return 0;  // they would read each key twice
   if (op.window > 0 && affordable == 0) return 0;  // a warp is enough for so few keys
-  if (op.batch.lengthy && op.window == 0 && affordable > 2 * Cluster::kMostBlocks) return 0;
-  const int useful = op.window > 0 ? ceil_div(op.window, 64) : Cluster::kMostBlocks;
+  if (op.batch.has_long_context && op.window == 0 && affordable > 2 * Cluster::kMaxBlocks) return 0;
+  const int useful = op.window > 0 ? ceil_div(op.window, 64) : Cluster::kMaxBlocks;
   return static_cast<int>(
-      std::bit_floor<unsigned>(std::clamp(lesser(affordable, useful), 1, Cluster::kMostBlocks)));
+      std::bit_floor<unsigned>(std::clamp(min(affordable, useful), 1, Cluster::kMaxBlocks)));
 }
 
 void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
@@ -66,7 +66,7 @@ void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
 
 template <class Shape>
 int resident_blocks() {
-  return lesser(multiprocessor_count(), kMostMultiprocessors) * Shape::kResidents;
+  return min(multiprocessor_count(), kMaxMultiprocessors) * Shape::kResidents;
 }
 
 template <class Shape>
@@ -108,9 +108,9 @@ StrandResults decode(AttentionParams params, Context context) {
 size_t attention_scratch_bytes(const AttentionOp& op) {
   return with_shape<AttentionForm::apart>(op, [&]<class Shape>(Shape) {
     const size_t blocks =
-        Strands::most_blocks(kMostMultiprocessors * Shape::kResidents, Shape::kInvariantStrands);
-    const size_t rows = lesser(blocks * lesser(op.group(), Shape::kRows),
-                               size_t{Strands::kMost} * op.batch.tokens * op.heads);
+        Strands::most_blocks(kMaxMultiprocessors * Shape::kResidents, Shape::kInvariantStrands);
+    const size_t rows =
+        min(blocks * min(op.group(), Shape::kRows), size_t{Strands::kMax} * op.batch.tokens * op.heads);
     return carved_size<StrandBuffers>(rows, Shape::kValueWidth);
   });
 }
@@ -135,7 +135,7 @@ bool fuses(const RopeAttentionOp& op) {
   const AttentionOp& attention = op.attention;
   const bool fills_entry =
       rope.key.width + rope.value.width == attention.cache.width &&
-      greater(attention.key_width, attention.value_column + attention.value_width) == attention.cache.width;
+      max(attention.key_width, attention.value_column + attention.value_width) == attention.cache.width;
   return attention.batch.decodes() && rotates_in_runs(rope) && fills_entry &&
          rope.query.column + rope.query.width == attention.key_width && !has_many_strands(attention);
 }

@@ -37,7 +37,7 @@ class AttentionBlock {
               position_of(tile.rows - 1)),
         first_strand_(Shape::kClustered ? Shape::kRings * static_cast<int>(Cluster::rank()) + Ring::index()
                                         : static_cast<int>(blockIdx.y)),
-        end_strand_(Shape::kApart ? min(first_strand_ + 1, walk_.strands) : walk_.strands),
+        end_strand_(Shape::kApart ? ::min(first_strand_ + 1, walk_.strands) : walk_.strands),
         ring_(op_, memory_, tile.sequence, kv_head, position_of(tile.rows - 1) + (rotates() ? 0 : 1), walk_,
               first_strand_, end_strand_) {}
 
@@ -73,7 +73,7 @@ class AttentionBlock {
   __device__ static bool exchanges() { return Shape::kClustered && Cluster::size() > 1; }
 
   // Rows past the tile's stand for its last.
-  __device__ int row_in_sequence(int row) const { return tile_.first_row + min(row, tile_.rows - 1); }
+  __device__ int row_in_sequence(int row) const { return tile_.first_row + ::min(row, tile_.rows - 1); }
   __device__ int token_of(int row) const { return Shape::kPrompts ? row_in_sequence(row) / group_ : 0; }
   __device__ int position_of(int row) const { return first_position_ + token_of(row); }
   __device__ int head_of(int row) const { return (kv_head_ - token_of(row)) * group_ + row_in_sequence(row); }
@@ -85,7 +85,7 @@ class AttentionBlock {
   // projections has to be waited for.
   __device__ void start() {
     if (exchanges()) shared_.inbox.open();
-    if (!rotates()) await_predecessors();
+    if (!rotates()) grid_dependency_wait();
 #pragma unroll 1
     for (int stage = 0; stage < Shape::kEarlyStages; ++stage) ring_.fetch_next(stage);
     if (Shape::kClustered && threadIdx.x < Shape::kRows)
@@ -118,7 +118,7 @@ class AttentionBlock {
                           : RopeTarget{shared_.newest};
         },
         [&] {
-          await_predecessors();
+          grid_dependency_wait();
           if (rope.query.column > 0) fetch_queries(rope.query.column);
         });
   }
@@ -255,7 +255,7 @@ class AttentionBlock {
     for (int slot = static_cast<int>(threadIdx.x / kRowThreads) * blocks; slot < Shape::kRows;
          slot += Shape::kThreads / kRowThreads * blocks) {
       Partial<2> total{Mass::none()};
-      total.add<Cluster::kMostBlocks>([&](int i) {
+      total.add<Cluster::kMaxBlocks>([&](int i) {
         return i < blocks ? Partial<2>::load(&contents.masses[slot + i], &contents.values[slot + i][col])
                           : Partial<2>{Mass::none()};
       });
@@ -289,7 +289,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   extern __shared__ __align__(128) uint4 attention_memory[];
   if (Shape::kClustered && !kCompiledForHopper) return;
   const AttentionOp& op = params.op;
-  admit_successor();
+  launch_dependents();
   const int cluster =
       static_cast<int>(blockIdx.x) / (Shape::kClustered ? static_cast<int>(Cluster::size()) : 1);
   const int index = cluster / op.cache.heads;

@@ -35,23 +35,23 @@ class RowStrands {
 template <int kColumns, int kBatch>
 __global__ void __launch_bounds__(kMergeThreads, 1)
     merge_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ StrandResults results) {
-  admit_successor();
+  launch_dependents();
   const int first = static_cast<int>(blockIdx.x * kMergeThreads + threadIdx.x) * kColumns;
   const int row = first / op.value_width;
   if (row >= op.batch.decoding * op.heads) return;
   const RowStrands<kColumns> strands(op, results, row, first % op.value_width);
   Partial<kColumns> total{Mass::of_sink(op.sinks, row % op.heads)};
-  await_predecessors();
+  grid_dependency_wait();
   total.template add<kBatch>(strands.count(), strands);
   total.store(op.y + first);
 }
 
 // A cluster has one row. Each block merges some of its columns for them all, and then makes some outputs.
 struct Projecting {
-  static constexpr int kMostTokens = 2;
+  static constexpr int kMaxTokens = 2;
   static constexpr int kColumns = 512;
   static constexpr int kOutputs = 128;
-  static constexpr int kBlocks = Cluster::kMostBlocks;
+  static constexpr int kBlocks = Cluster::kMaxBlocks;
   static constexpr int kThreads = 256;
   static constexpr int kColumnLanes = kBlocks * kThreads / kColumns;
   static constexpr int kOutputLanes = kBlocks * kThreads / kOutputs;
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
   if (!kCompiledForHopper) return;
   using P = Projecting;
   __shared__ Inbox<float[P::kColumns]> merged;
-  admit_successor();
+  launch_dependents();
   merged.open();
   const int row = static_cast<int>(blockIdx.x / P::kBlocks);
   const int thread = static_cast<int>(blockIdx.x % P::kBlocks * P::kThreads + threadIdx.x);
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
   const int lane = thread % P::kColumnLanes;
   const RowStrands<1> strands(op, results, row, column);
   merged.await_opening();
-  await_predecessors();
+  grid_dependency_wait();
 
   Partial<1> total{Mass::none()};
   total.add<16>(ceil_div(strands.count() - lane, P::kColumnLanes),
@@ -117,7 +117,7 @@ void merge_strands(const AttentionOp& op, const StrandResults& results, Stream s
 bool merge_can_project(const AttentionOp& op, const LinearOp& projection) {
   const Weights& weights = projection.weights;
   return Card::current().runs_hopper_code() && !op.batch_invariant && !op.sinks &&
-         op.batch.tokens <= Projecting::kMostTokens && weights.format == Format::bf16 && !weights.bias &&
+         op.batch.tokens <= Projecting::kMaxTokens && weights.format == Format::bf16 && !weights.bias &&
          weights.cols == Projecting::kColumns && weights.rows == Projecting::kOutputs;
 }
 

@@ -28,13 +28,13 @@ struct QueryTile {
     const int first_token = batch.token_starts[sequence];
     const int first_row = (tile - first_tile(sequence)) * most_rows;
     const int rows_left = (batch.token_starts[sequence + 1] - first_token) * group - first_row;
-    return {sequence, first_token, first_row, greater(lesser(rows_left, most_rows), 0)};
+    return {sequence, first_token, first_row, max(min(rows_left, most_rows), 0)};
   }
 
   EX_HD static QueryTile of_decoding(int group, int most_rows, int index) {
     const int each = ceil_div(group, most_rows);
     const int first_row = index % each * most_rows;
-    return {index / each, index / each, first_row, lesser(group - first_row, most_rows)};
+    return {index / each, index / each, first_row, min(group - first_row, most_rows)};
   }
 };
 
@@ -42,7 +42,7 @@ struct QueryTile {
 // has a softmax of its own, and they are merged in order. So as long as their number is fixed, a token's bits
 // are the same whether one thread block takes them in turn or each has its own.
 struct Strands {
-  static constexpr int kMost = 128;
+  static constexpr int kMax = 128;
 
   int least = 1, most = 1;
   int run = 1;         // beyond the least, a sequence has a strand for this many steps
@@ -53,16 +53,15 @@ struct Strands {
   // On a GPU that holds `resident` thread blocks at once. Batch invariance would fix their number at
   // `invariant`.
   static Strands for_decoding(const AttentionOp& op, int tiles, int resident, int invariant) {
-    const int affordable = lesser(most_blocks(resident, invariant) / tiles, kMost);
+    const int affordable = min(most_blocks(resident, invariant) / tiles, kMax);
     if (op.batch_invariant) return exactly(invariant, affordable >= invariant);
     // A merge takes about this many at a time, so short sequences are better off with no more.
     const int usual = op.value_column == 0 ? 64 : 32;
-    const int filling = greater(lesser(resident / tiles, op.batch.lengthy ? kMost : usual), 1);
-    if (op.window > 0)
-      return exactly(lesser(filling, ceil_div(op.window, 128)), filling > 1 && op.window > 128);
-    const int most = op.batch.uneven ? greater(affordable, filling) : filling;
+    const int filling = max(min(resident / tiles, op.batch.has_long_context ? kMax : usual), 1);
+    if (op.window > 0) return exactly(min(filling, ceil_div(op.window, 128)), filling > 1 && op.window > 128);
+    const int most = op.batch.skewed ? max(affordable, filling) : filling;
     // The wide results of MLA cost as much to store as a step does to read.
-    const int least = op.value_column == 0 ? lesser(filling, greater(usual / tiles, 16)) : filling;
+    const int least = op.value_column == 0 ? min(filling, max(usual / tiles, 16)) : filling;
     return {least, most, least < filling ? 4 : 32, most > 1};
   }
 
@@ -75,10 +74,10 @@ struct KeyWalk {
   int first, end, strands, offset;
 
   EX_HD KeyWalk(const Strands& rule, int step_keys, int window, int first_position, int last_position)
-      : first(window > 0 ? greater(first_position + 1 - window, 0) / step_keys : 0),
+      : first(window > 0 ? max(first_position + 1 - window, 0) / step_keys : 0),
         end(last_position / step_keys + 1) {
-    const int all = greater(lesser((end - first) / rule.run, rule.most), rule.least);
-    strands = lesser(all, end - first);
+    const int all = max(min((end - first) / rule.run, rule.most), rule.least);
+    strands = min(all, end - first);
     offset = (all - first % all) % all;
     if (offset >= strands) offset = 0;
   }

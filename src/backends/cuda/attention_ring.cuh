@@ -81,7 +81,7 @@ class KeyRing {
   }
 
   __device__ int page_of(int step) const {
-    return pages_[static_cast<uint32_t>(min(step, walk_.end - 1)) / (kPageTokens / Shape::kStepKeys)];
+    return pages_[static_cast<uint32_t>(::min(step, walk_.end - 1)) / (kPageTokens / Shape::kStepKeys)];
   }
 
   __device__ static void copy_exact(typename Shape::Stage& to, const bf16* from, int keys) {
@@ -101,7 +101,8 @@ class KeyRing {
 #pragma unroll
       for (int key = 0; key < Shape::kStepKeys; key += kKeysAtOnce) {
         copy16_async(shared_address(to.at(own_key(), own_column() + col, key)),
-                     from + key * op_.cache.width + max(source, 0) - own_column(), key < keys && source >= 0);
+                     from + key * op_.cache.width + ::max(source, 0) - own_column(),
+                     key < keys && source >= 0);
       }
     }
   }

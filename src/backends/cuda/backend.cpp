@@ -48,7 +48,7 @@ gpu::Tiling CudaBackend::choose_tiling(std::span<const Weights> products, int to
   const Form form = form_ ? *form_ : choose_form(products.front(), tokens, routed);
   int tile_tokens = INT32_MAX;
   for (const Weights& weights : products)
-    tile_tokens = lesser(tile_tokens, tile_shape(weights.format, form).tokens);
+    tile_tokens = min(tile_tokens, tile_shape(weights.format, form).tokens);
   return {static_cast<int>(form), tile_tokens};
 }
 

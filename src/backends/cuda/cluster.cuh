@@ -6,7 +6,7 @@
 namespace expertly::gpu {
 
 struct Cluster {
-  static constexpr int kMostBlocks = 8;
+  static constexpr int kMaxBlocks = 8;
 
 #if __CUDA_ARCH__ >= 900
   __device__ static uint32_t rank() { return __clusterRelativeBlockRank(); }

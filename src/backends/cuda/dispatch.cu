@@ -13,19 +13,19 @@ __global__ void __launch_bounds__(kSortThreads)
     sort_kernel(const __grid_constant__ SortOp op, int sort_blocks,
                 const __grid_constant__ QuantizeOp meanwhile) {
   __shared__ SortMemory memory;
-  take_turn();
+  launch_dependents_and_wait();
   if (blockIdx.x < sort_blocks)
     return sort_share(BlockTeam{}, op, static_cast<int>(blockIdx.x), sort_blocks, memory);
   quantize_share(BlockTeam{}, meanwhile, blockIdx.x - sort_blocks);
 }
 
 __global__ void __launch_bounds__(kThreads) quantize_kernel(const __grid_constant__ QuantizeOp op) {
-  take_turn();
+  launch_dependents_and_wait();
   quantize_share(BlockTeam{}, op, blockIdx.x);
 }
 
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ CombineOp op) {
-  take_turn();
+  launch_dependents_and_wait();
   const auto piece = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   if (piece < op.pieces()) combine_piece(op, piece);
 }
@@ -37,7 +37,7 @@ int quantize_blocks(const QuantizeOp& op, int threads) {
 }  // namespace
 
 void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream) {
-  const int blocks = lesser(ceil_div(op.pairs, kSortThreads), 32);
+  const int blocks = min(ceil_div(op.pairs, kSortThreads), 32);
   launch(sort_kernel, {dim3(blocks + quantize_blocks(meanwhile, kSortThreads)), kSortThreads}, stream, op,
          blocks, meanwhile);
 }

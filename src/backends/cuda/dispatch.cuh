@@ -85,7 +85,7 @@ __device__ __forceinline__ void sort_share(Team team, const SortOp& op, int shar
   }
   team.sync();
 
-  for (int pair = first + thread; pair < min(first + each, op.pairs); pair += team.size()) {
+  for (int pair = first + thread; pair < ::min(first + each, op.pairs); pair += team.size()) {
     const int id = op.ids[pair];
     if (!in_range(id)) continue;
     const int row = atomicAdd(memory.next_rows + id, 1);
@@ -102,7 +102,7 @@ __device__ __forceinline__ void combine_piece(const CombineOp& combine, int piec
   const int lane = WarpTeam::rank();
   const int64_t token = piece / pieces;
   const int col = piece % pieces * CombineOp::kPieceColumns + lane * 8;
-  const int pair = static_cast<int>(token) * op.top_k + min(lane, op.top_k - 1);
+  const int pair = static_cast<int>(token) * op.top_k + ::min(lane, op.top_k - 1);
   const float given_weight = op.weights[pair];
   const bool used = lane < op.top_k && op.ids[pair] >= 0 && op.ids[pair] < op.up.experts;
   const int sorted_row = rows ? rows[pair] : pair;

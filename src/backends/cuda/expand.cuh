@@ -54,7 +54,7 @@ class PackedAtoms {
     for (int i = 0; i < 4; ++i) {
       const int strip = i / 2;
       // The eight magnitudes as a table of bytes, with the scale in their exponents.
-      const uint32_t offset = max(exponent(strip, i % 2) + (12 - largest[strip]), 0);
+      const uint32_t offset = ::max(exponent(strip, i % 2) + (12 - largest[strip]), 0);
       const uint32_t low = offset * 0x08080800 + 0x0C080000;
       const uint32_t high = offset * 0x08080808 + 0x1C181410;
       const uint32_t magnitudes = words_[i] & 0x77777777;
@@ -167,9 +167,9 @@ struct RowExponents {
   __device__ __forceinline__ void raise(const PackedAtoms<Format::mxfp4> (&atoms)[2], float* sums) {
     int next[2] = {largest[0], largest[1]};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) next[i % 2] = max(next[i % 2], atoms[i / 4].exponent(i % 2, i / 2 % 2));
+    for (int i = 0; i < 8; ++i) next[i % 2] = ::max(next[i % 2], atoms[i / 4].exponent(i % 2, i / 2 % 2));
     if (!__any_sync(kAllLanes, next[0] != largest[0] || next[1] != largest[1])) return;
-    scale<kSums>(sums, [&](int row) { return power_of_two(max(127 + largest[row] - next[row], 0)); });
+    scale<kSums>(sums, [&](int row) { return power_of_two(::max(127 + largest[row] - next[row], 0)); });
     largest[0] = next[0];
     largest[1] = next[1];
   }

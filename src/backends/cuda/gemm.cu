@@ -90,7 +90,7 @@ __device__ __forceinline__ void multiply_tile(const gpu::Gemm& gemm, const gpu::
   const WeightFetch<C> weights(gemm.weights, tile);
 #pragma unroll 1
   for (int step = 0; step < kAhead; ++step) weights(shared.stages[step], step);
-  gpu::await_predecessors();
+  gpu::grid_dependency_wait();
 
   const TokenFetch<C> tokens(gemm, tile);
   const ScaleFetch<C> scales(gemm, tile);
@@ -121,11 +121,11 @@ __global__ void __launch_bounds__(kThreads, C::kResidents)
   extern __shared__ __align__(kBlockBytes) uint8_t gemm_memory[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(gemm_memory);
   // Admitting the successor only after the routing is what lets the second product read it early.
-  if (schedule.routed.given() && !gemm.routed_earlier) gpu::await_predecessors();
-  gpu::admit_successor();
+  if (schedule.routed.given() && !gemm.routed_earlier) gpu::grid_dependency_wait();
+  gpu::launch_dependents();
   const int index = static_cast<int>(blockIdx.x);
   if (index >= schedule.tiles()) {
-    if (index == 0) gpu::await_predecessors();  // later kernels count on it
+    if (index == 0) gpu::grid_dependency_wait();  // later kernels count on it
     return;
   }
   const gpu::Tile tile = schedule.tile(index, schedule.band_of(index));

@@ -78,7 +78,7 @@ class WeightFetch {
     to_ = C::kFourBit ? kept(line() * C::kStripBytes + 16 * piece())
                       : kept(Block<C::kRows>::offset(line(), piece()));
     apart_ = outputs_apart * line_bytes;
-    own_lines_ = kept(ceil_div(max(weights.rows - output, 0), outputs_apart));
+    own_lines_ = kept(ceil_div(::max(weights.rows - output, 0), outputs_apart));
     own_bytes_ = kept(line_bytes - 16 * piece());
   }
 

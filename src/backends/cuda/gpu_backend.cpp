@@ -26,7 +26,7 @@ std::string GpuBackend::why_not(const Weights& weights) const {
 std::string GpuBackend::why_not(const AttentionOp& op) const {
   const bool latent = op.value_column == 0;
   const bool fits =
-      latent ? op.key_width <= 576 && op.value_width <= 512 : greater(op.key_width, op.value_width) <= 256;
+      latent ? op.key_width <= 576 && op.value_width <= 512 : max(op.key_width, op.value_width) <= 256;
   if (fits && op.key_width % 8 == 0 && op.value_width % 8 == 0) return {};
   return fmt::format(
       "attention has keys of width {} and values of width {}; both must be multiples of 8, up to {}",

@@ -10,7 +10,7 @@ constexpr int kThreads = 256;
 // Jobs write weights, which a product fetches early, so they do not admit their successor.
 template <class Work>
 __global__ void __launch_bounds__(kThreads) job_kernel(const __grid_constant__ Work work) {
-  await_predecessors();
+  grid_dependency_wait();
   work(BlockTeam{}, blockIdx.x);
 }
 

@@ -1,5 +1,5 @@
 // Programmatic dependent launch. A kernel may start while those before it still run, so it touches
-// nothing that they write, or read, until await_predecessors() has returned.
+// nothing that they write, or read, until grid_dependency_wait() has returned.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,25 +10,25 @@
 
 namespace expertly::gpu {
 
-__device__ __forceinline__ void await_predecessors() {
+__device__ __forceinline__ void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void admit_successor() {
+__device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // The first line of a kernel that has nothing to do early.
-__device__ __forceinline__ void take_turn() {
-  admit_successor();
-  await_predecessors();
+__device__ __forceinline__ void launch_dependents_and_wait() {
+  launch_dependents();
+  grid_dependency_wait();
 }
 
-constexpr int kMostSharedBytes = 227 << 10;  // on Hopper
+constexpr int kMaxSharedBytes = 227 << 10;  // on Hopper
 
 struct Grid {
   dim3 blocks;

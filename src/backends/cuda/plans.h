@@ -19,7 +19,7 @@ struct Gemm {
 
     // Past the tile's end, its last token's.
     EX_HD uint32_t row_of(const Tile& tile, int token) const {
-      const int row = tile.first_token + lesser(token, tile.tokens - 1);
+      const int row = tile.first_token + min(token, tile.tokens - 1);
       return rows ? rows[row] : repeated ? 0 : row;
     }
   };

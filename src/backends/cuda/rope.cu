@@ -10,7 +10,7 @@ constexpr int kWarps = 4;
 __global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant__ RopeOp op) {
   __shared__ Rotations rotations;
   const int token = static_cast<int>(blockIdx.x);
-  admit_successor();
+  launch_dependents();
   rotations.fill(op.rope, op.batch.positions[token]);
   const int slot = op.batch.cache_slots[token];
   __syncthreads();
@@ -20,11 +20,11 @@ __global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant
         return RopeTarget{is_query ? op.queries + (int64_t{token} * op.query.heads + head) * op.query_width
                                    : op.cache.entry(slot, head)};
       },
-      [] { await_predecessors(); });
+      [] { grid_dependency_wait(); });
 }
 
 __global__ void __launch_bounds__(32 * kWarps) odd_width_rope_kernel(const __grid_constant__ RopeOp op) {
-  take_turn();
+  launch_dependents_and_wait();
   const int index = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / 32);
   if (index < rope_heads(op)) rope_head(WarpTeam{}, op, blockIdx.x, index);
 }

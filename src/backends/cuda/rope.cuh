@@ -12,9 +12,9 @@ constexpr int kLaneElements = 16;
 
 // Those of one position.
 struct alignas(16) Rotations {
-  static constexpr int kMost = 128;
+  static constexpr int kMax = 128;
 
-  Rotation of_pair[kMost];
+  Rotation of_pair[kMax];
 
   __device__ void fill(const Rope& rope, int position) {
     for (int pair = static_cast<int>(threadIdx.x); pair < rope.width / 2;
@@ -30,7 +30,7 @@ inline bool rotates_in_runs(const RopeOp& op) {
            reinterpret_cast<uintptr_t>(part.x) % 16 == 0;
   };
   return fits(op.query) && fits(op.key) && fits(op.value) && op.key.heads == op.value.heads &&
-         op.rope.width % kLaneElements == 0 && op.rope.width <= 2 * Rotations::kMost &&
+         op.rope.width % kLaneElements == 0 && op.rope.width <= 2 * Rotations::kMax &&
          (op.query_width | op.cache.width) % 8 == 0;
 }
 
@@ -94,7 +94,7 @@ __device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& 
   if (!active) return;
   if (op.clip < Activation::kUnbounded) {
 #pragma unroll
-    for (int i = 0; i < kLaneElements; ++i) element(i) = greater(lesser(element(i), op.clip), -op.clip);
+    for (int i = 0; i < kLaneElements; ++i) element(i) = max(min(element(i), op.clip), -op.clip);
   }
 
   const auto turn = [&](int pair, float& a, float& b) {
@@ -128,7 +128,7 @@ __device__ __forceinline__ void rope_token(const RopeOp& op, int token, const Ro
   const int end = key_end + warps_for(op.value, entries);
   const int warps = static_cast<int>(blockDim.x / 32);
 #pragma unroll 1
-  for (int task = static_cast<int>(threadIdx.x / 32); task < max(end, warps); task += warps) {
+  for (int task = static_cast<int>(threadIdx.x / 32); task < ::max(end, warps); task += warps) {
     const bool is_query = task < query_end;
     const RopeOp::Part& part = is_query ? op.query : task < key_end ? op.key : op.value;
     const HeadRange heads = is_query ? queries : entries;

@@ -14,7 +14,7 @@ struct RowAffine {
 
   __device__ static RowAffine of(const Gemm& gemm, int expert, int part, int output, float factor = 1) {
     const Weights& weights = gemm.weights;
-    const int row = (expert * weights.parts + part) * weights.rows + min(output, weights.rows - 1);
+    const int row = (expert * weights.parts + part) * weights.rows + ::min(output, weights.rows - 1);
     return {gemm.scale * factor * (has_row_scales(weights.format) ? weights.scales[row] : 1),
             weights.bias ? weights.bias[row] : 0};
   }

@@ -16,7 +16,7 @@ __device__ int64_t warp_in_grid() { return int64_t{blockIdx.x} * kWarps + thread
 __global__ void __launch_bounds__(32 * kWarps)
     route_kernel(const __grid_constant__ RouteOp op, const float* products) {
   extern __shared__ uint32_t words[];
-  take_turn();
+  launch_dependents_and_wait();
   if (warp_in_grid() >= op.tokens) return;
   route_token(WarpTeam{}, op, products, warp_in_grid(), words + threadIdx.x / 32 * route_words(op));
 }
@@ -25,9 +25,9 @@ __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constan
   constexpr int kRuns = kMaxNormWidth / (8 * kNormThreads);
   const int64_t token = blockIdx.x;
   const auto column = [](int run) { return static_cast<int>(run * blockDim.x + threadIdx.x) * 8; };
-  admit_successor();
+  launch_dependents();
   if (column(0) < op.width) asm volatile("prefetch.global.L2 [%0];" ::"l"(op.weight + column(0)));
-  await_predecessors();
+  grid_dependency_wait();
 
   Floats values[kRuns];
   float squares = 0;
@@ -55,7 +55,7 @@ void choose_experts(const RouteOp& op, const float* products, Stream stream) {
 }
 
 void normalize(const NormOp& op, Stream stream) {
-  launch(norm_kernel, {dim3(op.tokens), lesser(round_up(op.width / 8, 32), kNormThreads)}, stream, op);
+  launch(norm_kernel, {dim3(op.tokens), min(round_up(op.width / 8, 32), kNormThreads)}, stream, op);
 }
 
 }  // namespace expertly::gpu

@@ -13,12 +13,12 @@ constexpr int kFinishThreads = 512;
 
 __global__ void __launch_bounds__(kAdjustThreads) adjust_kernel(const __grid_constant__ SampleOp op) {
   __shared__ uint32_t counts[kAdjustmentTokens];
-  take_turn();
+  launch_dependents_and_wait();
   adjust_logits(BlockTeam{}, op, blockIdx.y, static_cast<int>(blockIdx.x), counts);
 }
 
 __global__ void __launch_bounds__(32 * kSurveyWarps) survey_kernel(const __grid_constant__ SampleOp op) {
-  take_turn();
+  launch_dependents_and_wait();
   const int slice = static_cast<int>(blockIdx.x * kSurveyWarps + threadIdx.x / 32);
   // The head has just written the last rows, so they may still be in L2.
   if (slice < slices_of(op.vocab)) survey_slice<WarpTeam, 32>(op, op.rows - 1 - blockIdx.y, slice);
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(32 * kSurveyWarps) survey_kernel(const __grid_
 
 // Two blocks on an SM let 256 rows run at once.
 __global__ void __launch_bounds__(kFinishThreads, 2) finish_kernel(const __grid_constant__ SampleOp op) {
-  take_turn();
+  launch_dependents_and_wait();
   RowSampler<BlockTeam, WarpTeam, 32>(op, blockIdx.x).run();
 }
 

@@ -16,12 +16,12 @@ struct alignas(16) Band {
   // The band that holds an expert's token tile `index`, given the band of all its tokens.
   EX_HD Band part(int index, int tile_tokens) const {
     const int skipped = index * tile_tokens / kTokens * kTokens;
-    return {expert, first_token + skipped, lesser(tokens - skipped, kTokens),
+    return {expert, first_token + skipped, min(tokens - skipped, kTokens),
             first_token_tile + skipped / tile_tokens};
   }
 };
 
-// Which rows go to which expert: a table from sort_by_expert or, for a lone token, just its ids. Its
+// Which rows go to which expert: a table from sort_by_expert or, for a single token, just its ids. Its
 // slots are then the rows, and need no sorting.
 struct RoutedRows {
   Band* bands = nullptr;  // one entry for each token tile
@@ -54,7 +54,7 @@ struct Schedule {
 
   // What the host can know.
   int most_token_tiles() const {
-    return routed.bands ? lesser(tokens, tokens / tile_tokens + experts) : token_tiles();
+    return routed.bands ? min(tokens, tokens / tile_tokens + experts) : token_tiles();
   }
 
   EX_HD Band band_of(int index) const {
@@ -75,8 +75,8 @@ struct Schedule {
     const int share = round_up(ceil_div(band.tokens, token_tiles), token_step);
     const int skipped = within % token_tiles * share;
     // An id out of range runs as some other expert, and the sum leaves its row out.
-    return {lesser(greater(band.expert, 0), experts - 1), band.first_token + skipped,
-            lesser(share, band.tokens - skipped), within / token_tiles,
+    return {min(max(band.expert, 0), experts - 1), band.first_token + skipped,
+            min(share, band.tokens - skipped), within / token_tiles,
             band.first_token_tile + within % token_tiles};
   }
 

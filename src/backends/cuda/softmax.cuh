@@ -57,7 +57,7 @@ class Merge {
 // Some columns of one row's softmax over some of the keys.
 template <int kColumns>
 struct Partial {
-  struct alignas(sizeof(float) * lesser(kColumns, 4)) Values {
+  struct alignas(sizeof(float) * min(kColumns, 4)) Values {
     float at[kColumns];
   };
 

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kSectionBytes = 32 << 20;
 
 __global__ void reset_kernel(int* claimed) {
-  gpu::take_turn();
+  gpu::launch_dependents_and_wait();
   *claimed = 0;
 }
 
@@ -34,12 +34,12 @@ __device__ __forceinline__ void take_tiles(const PromptParams& params, Ring& rin
 template <class Ring>
 __global__ void __launch_bounds__(Ring::kThreads, 1)
     prompt_kernel(const __grid_constant__ PromptParams params) {
-  static_assert(sizeof(Ring) <= gpu::kMostSharedBytes);
+  static_assert(sizeof(Ring) <= gpu::kMaxSharedBytes);
   extern __shared__ __align__(1024) uint8_t prompt_memory[];
   Ring& ring = *reinterpret_cast<Ring*>(prompt_memory);
   if (threadIdx.x == 0) ring.init();
   __syncthreads();
-  gpu::take_turn();
+  gpu::launch_dependents_and_wait();
 
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   if (warp >= 4 * Ring::kGroups) {
@@ -88,7 +88,7 @@ void launch_as(const AttentionOp& op, const ExpandedAttentionOp* expanded, Conte
   params.section_heads = section;
   params.section_tiles = section * tiles;
 
-  const dim3 blocks(lesser(tiles * params.kv_heads, multiprocessor_count()));
+  const dim3 blocks(min(tiles * params.kv_heads, multiprocessor_count()));
   gpu::launch(reset_kernel, {dim3(1), 1}, context.stream, params.claimed);
   gpu::launch(prompt_kernel<Ring>, {blocks, Ring::kThreads, sizeof(Ring)}, context.stream, params);
 }

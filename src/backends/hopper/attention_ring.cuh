@@ -33,7 +33,9 @@ struct PromptTile {
 
   // Slots past the tile's keys may hold NaN, which no mask could keep out of the sums. So the last page is
   // fetched from this many rows before its start: zeros arrive first, and those slots not at all.
-  __device__ int shift(int page) const { return min(max((page + 1) * kPageTokens - keys(), 0), kPageTokens); }
+  __device__ int shift(int page) const {
+    return ::min(::max((page + 1) * kPageTokens - keys(), 0), kPageTokens);
+  }
 };
 
 template <int kKey, int kValue>
@@ -124,7 +126,7 @@ class PromptLoader {
   // A step's second page may not exist. It is then the first again, shifted out of sight.
   __device__ Page find_page(int step, int half) const {
     const int wanted = tile_.first_page + 2 * step + half;
-    const int page = min(wanted, (tile_.keys() - 1) / kPageTokens);
+    const int page = ::min(wanted, (tile_.keys() - 1) / kPageTokens);
     const int cached = params_.op.batch.pages[page_start_ + page];
     return {Ring::kExpanded ? cached : cached * params_.kv_heads + kv_head_, own_start_ + page,
             -tile_.shift(wanted)};

@@ -137,11 +137,11 @@ class PromptRows {
     for (int part = 0; part < 4; ++part) {
       const int half = part % 2;
       const int page = first_page + part / 2;
-      const int position = tile_.first_position + min(row(half) / params_.group, tile_.tokens - 1);
+      const int position = tile_.first_position + ::min(row(half) / params_.group, tile_.tokens - 1);
       // The row sees the keys of the page from `oldest` to `newest`, which lie `shift` columns further on.
       const int newest = position - page * kPageTokens;
-      const int oldest = max(newest + 1 - window, 0);
-      const uint32_t count = max(newest + 1 - oldest, 0);
+      const int oldest = ::max(newest + 1 - window, 0);
+      const uint32_t count = ::max(newest + 1 - oldest, 0);
       const int own_first = seat_.lane % 4 * 2 - tile_.shift(page) - oldest;
 #pragma unroll
       for (int i = 0; i < kPageTokens / 4; ++i) {

@@ -2,7 +2,7 @@
 
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"
-#include "backends/hopper/lone/plan.h"
+#include "backends/hopper/gemv/plan.h"
 #include "core/check.h"
 #include "core/cuda_api.h"
 
@@ -13,7 +13,7 @@ gpu::Tiling tiling_of(std::span<const Weights> products, Form form) {
   const Weights& first = products.front();
   int tile_tokens = tile_shape(first.format, form).tokens;
   for (const Weights& weights : products)
-    tile_tokens = lesser(tile_tokens, tile_shape(weights.format, form).tokens);
+    tile_tokens = min(tile_tokens, tile_shape(weights.format, form).tokens);
   return {static_cast<int>(form), tile_tokens,
           tile_shape(first.format, form).rows == 2 * kScaleBlock && first.parts == 2,
           form == Form::streaming ? 64 : 0};
@@ -23,7 +23,7 @@ gpu::Tiling HopperBackend::choose_tiling(std::span<const Weights> products, int 
   if (form_) return tiling_of(products, *form_);
   const TileChoice choice = choose_tiles(products, tokens, routed, multiprocessor_count());
   gpu::Tiling tiling = tiling_of(products, choice.form);
-  tiling.tile_tokens = lesser(tiling.tile_tokens, choice.tokens);
+  tiling.tile_tokens = min(tiling.tile_tokens, choice.tokens);
   return tiling;
 }
 
@@ -50,23 +50,23 @@ void HopperBackend::run(const ExpandedAttentionOp& op, Context context) const {
 }
 
 size_t HopperBackend::scratch_bytes(const ExpertsOp& op) const {
-  return greater(GpuBackend::scratch_bytes(op), carved_size<lone::LayerPlan>(MoeOp{.experts = op}));
+  return max(GpuBackend::scratch_bytes(op), carved_size<gemv::LayerPlan>(MoeOp{.experts = op}));
 }
 
 size_t HopperBackend::scratch_bytes(const MoeOp& op) const {
-  return carved_size<lone::LayerPlan>(op) + GpuBackend::scratch_bytes(op);
+  return carved_size<gemv::LayerPlan>(op) + GpuBackend::scratch_bytes(op);
 }
 
 void HopperBackend::run(const LinearOp& op, Context context) const {
-  const auto pass = form_ ? std::nullopt : lone::plan_product(op);
+  const auto pass = form_ ? std::nullopt : gemv::plan_product(op);
   if (!pass) return GpuBackend::run(op, context);
-  lone::launch(*pass, context.stream);
+  gemv::launch(*pass, context.stream);
 }
 
 void HopperBackend::run(const NormedLinearOp& op, Context context) const {
-  auto pass = form_ ? std::nullopt : lone::plan_product(op.linear);
-  if (!pass || !lone::take_in(*pass, op.norm)) return GpuBackend::run(op, context);
-  lone::launch(*pass, context.stream);
+  auto pass = form_ ? std::nullopt : gemv::plan_product(op.linear);
+  if (!pass || !gemv::take_in(*pass, op.norm)) return GpuBackend::run(op, context);
+  gemv::launch(*pass, context.stream);
 }
 
 void HopperBackend::run(const MlpOp& op, Context context) const {
@@ -75,24 +75,24 @@ void HopperBackend::run(const MlpOp& op, Context context) const {
 }
 
 void HopperBackend::run(const ExpertsOp& op, Context context) const {
-  if (!run_lone({.experts = op}, context)) GpuBackend::run(op, context);
+  if (!run_gemv({.experts = op}, context)) GpuBackend::run(op, context);
 }
 
 void HopperBackend::run(const MoeOp& op, Context context) const {
-  if (!run_lone(op, context)) GpuBackend::run(op, context);
+  if (!run_gemv(op, context)) GpuBackend::run(op, context);
 }
 
-bool HopperBackend::run_lone(const MoeOp& op, Context context) const {
+bool HopperBackend::run_gemv(const MoeOp& op, Context context) const {
   Carver scratch(context.scratch);
-  auto plan = form_ ? std::nullopt : lone::LayerPlan::of(scratch, op);
+  auto plan = form_ ? std::nullopt : gemv::LayerPlan::of(scratch, op);
   if (!plan) return false;
   context.scratch = scratch.rest();
-  if (op.norm && !(plan->router && lone::take_in(*plan->router, *op.norm))) run(*op.norm, context);
-  if (plan->router) lone::launch(*plan->router, context.stream);
+  if (op.norm && !(plan->router && gemv::take_in(*plan->router, *op.norm))) run(*op.norm, context);
+  if (plan->router) gemv::launch(*plan->router, context.stream);
   if (op.route && !plan->up.logits) gpu::choose_experts(*op.route, plan->logits, context.stream);
   if (op.shared && !plan->holds_shared) run(*op.shared, context);
-  lone::launch(plan->up, context.stream);
-  lone::launch(plan->down, context.stream);
+  gemv::launch(plan->up, context.stream);
+  gemv::launch(plan->down, context.stream);
   return true;
 }
 

@@ -13,7 +13,7 @@ class HopperBackend : public gpu::GpuBackend {
   using GpuBackend::scratch_bytes;
   using GpuBackend::why_not;
 
-  // Tests and benchmarks may fix the form, which a lone token then takes too.
+  // Tests and benchmarks may fix the form, which a single token then takes too.
   explicit HopperBackend(std::optional<Form> form = {}) : form_(form) {}
 
   std::string_view name() const override { return "hopper"; }
@@ -31,8 +31,8 @@ class HopperBackend : public gpu::GpuBackend {
   void run(const ExpandedAttentionOp& op, Context context) const override;
 
  protected:
-  // Runs the layer with the lone token's kernel, or else does nothing and returns false.
-  bool run_lone(const MoeOp& op, Context context) const;
+  // Runs the layer with the single token's kernel, or else does nothing and returns false.
+  bool run_gemv(const MoeOp& op, Context context) const;
 
   gpu::Tiling choose_tiling(std::span<const Weights> products, int tokens, bool routed) const override;
   void multiply(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) const override;

@@ -30,7 +30,7 @@ __device__ __forceinline__ void take_roles(Shared& shared, const Load& load, con
     if constexpr (Shared::kMovesRegisters)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Shared::kMultiplierRegisters));
     const Seat seat{warp / 4, warp % 4, static_cast<int>(threadIdx.x) % 32};
-    gpu::await_predecessors();
+    gpu::grid_dependency_wait();
     multiply(seat);
   }
 }

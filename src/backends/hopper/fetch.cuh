@@ -156,8 +156,8 @@ class ScaleFetch {
     const int row = C::first_output(params.gemm, tile) + (gated ? 0 : group * C::kRows / C::kGroups);
     const int row_blocks = ceil_div(weights.rows, kScaleBlock);
     const int matrix = tile.expert * weights.parts + (gated ? index % 2 : 0);
-    return {weights.scales + (matrix * row_blocks + min(row / kScaleBlock, row_blocks - 1)) * params.blocks +
-                block,
+    return {weights.scales +
+                (matrix * row_blocks + ::min(row / kScaleBlock, row_blocks - 1)) * params.blocks + block,
             offsetof(Shared, weight_scales) + sizeof(float) * index,
             block < C::kBlocks && has_block_scales(weights.format), block};
   }

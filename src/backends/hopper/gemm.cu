@@ -31,7 +31,7 @@ __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
   const bool queued = C::kGroups > 1 && schedule.routed.bands;
   const int tiles = schedule.tiles();
   const int grid = static_cast<int>(gridDim.x);
-  const int busy = queued ? min(tiles, grid) : gpu::Schedule::busy_blocks(tiles, grid);
+  const int busy = queued ? ::min(tiles, grid) : gpu::Schedule::busy_blocks(tiles, grid);
   int index = static_cast<int>(blockIdx.x);
   if (index >= busy) return;
   gpu::Band band = schedule.band_of(index);
@@ -39,12 +39,12 @@ __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
     const gpu::Tile tile = schedule.tile(index, band);
     if (!queued) {
       index += busy;
-      band = schedule.band_of(min(index, tiles - 1));  // a tile ahead, so that nobody waits for it
+      band = schedule.band_of(::min(index, tiles - 1));  // a tile ahead, so that nobody waits for it
     }
     body(tile);
     if (queued) {
       index = busy + claim(memory, schedule.routed.claimed, turn);
-      band = schedule.band_of(min(index, tiles - 1));
+      band = schedule.band_of(::min(index, tiles - 1));
     }
   }
 }
@@ -74,13 +74,13 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kResidents)
   memory.init();
   __syncthreads();
   // Admitting the successor only after the routing is what lets the second product read it early.
-  if (params.schedule.routed.given() && !params.gemm.routed_earlier) gpu::await_predecessors();
-  gpu::admit_successor();
+  if (params.schedule.routed.given() && !params.gemm.routed_earlier) gpu::grid_dependency_wait();
+  gpu::launch_dependents();
 
   const auto load = [&](Loader<Shared>& loader) {
     bool ready = false;
     const auto await_tokens = [&] {
-      gpu::await_predecessors();
+      gpu::grid_dependency_wait();
       make_own_tokens<C>(params.gemm.quantize, true);
     };
     for_own_tiles<C>(params.schedule, memory, [&](const gpu::Tile& tile) {
@@ -119,11 +119,11 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
     params.token_map = map_tokens(gemm.x.data, gemm.tokens, gemm.weights.cols * kSize, gemm.x.stride * kSize);
   }
   const int64_t most_tiles = token_tiles * params.schedule.row_tiles;
-  const dim3 blocks(lesser<int64_t>(most_tiles, multiprocessor_count() * Shared::kResidents));
+  const dim3 blocks(min<int64_t>(most_tiles, multiprocessor_count() * Shared::kResidents));
   // An SM reads only about twice its share of HBM. A few long tiles claim over half its shared memory, so
   // that each gets an SM to itself.
   const bool spread = most_tiles <= multiprocessor_count() && params.steps >= kLongTileSteps;
-  const size_t shared_bytes = greater<size_t>(sizeof(GemmMemory<Shared>), spread ? 115 << 10 : 0);
+  const size_t shared_bytes = max<size_t>(sizeof(GemmMemory<Shared>), spread ? 115 << 10 : 0);
   gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes}, stream, params);
 }
 
@@ -133,7 +133,7 @@ template <Format kFormat>
 void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) {
   constexpr Form kLargest = kFormat == Format::mxfp4_fp8 ? Form::medium : Form::large;  // its two are alike
   with_form(static_cast<Form>(tiling.id), [&]<Form kForm> {
-    launch_as<Config<kFormat, lesser(kForm, kLargest)>>(gemm, tiling.tile_tokens, stream);
+    launch_as<Config<kFormat, min(kForm, kLargest)>>(gemm, tiling.tile_tokens, stream);
   });
 }
 

@@ -26,7 +26,7 @@ class Loader {
       if (step == 0) announce(stage);
       weights(start, step, stage);
     };
-    const int early = ready ? 0 : min(Shared::kStages, params.steps);
+    const int early = ready ? 0 : ::min(Shared::kStages, params.steps);
     if (!ready) {
       auto ahead = cursor_;
 #pragma unroll 1

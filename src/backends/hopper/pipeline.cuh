@@ -125,9 +125,9 @@ struct Ring {
   static constexpr int kStages = kShape.stages;
   static constexpr int kResidents = kShape.residents;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-  static constexpr int kStageBytes = round_up(greater(kShape.blocks * block_bytes(kFormat, kForm),
-                                                      block_bytes(Format::bf16, lesser(kForm, Form::medium))),
-                                              1024);
+  static constexpr int kStageBytes = round_up(
+      max(kShape.blocks * block_bytes(kFormat, kForm), block_bytes(Format::bf16, min(kForm, Form::medium))),
+      1024);
   static constexpr bool kStaged = kForm != Form::streaming;
   static constexpr bool kWide = kShape.rows > 64 * kGroups;
 
@@ -171,7 +171,7 @@ struct Config {
   static constexpr int kRows = kShape.rows;
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kTokenStep = kShape.token_step;
-  static constexpr int kBlocks = lesser(kShape.blocks, Host::kStageBytes / block_bytes(kFormat, kForm));
+  static constexpr int kBlocks = min(kShape.blocks, Host::kStageBytes / block_bytes(kFormat, kForm));
   static constexpr int kStages = Host::kStages;
   static constexpr int kTokenBytes = kBlocks * block_token_bytes(kShape);
   static constexpr int kWeightBytes = kBlocks * block_weight_bytes(kFormat, kShape);

@@ -39,7 +39,7 @@ class Staging {
     meet();
     fill(shared_.outputs[seat_.group]);
     meet();
-    const int tokens = min(tile_.tokens - first_token, kStagedTokens);
+    const int tokens = ::min(tile_.tokens - first_token, kStagedTokens);
     write_bf16(first_token, tokens, first_output, outputs);
   }
 

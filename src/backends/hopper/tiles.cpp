@@ -18,7 +18,7 @@ constexpr double kCyclesToStoreSum = 1.0 / 24;
 double estimate_cycles(const Weights& weights, TileChoice choice, int tokens, bool routed,
                        int multiprocessors) {
   TileShape shape = tile_shape(weights.format, choice.form);
-  shape.tokens = lesser(shape.tokens, choice.tokens);
+  shape.tokens = min(shape.tokens, choice.tokens);
   const double experts = weights.experts;
   const double active = routed ? experts * (1 - std::pow(1 - 1 / experts, tokens)) : experts;
   const double each = routed ? tokens / active : tokens;

@@ -32,12 +32,12 @@ class FastestBackend final : public MegaBackend {
   bool reaches_peers() const override { return false; }
 
   size_t scratch_bytes(const MoeOp& op) const override {
-    return greater(MegaBackend::scratch_bytes(op), hopper_backend().scratch_bytes(op));
+    return max(MegaBackend::scratch_bytes(op), hopper_backend().scratch_bytes(op));
   }
 
   // One kernel saves the time between kernels, which matters only while the products are short.
   void run(const MoeOp& op, Context context) const override {
-    if (run_lone(op, context)) return;
+    if (run_gemv(op, context)) return;
     if (MegaBackend::why_not(op.experts).empty() && form_for(op.experts) == Form::streaming)
       return MegaBackend::run(op, context);
     hopper_backend().run(op, context);
@@ -55,8 +55,8 @@ std::string MegaBackend::why_not(const ExpertsOp& op) const {
 // Across ranks, it takes the others to have as many tokens as this one.
 Form MegaBackend::form_for(const ExpertsOp& op) const {
   const gpu::Tiling tiling =
-      choose_tiling(std::array{op.up, op.down}, greater(static_cast<int>(op.pairs()), 1), true);
-  return lesser(static_cast<Form>(tiling.id), Form::medium);  // larger tiles leave no registers to spare
+      choose_tiling(std::array{op.up, op.down}, max(static_cast<int>(op.pairs()), 1), true);
+  return min(static_cast<Form>(tiling.id), Form::medium);  // larger tiles leave no registers to spare
 }
 
 size_t MegaBackend::scratch_bytes(const MoeOp& op) const { return carved_size<Plan>(op); }

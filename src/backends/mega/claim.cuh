@@ -37,7 +37,7 @@ class Claimer {
     };
     const auto located_need = [&](Need need) { return Need{located(need.signal), need.count}; };
     if (number >= tasks.first_routed() && token_tiles_ < 0) {
-      gpu::await_predecessors();
+      gpu::grid_dependency_wait();
       started = true;
       await_need(params_, located_need(tasks.token_tiles_known()));
       token_tiles_ = params_.products[product_of(Phase::up)].schedule.token_tiles();
@@ -87,8 +87,8 @@ __device__ __forceinline__ void load_tasks(const LayerParams& params, typename L
     const bool ready = hopper::uniform(started && claim.ready);
     const auto announce = [&](int stage) { memory.tasks[stage] = claim.task; };
     const auto await_inputs = [&] {
-      gpu::await_predecessors();
-      admit_successor(params);
+      gpu::grid_dependency_wait();
+      launch_dependents(params);
       if (loader.first_warp()) await_need(params, claim.need);
       loader.meet();
     };

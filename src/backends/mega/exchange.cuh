@@ -40,7 +40,7 @@ __device__ __forceinline__ void meet_peers(const Exchange& exchange) {
   using Counter = cuda::atomic_ref<uint32_t, cuda::thread_scope_system>;
   const Peers& peers = exchange.peers;
   if (is_broken(peers)) return;
-  const int peer = min(gpu::WarpTeam::rank(), peers.size - 1);
+  const int peer = ::min(gpu::WarpTeam::rank(), peers.size - 1);
   Mailbox::Header& own = peers.header(peers.rank);
   Mailbox::Header& other = peers.header(peer);
   constexpr uint32_t kCount = (1 << kMeetingBits) - 1;
@@ -65,8 +65,8 @@ __device__ __forceinline__ void meet_peers(const Exchange& exchange) {
 // How many of the mailbox's ids may be set. The whole warp must call.
 __device__ __forceinline__ int offered_pairs(const Exchange& exchange) {
   const Peers& peers = exchange.peers;
-  const int tokens = __ldcg(peers.header(peers.rank).tokens + gpu::WarpTeam::rank() % kMostPeers);
-  const int most = min(__reduce_max_sync(gpu::kAllLanes, tokens), peers.most_tokens);
+  const int tokens = __ldcg(peers.header(peers.rank).tokens + gpu::WarpTeam::rank() % kMaxPeers);
+  const int most = ::min(__reduce_max_sync(gpu::kAllLanes, tokens), peers.most_tokens);
   return is_broken(peers) ? 0 : most * exchange.top_k * peers.size;
 }
 
@@ -123,7 +123,7 @@ __device__ __forceinline__ void send_back(Team team, const Exchange& exchange, c
   int sources[kPieces];
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
-    const int64_t row = tile.first_token + min(first + i * kApart, tile.tokens - 1);
+    const int64_t row = tile.first_token + ::min(first + i * kApart, tile.tokens - 1);
     pieces[i] = __ldcg(reinterpret_cast<const uint4*>(exchange.rows + row * exchange.width + col));
     sources[i] = exchange.sources[row];
   }

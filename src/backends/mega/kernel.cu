@@ -37,7 +37,7 @@ int add_mlp(LayerParams& params, Phase up, Phase down, const gpu::MlpPlan& mlp) 
   add_product<L>(params, down, mlp.down);
   params.requantize[up == Phase::up] = mlp.requantize;
   const int groups = ceil_div(mlp.up.weights.rows, kScaleBlock);
-  params.inner_groups = greater(params.inner_groups, groups);
+  params.inner_groups = max(params.inner_groups, groups);
   return mlp.requantize.rows > 0 ? groups : row_tiles;
 }
 
@@ -53,8 +53,8 @@ LayerParams describe_layer(const Plan& plan, int blocks) {
   if (plan.route) {
     add_product<L>(params, Phase::router, plan.router);
     params.route = *plan.route;
-    params.routing_warps = lesser<int>(L::kMultipliers / 32,
-                                       L::Shared::kStageBytes / sizeof(uint32_t) / route_words(*plan.route));
+    params.routing_warps =
+        min<int>(L::kMultipliers / 32, L::Shared::kStageBytes / sizeof(uint32_t) / route_words(*plan.route));
     tasks[Phase::route] = ceil_div(plan.route->tokens, params.routing_warps);
   }
   if (plan.shared) {
@@ -66,16 +66,16 @@ LayerParams describe_layer(const Plan& plan, int blocks) {
 
   // Chores are many and short, so that no block is left with a long queue of them.
   const auto chores = [&](int64_t pieces, int each) {
-    return static_cast<int>(lesser<int64_t>(ceil_div(pieces, each), 16 * blocks));
+    return static_cast<int>(min<int64_t>(ceil_div(pieces, each), 16 * blocks));
   };
   tasks[Phase::quantize] = chores(params.quantize.groups(), L::kMultipliers / gpu::kQuantizeLanes);
   tasks[Phase::sum] = chores(params.combine.pieces(), L::kMultipliers / 32);
-  tasks[Phase::sort] = lesser(ceil_div(params.sort.pairs, 1024), 32);
+  tasks[Phase::sort] = min(ceil_div(params.sort.pairs, 1024), 32);
   if (plan.exchange.peers.size > 0) {
     tasks[Phase::offer] =
-        chores(greater<int64_t>(plan.exchange.own_pairs, plan.exchange.own_pieces / 2), L::kMultipliers);
+        chores(max<int64_t>(plan.exchange.own_pairs, plan.exchange.own_pieces / 2), L::kMultipliers);
     tasks[Phase::first_meeting] = tasks[Phase::second_meeting] = 1;
-    tasks[Phase::sum] = greater(tasks[Phase::sum], 1);  // which keeps the meetings in order
+    tasks[Phase::sum] = max(tasks[Phase::sum], 1);  // which keeps the meetings in order
     if (plan.exchange.peers.gathered > 0) {
       tasks[Phase::third_meeting] = 1;
       tasks[Phase::gather] = chores(plan.exchange.y_pieces, 2 * L::kMultipliers);

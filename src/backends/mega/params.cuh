@@ -38,8 +38,8 @@ struct LayerParams {
   Exchange exchange;
 };
 
-__device__ __forceinline__ void admit_successor(const LayerParams& params) {
-  if (!params.shares_gpu) gpu::admit_successor();
+__device__ __forceinline__ void launch_dependents(const LayerParams& params) {
+  if (!params.shares_gpu) gpu::launch_dependents();
 }
 
 // What the loader tells the multiplying warpgroups.

@@ -77,9 +77,9 @@ Plan::Plan(Carver& scratch, const MoeOp& op, hopper::Form form)
   constexpr int kTokens = gpu::Tiling::kFewestTokens;
   const int pairs = experts.mlp.up.tokens;
   const int token_tiles =
-      (experts.sort.pairs == 0 ? pairs : lesser(pairs, pairs / kTokens + op.experts.up.experts)) +
+      (experts.sort.pairs == 0 ? pairs : min(pairs, pairs / kTokens + op.experts.up.experts)) +
       ceil_div(op.experts.tokens, kTokens);
-  const int widest = greater(op.experts.up.rows, op.shared ? op.shared->up.rows : 0);
+  const int widest = max(op.experts.up.rows, op.shared ? op.shared->up.rows : 0);
   layout = {kPhases + token_tiles, int64_t{token_tiles} * ceil_div(widest, kScaleBlock)};
   counters = scratch.take<int>(layout.size());
 }

@@ -130,12 +130,12 @@ struct TaskList {
   EX_HD Place pull_or_up(int number, int token_tiles) const {
     const int pulls = (*this)[Phase::pull];
     const int both = pulls + (*this)[Phase::up];
-    if (number < lesser(pull_lead, token_tiles) * pulls) return {Phase::pull, number};
-    const int past_lead = greater(number - pull_lead * pulls, 0);
+    if (number < min(pull_lead, token_tiles) * pulls) return {Phase::pull, number};
+    const int past_lead = max(number - pull_lead * pulls, 0);
     const int pulled = pull_lead + past_lead / both;
     if (pulled < token_tiles && past_lead % both < pulls)
       return {Phase::pull, pulled * pulls + past_lead % both};
-    return {Phase::up, number - lesser(pulled + 1, token_tiles) * pulls};
+    return {Phase::up, number - min(pulled + 1, token_tiles) * pulls};
   }
 };
 

@@ -57,7 +57,7 @@ __device__ __forceinline__ bool requantize(const LayerParams& params, typename L
   const int part = tile.row_tile / tiles_in_part;
   if (kTeam.rank() == 0) {
     const int token_tile = params.tasks.raised_by(phase, tile.token_tile) - kPhases;
-    const uint32_t last = min(tiles_in_part, product.schedule.row_tiles - part * tiles_in_part) - 1;
+    const uint32_t last = ::min(tiles_in_part, product.schedule.row_tiles - part * tiles_in_part) - 1;
     uint32_t earlier;
     asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
                  : "=r"(earlier)
@@ -83,7 +83,7 @@ template <class L>
 __device__ __forceinline__ void do_tasks(const LayerParams& params, typename L::Memory& memory,
                                          hopper::Seat seat) {
   constexpr Multipliers<L::kMultipliers> kTeam{};
-  admit_successor(params);  // only now that the launch before has finished: the next one has its counters
+  launch_dependents(params);  // only now that the launch before has finished: the next one has its counters
   for (hopper::Cursor<L::Shared::kStages> cursor;;) {
     memory.full[cursor.stage].wait(cursor.parity);
     Task task = memory.tasks[cursor.stage];

@@ -1,0 +1,17 @@
+// Rotary frequencies, with the scalings that stretch a model's context.
+#pragma once
+
+#include "config/model_spec.h"
+
+namespace expertly {
+
+// The config's section on them, under either of its names. Empty if there is none.
+Json rope_parameters(const Json& config);
+
+// `width` is the number of a head's elements that rotate.
+RopeSpec read_rope(const Json& config, int width, double default_theta);
+
+// What MLA's softmax scale is multiplied by.
+double yarn_softmax_gain(const Json& config);
+
+}  // namespace expertly

@@ -1,0 +1,36 @@
+// Which format each module's weights take.
+#pragma once
+
+#include <span>
+#include <unordered_map>
+
+#include "checkpoint/incoming.h"
+#include "config/quantization.h"
+
+namespace expertly {
+
+// Stored tensors decide a module's format, because exclusion lists are often incomplete. The config
+// decides where there are none.
+class FormatChooser {
+ public:
+  // `wanted` applies to the modules that are stored as floats.
+  FormatChooser(Quantization declared, std::optional<Format> wanted, std::span<const Incoming> tensors = {});
+
+  // `fused` names the stack that may hold the module instead. A `precise` module is never quantised here.
+  Format choose(const std::string& module, const std::string& fused, bool precise) const;
+
+  bool stores(const std::string& module) const;
+
+ private:
+  struct Stored {
+    const Incoming* weight = nullptr;
+    const Incoming* scale = nullptr;
+  };
+  Format stored_format(const Stored& stored) const;
+
+  Quantization declared_;
+  std::optional<Format> wanted_;
+  std::unordered_map<std::string, Stored> stored_;
+};
+
+}  // namespace expertly

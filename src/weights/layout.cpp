@@ -1,0 +1,123 @@
+#include "weights/layout.h"
+
+#include "core/check.h"
+#include "ops/encode.h"
+
+namespace expertly {
+
+void Layout::require(const std::string& what, const std::string& why_not) const {
+  EX_CHECK(why_not.empty(), "the {} backend cannot run {}: {}", backend_.name(), what, why_not);
+}
+
+Weights Layout::place(const std::string& name, const Weights& shape, bool with_bias) {
+  require_whole_groups(name, shape.format, shape.cols);
+  constexpr size_t kMaxBytes = size_t{1} << 60;  // no one stack is larger, so the total cannot wrap
+  EX_CHECK(weights_.used() < kMaxBytes, "the weights before {} already need {}", name,
+           human_bytes(weights_.used()));
+  Weights product = shape;
+  if (shape.format == Format::bf16_pair) product.format = Format::bf16;
+  require(name, backend_.why_not(product));
+  return place_for(backend_, shape, weights_, with_bias);
+}
+
+void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {
+  if (!module.bias) weights.bias = nullptr;
+  table_.add({module.name, weights, kind});
+}
+
+const float* Layout::vector(const std::string& name, int size, Slot::Kind kind) {
+  if (kind == Slot::Kind::gain) require(name, backend_.why_not(NormOp{.width = size}));
+  const Weights row = Weights{.format = Format::f32, .rows = 1, .cols = size}.place(
+      kind == Slot::Kind::optional ? kept_ : weights_);
+  table_.add({name, row, kind, kind != Slot::Kind::gain});
+  return reinterpret_cast<const float*>(row.codes);
+}
+
+const float* Layout::constant(const std::vector<float>& values) {
+  return constants_.emplace_back(kept_.take<float>(values.size()), values).first;
+}
+
+Weights Layout::derived(const Weights& shape) { return place("a derived matrix", shape, false); }
+
+Weights Layout::linear(const Module& module, int cols, Slot::Kind kind) {
+  const Format format = formats_.choose(module.name, {}, kind == Slot::Kind::precise);
+  const Weights weights = place(module.name, {format, 1, 1, module.rows, cols}, module.bias);
+  add_slot(module, weights, kind);
+  return weights;
+}
+
+Weights Layout::fixed(Format format, const std::vector<Module>& modules, int cols) {
+  int rows = 0;
+  for (const Module& module : modules) rows += module.rows;
+  const Weights weights = place(modules[0].name, {format, 1, 1, rows, cols}, modules[0].bias);
+  rows = 0;
+  for (const Module& module : modules) {
+    add_slot(module, weights.slice(rows, module.rows), Slot::Kind::precise);
+    rows += module.rows;
+  }
+  return weights;
+}
+
+SideBySide Layout::side_by_side(const std::vector<Module>& modules, int cols) {
+  SideBySide result;
+  const auto format_of = [&](size_t i) { return formats_.choose(modules[i].name, {}, false); };
+  for (size_t first = 0, end = 0; first < modules.size(); first = end) {
+    Weights shape{.format = format_of(first), .cols = cols};
+    bool bias = false;
+    for (; end < modules.size() && format_of(end) == shape.format; ++end) {
+      shape.rows = round_up(shape.rows, shape.row_granule());
+      result.columns.push_back(result.width + shape.rows);
+      shape.rows += modules[end].rows;
+      bias |= modules[end].bias;
+    }
+    const Weights weights = place(modules[first].name, shape, bias);
+    for (size_t i = first; i < end; ++i) {
+      add_slot(modules[i], weights.slice(result.columns[i] - result.width, modules[i].rows),
+               Slot::Kind::linear);
+    }
+    result.products.emplace_back(weights, result.width);
+    result.width += round_up(shape.rows, 8);
+  }
+  return result;
+}
+
+Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fused, std::optional<Share> held,
+                      bool fp8_tokens) {
+  const Module& first = modules.front();
+  const Format format = formats_.choose(first.name, fused.module, false);
+  for (const Module& module : modules) {
+    // A module with no tensor is reported later, as missing.
+    const Format stored =
+        formats_.stores(module.name) ? formats_.choose(module.name, fused.module, false) : format;
+    EX_CHECK(stored == format || !formats_.stores(first.name),
+             "{} is {} and {} is {}, but they share one product and need one format", first.name,
+             name_of(format), module.name, name_of(stored));
+  }
+  const int experts = static_cast<int>(modules.size()) / fused.parts;
+  const Share own = held.value_or(Share{0, experts});
+  EX_CHECK(!fp8_tokens || format == Format::mxfp4, "fp8_activations is for MXFP4 experts, and {} is {}",
+           first.name, name_of(format));
+  if (fp8_tokens) require("fp8_activations", backend_.why_not(Weights{.format = Format::mxfp4_fp8}));
+  const Weights multiplied =
+      place(first.name, {fp8_tokens ? Format::mxfp4_fp8 : format, own.count, fused.parts, first.rows, cols},
+            first.bias);
+  Weights weights = multiplied;
+  weights.format = format;
+  fused.first = static_cast<int>(table_.slots().size());
+  fused.experts = experts;
+  for (int i = 0; i < std::ssize(modules); ++i) {
+    const int index = i - own.first * fused.parts;
+    const bool here = index >= 0 && index < own.count * fused.parts;
+    add_slot(modules[i], here ? weights.matrix(0, index) : weights.slice(0, 0), Slot::Kind::linear);
+    if (!here) table_.cut_rows(modules[i].name, 0, first.rows);
+  }
+  if (!fused.module.empty()) table_.add_fused(fused);
+  return multiplied;
+}
+
+// Whole blocks keep the scales of weights, and of FP8 activations, what they are on one rank.
+int Layout::granule(const std::string& module) const {
+  return is_quantized(formats_.choose(module, {}, false)) ? kScaleBlock : Atom::kRows;
+}
+
+}  // namespace expertly

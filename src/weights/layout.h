@@ -1,0 +1,74 @@
+#pragma once
+
+#include "ranks/ranks.h"
+#include "weights/format_chooser.h"
+#include "weights/slots.h"
+
+namespace expertly {
+
+struct Module {
+  std::string name;
+  int rows;
+  bool bias = false;
+};
+
+// Modules with one input, whose outputs lie side by side. Neighbours of one format share a product.
+struct SideBySide {
+  std::vector<std::pair<Weights, int>> products;  // each with its first column
+  std::vector<int> columns;                       // of each module
+  int width = 0;
+};
+
+// What a model's constructor asks for its weights. It runs twice: once with no memory, to measure.
+class Layout {
+ public:
+  Layout(const FormatChooser& formats, const Backend& backend, Ranks ranks = {}, void* weights = nullptr,
+         void* kept = nullptr)
+      : formats_(formats), backend_(backend), ranks_(std::move(ranks)), weights_(weights), kept_(kept) {}
+
+  const float* vector(const std::string& name, int size, Slot::Kind kind = Slot::Kind::gain);
+  const float* constant(const std::vector<float>& values);
+
+  Weights linear(const Module& module, int cols, Slot::Kind kind = Slot::Kind::linear);
+  Weights fixed(Format format, const std::vector<Module>& modules, int cols);
+  SideBySide side_by_side(const std::vector<Module>& modules, int cols);
+
+  // Each expert's parts, expert by expert. With no fused name it is a single MLP. Only the `held` experts
+  // get memory. With fp8_tokens, MXFP4 is to be multiplied as mxfp4_fp8.
+  Weights stack(const std::vector<Module>& modules, int cols, SlotRun fused, std::optional<Share> held = {},
+                bool fp8_tokens = false);
+
+  // Ranks may cut the module's matrix only at multiples of this.
+  int granule(const std::string& module) const;
+
+  // BF16 memory with no tensor of its own, which `job` fills after each load.
+  Weights derived(const Weights& shape);
+  void after_loading(const Job& job) { derivations_.push_back(job); }
+
+  // Throws if the backend cannot run it.
+  void require(const std::string& what, const std::string& why_not) const;
+
+  const Backend& backend() const { return backend_; }
+  const Ranks& ranks() const { return ranks_; }
+  SlotTable& table() { return table_; }
+  const SlotTable& table() const { return table_; }
+  const std::vector<Job>& derivations() const { return derivations_; }
+  const std::vector<std::pair<float*, std::vector<float>>>& constants() const { return constants_; }
+  size_t weight_bytes() const { return weights_.used(); }
+  size_t kept_bytes() const { return kept_.used(); }
+
+ private:
+  Weights place(const std::string& name, const Weights& shape, bool with_bias);
+  void add_slot(const Module& module, Weights weights, Slot::Kind kind);
+
+  const FormatChooser& formats_;
+  const Backend& backend_;
+  Ranks ranks_;
+  Carver weights_;
+  Carver kept_;  // survives sleep
+  SlotTable table_;
+  std::vector<Job> derivations_;
+  std::vector<std::pair<float*, std::vector<float>>> constants_;
+};
+
+}  // namespace expertly

@@ -1,0 +1,188 @@
+#include "weights/store.h"
+
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+constexpr const char* kAlreadyOpen = "a refit is already open: commit or abandon it first";
+
+// Of the exception being handled. A progress callback may throw anything.
+std::string current_reason() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "it was interrupted";
+  }
+}
+
+}  // namespace
+
+WeightStore::WeightStore(Device device, const Backend& backend, const FormatChooser& formats,
+                         const Build& build, Ranks ranks)
+    : device_(device), backend_(backend), ranks_(std::move(ranks)) {
+  const Runtime& runtime = Runtime::of(device);
+  const Handle entered = runtime.enter();
+  Layout measured(formats, backend, ranks_);
+  build(measured);
+  const size_t free = runtime.memory().free;
+  EX_CHECK(measured.weight_bytes() <= free, "not enough memory on {}: the weights need {} and {} is free",
+           device.name(), human_bytes(measured.weight_bytes()), human_bytes(free));
+  weights_ = Memory(device, measured.weight_bytes());
+  kept_ = Memory(device, measured.kept_bytes());
+
+  Layout layout(formats, backend, ranks_, weights_.data(), kept_.data());
+  build(layout);
+  for (const auto& [to, values] : layout.constants())
+    runtime.copy(to, values.data(), values.size() * sizeof(float), nullptr);
+  runtime.synchronize(nullptr);
+  table_ = std::move(layout.table());
+  derivations_ = layout.derivations();
+  gaps_ = coverage_.emplace(table_).describe_gaps();
+}
+
+void WeightStore::begin() {
+  EX_CHECK(!open_, "{}", kAlreadyOpen);
+  ranks_.all_or_none([&] {
+    EX_CHECK(weights_.resident(),
+             "the weights' memory was given back by sleep(): call wake() before a refit");
+    const Handle entered = Runtime::of(device_).enter();
+    writer_.emplace(device_, backend_);
+  });
+  open_ = true;
+}
+
+std::vector<Write> WeightStore::plan(std::span<const Incoming> tensors) const {
+  std::vector<Write> writes;
+  ranks_.all_or_none([&] {
+    for (const Incoming& tensor : tensors) {
+      const std::vector<Write> own = table_.plan(tensor);
+      EX_CHECK(own.empty() || tensor.file || tensor.tensor.data, "tensor {} has no data", tensor.name);
+      writes.insert(writes.end(), own.begin(), own.end());
+    }
+  });
+  return writes;
+}
+
+void WeightStore::write(const std::vector<Write>& writes, const Progress& progress) {
+  try {
+    for (const Write& piece : writes) coverage_->record(piece);
+    ranks_.all_or_none([&] {
+      const Runtime& runtime = Runtime::of(device_);
+      const Handle entered = runtime.enter();
+      // A caller's stream may still be reading the old weights, or writing the new.
+      runtime.synchronize_all();
+      for (const Write& piece : writes) {
+        if (piece.rows > 0) writer_->write(piece, table_.slots()[piece.slot].weights);
+      }
+      writer_->finish(progress);
+    });
+  } catch (...) {
+    abandon(current_reason());
+    throw;
+  }
+}
+
+void WeightStore::load(std::span<const Incoming> bucket) { write(plan(bucket), {}); }
+
+void WeightStore::commit(bool partial) {
+  try {
+    const Handle entered = Runtime::of(device_).enter();
+    coverage_->check(partial);
+    ranks_.all_or_none([&] {
+      for (int i = 0; i < std::ssize(table_.slots()); ++i) {
+        const Weights& weights = table_.slots()[i].weights;
+        if (weights.format == Format::fp8_ue8m0 && coverage_->arrived_quantized(i))
+          writer_->run(Resmooth{weights});
+      }
+      for (const Job& job : derivations_) writer_->run(job);
+      writer_->finish();
+    });
+  } catch (...) {
+    abandon(current_reason());
+    throw;
+  }
+  coverage_->commit();
+  gaps_ = coverage_->describe_gaps();
+  ++version_;
+  writer_.reset();
+  open_ = false;
+}
+
+void WeightStore::abandon(const std::string& reason) noexcept {  // NOLINT(bugprone-exception-escape)
+  if (!open_) return;
+  writer_.reset();  // waits for its queue, which may still be reading the sender's memory
+  open_ = false;
+  if (!coverage_->touched()) return;
+  coverage_->doubt();
+  cause_ = fmt::format("a refit stopped half-way ({})", reason);
+  gaps_ = coverage_->describe_gaps();
+}
+
+void WeightStore::replace(std::span<const Incoming> tensors, bool partial, const Progress& progress) {
+  EX_CHECK(!open_, "{}", kAlreadyOpen);
+  const std::vector<Write> writes = plan(tensors);
+  coverage_->rehearse(writes, partial);
+  begin();
+  write(writes, progress);
+  commit(partial);
+}
+
+void WeightStore::fill_randomly() {
+  const Handle entered = Runtime::of(device_).enter();
+  begin();
+  for (int i = 0; i < std::ssize(table_.slots()); ++i) {
+    const Slot& slot = table_.slots()[i];
+    if (slot.kind == Slot::Kind::optional) continue;
+    if (slot.is_held()) writer_->fill_randomly(slot, i);
+    coverage_->record({.slot = i, .pieces = slot.pieces()});
+  }
+  writer_->finish();
+  commit(false);
+}
+
+void WeightStore::require_ready() const {
+  EX_CHECK(!coverage_->touched(), "cannot run while a refit is open: the weights are part old and part new");
+  EX_CHECK(gaps_.empty(), "cannot run, because {}; a refit must still write {}", cause_, gaps_);
+}
+
+void WeightStore::sleep() {
+  EX_CHECK(!open_, "cannot drop the weights while a refit is open");
+  weights_.release();
+  coverage_->forget();
+  cause_ = "sleep() dropped the weights";
+  gaps_ = coverage_->describe_gaps();
+}
+
+void WeightStore::wake() { weights_.restore(); }
+
+std::map<std::string, uint64_t> WeightStore::checksums() const {
+  require_ready();
+  const Runtime& runtime = Runtime::of(device_);
+  const Handle entered = runtime.enter();
+  const std::vector<Slot>& slots = table_.slots();
+  std::vector<uint64_t> sums(2 * slots.size());  // each slot's matrix, and its bias
+  const Memory on_device(device_, sums.size() * sizeof(uint64_t));
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const Weights& w = slots[i].weights;
+    uint64_t* sum = reinterpret_cast<uint64_t*>(on_device.data()) + 2 * i;
+    backend_.run(Checksum{w.codes, w.bytes_of_rows(w.rows), 0, sum, w.scattered ? Atom::bytes(w.format) : 0},
+                 nullptr);
+    backend_.run(Checksum{w.scales, w.scales_of_rows(w.rows) * 4, 1, sum}, nullptr);
+    if (w.bias) backend_.run(Checksum{w.bias, int64_t{w.rows} * 4, 0, sum + 1}, nullptr);
+  }
+  runtime.copy(sums.data(), on_device.data(), sums.size() * sizeof(uint64_t), nullptr);
+  runtime.synchronize(nullptr);
+
+  std::map<std::string, uint64_t> by_name;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (!slots[i].is_held()) continue;
+    by_name[slots[i].tensor_name(kCodes)] = sums[2 * i];
+    if (slots[i].weights.bias) by_name[slots[i].tensor_name(kBias)] = sums[2 * i + 1];
+  }
+  return by_name;
+}
+
+}  // namespace expertly
