@@ -27,14 +27,19 @@ def resolve(
     weights: bool = True,
     progress: bool = True,
     needed: Callable[[str], bool] = lambda tensor: True,
+    revision: str | None = None,
+    check: Callable[[Path], object] = lambda config: None,
 ) -> Path:
     """Return the folder of a local or Hugging Face Hub model, downloading what it lacks.
 
     With `weights=False` only the config is fetched, and `model` may be a config file itself.
-    A shard is fetched only if `needed` accepts the name of a tensor in it.
+    A shard is fetched only if `needed` accepts the name of a tensor in it. Before the first one is,
+    `check` gets the path of config.json, and may raise. A folder has only one revision.
     """
     if not isinstance(model, str | os.PathLike):
         raise Error(f"model is {model!r}, and must be a folder or a Hugging Face Hub id")
+    if not isinstance(revision, str | None):
+        raise Error(f"revision is {revision!r}, and must name a branch, a tag or a commit")
     name = os.fspath(model)
     local = os.path.expanduser(name)
     if os.path.isdir(local):
@@ -44,10 +49,11 @@ def resolve(
             raise Error(f"model {name!r} is a file; pass the folder that holds config.json and the weights")
         return Path(local)
 
-    folder = _download(name, _SMALL_FILES if weights else _CONFIG_FILES)
+    folder = _download(name, _SMALL_FILES if weights else _CONFIG_FILES, revision=revision)
     _require(name, folder, ["config.json"])
     files = _weight_files(folder, needed) if weights else []
     if missing := [file for file in files if not (folder / file).is_file()]:
+        check(folder / "config.json")
         # A snapshot is named after its commit, so the weights match the index even if the branch moves.
         _download(name, [glob.escape(file) for file in missing], revision=folder.name, progress=progress)
         _require(name, folder, missing)
@@ -86,6 +92,8 @@ def _download(
         raise Error(f"model folder {repo!r} does not exist") from error
     except errors.GatedRepoError as error:
         raise Error(f"model {repo!r} is gated: ask for access on its Hub page, then set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise Error(f"model {repo!r} has no revision {revision!r}") from error
     except errors.RepositoryNotFoundError as error:
         raise Error(
             f"model {repo!r} is neither a folder nor on the Hugging Face Hub (a private one needs HF_TOKEN)"

@@ -13,11 +13,11 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from expertly import _core, arrays, hub
+from expertly import _core, arrays, hub, preflight
 from expertly.arguments import filled, flag, whole
 from expertly.arguments import weight_format as parse_format
 from expertly.arrays import Array, NamedArrays
-from expertly.errors import Error
+from expertly.errors import DeviceError, Error
 from expertly.options import Activation, Routing, SwiGLU
 from expertly.ranks.remote import RemoteMoe, ranks_to_start
 from expertly.ranks.worker import describe
@@ -61,8 +61,9 @@ class MoE:
 
     @property
     def failure(self) -> str | None:
-        """Why the layer cannot run any more: mega has waited for another rank in vain."""
-        return self._native.failure or None
+        """Why the layer cannot run any more: a rank was lost, or mega has waited for one in vain."""
+        stopped = self._native.team.failure if isinstance(self._native, RemoteMoe) else None
+        return stopped or self._native.failure or None
 
     def checksums(self) -> dict[str, int]:
         with self._lock:
@@ -174,7 +175,7 @@ class MoE:
             for name, array in outputs.items():
                 _core.copy(arrays.view(name, array), twins[name])
             if self.failure:
-                raise Error(self.failure)
+                raise DeviceError(self.failure)
 
 
 def _options(
@@ -196,10 +197,18 @@ def _options(
     )
 
 
-def _make(maker: str, ranks: int | _core.Collective, *args: Any) -> MoE:
-    if spread := ranks_to_start(ranks, args[-1]):
-        if args[-1].own_tokens:
-            raise Error("own_tokens is for ranks that are your own processes: see connect_ranks")
+def _place(ranks: int | _core.Collective, options: _core.MoeOptions) -> int:
+    """Settles the device, and returns the number of ranks to start."""
+    spread = ranks_to_start(ranks, options)
+    if spread and options.own_tokens:
+        raise Error("own_tokens is for ranks that are your own processes: see connect_ranks")
+    if not spread and options.backend == "auto":
+        options.device = _core.resolve_device(options.device)
+    return spread
+
+
+def _make(maker: str, spread: int, *args: Any) -> MoE:
+    if spread:
         return MoE(cast(_core.Moe, RemoteMoe(spread, maker, *args)))
     return MoE(getattr(_core, maker)(*args))
 
@@ -251,7 +260,7 @@ def create_moe(
         fused_interleaved=fused_interleaved,
     )
     options = _options(weight_format, backend, device, batch_invariant, fp8_activations, own_tokens)
-    return _make("create_moe", ranks, spec, options)
+    return _make("create_moe", _place(ranks, options), spec, options)
 
 
 def load_moe(
@@ -269,8 +278,13 @@ def load_moe(
     """One layer's MoE block from a checkpoint, in its stored formats unless `weight_format` is given."""
     layer = whole("layer", layer)
     options = _options(weight_format, backend, device, batch_invariant, fp8_activations, own_tokens)
-    folder = hub.resolve(model, needed=lambda tensor: f".layers.{layer}." in f".{tensor}")
-    moe = _make("load_moe", ranks, folder.absolute(), layer, options)
+    spread = _place(ranks, options)
+    folder = hub.resolve(
+        model,
+        needed=lambda tensor: f".layers.{layer}." in f".{tensor}",
+        check=lambda config: preflight.check_moe(config, layer, options, spread),
+    )
+    moe = _make("load_moe", spread, folder.absolute(), layer, options)
     for warning in moe._native.warnings:
         warnings.warn(warning, stacklevel=2)
     return moe

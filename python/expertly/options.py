@@ -27,11 +27,13 @@ class Routing:
     jitter: float = 0.0  # of "sparse_mixer"
 
     def _native(self) -> _core.Routing:
-        group_score = self.group_score or ("max" if self.scoring == "softmax" else "top2_sum")
+        scoring = choice("scoring", self.scoring, _core.Scoring)
+        usual = "max" if scoring == _core.Scoring.softmax else "top2_sum"
+        group_score = usual if self.group_score is None else self.group_score
         converted = {
-            "scoring": choice("scoring", self.scoring, _core.Scoring),
+            "scoring": scoring,
             "group_score": choice("group_score", group_score, _core.GroupScore),
-            "soft_cap": self.soft_cap or 0.0,
+            "soft_cap": 0.0 if self.soft_cap is None else self.soft_cap,
         }
         return filled(_core.Routing(), **(vars(self) | converted))
 

@@ -7,10 +7,8 @@ import math
 import os
 import re
 import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from typing import Any
 from expertly import _core, hub
 from expertly.errors import Error
 from expertly.progress import Progress, byte_progress, require_progress
+from expertly.quantize.folder import new_folder, require_vacant
 from expertly.quantize.plan import Output, Plan
 from expertly.quantize.schemes import quantization_config
 from expertly.quantize.shards import Entry, Shards
@@ -42,9 +41,16 @@ def quantize_checkpoint(
     require_progress(progress)
     format = str(format)
     _core.parse_format(format)
-    source = hub.resolve(model, progress=progress is not False)
     try:
-        with _new_folder(Path(out).expanduser().resolve(), source) as folder:
+        target = Path(out).expanduser().resolve()
+
+        def check(config: Path) -> None:
+            require_vacant(target, config.parent)
+            _core.inspect(config, None)
+
+        source = hub.resolve(model, progress=progress is not False, check=check)
+        require_vacant(target, source)
+        with new_folder(target) as folder:
             exporter = _core.Exporter(source)
             config = json.loads((source / "config.json").read_bytes())
             plan = Plan(exporter, config, format)
@@ -55,20 +61,6 @@ def quantize_checkpoint(
     except OSError as error:
         raise Error(f"cannot export to {os.fspath(out)}: {error}") from error
     return errors
-
-
-@contextmanager
-def _new_folder(out: Path, source: Path) -> Iterator[Path]:
-    if out.exists() and out.samefile(source):
-        raise Error(f"{out} is the source checkpoint, which is never overwritten: name a new folder")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise Error(f"{out} already exists and is not an empty folder")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as private:
-        folder = Path(private, "checkpoint")  # unlike its parent, it has the usual permissions
-        folder.mkdir()
-        yield folder
-        folder.rename(out)
 
 
 def _write_weights(

@@ -48,6 +48,15 @@ def _start_local() -> None:
         ray.init("local", num_cpus=1, include_dashboard=False, logging_level=logging.ERROR)
 
 
+def own_gpu() -> str:
+    """The GPU that Ray gave this actor. Ray may have been told to leave the others visible."""
+    import ray
+
+    given = ray.get_runtime_context().get_accelerator_ids()["GPU"][0]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"cuda:{visible.split(',').index(given) if visible else given}"
+
+
 class RayStore:
     """Where the ranks of one group find each other."""
 

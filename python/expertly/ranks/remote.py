@@ -35,6 +35,23 @@ def ranks_to_start(ranks: int | _core.Collective, options: _core.LlmOptions | _c
     return ranks if ranks > 1 else 0
 
 
+def kind_of_device(size: int, options: _core.LlmOptions | _core.MoeOptions) -> str:
+    """Where that many ranks run: "cpu" or "cuda". This process needs no GPU of its own."""
+    device = options.device
+    if device.startswith("cuda:"):
+        raise Error(f"device is {device!r}, but Ray chooses the GPUs of {size} ranks: use 'cuda'")
+    if device == "auto" and options.backend == "cpu":
+        return "cpu"
+    return "cuda" if device == "cuda" or _core.resolve_device(device) != "cpu" else "cpu"
+
+
+def start_team(size: int, device: str) -> Team:
+    require_ray()
+    from expertly.ranks.team import Team
+
+    return Team(size, device)
+
+
 class Remote:
     """An object that every rank holds, until this one is collected."""
 
@@ -49,17 +66,10 @@ class RemoteOwner(Remote):
     weight_version: int
 
     def __init__(self, size: int, maker: str, *args: Any) -> None:
-        device = args[-1].device
-        if device.startswith("cuda:"):
-            raise Error(f"device is {device!r}, but Ray chooses the GPUs of {size} ranks: use 'cuda'")
-        on_cpu = device == "cpu" or (device != "cuda" and _core.resolve_device(device) == "cpu")
-        on_cpu |= device == "auto" and args[-1].backend == "cpu"
-        if on_cpu and isinstance(args[-1], _core.LlmOptions) and 0 < args[-1].memory_fraction <= 1:
+        device = kind_of_device(size, args[-1])
+        if device == "cpu" and isinstance(args[-1], _core.LlmOptions) and 0 < args[-1].memory_fraction <= 1:
             args[-1].memory_fraction /= size  # they share one host's memory
-        require_ray()
-        from expertly.ranks.team import Team
-
-        super().__init__(team := Team(size, "cpu" if on_cpu else "cuda"))
+        super().__init__(team := start_team(size, device))
         self._deferred: deque[Order] = deque()
         try:
             team.run_each(lambda _: Order(worker.build, (maker, team.collective, *args), self.held.key))
@@ -72,7 +82,13 @@ class RemoteOwner(Remote):
     def begin(self, order: Order) -> Future[Any]:
         def work() -> Any:
             deferred = [self._deferred.popleft() for _ in range(len(self._deferred))]
-            *_, result, state = self.team.run([*deferred, order, Order(_state, [self.held])])
+            report = Order(_state, [self.held])
+            try:
+                *_, result, state = self.team.run([*deferred, order, report])
+            except Error:
+                with suppress(Error):  # a call that fails may change the state too
+                    vars(self).update(self.team.run([report])[0])
+                raise
             vars(self).update(state)
             return result
 

@@ -17,7 +17,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from expertly.errors import Error
+from expertly.errors import DeviceError, Error
 from expertly.ranks import worker
 from expertly.ranks.wire import Bucket, Held
 from expertly.ranks.worker import Order
@@ -34,6 +34,7 @@ class Team:
     def __init__(self, size: int, device: str) -> None:
         self.size = size
         self.failure: str | None = None
+        self._pid = os.getpid()
         self._keys = itertools.count()
         self._dropped: deque[int] = deque()
         self._thread = ThreadPoolExecutor(1, "expertly-ranks")
@@ -45,10 +46,11 @@ class Team:
         bundle = {"CPU": 0.001} | ({"GPU": 1.0} if gpus else {})
         place = ray.util.placement_group([bundle] * size)
         self._actors: list[Any] = []
-        self._stop = weakref.finalize(self, _stop, self._actors, place)
+        self._stop = weakref.finalize(self, _stop, self._actors, place, self._pid)
         self._stop.atexit = False  # by then Ray has done it
         if not place.wait(_PLACEMENT_SECONDS):
-            raise self.stop(f"Ray found no room for {size} ranks in {_PLACEMENT_SECONDS} seconds")
+            self._stop()
+            raise Error(f"Ray found no room for {size} ranks in {_PLACEMENT_SECONDS} seconds")
 
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, len(os.sched_getaffinity(0)) // size))
         actor: Any = ray.remote(worker.Worker)
@@ -61,7 +63,11 @@ class Team:
             self._actors.append(actor.options(num_cpus=bundle["CPU"], num_gpus=gpus, **options).remote())
 
         self.collective, group = self.new_key(), secrets.token_hex(8)
-        self.run_each(lambda rank: Order(worker.join, (group, rank, size, device), self.collective.key))
+        try:
+            self.run_each(lambda rank: Order(worker.join, (group, rank, size, device), self.collective.key))
+        except BaseException:
+            self._stop()  # or the traceback would keep their GPUs booked
+            raise
 
     def new_key(self) -> Held:
         return Held(next(self._keys))
@@ -75,10 +81,12 @@ class Team:
             self.failure or f"{reason}; all the ranks were stopped, and the model must be loaded again"
         )
         self._stop()
-        return Error(self.failure)
+        return DeviceError(self.failure)
 
     def in_turn(self, work: Callable[[], Value]) -> Future[Value]:
         """On the team's own thread, where Ctrl-C cannot leave some ranks with an order and others without."""
+        if os.getpid() != self._pid:
+            raise Error("the ranks belong to the process that started them, and this one is a fork of it")
         return self._thread.submit(work)
 
     def run_each(self, order: Callable[[int], Order], alone: bool = False) -> list[Any]:
@@ -94,7 +102,7 @@ class Team:
 
     def _send(self, orders: list[Any], wanted: int, alone: bool) -> list[list[Any]]:
         if self.failure:
-            raise Error(self.failure)
+            raise DeviceError(self.failure)
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
         try:
             calls = [
@@ -129,8 +137,8 @@ class Team:
         return replies
 
 
-def _stop(actors: list[Any], place: PlacementGroup) -> None:
-    if ray.is_initialized():
+def _stop(actors: list[Any], place: PlacementGroup, owner: int) -> None:
+    if os.getpid() == owner and ray.is_initialized():
         with suppress(Exception):  # the Ray that ran them may be gone
             for actor in actors:
                 ray.kill(actor)

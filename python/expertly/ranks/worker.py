@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from expertly import _core
-from expertly.errors import Error
-from expertly.ranks.cluster import RayStore
+from expertly.errors import DeviceError, Error
+from expertly.ranks.cluster import RayStore, own_gpu
 from expertly.ranks.connect import connect_ranks
 from expertly.ranks.wire import Bucket, Held, Parcel
 
@@ -44,7 +44,7 @@ class Worker:
         try:
             results = [self._carry_out(order) for order in orders]
         except Error as error:
-            return Error(str(error))
+            return (DeviceError if isinstance(error, DeviceError) else Error)(str(error))
         return results if wanted else []
 
     def _carry_out(self, order: Order) -> Any:
@@ -64,7 +64,12 @@ class Worker:
 def join(group: str, rank: int, size: int, device: str) -> _core.Collective:
     import ray
 
+    device = own_gpu() if device == "cuda" else device
     return connect_ranks(rank, size, RayStore(group), device, ray.util.get_node_ip_address())
+
+
+def free_memory(collective: _core.Collective) -> int:
+    return _core.free_memory(collective.device)
 
 
 def build(maker: str, collective: _core.Collective, *args: Any) -> Any:
@@ -91,5 +96,5 @@ def run_layer(moe: _core.Moe, method: str, inputs: list[Parcel], outputs: list[P
         for each, block in zip(outputs, blocks[len(inputs) :], strict=True)
     ]
     if moe.failure:
-        raise Error(moe.failure)
+        raise DeviceError(moe.failure)
     return results

@@ -1,0 +1,46 @@
+"""What a config alone shows to be hopeless, found before the weights are downloaded.
+
+The engine checks all of this again, and exactly, when it has the tensors.
+"""
+
+from pathlib import Path
+
+from expertly import _core
+from expertly.errors import Error
+from expertly.ranks import worker
+from expertly.ranks.remote import kind_of_device, start_team
+from expertly.report import human_bytes
+
+
+def check_llm(config: Path, options: _core.LlmOptions, spread: int) -> None:
+    """`spread` is the number of ranks to start, or 0 for a model in this process."""
+    info = _core.inspect(config, options.quantize)
+    fraction, context = options.memory_fraction, options.max_context
+    if not 0 < fraction <= 1:
+        raise Error(f"memory_fraction is {fraction}, and must be above 0 and at most 1")
+    if context is not None and not 1 <= context <= info.max_positions:
+        raise Error(f"max_context is {context}, and for this model must be 1 to {info.max_positions}")
+    device, free = _free_memory(options, spread)
+    if info.weight_bytes > fraction * free:
+        raise Error(
+            f"not enough memory on {device}: the weights alone need {human_bytes(info.weight_bytes)}, and "
+            f"memory_fraction {fraction} of the free {human_bytes(free)} is {human_bytes(fraction * free)}"
+        )
+
+
+def check_moe(config: Path, layer: int, options: _core.MoeOptions, spread: int) -> None:
+    _free_memory(options, spread)
+
+
+def _free_memory(options: _core.LlmOptions | _core.MoeOptions, spread: int) -> tuple[str, int]:
+    """Of all the ranks. Only starting them shows that Ray, its GPUs and NCCL or Gloo are there."""
+    if not spread:
+        device = _core.resolve_device("cpu" if options.backend == "cpu" else options.device)
+        return device, _core.free_memory(device) * (options.collective.size if options.collective else 1)
+    device = kind_of_device(spread, options)
+    team = start_team(spread, device)
+    try:
+        free = team.run_each(lambda _: worker.Order(worker.free_memory, [team.collective]))
+    finally:
+        team.stop("they were only tried")
+    return (device, free[0]) if device == "cpu" else (f"{spread} GPUs", sum(free))
