@@ -28,13 +28,24 @@ struct LlmOptions {
   std::optional<int> max_sequences{};  // that run at once: by default 1024 on a GPU and 256 on the CPU
   std::optional<int> step_tokens{};    // that one step reads: 8192 and 512
   std::optional<int> cache_tokens{};   // rounded up to whole pages; by default what memory_fraction leaves
+  std::vector<int> end_tokens{};       // besides those of the checkpoint's configs, such as the tokenizer's
+};
+
+// The distribution that log-probabilities and ranks describe. It never changes which token is drawn.
+enum class LogprobsMode : uint8_t {
+  raw,        // the model's own
+  tempered,   // after logit_bias, the penalties, the mask and the temperature
+  processed,  // after top-k, top-p and min-p too
 };
 
 // The logits pass through logit_bias, the penalties, the mask, temperature, top-k, top-p and min-p, in that
-// order. Log-probabilities are the model's own, from before all of them.
+// order. If a mask allows only tokens that min_tokens, bad_words or logit_bias bar, one of those is drawn.
 struct SamplingParams {
-  static constexpr int kMaxTopLogprobs = 20;
+  static constexpr int kMaxTopLogprobs = 20;  // unless max_logprobs is raised
+  static constexpr int kTopLogprobsLimit = 1024;
   static constexpr int kMaxBiases = 1024;
+  static constexpr int kMaxBadWordTokens = 2048;
+  static constexpr int kMaxSaltBytes = 1024;
 
   int max_tokens = 64;  // 0 only reads the prompt
   float temperature = 0;
@@ -56,6 +67,14 @@ struct SamplingParams {
 
   std::optional<int> prompt_logprobs{};  // scores the prompt, with this many of the likeliest at each token
   int prompt_logprobs_start = 0;         // the first token to score; token 0 has no score
+
+  LogprobsMode logprobs_mode = LogprobsMode::raw;  // in the others, a prompt is scored at the temperature
+  int max_logprobs = kMaxTopLogprobs;              // caps top_logprobs and prompt_logprobs
+  bool return_ranks = false;
+  bool return_candidates = false;
+  std::optional<std::vector<int>> allowed_token_ids{};  // a mask that holds for every token
+  std::vector<std::vector<int>> bad_words{};            // runs of tokens that the output may not hold
+  std::string cache_salt{};  // only requests with the same salt share cached prefixes
 
   void validate() const;
 };
@@ -82,6 +101,12 @@ struct Generated {
   int cached_tokens = 0;                 // of the prompt, that came from the prefix cache
   std::vector<float> prompt_logprobs{};  // up to the prompt's last token
   std::vector<TopLogprobs> prompt_top_logprobs{};
+  std::vector<int> prompt_ranks{};
+  double queue_seconds = 0;  // from submission until the request first ran
+
+  // Only if the request asks for them.
+  int rank = 0;                   // 1 for the likeliest token
+  std::vector<int> candidates{};  // the tokens that this one was drawn from, ascending
 };
 
 struct EngineStats {
@@ -152,6 +177,9 @@ class LLM {
   // For a masked request's next token. Bit t % 32 of word t / 32 allows token t; missing words allow none.
   void allow_tokens(int64_t request, std::span<const int32_t> mask);
 
+  // Lets a masked request draw without masks, and so at full speed, until its output has this many tokens.
+  void defer_masks(int64_t request, int tokens);
+
   // Returns the events of the step that was under way, and any aborts. Until resume(), step() does nothing,
   // new requests wait, and refits and sleep are allowed although requests are unfinished.
   std::vector<Generated> pause(Pause mode);
@@ -180,6 +208,7 @@ class LLM {
 
   // Gives memory back and keeps its addresses. Dropped weights need a full refit after wake().
   void sleep(bool drop_weights = false);
+  void park();  // as sleep(), and the weights wait in pinned host memory until wake()
   void wake(bool with_cache = true);
 
  private:

@@ -20,7 +20,12 @@ void bind_options(nb::module_& module) {
       .def_rw("collective", &LlmOptions::collective, nb::arg().none())
       .def_rw("max_sequences", &LlmOptions::max_sequences, nb::arg().none())
       .def_rw("step_tokens", &LlmOptions::step_tokens, nb::arg().none())
-      .def_rw("cache_tokens", &LlmOptions::cache_tokens, nb::arg().none());
+      .def_rw("cache_tokens", &LlmOptions::cache_tokens, nb::arg().none())
+      .def_rw("end_tokens", &LlmOptions::end_tokens);
+  nb::enum_<LogprobsMode>(module, "LogprobsMode")
+      .value("raw", LogprobsMode::raw)
+      .value("tempered", LogprobsMode::tempered)
+      .value("processed", LogprobsMode::processed);
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())
       .def_rw("max_tokens", &SamplingParams::max_tokens)
@@ -41,11 +46,24 @@ void bind_options(nb::module_& module) {
       .def_rw("masked", &SamplingParams::masked)
       .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs, nb::arg().none())
       .def_rw("prompt_logprobs_start", &SamplingParams::prompt_logprobs_start)
+      .def_rw("logprobs_mode", &SamplingParams::logprobs_mode)
+      .def_rw("max_logprobs", &SamplingParams::max_logprobs)
+      .def_rw("return_ranks", &SamplingParams::return_ranks)
+      .def_rw("return_candidates", &SamplingParams::return_candidates)
+      .def_rw("allowed_token_ids", &SamplingParams::allowed_token_ids, nb::arg().none())
+      .def_rw("bad_words", &SamplingParams::bad_words)
+      .def_rw("cache_salt", &SamplingParams::cache_salt)
       .def("validate", &SamplingParams::validate);
   nb::enum_<Pause>(module, "Pause")
       .value("abort", Pause::abort)
       .value("retract", Pause::retract)
       .value("in_place", Pause::in_place);
+}
+
+// For NumPy to view. Bytes cost less than an array to make for every token, and to send between ranks.
+template <class T>
+nb::bytes bytes_of(const std::vector<T>& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(T));
 }
 
 void bind_reports(nb::module_& module) {
@@ -61,15 +79,16 @@ void bind_reports(nb::module_& module) {
       .def_ro("logprob", &Generated::logprob)
       .def_ro("finish", &Generated::finish)
       .def_ro("top_logprobs", &Generated::top_logprobs)
-      .def_prop_ro("experts",
-                   [](const Generated& event) {  // as the bytes of uint16s
-                     return nb::bytes(event.experts.data(), event.experts.size() * sizeof(uint16_t));
-                   })
+      .def_prop_ro("experts", [](const Generated& event) { return bytes_of(event.experts); })
       .def_ro("weight_version", &Generated::weight_version)
       .def_ro("error", &Generated::error)
       .def_ro("cached_tokens", &Generated::cached_tokens)
       .def_ro("prompt_logprobs", &Generated::prompt_logprobs)
-      .def_ro("prompt_top_logprobs", &Generated::prompt_top_logprobs);
+      .def_ro("prompt_top_logprobs", &Generated::prompt_top_logprobs)
+      .def_ro("prompt_ranks", &Generated::prompt_ranks)
+      .def_ro("queue_seconds", &Generated::queue_seconds)
+      .def_ro("rank", &Generated::rank)
+      .def_prop_ro("candidates", [](const Generated& event) { return bytes_of(event.candidates); });
   nb::class_<EngineStats>(module, "EngineStats")
       .def("__repr__", list_properties)
       .def_ro("running", &EngineStats::running)

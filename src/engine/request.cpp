@@ -33,10 +33,12 @@ void SamplingParams::validate() const {
   EX_CHECK(top_p > 0 && top_p <= 1, "top_p is {}, and must be above 0 and at most 1", top_p);
   EX_CHECK(top_k >= -1, "top_k is {}, and must be positive, or 0 for no limit", top_k);
   EX_CHECK(min_p >= 0 && min_p <= 1, "min_p is {}, and must be 0 to 1", min_p);
+  EX_CHECK(max_logprobs >= 0 && max_logprobs <= kTopLogprobsLimit, "max_logprobs is {}, and must be 0 to {}",
+           max_logprobs, kTopLogprobsLimit);
   for (const auto& [name, count] :
        {std::pair("logprobs", top_logprobs), {"prompt_logprobs", prompt_logprobs.value_or(0)}}) {
-    EX_CHECK(count >= 0 && count <= kMaxTopLogprobs, "{} is {}, and must be 0 to {}", name, count,
-             kMaxTopLogprobs);
+    EX_CHECK(count >= 0 && count <= max_logprobs, "{} is {}, and must be 0 to max_logprobs ({})", name, count,
+             max_logprobs);
   }
   EX_CHECK(prompt_logprobs_start >= 0, "prompt_logprobs_start is {}, and must be 0 or more",
            prompt_logprobs_start);
@@ -50,6 +52,17 @@ void SamplingParams::validate() const {
            kMaxBiases);
   for (const auto& [token, bias] : logit_bias)
     EX_CHECK(bias < INFINITY, "logit_bias of token {} is {}, and must be finite or -inf", token, bias);
+  EX_CHECK(!allowed_token_ids || !allowed_token_ids->empty(), "allowed_token_ids is empty");
+  EX_CHECK(!allowed_token_ids || !masked, "allowed_token_ids cannot be combined with another mask");
+  size_t bad_word_tokens = 0;
+  for (const std::vector<int>& word : bad_words) {
+    EX_CHECK(!word.empty(), "bad_words has a word with no tokens");
+    bad_word_tokens += word.size();
+  }
+  EX_CHECK(bad_word_tokens <= kMaxBadWordTokens, "bad_words has {} tokens in all, and may have {}",
+           bad_word_tokens, kMaxBadWordTokens);
+  EX_CHECK(cache_salt.size() <= kMaxSaltBytes, "cache_salt has {} bytes, and may have {}", cache_salt.size(),
+           kMaxSaltBytes);
 }
 
 void check_prompt(std::span<const int> prompt, int vocab, int context) {
@@ -62,6 +75,10 @@ void check_prompt(std::span<const int> prompt, int vocab, int context) {
 Sequence make_sequence(std::vector<int> prompt, const SamplingParams& params, const ModelInfo& model,
                        int context) {
   params.validate();
+  EX_CHECK(params.logprobs_mode == LogprobsMode::raw && !params.return_ranks && !params.return_candidates &&
+               !params.allowed_token_ids && params.bad_words.empty() &&
+               max(params.top_logprobs, params.prompt_logprobs.value_or(0)) <= SampleOp::kMaxLikeliest,
+           "this sampling option is not supported yet");
   for (const auto& [token, bias] : params.logit_bias)
     check_token("logit_bias token", token, model.vocab_size);
   check_prompt(prompt, model.vocab_size, context);
