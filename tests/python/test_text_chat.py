@@ -69,7 +69,7 @@ def test_every_template_shows_everything(tmp_path, name, content):
     assert text.count("second") >= 2
     assert "'" + "city" not in text
     assert (messages, TOOLS) == before
-    assert "the earlier" not in prompt(tokenizer, messages, tools=TOOLS, tool_choice="none")
+    assert prompt(tokenizer, messages, tools=TOOLS, tool_choice="none") == text
 
 
 def test_harmony_pairs_each_call_with_its_result(tmp_path):
@@ -111,7 +111,7 @@ def called(*calls):
         ({"messages": user([{"type": "input_audio"}])}, "input_audio.*only text"),
         ({"messages": user([{"type": "text", "text": 1}])}, r"content\[0\].text"),
         ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "audio"),
-        ({"messages": called(tool("f", arguments='{"a": '))}, r"messages\[1\].tool_calls\[0\].function.arg"),
+        ({"messages": called(tool("f", arguments=[1]))}, r"messages\[1\].tool_calls\[0\].function.arg"),
         ({"messages": called({"type": "custom"})}, "custom"),
         ({"tools": {}}, "tools must be a list"),
         ({"tools": [tool("a b")]}, "'a b'"),

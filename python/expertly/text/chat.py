@@ -1,24 +1,25 @@
 """A chat request in OpenAI's terms: its prompt, the parser of its reply, and the grammar that holds it."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import product
+from functools import partial
 from typing import Any
 
 from expertly.errors import Error
+from expertly.text.constraint import Constraint
 from expertly.text.dialects import Dialect, Expected, choose_dialect
-from expertly.text.dialects.base import END_THINK, THINK
+from expertly.text.dialects.base import Stage
 from expertly.text.grammar import JsonGrammar, Matcher
 from expertly.text.messages import Message, check_tools, convert_messages
+from expertly.text.prompter import Prompter
+from expertly.text.reasoning import Reasoning
 from expertly.text.reply import ReplyParser
 from expertly.text.rules import Rules
 from expertly.text.tokenizer import Tokenizer
 
-_RESERVED_VARIABLES = ("self", "messages", "tools")
+_RESERVED_VARIABLES = ("self", "messages", "tools", "limit", "continue_final_message")
 _NO_ARGUMENTS = {"additionalProperties": False}
+_ENDING_TOKENS = 40  # enough for any dialect's opening, even spelt a byte at a time
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Turn:
     prompt_ids: list[int]
     dialect: Dialect
     expected: Expected
+    reasoning: Reasoning | None = None  # unless the reply cannot reason
 
     @property
     def constrained(self) -> bool:
@@ -35,10 +37,10 @@ class Turn:
         return self.expected.constrained
 
     def parser(self) -> ReplyParser:
-        return ReplyParser(partial(self.dialect.read, expected=self.expected))
+        return _parser(self.dialect, self.expected)
 
     def matcher(self, grammar: JsonGrammar) -> Matcher:
-        """Leaves the reasoning free, and holds what follows it."""
+        """Leaves the reasoning free, and holds what follows it. Further replies take a `fork` of it."""
         rules = Rules(grammar)
         return rules.matcher(self.dialect.grammar(rules, self.expected))
 
@@ -49,12 +51,45 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         template = "\n".join(tokenizer.chat_templates.values())
-        self._shows_tools = re.search(r"\btools\b", template) is not None
-        self._reasons = THINK in template or END_THINK in template or END_THINK in tokenizer.markers
         self.dialect = dialect = choose_dialect(template)
+        self._prompter = Prompter(tokenizer, dialect)
+        self._marker_ids = frozenset(tokenizer.markers.values())
+        self._reasons = dialect.end_think in tokenizer.markers or any(
+            sign in template for sign in dialect.reasoning_signs
+        )
         # The special tokens that a parser must see, and those that must end a reply.
-        self.keep_token_ids = self._ids(THINK, END_THINK, *dialect.openers, *dialect.other_markers)
+        self.keep_token_ids = self._ids(
+            dialect.think, dialect.end_think, *dialect.openers, *dialect.other_markers
+        )
         self.stop_token_ids = self._ids(*dialect.end_markers)
+
+    @property
+    def notice(self) -> str | None:
+        """What to tell whoever starts a server, if some chat requests are bound to be refused."""
+        if not self._tokenizer.chat_templates:
+            return "the model has no chat template, so chat requests are refused; --chat-template gives one"
+        if self.dialect.openers:
+            return None
+        lack = "writes tool calls in an unknown form" if self.reads("tools") else "has no form of tool call"
+        return f"the chat template {lack}, so requests with tools are refused; --chat-template gives another"
+
+    def reads(self, variable: str) -> bool:
+        """Whether the chat template uses a variable."""
+        return self._prompter.reads(variable)
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> list[int]:
+        """As `Tokenizer.encode_chat`, but what the template would drop is moved to where it is shown."""
+        return self._prompter.encode(messages, tools, options)
+
+    def reasoning(self, prompt_ids: Sequence[int]) -> Reasoning | None:
+        """How a reply to this prompt reasons, if it can."""
+        return self._reasoning(Expected(reasoning=self._stage(prompt_ids)))
 
     def turn(
         self,
@@ -65,76 +100,62 @@ class Chat:
         parallel_tool_calls: bool = True,
         response_format: object = None,
         template_variables: Mapping[str, Any] | None = None,
+        constraint: Constraint | None = None,
+        continue_final_message: bool = False,
+        limit: int | None = None,
     ) -> Turn:
-        """Takes the request's fields as they came. With `tool_choice="none"`, the model sees no tools."""
-        offered = [] if tool_choice == "none" else check_tools(tools)
-        if offered and not self.dialect.openers:
-            raise Error("tools were given, but the model's chat template shows no known form of tool call")
+        """Takes the request's fields as they came. The model sees the tools, whatever `tool_choice` is."""
+        offered = check_tools(tools)
         expected = _expected_calls(offered, tool_choice)
-        parallel = expected.parallel and parallel_tool_calls
-        expected = replace(expected, parallel=parallel, answer=answer_schema(response_format))
-        ids = self._encode(convert_messages(messages), offered, template_variables or {})
-        ending = self._tokenizer.decode(ids[-16:], skip_special_tokens=False).rstrip()
-        if ending.endswith(THINK):
-            expected = replace(expected, reasoning="open")
-        elif ending.endswith(END_THINK) or not self._reasons:
-            expected = replace(expected, reasoning="none")
-        return Turn(ids, self.dialect, expected)
-
-    def _encode(
-        self, messages: list[Message], tools: list[Message], variables: Mapping[str, Any]
-    ) -> list[int]:
+        if offered and not self.dialect.openers:
+            if expected.tools:
+                raise Error(
+                    "tools were given, but the model's chat template shows no known form of tool call"
+                )
+            offered = offered if self.reads("tools") else []
+        schema = answer_schema(response_format)
+        if schema is not None and constraint is not None:
+            raise Error("response_format cannot be combined with another constraint on the answer")
+        variables = template_variables or {}
         if not isinstance(variables, Mapping) or any(name in variables for name in _RESERVED_VARIABLES):
-            raise Error(f"template variables must be an object with no messages or tools: {variables!r:.80}")
-        messages, tools = self.dialect.adapt(messages, tools)
-        if tools and not self._shows_tools:
-            system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            content = "\n\n".join([*system, self.dialect.describe_tools(tools)])
-            messages.insert(0, {"role": "system", "content": content})
-        messages = [shown for message in messages for shown in self._with_calls_shown(message)]
-        return self._tokenizer.encode_chat(messages, tools=tools or None, **variables)
+            raise Error(
+                f"template variables must be an object without {', '.join(_RESERVED_VARIABLES)}: "
+                f"{variables!r:.80}"
+            )
+        options = {**variables, "continue_final_message": continue_final_message, "limit": limit}
+        ids = self._prompter.encode(self.dialect.adapt(convert_messages(messages)), offered or None, options)
+        expected = replace(
+            expected,
+            reasoning=self._stage(ids),
+            parallel=expected.parallel and parallel_tool_calls,
+            answer=constraint if schema is None else Constraint(json=schema),
+        )
+        return Turn(ids, self.dialect, expected, self._reasoning(expected))
 
-    def _with_calls_shown(self, message: Message) -> Iterator[Message]:
-        if "tool_calls" not in message:
-            yield message
-        elif self._call_style is None:
-            calls = message.pop("tool_calls")
-            yield message | {"content": message["content"] + self.dialect.write_calls(calls)}
-        else:
-            yield from _styled(message, *self._call_style)
+    def _stage(self, ids: Sequence[int]) -> Stage:
+        """By how the prompt ends, or by its last marker if it ends in a message that is to be continued."""
+        last_marker = next((i for i in reversed(range(len(ids))) if ids[i] in self._marker_ids), -1)
+        for end in (len(ids), last_marker + 1):
+            ending = self._tokenizer.decode(ids[max(0, end - _ENDING_TOKENS) : end], False).rstrip()
+            if ending.endswith(self.dialect.think):
+                return "open"
+            if ending.endswith(self.dialect.end_think):
+                return "none"
+        return "possible" if self._reasons else "none"
 
-    @cached_property
-    def _call_style(self) -> tuple[bool, bool] | None:
-        """Templates disagree on the form of earlier calls, and some pass over one that they do not know."""
-        call = {"id": "0" * 9, "type": "function", "function": {"name": "f", "arguments": {"key": "a-probe"}}}
-        message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        result = {"role": "tool", "content": "b", "tool_call_id": call["id"]}
-        for null_content, text_arguments in product((False, True), repeat=2):
-            styled = _styled(message, null_content, text_arguments)
-            try:
-                text = self._tokenizer.render_chat([{"role": "user", "content": "a"}, *styled, result])
-            except Error:
-                continue
-            if "a-probe" in text and "'a-probe'" not in text:  # The second is Python's way, not JSON.
-                return null_content, text_arguments
-        return None
+    def _reasoning(self, expected: Expected) -> Reasoning | None:
+        if expected.reasoning == "none":
+            return None
+        closing = self._tokenizer.encode(self.dialect.closing(expected), add_special_tokens=False)
+        parser = partial(_parser, self.dialect, expected)
+        return Reasoning(self._tokenizer, parser, self.keep_token_ids, tuple(closing))
 
     def _ids(self, *markers: str) -> frozenset[int]:
         return frozenset(self._tokenizer.markers[m] for m in markers if m in self._tokenizer.markers)
 
 
-def _styled(message: Message, null_content: bool, text_arguments: bool) -> list[Message]:
-    if text_arguments:
-        message = message | {"tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
-    if not null_content:
-        return [message]
-    words = [{"role": "assistant", "content": message["content"]}] if message["content"] else []
-    return [*words, message | {"content": None}]
-
-
-def _with_text_arguments(call: Message) -> Message:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+def _parser(dialect: Dialect, expected: Expected) -> ReplyParser:
+    return ReplyParser(partial(dialect.read, expected=expected))
 
 
 def _expected_calls(tools: list[Message], choice: object) -> Expected:
@@ -142,17 +163,25 @@ def _expected_calls(tools: list[Message], choice: object) -> Expected:
     schemas = {
         name: {"type": "object", **f.get("parameters", _NO_ARGUMENTS)} for name, f in functions.items()
     }
+    strict = frozenset(name for name, function in functions.items() if function.get("strict"))
     match choice:
-        case None | "auto" | "none":
-            strict = frozenset(name for name, function in functions.items() if function.get("strict"))
+        case "none":
+            return Expected()
+        case None | "auto":
             return Expected(tools=schemas, enforced_tools=strict)
         case "required" if tools:
             return Expected(tools=schemas, enforced_tools=frozenset(schemas), must_call=True)
         case {"type": "function", "function": {"name": str(name)}} if name in schemas:
             only = {name: schemas[name]}
             return Expected(tools=only, enforced_tools=frozenset(only), must_call=True, parallel=False)
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": some}}:
+            names = [tool["function"]["name"] for tool in check_tools(some)]
+            if set(names) <= set(schemas):
+                allowed = [tool for tool in tools if tool["function"]["name"] in names]
+                return replace(_expected_calls(allowed, mode), restricted=len(names) < len(schemas))
     raise Error(
-        f"tool_choice is {choice!r:.120}, and must be 'none', 'auto' or, given tools, 'required' or a tool"
+        f"tool_choice is {choice!r:.120}, and must be 'none', 'auto' or, given tools, 'required', "
+        "one of them, or 'allowed_tools' among them"
     )
 
 

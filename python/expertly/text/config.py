@@ -8,6 +8,8 @@ from expertly.text.files import present, read_json, read_text, reading
 
 # In the order in which they get ids, should the vocabulary lack them.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# The classes for which `add_bos_token` has an effect in SGLang, and had one before transformers 5.
+_BOS_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class TokenizerConfig:
     unnamed: list[Token]  # special, but with no role
     split_special_tokens: bool
     chat_templates: dict[str, str]
+    needs_bos: bool = False  # even if tokenizer.json adds none
 
 
 def read_config(folder: Path) -> TokenizerConfig:
@@ -56,6 +59,8 @@ def read_config(folder: Path) -> TokenizerConfig:
         unnamed=unnamed,
         split_special_tokens=bool(config.get("split_special_tokens")),
         chat_templates=templates,
+        needs_bos=str(config.get("tokenizer_class")).removesuffix("Fast") in _BOS_CLASSES
+        and config.get("add_bos_token") is not False,
     )
 
 

@@ -1,4 +1,4 @@
-"""Which tokens may come next, if a reply is to fit a JSON schema. llguidance does the work."""
+"""Which tokens may come next, if a reply is to fit a constraint. llguidance does the work."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertly.errors import Error
-from expertly.text.schema import MAX_CHARACTERS, schema_rule
+from expertly.text.constraint import Constraint, as_constraint
+from expertly.text.schema import MAX_CHARACTERS
 from expertly.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -29,18 +30,27 @@ class Matcher:
         self._words = (vocab_size + 31) // 32
         self._vocab_size = vocab_size
 
+    @property
+    def finished(self) -> bool:
+        """Whether only an end token may follow."""
+        return bool(self._matcher.is_stopped()) and not self._matcher.is_error()
+
+    def fork(self) -> Matcher:
+        """An independent copy, for a small part of the cost of compiling."""
+        return Matcher(self._matcher.deep_copy(), self._vocab_size)
+
     def mask(self) -> NDArray[np.int32]:
         """Bit `t % 32` of word `t // 32` allows token t. An end token is allowed once the reply is whole."""
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._words).copy()
         if self._matcher.is_error():
-            raise Error(f"the JSON schema cannot be enforced: {_reason(self._matcher)}")
+            raise Error(f"the constraint cannot be enforced: {_reason(self._matcher)}")
         return mask
 
     def accept(self, token: int) -> None:
         if not 0 <= token < self._vocab_size:
             raise Error(f"token {token} is outside the vocabulary of {self._vocab_size}")
         if not self._matcher.consume_token(int(token)):
-            raise Error(f"token {token} does not fit the JSON schema: {_reason(self._matcher)}")
+            raise Error(f"token {token} does not fit the constraint: {_reason(self._matcher)}")
 
 
 class JsonGrammar:
@@ -68,9 +78,9 @@ class JsonGrammar:
             slices=llguidance.LLTokenizer.json_slices(),
         )
 
-    def matcher(self, schema: Mapping[str, Any] | None) -> Matcher:
-        """For a reply that is one JSON value and nothing else. With no schema, any object."""
-        return self.compile(f"start: {schema_rule(schema)}")
+    def matcher(self, schema: Constraint | Mapping[str, Any] | None) -> Matcher:
+        """For a reply that fits a constraint or a JSON schema. With neither, any JSON object."""
+        return self.compile(f"start: {as_constraint(schema).rule()}")
 
     def compile(self, lark: str) -> Matcher:
         """For a grammar in llguidance's Lark. Its default limits bound the cost of this and of each mask."""
@@ -83,7 +93,7 @@ class JsonGrammar:
         limits = LLParserLimits(verbose_errors=False)
         native = LLMatcher(self._tokenizer, _OPTIONS + lark, log_level=0, limits=limits)
         if warnings := [] if native.is_error() else native.get_grammar_warnings():
-            raise Error(f"the JSON schema cannot be enforced: {warnings[0]:.300}")
+            raise Error(f"the constraint cannot be enforced: {warnings[0]:.300}")
         matcher = Matcher(native, self._vocab_size)
         matcher.mask()  # Fail now, rather than once the request runs.
         return matcher

@@ -1,13 +1,16 @@
 """The vocabulary in a tokenizer.json."""
 
+import json
 import re
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
 
 from expertly.errors import Error
 from expertly.text.config import Token, TokenizerConfig
+from expertly.text.controls import BREAK
 from expertly.text.files import read_text, reading
 
 # Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 up.
@@ -19,7 +22,7 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class HuggingFaceVocabulary:
-    """As in transformers, the file's post-processor alone adds BOS and EOS: add_bos_token has no say."""
+    """The file's post-processor adds BOS and EOS. The config can only ask for a BOS that it leaves out."""
 
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         with reading(path):
@@ -33,14 +36,33 @@ class HuggingFaceVocabulary:
         self.special_ids = {i for i, token in added.items() if token.special}
         # Some vocabularies add runs of spaces, which are plain text.
         self.markers = {t.content: i for i, t in added.items() if t.special or not t.content.isspace()}
+        bos = config.named.get("bos_token") if config.needs_bos else None
+        self._bos = self.find(bos.content) if bos else None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            # Unlike `encode`, this tracks no offsets and lets other threads run.
-            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except Exception as error:
-            raise Error(f"{self._path} cannot encode the text: {error}") from error
-        return list(encoding.ids)
+        ids = self._encode(self._backend, text, add_special_tokens)
+        if add_special_tokens and self._bos is not None and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
+        return ids
+
+    def encode_broken(self, text: str) -> list[int]:
+        backend, own_ids = self._mending
+        return [own_ids.get(i, i) for i in self._encode(backend, text, False)]
+
+    def spellings(self) -> list[bytes] | None:
+        backend, added = self._backend, self._backend.get_added_tokens_decoder().values()
+        normalizer = json.loads(backend.normalizer.__getstate__()) if backend.normalizer is not None else {}
+        if (
+            not isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+            or any(step.get("type", "NFC") != "NFC" for step in normalizer.get("normalizers", [normalizer]))
+            or any(token.lstrip or token.rstrip for token in added)
+        ):
+            return None
+        to_bytes = str.maketrans(_BYTE_OF)
+        tokens = [
+            token.translate(to_bytes).encode("latin-1", "replace") for token in backend.get_vocab(False)
+        ]
+        return tokens + [token.content.encode() for token in added]
 
     def find(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
@@ -58,6 +80,28 @@ class HuggingFaceVocabulary:
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return bytes(_BYTE_OF[letter] for letter in token)
+
+    def _encode(self, backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            # Unlike `encode`, this tracks no offsets and lets other threads run.
+            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except Exception as error:
+            raise Error(f"{self._path} cannot encode the text: {error}") from error
+        return list(encoding.ids)
+
+    @cached_property
+    def _mending(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A twin whose normalizer takes out BREAK once the markers are found, and its added ids in ours."""
+        ours, twin = self._backend, tokenizers.Tokenizer(self._backend.model)
+        steps = [tokenizers.normalizers.Replace(BREAK, ""), ours.normalizer]
+        twin.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
+        twin.pre_tokenizer = ours.pre_tokenizer
+        twin.encode_special_tokens = ours.encode_special_tokens
+        added = ours.get_added_tokens_decoder()
+        for token in (tokens := list(added.values())):
+            token.normalized = token.normalized and token.content not in self.markers
+        twin.add_tokens(tokens)
+        return twin, {twin.token_to_id(token.content): i for i, token in added.items()}
 
     def _join(self, tokens: list[str]) -> str:
         decoder = self._backend.decoder

@@ -13,6 +13,7 @@ import tiktoken
 
 from expertly.errors import Error
 from expertly.text.config import TokenizerConfig
+from expertly.text.controls import BREAK
 from expertly.text.files import read_text, reading
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -52,6 +53,22 @@ class KimiVocabulary:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Kimi puts nothing around a text, so there are no special tokens to add."""
         return [i for chunk in _chunks(text) for i in self._encoding.encode(chunk, allowed_special="all")]
+
+    def encode_broken(self, text: str) -> list[int]:
+        ids = []
+        for piece in re.split(f"({'|'.join(map(re.escape, self.markers))})", text):
+            if piece in self.markers:
+                ids.append(self.markers[piece])
+            else:
+                ids += [
+                    i
+                    for chunk in _chunks(piece.replace(BREAK, ""))
+                    for i in self._encoding.encode_ordinary(chunk)
+                ]
+        return ids
+
+    def spellings(self) -> list[bytes]:
+        return [*self._encoding.token_byte_values(), *(marker.encode() for marker in self.markers)]
 
     def find(self, token: str) -> int | None:
         return self.markers.get(token)

@@ -1,11 +1,12 @@
 """Messages and tools as OpenAI's clients send them, checked and put in the form that chat templates take."""
 
-import json
 import re
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 from expertly.errors import Error
+from expertly.text.reply import json_object
 
 Message = dict[str, Any]
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
@@ -23,13 +24,46 @@ def check_tools(tools: object) -> list[Message]:
     checked: dict[str, Message] = {}
     for i, tool in enumerate(_list(tools, "tools")):
         function = _function(tool, f"tools[{i}]")
-        if (name := function["name"]) in checked:
+        if not TOOL_NAME.fullmatch(name := function["name"]):
+            raise Error(f"tools[{i}].function.name is {name!r:.80}, and must match {TOOL_NAME.pattern}")
+        if name in checked:
             raise Error(f"tools[{i}] repeats the name {name!r}")
         for key, kind in (("description", str), ("parameters", Mapping), ("strict", bool)):
             if not isinstance(function.get(key), kind | None):
                 raise Error(f"tools[{i}].function.{key} cannot be {function[key]!r:.80}")
         checked[name] = {**tool, "function": {k: v for k, v in function.items() if v is not None}}
     return list(checked.values())
+
+
+def plain_text(content: object) -> str:
+    return _text(content or "", "a message's content")
+
+
+def one_system_message(messages: list[Message]) -> list[Message]:
+    """The system messages, joined at the front."""
+    system = [message for message in messages if message["role"] == "system"]
+    content = "\n\n".join(plain_text(message.get("content")) for message in system)
+    first = [system[0] | {"content": content}] if system else []
+    return first + [message for message in messages if message["role"] != "system"]
+
+
+def one_call_each(messages: list[Message]) -> list[Message]:
+    """A message for each call, followed by its result. Any words stay with the first."""
+    rest, arranged = deque(messages), []
+    while rest:
+        if not (calls := (message := rest.popleft()).get("tool_calls")):
+            arranged.append(message)
+            continue
+        results: dict[str | None, deque[Message]] = {}
+        while rest and rest[0]["role"] == "tool":
+            results.setdefault(rest[0].get("tool_call_id"), deque()).append(rest.popleft())
+        for call in calls:
+            arranged.append(message | {"tool_calls": [call]})
+            message = {"role": "assistant", "content": ""}
+            if matching := results.get(call.get("id")) or results.get(None):
+                arranged.append(matching.popleft())
+        arranged += [result for others in results.values() for result in others]
+    return arranged
 
 
 def _message(message: object, where: str) -> Message:
@@ -71,15 +105,14 @@ def _text(content: object, where: str) -> str:
 
 
 def _call(call: Any, where: str) -> Message:
+    """Whatever a model wrote must be taken back: any name, and arguments that are cut off or are not JSON."""
     function = _function(call, where)
-    arguments = given = function.get("arguments") or {}
-    if isinstance(given, str):
-        try:
-            arguments = json.loads(given)
-        except (ValueError, RecursionError):
-            arguments = None
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        parsed = json_object(arguments) if arguments.strip() else {}
+        arguments = {"arguments": arguments} if parsed is None else parsed  # Templates need an object.
     if not isinstance(arguments, Mapping):
-        raise Error(f"{where}.function.arguments must be a JSON object, not {given!r:.80}")
+        raise Error(f"{where}.function.arguments must be a string or an object, not {arguments!r:.80}")
     return {
         "id": _string(call.get("id") or "", f"{where}.id"),
         "type": "function",
@@ -92,8 +125,7 @@ def _function(holder: object, where: str) -> Mapping[str, Any]:
         raise Error(f"{where} must be an object of type 'function', not {holder!r:.80}")
     if not isinstance(function := holder.get("function"), Mapping):
         raise Error(f"{where}.function must be an object, not {function!r:.80}")
-    if not TOOL_NAME.fullmatch(name := _string(function.get("name"), f"{where}.function.name")):
-        raise Error(f"{where}.function.name is {name!r:.80}, and must match {TOOL_NAME.pattern}")
+    _string(function.get("name"), f"{where}.function.name")
     return function
 
 

@@ -1,8 +1,10 @@
 """A chat reply, sorted into reasoning, content and tool calls as it streams."""
 
+import json
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from expertly.text.scanner import Scanner, Sink, Steps
 
@@ -34,56 +36,66 @@ class Trimmed:
 
     def __init__(self, sink: Sink, trim_start: bool = True) -> None:
         self._sink = sink
-        self._held = ""
+        self._held: list[str] = []
         self.trim_start = trim_start
         self.empty = True
 
     def write(self, text: str) -> None:
-        text = self._held + text
-        body = text.rstrip()
-        self._held = text[len(body) :]
-        if body:
-            if self.empty and self.trim_start:  # Blank lines go, and the first line keeps its indentation.
-                body = body[body.rfind("\n", 0, len(body) - len(body.lstrip())) + 1 :]
-            self.empty = False
-            self._sink(body)
+        if not (words := text.rstrip()):
+            self._held.append(text)
+            return
+        body = "".join(self._held) + words
+        self._held = [text[len(words) :]]
+        if self.empty and self.trim_start:  # Blank lines go, and the first line keeps its indentation.
+            body = body[body.rfind("\n", 0, len(body) - len(body.lstrip())) + 1 :]
+        self.empty = False
+        self._sink(body)
 
     def flush(self) -> None:
-        self._sink(self._held)
-        self._held = ""
+        self._sink("".join(self._held))
+        self._held = []
 
 
 class Writer:
     """Where a dialect puts what it finds."""
 
     def __init__(self) -> None:
-        self.delta = Reply()
-        self.reasoning = Trimmed(self._add_reasoning)
-        self.content = Trimmed(self._add_content, trim_start=False)
-        self.calls = 0
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._changed: list[tuple[ToolCall, int]] = []  # with the first new part of each one's arguments
+        self.reasoning = Trimmed(self._reasoning.append)
+        self.content = Trimmed(self._content.append, trim_start=False)
+        self.calls: list[list[str]] = []  # the parts of each one's arguments
+        self.thinking = False
+        self.answer_start: int | None = None
 
     def begin_call(self, name: str, call_id: str | None = None) -> None:
-        self.delta.tool_calls.append(ToolCall(self.calls, call_id or f"call_{secrets.token_hex(12)}", name))
-        self.calls += 1
-        self.content.trim_start = True
+        call = ToolCall(len(self.calls), call_id or f"call_{secrets.token_hex(12)}", name)
+        self._changed.append((call, 0))
+        self.calls.append([])
+        self.thinking, self.content.trim_start = False, True
 
     def arguments(self, text: str) -> None:
-        if not self.delta.tool_calls:
-            self.delta.tool_calls.append(ToolCall(self.calls - 1))
-        self.delta.tool_calls[-1].arguments += text
+        if not self._changed:
+            self._changed.append((ToolCall(len(self.calls) - 1), len(self.calls[-1])))
+        self.calls[-1].append(text)
 
-    def _add_reasoning(self, text: str) -> None:
-        self.delta.reasoning += text
-
-    def _add_content(self, text: str) -> None:
-        self.delta.content += text
+    def take_delta(self) -> Reply:
+        delta = Reply("".join(self._reasoning), "".join(self._content))
+        for call, first in self._changed:
+            call.arguments = "".join(self.calls[call.index][first:])
+            delta.tool_calls.append(call)
+        self._reasoning.clear()
+        self._content.clear()
+        self._changed.clear()
+        return delta
 
 
 class ReplyParser:
-    """The deltas add up to the same reply however the text is cut.
+    """The deltas add up to the same reply however the text is cut, in time linear in its length.
 
     A call is reported once its name is known, and its arguments are passed on as written, even if they are
-    invalid or cut off. A call that fails before that point becomes content, markers included.
+    invalid or cut off. A call that fails before that point stays text, markers included.
     """
 
     def __init__(self, read: Callable[[Scanner, Writer], Steps[None]]) -> None:
@@ -93,7 +105,27 @@ class ReplyParser:
     @property
     def called(self) -> bool:
         """Whether any call has begun."""
-        return self._writer.calls > 0
+        return bool(self._writer.calls)
+
+    @property
+    def calls_whole(self) -> bool:
+        """Whether there are calls, and the arguments of each are a JSON object. Ask once, at the end."""
+        return self.called and all(json_object("".join(parts)) is not None for parts in self._writer.calls)
+
+    @property
+    def thinking(self) -> bool:
+        """Whether the next text would be reasoning."""
+        return self._writer.thinking
+
+    @property
+    def answering(self) -> bool:
+        return self._writer.answer_start is not None
+
+    @property
+    def before_answer(self) -> int:
+        """How many of the reply's characters are known to come before its answer."""
+        start = self._writer.answer_start
+        return self._scanner.settled if start is None else start
 
     def push(self, text: str, last: bool = False) -> Reply:
         """What `text` adds. With `last`, that includes all that was held back, and the reply is over."""
@@ -102,5 +134,18 @@ class ReplyParser:
         next(self._steps, None)
         if last and not writer.calls:
             writer.content.flush()
-        delta, writer.delta = writer.delta, Reply()
-        return delta
+        return writer.take_delta()
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    """The object that `text` spells, if any strict parser would take it."""
+    try:
+        value = json.loads(text, parse_constant=_no_constant)
+        json.dumps(value, ensure_ascii=False).encode()  # An escape can spell a lone surrogate.
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")

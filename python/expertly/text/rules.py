@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from expertly.text.constraint import Constraint
 from expertly.text.grammar import JsonGrammar, Matcher
 from expertly.text.schema import schema_rule
 
@@ -22,6 +23,9 @@ class Rules:
 
     def json(self, schema: Mapping[str, Any] | None) -> str:
         return self._define(schema_rule(schema))
+
+    def answer(self, answer: Constraint) -> str:
+        return self._define(answer.rule())
 
     def check(self, schema: Mapping[str, Any]) -> None:
         """Refuse a bad schema, which a dialect is about to take apart."""

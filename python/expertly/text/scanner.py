@@ -13,51 +13,91 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"\S")
+# Past this many failures over one place, attempts there fail unread. That keeps the work linear.
+_MAX_REREADS = 16
 
 
 class Scanner:
     def __init__(self) -> None:
-        self._text = ""
+        self._text = ""  # the latest piece, after whatever was unread when it came
         self._at = 0
-        self._attempting = False
+        self._offset = 0  # of `_text` in the reply
+        self._marks: list[int] = []  # where readers may go back to, the outermost first
+        self._past: list[str] = []  # the reply from the first mark up to `_text`
+        self._failures: list[int] = []  # how far failed attempts got
         self._ended = False
 
+    @property
+    def position(self) -> int:
+        return self._offset + self._at
+
+    @property
+    def settled(self) -> int:
+        """The length of the text that will not be read again."""
+        return self._marks[0] if self._marks else self.position
+
     def feed(self, text: str, last: bool) -> None:
-        if not self._attempting:
-            self._text, self._at = self._text[self._at :], 0
-        self._text += text
+        if self._marks:
+            self._past.append(self._text[max(0, self._marks[0] - self._offset) : self._at])
+        self._offset += self._at
+        self._text, self._at = self._text[self._at :] + text, 0
         self._ended = last
 
-    def attempt(self, reader: Steps[T]) -> Steps[T]:
-        """Run `reader`, and put back what it read if its result is false. Attempts do not nest."""
-        start, self._attempting = self._at, True
+    def attempt(self, reader: Steps[T]) -> Steps[T | None]:
+        """Run `reader`, and put back what it read if its result is false."""
+        self._failures = [end for end in self._failures if end > self.position]
+        if len(self._failures) >= _MAX_REREADS:
+            return None
+        self._marks.append(self.position)
         if not (result := (yield from reader)):
-            self._at = start
-        self._attempting = False
+            self._failures.append(self.position)
+        self._unmark(go_back=not result)
         return result
 
-    def peek(self, literal: str) -> Steps[bool]:
-        """Whether `literal` comes next, after any whitespace."""
-        while True:
-            start = self._after_space()
-            ahead = self._text[start : start + len(literal)]
-            if len(ahead) == len(literal) or self._ended or not literal.startswith(ahead):
-                return ahead == literal
-            yield
+    def look(self, reader: Steps[T]) -> Steps[T]:
+        """Run `reader`, and put back what it read."""
+        self._marks.append(self.position)
+        result = yield from reader
+        self._unmark(go_back=True)
+        return result
+
+    def unread(self, marker: str) -> None:
+        """Put back the marker that `until` has just passed."""
+        self._at -= len(marker)
+
+    def peek(self, *literals: str) -> Steps[bool]:
+        """Whether one of `literals` comes next, after any whitespace."""
+        return self.look(self._pass_word(literals))
 
     def skip(self, *literals: str) -> Steps[bool]:
         """Pass each of `literals`, with the whitespace before it, up to the first that is not there."""
         for literal in filter(None, literals):
-            if not (yield from self.peek(literal)):
+            self._marks.append(self.position)
+            found = yield from self._pass_word((literal,))
+            self._unmark(go_back=not found)
+            if not found:
                 return False
-            self._at = self._after_space() + len(literal)
         return True
+
+    def skip_space(self) -> Steps[int]:
+        """Returns the position after it."""
+        while not (word := _WORD.search(self._text, self._at)):
+            self._at = len(self._text)
+            if self._ended:
+                return self.position
+            yield
+        self._at = word.start()
+        return self.position
 
     def skip_newline(self) -> Steps[None]:
         while self._at == len(self._text) and not self._ended:
             yield
         self._at += self._text.startswith("\n", self._at)
+
+    def at_end(self) -> Steps[bool]:
+        """Whether only whitespace is left."""
+        return (yield from self.look(self.skip_space())) == self._offset + len(self._text)
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Steps[str | None]:
         """Give `sink` the text before the first of `markers`. Pass and return that marker, if one comes."""
@@ -85,7 +125,7 @@ class Scanner:
         stops = (*'"{}[]', *markers)
         while found := (yield from self.until(stops, sink)):
             if found in markers:
-                self._at -= len(found)
+                self.unread(found)
                 return
             sink(found)
             if found == '"':
@@ -101,9 +141,28 @@ class Scanner:
             if found == '"':
                 return
 
-    def _after_space(self) -> int:
-        space = _SPACE.match(self._text, self._at)
-        return space.end() if space else self._at
+    def _pass_word(self, literals: tuple[str, ...]) -> Steps[bool]:
+        yield from self.skip_space()
+        for literal in literals:
+            while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
+                if self._ended or not literal.startswith(ahead):
+                    break
+                yield
+            else:
+                self._at += len(literal)
+                return True
+        return False
+
+    def _unmark(self, go_back: bool) -> None:
+        mark = self._marks.pop()
+        if go_back:
+            pieces = [self._text]
+            while self._offset > mark:
+                pieces.append(self._past.pop())
+                self._offset -= len(pieces[-1])
+            self._text, self._at = "".join(reversed(pieces)), mark - self._offset
+        if not self._marks:
+            self._past.clear()
 
 
 @lru_cache

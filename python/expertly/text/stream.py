@@ -1,16 +1,23 @@
 """Token ids to text, one token at a time."""
 
+from __future__ import annotations
+
 import codecs
 from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING
 
 from expertly.errors import Error
 from expertly.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from expertly.text.reasoning import Reasoning, Splitter
 
 
 class TextStream:
     """The text that follows a prompt, up to the first stop string. A token's cost does not grow with it.
 
     Special tokens add nothing, but for those in `keep`, or all of them without `skip_special_tokens`.
+    With `reasoning`, stop strings count only in the answer.
     """
 
     def __init__(
@@ -21,12 +28,14 @@ class TextStream:
         *,
         keep: Container[int] = (),
         skip_special_tokens: bool = True,
+        reasoning: Reasoning | None = None,
     ) -> None:
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
         for string in self._stop:
             if not isinstance(string, str) or not string:
                 raise Error(f"stop must hold non-empty strings, not {string!r}")
         self._stop_starts = frozenset(string[0] for string in self._stop)
+        self._splitter = reasoning.splitter() if reasoning and self._stop else None  # until the answer
         self._tokenizer = tokenizer
         self._keep, self._skip = keep, skip_special_tokens
         self._first = not any(map(tokenizer.token_bytes, prompt_ids))
@@ -46,14 +55,17 @@ class TextStream:
         text = self._tokenizer._whole_text(token_id)
         if text is None or self._partial or self._first:
             text = self._decode(self._bytes(token_id), final=False)
-        if self._stop and (self._held or self.stopped or not self._stop_starts.isdisjoint(text)):
+        if self._splitter:
+            text = self._split(self._splitter, token_id, text)
+        elif self._stop and (self._held or self.stopped or not self._stop_starts.isdisjoint(text)):
             text = self._before_stop(text, final=False)
         self._emitted.append(text)
         return text
 
     def flush(self) -> str:
         """End the stream, and return what was held back."""
-        text = self._before_stop(self._decode(b"", final=True), final=True)
+        text = self._decode(b"", final=True)
+        text = self._split(self._splitter, None, text) if self._splitter else self._before_stop(text, True)
         self._emitted.append(text)
         return text
 
@@ -70,6 +82,13 @@ class TextStream:
         text, used = codecs.utf_8_decode(data, "replace", final)
         self._partial = data[used:]
         return text
+
+    def _split(self, splitter: Splitter, token_id: int | None, text: str) -> str:
+        before, answer = splitter.push(token_id, text)
+        if answer is None:
+            return before
+        self._splitter = None
+        return before + self._before_stop(answer, final=token_id is None)
 
     def _before_stop(self, text: str, final: bool) -> str:
         if self.stopped:

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
@@ -22,8 +23,19 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     _deadline.set(time.thread_time() + MAX_SECONDS)
-    try:
+    with _blamed():
         return _compile(source).render(variables)
+
+
+def check(source: str) -> None:
+    with _blamed():
+        _compile(source)
+
+
+@contextmanager
+def _blamed() -> Iterator[None]:
+    try:
+        yield
     except TemplateSyntaxError as error:
         raise Error(f"the chat template is invalid at line {error.lineno}: {error.message}") from error
     except Exception as error:  # A template is a program, and can fail as any program does.
@@ -39,10 +51,10 @@ def _compile(source: str) -> Template:
     environment.filters.update(tojson=_to_json, check_deadline=_check_deadline)
     environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     tree = environment.parse(source)
-    check = environment.parse("{{ none | check_deadline }}").body
+    checking = environment.parse("{{ none | check_deadline }}").body
     repeated: list[Any] = list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
     for statement in repeated:
-        statement.body[:0] = check
+        statement.body[:0] = checking
     return environment.from_string(tree)
 
 

@@ -1,16 +1,26 @@
 """A model's tokenizer, whichever file holds its vocabulary."""
 
+from __future__ import annotations
+
 import operator
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
 from expertly.errors import Error
 from expertly.text.config import TokenizerConfig, read_config
-from expertly.text.files import present
+from expertly.text.controls import ControlTokens
+from expertly.text.conversation import check_conversation, check_variables, render_unfinished
+from expertly.text.files import present, read_text
+from expertly.text.length import EXACT_CHARACTERS, LongestTokens, check_length
 
 _UNSUPPORTED = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt")
+_BARRED = re.compile("<[|\uff5c].*[|\uff5c]>")
+_TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 class Vocabulary(Protocol):
@@ -18,6 +28,12 @@ class Vocabulary(Protocol):
     markers: dict[str, int]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def encode_broken(self, text: str) -> list[int]:
+        """As `encode`, where a marker with a BREAK in it is plain text."""
+
+    def spellings(self) -> list[bytes] | None:
+        """Every token's bytes, if a composed text is always just its tokens end to end."""
 
     def find(self, token: str) -> int | None:
         """The id of a special token."""
@@ -34,19 +50,30 @@ class Tokenizer:
         # The tokens that are matched whole, special or not, such as <think>.
         self.markers: Mapping[str, int] = vocabulary.markers
         self.chat_templates: Mapping[str, str] = config.chat_templates
+        self.named_tokens: Mapping[str, str] = {role: token.content for role, token in config.named.items()}
         self._whole_text = lru_cache(maxsize=1 << 18)(self._find_whole_text)
         eos = config.named.get("eos_token")
         self.eos_token_id: int | None = vocabulary.find(eos.content) if eos else None
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if not isinstance(text, str):
-            raise Error(f"text must be a string, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            code = ord(text[error.start])
-            raise Error(f"the text has a lone surrogate, U+{code:04X}, at character {error.start}") from None
+    def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
+        """A long text that surely has over `limit` tokens raises ContextOverflow, and is never encoded."""
+        self._check(text, limit)
         return self._vocabulary.encode(text, add_special_tokens)
+
+    def prepare(self) -> None:
+        """Build now what the first long text with a `limit` would wait for."""
+        _ = self._longest_tokens
+
+    def with_chat_template(self, template: str | os.PathLike[str]) -> Tokenizer:
+        """A copy that uses this template, given as its source or as a file."""
+        from expertly.text.template import check
+
+        if not isinstance(template, str | os.PathLike):
+            raise Error(f"chat_template is {template!r:.80}, and must be a template or the path of one")
+        is_source = isinstance(template, str) and re.search(r"\{[{%#]", template)
+        source = str(template) if is_source else read_text(Path(template).expanduser())
+        check(source)
+        return Tokenizer(self._vocabulary, replace(self._config, chat_templates={"default": source}))
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Invalid UTF-8 becomes U+FFFD. Ids outside the vocabulary, which padded models emit, vanish."""
@@ -68,31 +95,87 @@ class Tokenizer:
             return b""
         return self._spell(token_id, first)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
-        """The ids of `render_chat`. The template writes its own BOS."""
-        return self.encode(self.render_chat(messages, **options), add_special_tokens=False)
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        limit: int | None = None,
+        parse_special: bool = False,
+        **options: Any,
+    ) -> list[int]:
+        """The ids of `render_chat`. The template writes its own BOS.
+
+        What users, tools and documents say stays text even if it spells a control token. With
+        `parse_special` it becomes that token, as in transformers.
+        """
+        if not isinstance(parse_special, bool):
+            raise Error(f"parse_special is {parse_special!r:.80}, and must be true or false")
+        self._check(text := self.render_chat(messages, **options), limit)
+        if not parse_special:
+            broken = self._controls.broken
+            safe = [message if message["role"] in _TRUSTED_ROLES else broken(message) for message in messages]
+            documents = broken(options.get("documents"))
+            if safe != list(messages) or documents != options.get("documents"):
+                text = self.render_chat(safe, **options | {"documents": documents})
+                self._check(text, None)
+                return self._vocabulary.encode_broken(text)
+        return self._vocabulary.encode(text, False)
 
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         **template_variables: Any,
     ) -> str:
-        """A conversation, laid out by the model's own chat template."""
+        """A conversation, laid out by the model's own chat template.
+
+        It opens the assistant's next message, or with `continue_final_message` leaves the last one open.
+        """
         from expertly.text.template import render
 
-        _check_conversation(messages, tools)
+        check_conversation(messages, tools)
+        check_variables(template_variables)
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
         variables = {
-            **{role: token.content for role, token in self._config.named.items()},
+            **self.named_tokens,
             "messages": messages,
             "tools": tools,
             "documents": None,
             "add_generation_prompt": add_generation_prompt,
             **template_variables,
         }
-        return render(self._template(tools is not None), variables)
+        source = self._template(tools is not None)
+        return render_unfinished(source, variables) if continue_final_message else render(source, variables)
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        """Some are not marked as special, such as DeepSeek's turns and Qwen's <tool_response>."""
+        template, special = "".join(self.chat_templates.values()), self._vocabulary.special_ids
+        return ControlTokens(
+            marker
+            for marker, i in self.markers.items()
+            if i in special or _BARRED.fullmatch(marker) or (marker[0] in "<[" and marker in template)
+        )
+
+    @cached_property
+    def _longest_tokens(self) -> LongestTokens | None:
+        spellings = self._vocabulary.spellings()
+        return LongestTokens(spellings) if spellings else None
+
+    def _check(self, text: object, limit: int | None) -> None:
+        if not isinstance(text, str):
+            raise Error(f"text must be a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            code = ord(text[error.start])
+            raise Error(f"the text has a lone surrogate, U+{code:04X}, at character {error.start}") from None
+        if limit is not None and len(text) > EXACT_CHARACTERS:
+            check_length(text, limit, self._longest_tokens, lambda part: len(self.encode(part, False)))
 
     def _find_whole_text(self, token_id: int) -> str | None:
         """What a token adds to a text, unless that is nothing or holds part of a character."""
@@ -111,8 +194,17 @@ class Tokenizer:
         return templates[name]
 
 
-def load_tokenizer(folder: Path) -> Tokenizer | None:
+def load_tokenizer(folder: Path, chat_template: str | os.PathLike[str] | None = None) -> Tokenizer | None:
     """The tokenizer in a model's folder, or None if it has none. No code from the folder is run."""
+    tokenizer = _load(folder)
+    if chat_template is None:
+        return tokenizer
+    if tokenizer is None:
+        raise Error(f"a chat template was given, but {folder} has no tokenizer")
+    return tokenizer.with_chat_template(chat_template)
+
+
+def _load(folder: Path) -> Tokenizer | None:
     # Each library is imported only by the models that need it.
     if present(path := folder / "tokenizer.json"):
         from expertly.text.huggingface import HuggingFaceVocabulary
@@ -128,16 +220,3 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         if present(path := folder / name):
             raise Error(f"cannot make a tokenizer from {path}: a tokenizer.json or tiktoken.model is needed")
     return None
-
-
-def _check_conversation(messages: object, tools: object) -> None:
-    """Jinja reads a missing field as empty, so a malformed conversation would render without complaint."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise Error(f"messages must be a list of at least one message, not {messages!r:.80}")
-    for i, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise Error(f"messages[{i}] must be a dict with a 'role', not {message!r:.80}")
-    if tools is not None and not (
-        isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
-    ):
-        raise Error(f"tools must be a list of JSON schemas, not {tools!r:.80}")

@@ -1,10 +1,11 @@
 """What most dialects share: reasoning in <think>, then content, in which a marker opens the tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from expertly.errors import Error
+from expertly.text.constraint import Constraint
 from expertly.text.messages import Message
 from expertly.text.reply import Trimmed, Writer
 from expertly.text.rules import Rules
@@ -12,24 +13,29 @@ from expertly.text.scanner import Scanner, Steps
 
 THINK, END_THINK = "<think>", "</think>"
 Schema = Mapping[str, Any]
+Stage = Literal["open", "possible", "none"]
 
 
 @dataclass(frozen=True)
 class Expected:
     """What one reply may hold."""
 
-    reasoning: Literal["open", "possible", "none"] = "possible"  # as the prompt leaves it
+    reasoning: Stage = "possible"  # as the prompt leaves it
     tools: Mapping[str, Schema] = field(default_factory=dict)  # the schema of each one's arguments
     enforced_tools: frozenset[str] = frozenset()  # the others take any arguments
     must_call: bool = False
     parallel: bool = True
-    answer: Schema | None = None
+    answer: Constraint | None = None
+    restricted: bool = False  # The prompt shows more tools than these.
 
     @property
     def constrained(self) -> bool:
-        return (
-            self.answer is not None or bool(self.enforced_tools) or (bool(self.tools) and not self.parallel)
-        )
+        limited = self.restricted or not self.parallel
+        return self.answer is not None or bool(self.enforced_tools) or (bool(self.tools) and limited)
+
+    @property
+    def json_answer(self) -> bool:
+        return self.answer is not None and self.answer.json is not None
 
 
 class Dialect:
@@ -37,6 +43,8 @@ class Dialect:
 
     name = "plain"
     signs: ClassVar[tuple[str, ...]] = ()  # all of which its chat templates hold
+    reasoning_signs: ClassVar[tuple[str, ...]] = (THINK, END_THINK)  # any of which shows that it can reason
+    think, end_think = THINK, END_THINK  # what a prompt ends with, if reasoning or the answer comes next
     openers: ClassVar[tuple[str, ...]] = ()
     other_markers: ClassVar[tuple[str, ...]] = ()
     end_markers: ClassVar[tuple[str, ...]] = ()  # which must end a reply, whatever the model's config says
@@ -44,40 +52,76 @@ class Dialect:
     # Reading
 
     def read(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[None]:
-        if expected.reasoning != "none":
-            opened = yield from scanner.skip(THINK)
-            if opened or expected.reasoning == "open":
-                yield from scanner.until((END_THINK,), writer.reasoning.write)
-                writer.content.trim_start = True
+        writer.thinking = expected.reasoning == "open"
+        if expected.reasoning != "none" and ((yield from scanner.skip(self.think)) or writer.thinking):
+            yield from self._read_reasoning(scanner, writer, expected)
+            writer.answer_start = yield from scanner.look(scanner.skip_space())
+        else:
+            writer.answer_start = 0
+        yield from self.read_answer(scanner, writer, expected)
+
+    def _read_reasoning(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[None]:
+        """Models often go from reasoning straight to a call. A mere mention of an opener ends nothing."""
+        writer.thinking = True
+        openers = self.reasoning_openers if expected.tools else ()
+        while (
+            marker := (yield from scanner.until((self.end_think, *openers), writer.reasoning.write))
+        ) in openers:
+            if (yield from self.read_calls(scanner, writer, expected, marker)):
+                yield from scanner.skip(self.end_think)
+                break
+            writer.reasoning.write(marker)
+        writer.thinking, writer.content.trim_start = False, True
+
+    @property
+    def reasoning_openers(self) -> tuple[str, ...]:
+        """The openers that also end reasoning."""
+        return self.openers
+
+    def read_answer(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[None]:
         openers = self.openers if expected.tools else ()
-        if expected.answer is not None:
+        if expected.json_answer:
             yield from scanner.json(openers, writer.content.write)
         while opener := (yield from scanner.until(openers, writer.content.write)):
-            if not (yield from self.read_calls(scanner, writer, expected)):
+            if not (yield from self.read_calls(scanner, writer, expected, opener)):
                 writer.content.write(opener)
 
-    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
         """Read what follows an opener. If that is no call, read nothing and return False."""
         raise NotImplementedError
 
     # Constraining
 
-    def grammar(self, rules: Rules, expected: Expected) -> str:
-        reasoning = ""
-        if expected.reasoning != "none":
-            reasoning = rf"{rules.until(END_THINK)} /\n{{1,2}}/?"
-        if expected.reasoning == "possible":
-            reasoning = f"({rules.literal(THINK)} {reasoning})?"
+    def closing(self, expected: Expected) -> str:
+        """What ends the reasoning, once its budget is spent."""
+        return self.end_think
 
-        choices = []
-        free = expected.answer is None and not expected.must_call
+    def grammar(self, rules: Rules, expected: Expected) -> str:
+        calls = {}  # what follows each opener
         if expected.tools:
-            opener = rules.until(*self.openers) if free else rules.literal(self.openers[0])
             call = self.any_call(rules, expected)
-            choices.append(f"{opener} {self.calls_grammar(rules, call, expected.parallel)}")
-        if not expected.must_call:
-            choices.append(rules.TEXT if free else rules.json(expected.answer))
-        return f"{reasoning} {rules.either(choices)}"
+            calls = {
+                opener: self.calls_grammar(rules, call, expected.parallel, opener) for opener in self.openers
+            }
+        answer = self.answer_grammar(rules, expected, calls)
+        if expected.reasoning == "none":
+            return answer
+        closed = rf"{rules.until(self.end_think)} /\n{{1,2}}/? {answer}"
+        unclosed = (f"{rules.until(opener)} {calls[opener]}" for opener in self.reasoning_openers if calls)
+        reasoned = rules.either([closed, *unclosed])
+        if expected.reasoning == "open":
+            return reasoned
+        return rules.either([f"{rules.literal(self.think)} {reasoned}", answer])
+
+    def answer_grammar(self, rules: Rules, expected: Expected, calls: Mapping[str, str]) -> str:
+        if expected.answer is None and not expected.must_call:
+            return rules.either(
+                [rules.TEXT, *(f"{rules.until(opener)} {rest}" for opener, rest in calls.items())]
+            )
+        choices = [f"{rules.literal(self.openers[0])} {calls[self.openers[0]]}"] if calls else []
+        if expected.answer is not None and not expected.must_call:
+            choices.append(rules.answer(expected.answer))
+        return rules.either(choices)
 
     def any_call(self, rules: Rules, expected: Expected) -> str:
         return rules.either(
@@ -88,15 +132,19 @@ class Dialect:
     def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:
         raise NotImplementedError
 
-    def calls_grammar(self, rules: Rules, call: str, parallel: bool) -> str:
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool, opener: str) -> str:
         """What follows the opener."""
         raise NotImplementedError
 
     # Prompting
 
-    def adapt(self, messages: list[Message], tools: list[Message]) -> tuple[list[Message], list[Message]]:
-        """Meet the particular needs of the family's templates."""
-        return messages, tools
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """Put messages from OpenAI's clients in the terms of the family's templates."""
+        return messages
+
+    def tool_variables(self, tools: list[Message], reads: Callable[[str], bool]) -> dict[str, Any]:
+        """What the model's own code gives its template, besides the tools as they came or in their place."""
+        return {}
 
     def describe_tools(self, tools: list[Message]) -> str:
         """For the system message, if the template has no place for tools."""

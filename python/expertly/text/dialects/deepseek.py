@@ -26,7 +26,7 @@ class DeepSeekV31(Dialect):
     _between = SEPARATOR
     _after: ClassVar[tuple[str, ...]] = ()
 
-    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
         called = False
         while name := (yield from scanner.attempt(self._read_name(scanner))):
             called = True
@@ -49,7 +49,7 @@ class DeepSeekV31(Dialect):
         head = rules.literal(BEGIN, *self._before, name, self._between)
         return f"{head} {rules.json(schema if enforced else None)} {rules.literal(*self._after, END)}"
 
-    def calls_grammar(self, rules: Rules, call: str, parallel: bool) -> str:
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool, opener: str) -> str:
         more = rf'("\n"? {call})*' if parallel else ""
         return f"{call} {more} {rules.literal(END_SECTION)}"
 

@@ -17,7 +17,7 @@ class Granite(Dialect):
     signs = (BEGIN, "<|start_of_role|>")
     openers = (BEGIN, "<tool_call>")  # Granite 3.1 writes the second, whatever its prompt says.
 
-    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
         if not (yield from read_json_call(scanner, writer, "[", self.openers)):
             return (yield from read_json_call(scanner, writer, "", self.openers))
         while (yield from read_json_call(scanner, writer, ",", self.openers)):
@@ -28,7 +28,7 @@ class Granite(Dialect):
     def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:
         return json_call_grammar(rules, name, schema if enforced else None)
 
-    def calls_grammar(self, rules: Rules, call: str, parallel: bool) -> str:
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool, opener: str) -> str:
         return f'"[" {call} (", " {call})* "]"' if parallel else f'"[" {call} "]"'
 
     def write_calls(self, calls: list[Message]) -> str:

@@ -1,10 +1,12 @@
 """gpt-oss: a reply is a series of messages, each with a channel and perhaps a recipient."""
 
+import json
 import re
-from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from expertly.text.dialects.base import Dialect, Expected, Schema, read_arguments
-from expertly.text.messages import Message
+from expertly.text.messages import Message, one_call_each, one_system_message
 from expertly.text.reply import Writer
 from expertly.text.rules import Rules
 from expertly.text.scanner import Scanner, Steps
@@ -24,12 +26,18 @@ _USUAL_HEADERS = [
 
 class Harmony(Dialect):
     name = "harmony"
-    signs = (CHANNEL, MESSAGE)
+    signs = reasoning_signs = (CHANNEL, MESSAGE)
+    think, end_think = f"{CHANNEL}analysis{MESSAGE}", f"{CHANNEL}final{MESSAGE}"
     openers = (CHANNEL,)
     other_markers = (START, CONSTRAIN, MESSAGE, *ENDS)
     end_markers = ENDS[1:]
 
     def read(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[None]:
+        if expected.reasoning != "possible":  # The prompt ends inside a message.
+            header = self.think if expected.reasoning == "open" else self.end_think
+            yield from _read_message(scanner, writer, expected, header.removesuffix(MESSAGE))
+        elif not (yield from scanner.peek("<", "to=")):
+            yield from _read_message(scanner, writer, expected, "")
         while True:
             header, marker = yield from scanner.read((MESSAGE, *ENDS))
             if marker == MESSAGE:
@@ -39,48 +47,66 @@ class Harmony(Dialect):
             if marker is None:
                 return
 
+    def closing(self, expected: Expected) -> str:
+        return f"{ENDS[0]}{START}assistant{CHANNEL if expected.tools else self.end_think}"
+
     def grammar(self, rules: Rules, expected: Expected) -> str:
-        analysis = rules.literal(CHANNEL, "analysis", MESSAGE)
+        answer = rules.TEXT if expected.answer is None else rules.answer(expected.answer)
+        if expected.reasoning == "none" and not expected.must_call:
+            return answer
         choices = [self.any_call(rules, expected)] if expected.tools else []
         if not expected.must_call:
-            answer = rules.TEXT if expected.answer is None else rules.json(expected.answer)
             typed = rules.literal(" ", CONSTRAIN, "json")
             choices.append(f'"final" ({typed})? {rules.literal(MESSAGE)} {answer}')
-        reasoning = f"({analysis} {rules.until(*ENDS)} {rules.literal(START, 'assistant')})?"
-        return f"{reasoning} {rules.literal(CHANNEL)} {rules.either(choices)}"
+        earlier = f"{rules.until(*ENDS)} {rules.literal(START, 'assistant')}"
+        if expected.reasoning == "possible":
+            earlier = f"({rules.literal(CHANNEL, 'analysis', MESSAGE)} {earlier})?"
+        return f"{earlier} {rules.literal(CHANNEL)} {rules.either(choices)}"
 
     def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:
         head = f"{rules.literal(f'commentary to=functions.{name} ')} {rules.literal(CONSTRAIN)}?"
         return f"{head} {rules.literal('json', MESSAGE)} {rules.json(schema if enforced else None)}"
 
-    def adapt(self, messages: list[Message], tools: list[Message]) -> tuple[list[Message], list[Message]]:
+    def adapt(self, messages: list[Message]) -> list[Message]:
         """The template shows one system message, and one call in a message, whose result must come next."""
-        system = [message["content"] for message in messages if message["role"] == "system"]
-        adapted: list[Message] = [{"role": "system", "content": "\n\n".join(system)}] if system else []
-        rest = deque(message for message in messages if message["role"] != "system")
-        while rest:
-            message = rest.popleft()
-            if "reasoning_content" in message:
-                message["thinking"] = message.pop("reasoning_content")
-            adapted += _one_by_one(message, rest) if "tool_calls" in message else [message]
-        return adapted, [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        for message in messages:
+            if message["role"] != "assistant":
+                continue
+            # It refuses a whole header in either, and takes words or reasoning before a call, not both.
+            thinking = message.pop("reasoning_content", "").replace(MESSAGE, " ")
+            message["content"] = message["content"].replace(MESSAGE, " ")
+            if "tool_calls" in message:
+                message["content"] = "\n".join(filter(None, (thinking, message["content"])))
+            elif thinking:
+                message["thinking"] = thinking
+        return one_call_each(one_system_message(messages))
+
+    def tool_variables(self, tools: list[Message], reads: Callable[[str], bool]) -> dict[str, Any]:
+        return {"tools": [tool | {"function": _printable(tool.get("function"))} for tool in tools]}
 
 
-def _one_by_one(message: Message, rest: deque[Message]) -> list[Message]:
-    """A message for each call, followed by its result, which is taken from the front of `rest`."""
-    results: dict[str | None, deque[Message]] = {}
-    while rest and rest[0]["role"] == "tool":
-        result = rest.popleft()
-        results.setdefault(result.get("tool_call_id"), deque()).append(result)
-    # The template takes words or reasoning before a call, not both.
-    words = "\n".join(text for text in (message.get("thinking"), message["content"]) if text)
-    messages = []
-    for call in message["tool_calls"]:
-        messages.append({"role": "assistant", "content": words, "tool_calls": [call]})
-        words = ""
-        if matching := results.get(call["id"]) or results.get(None):
-            messages.append(matching.popleft())
-    return messages + [result for others in results.values() for result in others]
+def _printable(function: Any) -> Any:
+    """The template adds descriptions, and the defaults of choices, to strings as they are."""
+    if not isinstance(function, Mapping):
+        return function
+    return _with_text({"description": "", **function})
+
+
+def _with_text(schema: Any) -> Any:
+    if not isinstance(schema, Mapping):
+        return schema
+    result = dict(schema)
+    for key in ("description", "default") if schema.get("enum") or schema.get("oneOf") else ("description",):
+        if not isinstance(value := schema.get(key, ""), str) and (value or key == "default"):
+            result[key] = json.dumps(value, ensure_ascii=False)
+    for key in ("parameters", "items"):
+        if key in schema:
+            result[key] = _with_text(schema[key])
+    if isinstance(schema.get("oneOf"), list):
+        result["oneOf"] = list(map(_with_text, schema["oneOf"]))
+    if isinstance(schema.get("properties"), Mapping):
+        result["properties"] = {key: _with_text(value) for key, value in schema["properties"].items()}
+    return result
 
 
 def _read_message(scanner: Scanner, writer: Writer, expected: Expected, header: str) -> Steps[None]:
@@ -88,16 +114,24 @@ def _read_message(scanner: Scanner, writer: Writer, expected: Expected, header: 
     if stray := _FIELD.sub("", header).strip():
         writer.content.write(stray)
     recipient = fields.get("recipient", "assistant")
-    if recipient != "assistant" and expected.tools:
+    calling = recipient != "assistant" and bool(expected.tools)
+    writer.thinking = fields.get("channel") == "analysis" and not calling
+    if not writer.thinking and writer.answer_start is None:
+        writer.answer_start = scanner.position
+    if calling:
         writer.begin_call(recipient.removeprefix("functions."))
         yield from read_arguments(scanner, writer, ENDS)
         return
 
-    text = writer.reasoning if fields.get("channel") == "analysis" else writer.content
+    text = writer.reasoning if writer.thinking else writer.content
     if not text.empty:
         text.write("\n")
     if recipient != "assistant":
         text.write(f"to={recipient} ")
-    if text is writer.content and expected.answer is not None:
+    if text is writer.content and expected.json_answer:
         yield from scanner.json(ENDS, text.write)
-    yield from scanner.until(ENDS, text.write)
+    # Left to itself, a model may begin the next message without ending this one.
+    starts = () if expected.constrained else (START, CHANNEL)
+    if (marker := (yield from scanner.until((*ENDS, *starts), text.write))) in starts:
+        scanner.unread(marker)
+    writer.thinking = False

@@ -17,7 +17,7 @@ class Hermes(Dialect):
     openers = (BEGIN,)
     other_markers = (END,)
 
-    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
         if called := (yield from read_json_call(scanner, writer, "", (BEGIN, END))):
             yield from scanner.skip(END)
         return called
@@ -25,7 +25,7 @@ class Hermes(Dialect):
     def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:
         return json_call_grammar(rules, name, schema if enforced else None)
 
-    def calls_grammar(self, rules: Rules, call: str, parallel: bool) -> str:
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool, opener: str) -> str:
         body = rf'"\n" {call} "\n" {rules.literal(END)}'
         return rf'{body} ("\n" {rules.literal(BEGIN)} {body})*' if parallel else body
 

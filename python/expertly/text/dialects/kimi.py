@@ -19,7 +19,7 @@ class Kimi(Dialect):
     openers = (SECTION,)
     other_markers = (END_SECTION, BEGIN, ARGUMENTS, END)
 
-    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
         called = False
         while head := (yield from scanner.attempt(_read_id(scanner))):
             called = True
@@ -33,10 +33,10 @@ class Kimi(Dialect):
         head = f"{rules.literal(BEGIN, f'functions.{name}:')} /[0-9]{{1,4}}/ {rules.literal(ARGUMENTS)}"
         return f"{head} {rules.json(schema if enforced else None)} {rules.literal(END)}"
 
-    def calls_grammar(self, rules: Rules, call: str, parallel: bool) -> str:
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool, opener: str) -> str:
         return f"{call}{'+' if parallel else ''} {rules.literal(END_SECTION)}"
 
-    def adapt(self, messages: list[Message], tools: list[Message]) -> tuple[list[Message], list[Message]]:
+    def adapt(self, messages: list[Message]) -> list[Message]:
         """The template shows a call's id in place of its name, so ids made elsewhere are rewritten."""
         renamed: dict[str, str] = {}
         count = 0
@@ -46,7 +46,7 @@ class Kimi(Dialect):
                 call["id"], count = renamed[call["id"]], count + 1
             if message.get("tool_call_id") in renamed:
                 message["tool_call_id"] = renamed[message["tool_call_id"]]
-        return messages, tools
+        return messages
 
 
 def _read_id(scanner: Scanner) -> Steps[re.Match[str] | None]:

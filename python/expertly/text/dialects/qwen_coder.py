@@ -27,7 +27,7 @@ class QwenCoder(Hermes):
     name = "qwen3-coder"
     signs = (FUNCTION, PARAMETER)
 
-    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[bool]:
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
         name = yield from scanner.attempt(_read_tag(scanner, FUNCTION))
         if not name:
             return False
