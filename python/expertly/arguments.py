@@ -19,7 +19,7 @@ def filled(native: Native, **fields: Any) -> Native:
         try:
             setattr(native, name, value.item() if isinstance(value, np.generic) else value)
         except TypeError:
-            raise Error(f"{name} cannot be {value!r}") from None
+            raise Error(f"{name} cannot be {value!r:.200}") from None
     return native
 
 

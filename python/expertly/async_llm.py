@@ -10,8 +10,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from expertly.admission import Params, Prompt, work_of
+from expertly.arguments import whole
 from expertly.errors import Error
-from expertly.llm import LLM, Params, Prompt
+from expertly.llm import LLM
+from expertly.offload import offload
 from expertly.outputs import Piece, Result
 from expertly.request import Request
 
@@ -38,6 +41,8 @@ class AsyncStream:
 
     def cancel(self, index: int | None = None) -> None:
         """Each unfinished completion, or each of one prompt, soon gets a last piece that says "abort"."""
+        if index is not None and not 0 <= whole("index", index) < len(self.results):
+            raise Error(f"index is {index}, and the stream has {len(self.results)} prompts")
         if self._unfinished:
             self._abort([request for request in self._requests if index in (None, request.index)])
 
@@ -92,13 +97,15 @@ class AsyncLLM:
         self._outbox: deque[Message] = deque()
         self._unfinished: set[Request] = set()
         self._closed = self._stopped = False
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="expertly-engine", daemon=True)
         self._thread.start()
 
     async def submit(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> AsyncStream:
         """Returns once the engine has queued them all, or raises and queues none."""
+        self._require_open()
         # Tokenising and compiling a schema can be slow, so they hold up neither the loop nor the engine.
-        requests = await asyncio.to_thread(self.llm._requests, prompts, params)
+        requests = await offload(work_of(prompts, params), self.llm._admission.requests, prompts, params)
         stream = AsyncStream(requests, self._abort)
         try:
             await self.call(self._submit, requests, stream._receive)
@@ -117,8 +124,7 @@ class AsyncLLM:
         self, function: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Value:
         """Runs a function between steps, in the order of calling, even if the caller is then cancelled."""
-        if self._closed:
-            raise Error("the engine is closed")
+        self._require_open()
         future: asyncio.Future[Value] = self._loop.create_future()
 
         def command() -> None:
@@ -142,10 +148,12 @@ class AsyncLLM:
     async def flush_cache(self) -> None:
         await self.call(self.llm.flush_cache)
 
-    async def refit_from(self, model: str | os.PathLike[str], partial: bool = False) -> None:
-        await self.call(self.llm.refit_from, model, partial)
+    async def refit_from(
+        self, model: str | os.PathLike[str], partial: bool = False, *, revision: str | None = None
+    ) -> None:
+        await self.call(self.llm.refit_from, model, partial, revision=revision)
 
-    async def sleep(self, weights: bool = False) -> None:
+    async def sleep(self, weights: bool | str = False) -> None:
         await self.call(self.llm.sleep, weights)
 
     async def wake(self, kv_cache: bool = True) -> None:
@@ -165,6 +173,12 @@ class AsyncLLM:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Error("the engine is closed")
+        if self._process != os.getpid():
+            raise Error("this AsyncLLM was made before a fork, and its thread is not in this process")
 
     def _abort(self, requests: list[Request]) -> None:
         self._commands.put(lambda: self._dispatcher.abort(requests))

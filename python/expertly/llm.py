@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from expertly import _core, hub
+from expertly import _core, hub, preflight
+from expertly.admission import Admission, Params, Prompt
 from expertly.arguments import choice, filled, flag, weight_format, whole
 from expertly.broadcast import TrainerGroup
 from expertly.dispatcher import Dispatcher
@@ -24,13 +23,10 @@ from expertly.progress import Progress, byte_progress, generation_progress, requ
 from expertly.ranks.remote import RemoteLLM, ranks_to_start
 from expertly.ranks.worker import describe
 from expertly.refit import Refit
-from expertly.request import Request
-from expertly.sampling import SamplingParams
-from expertly.text import Tokenizer, load_tokenizer
-from expertly.text.grammar import JsonGrammar
+from expertly.text import Chat, JsonGrammar, Tokenizer, load_tokenizer
 
-Prompt = str | Sequence[int]
-Params = SamplingParams | Sequence[SamplingParams] | None
+__all__ = ["LLM", "Conversation", "Params", "Prompt"]
+
 Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -54,6 +50,8 @@ class LLM:
         max_sequences: int | None = None,
         step_tokens: int | None = None,
         cache_tokens: int | None = None,
+        revision: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
     ) -> None:
         require_progress(progress)
         options = filled(
@@ -70,10 +68,20 @@ class LLM:
             step_tokens=step_tokens,
             cache_tokens=cache_tokens,
         )
-        if not (spread := ranks_to_start(ranks, options)) and backend == "auto":
+        if not (spread := ranks_to_start(ranks, options)) and options.backend == "auto":
             options.device = _core.resolve_device(options.device)
-        folder = hub.resolve(model, weights=not random_weights, progress=progress is not False)
-        self.tokenizer: Tokenizer | None = None if random_weights else load_tokenizer(folder)
+        if random_weights and chat_template is not None:
+            raise Error("chat_template cannot be combined with random_weights, which loads no tokenizer")
+        folder = hub.resolve(
+            model,
+            weights=not random_weights,
+            progress=progress is not False,
+            revision=revision,
+            check=lambda config: preflight.check_llm(config, options, spread),
+        )
+        self.tokenizer: Tokenizer | None = None if random_weights else load_tokenizer(folder, chat_template)
+        if self.tokenizer and self.tokenizer.eos_token_id is not None:
+            options.end_tokens = [self.tokenizer.eos_token_id]
         with byte_progress("Loading", False if random_weights else progress) as update:
             if spread:
                 remote = RemoteLLM(spread, folder, options)
@@ -90,6 +98,7 @@ class LLM:
         self.max_context: int = self._native.max_context
         self.cache_bytes: int = self._native.cache_bytes
         self.scratch_bytes: int = self._native.scratch_bytes
+        self._admission = Admission(self.tokenizer, self.info, self.max_context)
         for warning in self.info.warnings:
             warnings.warn(warning, stacklevel=2)
 
@@ -98,7 +107,7 @@ class LLM:
 
         A completion that fails has the finish reason "error", and gives a warning; the others are unharmed.
         """
-        requests = self._requests(prompts, params)
+        requests = self._admission.requests(prompts, params)
         with (
             self._lock,
             generation_progress(len(requests), self._progress) as advance,
@@ -113,7 +122,7 @@ class LLM:
 
     def stream(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> Iterator[Piece]:
         """As generate, a token at a time. Closing the iterator cancels what is unfinished."""
-        return self._dispatcher.run(self._requests(prompts, params))
+        return self._dispatcher.run(self._admission.requests(prompts, params))
 
     def chat(
         self,
@@ -124,16 +133,19 @@ class LLM:
         """The next reply in one conversation, or in each of several."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        return self.generate([self.chat_prompt(each, **template_variables) for each in conversations], params)
+        prompts = [
+            self._chat.prompt(each, limit=self.max_context, **template_variables) for each in conversations
+        ]
+        return self.generate(prompts, self._admission.chat_params(prompts, params))
 
     def chat_prompt(self, messages: Conversation, **template_variables: Any) -> list[int]:
         """The token ids that the model's chat template makes of a conversation."""
-        return self._tokenizer().encode_chat(messages, **template_variables)
+        return self._chat.prompt(messages, **template_variables)
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """[tokens, vocabulary]: row i predicts token i + 1."""
         with self._lock:
-            return self._native.logits(self._token_ids(prompt))
+            return self._native.logits(self._admission.token_ids(prompt))
 
     def trace(self, prompt: Prompt, step_tokens: int | Sequence[int] | None = None) -> Trace:
         """Each block's input and output, and the chosen experts, from the kernels that generation runs.
@@ -143,7 +155,9 @@ class LLM:
         sizes = [] if step_tokens is None else np.atleast_1d(np.array(step_tokens, object)).tolist()
         with self._lock:
             return Trace(
-                *self._native.trace(self._token_ids(prompt), [whole("step_tokens", n) for n in sizes])
+                *self._native.trace(
+                    self._admission.token_ids(prompt), [whole("step_tokens", n) for n in sizes]
+                )
             )
 
     def stats(self) -> _core.EngineStats:
@@ -181,9 +195,11 @@ class LLM:
         with self._lock:
             return Refit(self._native.refit(flag("partial", partial)), self._lock)
 
-    def refit_from(self, model: str | os.PathLike[str], partial: bool = False) -> None:
+    def refit_from(
+        self, model: str | os.PathLike[str], partial: bool = False, *, revision: str | None = None
+    ) -> None:
         """Replaces the weights with a checkpoint's. Its names, shapes and coverage are checked first."""
-        folder = hub.resolve(model, progress=self._progress is not False)
+        folder = hub.resolve(model, progress=self._progress is not False, revision=revision)
         with self._lock, byte_progress("Refitting", self._progress) as update:
             self._native.refit_from(folder, flag("partial", partial), update)
 
@@ -216,61 +232,28 @@ class LLM:
         with self._lock:
             return self._native.checksums()
 
-    def sleep(self, weights: bool = False) -> None:
-        """Gives back the KV cache and the scratch, and optionally the weights. Addresses stay reserved."""
+    def sleep(self, weights: bool | str = False) -> None:
+        """Gives back the KV cache and the scratch, and optionally the weights. Addresses stay reserved.
+
+        With weights="host", they wait in pinned host memory, and wake() brings them back with no refit.
+        """
         with self._lock:
-            self._native.sleep(flag("weights", weights))
+            if not isinstance(weights, str):
+                self._native.sleep(flag("weights", weights))
+            elif weights == "host":
+                self._native.park()
+            else:
+                raise Error(f'weights is {weights!r:.80}, and must be True, False or "host"')
 
     def wake(self, kv_cache: bool = True) -> None:
         """Takes the memory again. Without `kv_cache`, only the weights', which is enough for a refit."""
         with self._lock:
             self._native.wake(flag("kv_cache", kv_cache))
 
-    @cached_property
+    @property
+    def _chat(self) -> Chat:
+        return self._admission.chat
+
+    @property
     def _grammar(self) -> JsonGrammar:
-        """Makes the matchers that enforce JSON. The first use indexes the vocabulary."""
-        return JsonGrammar(self._tokenizer(), self.info.vocab_size, self.info.end_tokens)
-
-    def _tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise Error(
-                "the model has no tokenizer (tokenizer.json or tiktoken.model), so it takes token ids only"
-            )
-        return self.tokenizer
-
-    def _token_ids(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            return self._tokenizer().encode(prompt)
-        ids = _listed("a prompt", prompt)
-        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.info.vocab_size:
-            return ids  # the usual case, with no Python call for each token
-        return [whole("token id", token) for token in ids]
-
-    def _requests(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Request]:
-        batch = [prompts] if isinstance(prompts, str) else _listed("prompts", prompts)
-        if batch and isinstance(batch[0], numbers.Number):
-            batch = [batch]
-        params = SamplingParams() if params is None else params
-        each = list(params) if isinstance(params, Sequence) else [params] * len(batch)
-        if len(each) != len(batch):
-            raise Error(f"there are {len(batch)} prompts and {len(each)} sets of params")
-        requests = []
-        for index, (prompt, own) in enumerate(zip(batch, each, strict=True)):
-            if not isinstance(own, SamplingParams):
-                raise Error(f"params is {own!r}, and must be an expertly.SamplingParams")
-            own._validate()  # its fields may have been changed
-            result = Result(prompt if isinstance(prompt, str) else None, self._token_ids(prompt), [])
-            for _ in range(own.n):
-                matcher = own._new_matcher(lambda: self._grammar)
-                requests.append(Request(index, result, own, matcher, self.tokenizer, self.info))
-        matchers = [id(request.matcher) for request in requests if request.matcher is not None]
-        if len(set(matchers)) < len(matchers):
-            raise Error("one matcher cannot serve several completions: pass a function that makes one")
-        return requests
-
-
-def _listed(name: str, items: Any) -> list[Any]:
-    items = items.tolist() if hasattr(items, "tolist") else items
-    if not isinstance(items, Iterable) or isinstance(items, bytes | Mapping):
-        raise Error(f"{name} must be text or a list, and is a {type(items).__name__}")
-    return list(items)
+        return self._admission.grammar

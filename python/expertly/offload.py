@@ -4,25 +4,31 @@ import asyncio
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
-LARGE = 1 << 16  # bytes, characters or tokens: some tens of milliseconds of work
+# Sizes are in bytes, characters or tokens. A coding agent's usual request is medium.
+SMALL = 1 << 16
+MEDIUM = 1 << 20
+_THREADS = {"small": 4, "medium": 2, "large": 1}  # more would only share the GIL and raise the peak memory
 
-# One thread, since more would only share the GIL and multiply the peak memory. It ends with its loop.
-_large_lanes: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, ThreadPoolExecutor]
-_large_lanes = weakref.WeakKeyDictionary()
+# The threads start when they are first needed, and end with their loop.
+_lanes: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, ThreadPoolExecutor]]
+_lanes = weakref.WeakKeyDictionary()
 
 
 async def offload(
     size: int, function: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Value:
-    """Calls the function on another thread. Large calls take turns on a thread of their own."""
+    """Calls the function on another thread, where it waits only behind work of about its own size."""
     loop = asyncio.get_running_loop()
-    if size > LARGE and loop not in _large_lanes:
-        _large_lanes[loop] = ThreadPoolExecutor(1, "expertly-large")
-    lane = _large_lanes[loop] if size > LARGE else None
-    return await loop.run_in_executor(lane, partial(function, *args, **kwargs))
+    if loop not in _lanes:
+        _lanes[loop] = {
+            name: ThreadPoolExecutor(count, f"expertly-{name}") for name, count in _THREADS.items()
+        }
+    lane = _lanes[loop]["small" if size < SMALL else "medium" if size < MEDIUM else "large"]
+    return await loop.run_in_executor(lane, partial(copy_context().run, function, *args, **kwargs))

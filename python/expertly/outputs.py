@@ -28,6 +28,7 @@ class Completion:
     ranks: list[int] | None = None  # of each token; the likeliest has rank 1
     # For each token, the ids that it was drawn from, ascending.
     candidates: list[NDArray[np.int32]] | None = field(default=None, compare=False)
+    queue_seconds: float = field(default=0.0, compare=False)  # until the request first ran
 
 
 @dataclass

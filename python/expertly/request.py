@@ -7,11 +7,11 @@ from typing import TypeVar
 import numpy as np
 
 from expertly import _core
-from expertly.errors import Error
 from expertly.outputs import Completion, Piece, Result
 from expertly.sampling import SamplingParams, TokenMatcher
-from expertly.text import TextStream, Tokenizer
+from expertly.text import TextStream
 
+MAX_CANDIDATES = 1 << 25  # ids in one completion: 128 MiB
 Score = TypeVar("Score")
 _RUNNING, _STOP, _LENGTH = _core.Finish.running, _core.Finish.stop, _core.Finish.length
 
@@ -24,30 +24,29 @@ class Request:
         index: int,
         result: Result,
         params: SamplingParams,
+        native: _core.SamplingParams,
         matcher: TokenMatcher | None,
-        tokenizer: Tokenizer | None,
+        stream: TextStream | None,
         info: _core.ModelInfo,
     ) -> None:
-        stop = params._stop_strings()
-        if stop and tokenizer is None:
-            raise Error(f"stop is {stop!r}, but the model has no tokenizer; use stop_token_ids")
         self.index = index
         self.choice = len(result.outputs)
         self.result = result
-        self.params = params._native(self.choice)
+        self.params = native
         self.matcher = matcher
+        self.unmasked_tokens = 0  # of the output, that the engine may draw with no mask
         self.ticket: int | None = None  # the engine's number for it
         self.completion = Completion(
-            logprobs=None if params.logprobs is None else [], top_logprobs=[] if params.logprobs else None
+            logprobs=None if params.logprobs is None else [],
+            top_logprobs=[] if params.logprobs else None,
+            ranks=[] if params.return_ranks else None,
+            candidates=[] if params.return_candidates else None,
         )
         result.outputs.append(self.completion)
-        self._stream: TextStream | None = None
-        if tokenizer:
-            keep, skip = params.keep_token_ids, params.skip_special_tokens
-            prompt = result.prompt_token_ids
-            self._stream = TextStream(tokenizer, prompt, stop, keep=keep, skip_special_tokens=skip)
+        self._stream = stream
         self._include_stop = params.include_stop
         self._experts = bytearray() if params.return_experts else None
+        self._candidate_count = 0
         self._info = info
 
     def add(self, event: _core.Generated) -> Piece:
@@ -57,6 +56,15 @@ class Request:
             return self.end(finish.name, event.error or None)
         if not completion.token_ids:
             self._begin(event)
+        top = rank = candidates = None
+        if completion.candidates is not None and token >= 0:
+            candidates = np.frombuffer(event.candidates, np.int32).copy()
+            self._candidate_count += len(candidates)
+            if self._candidate_count > MAX_CANDIDATES:
+                return self.end(
+                    "error", f"return_candidates gave over {MAX_CANDIDATES} ids: lower top_k or top_p"
+                )
+            completion.candidates.append(candidates)
         if self._experts is not None:
             self._experts += event.experts
         if token < 0:  # max_tokens is 0
@@ -65,14 +73,18 @@ class Request:
         completion.weight_versions.append(version)
         if completion.logprobs is not None:
             completion.logprobs.append(logprob)
-        top = None
         if completion.top_logprobs is not None:
             completion.top_logprobs.append(top := dict(event.top_logprobs))
+        if completion.ranks is not None:
+            completion.ranks.append(rank := event.rank)
 
         text = stream.push(token) if stream and (finish is not _STOP or self._include_stop) else ""
         if finish is not _RUNNING or (stream and stream.stopped):
             text += self._finish(finish.name)
-        return Piece(self.index, token, text, completion.finish_reason, self.choice, logprob, top, version)
+        reason = completion.finish_reason
+        return Piece(
+            self.index, token, text, reason, self.choice, logprob, top, version, None, rank, candidates
+        )
 
     def end(self, reason: str, error: str | None = None) -> Piece:
         """The last piece of a completion that is cut short."""
@@ -84,8 +96,11 @@ class Request:
             return [*[None] * (len(self.result.prompt_token_ids) - len(scores)), *scores]
 
         self.completion.cached_tokens = event.cached_tokens
+        self.completion.queue_seconds = event.queue_seconds
         if self.params.prompt_logprobs is not None:
             self.result.prompt_logprobs = aligned(event.prompt_logprobs)
+            if self.params.return_ranks:
+                self.result.prompt_ranks = aligned(event.prompt_ranks)
         if self.params.prompt_logprobs:
             self.result.prompt_top_logprobs = aligned([dict(top) for top in event.prompt_top_logprobs])
 

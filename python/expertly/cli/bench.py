@@ -105,6 +105,13 @@ def model(
     logprobs: Annotated[
         bool, Option("--logprobs", help="Return the sampled tokens' log-probabilities.")
     ] = False,
+    logprobs_mode: Annotated[
+        str | None, Option(help="raw, tempered or processed. It implies --logprobs.")
+    ] = None,
+    return_experts: Annotated[bool, Option("--return-experts", help="Of every token.")] = False,
+    return_candidates: Annotated[
+        bool, Option("--return-candidates", help="The tokens that each was drawn from.")
+    ] = False,
     repeats: Repeats = 3,
     batch_invariant: Annotated[bool, Option("--batch-invariant", help="The same bits in any batch.")] = False,
     fp8_activations: Annotated[bool, Option("--fp8-activations", help="For MXFP4 experts.")] = False,
@@ -116,7 +123,15 @@ def model(
     from expertly.bench.model import measure
 
     params = SamplingParams(
-        output_tokens, temperature, top_p, top_k, ignore_eos=True, logprobs=0 if logprobs else None
+        output_tokens,
+        temperature,
+        top_p,
+        top_k,
+        ignore_eos=True,
+        logprobs=0 if logprobs or logprobs_mode else None,
+        logprobs_mode=logprobs_mode or "raw",
+        return_experts=return_experts,
+        return_candidates=return_candidates,
     )
     facts = measure(
         model,
