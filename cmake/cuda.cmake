@@ -42,7 +42,7 @@ endfunction()
 
 function(expertly_add_gpu_backends library)
   file(GLOB host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp src/backends/hopper/*.cpp
-       src/backends/hopper/gemv/*.cpp src/backends/mega/*.cpp)
+       src/backends/hopper/gemv/*.cpp src/backends/mega/*.cpp src/backends/gpu/*.cpp)
   target_sources(${library} PRIVATE src/core/runtime_cuda.cpp src/core/ipc_cuda.cpp ${host_sources})
   target_link_libraries(${library} PUBLIC CUDA::cudart_static)
 

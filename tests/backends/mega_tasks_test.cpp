@@ -31,9 +31,9 @@ TEST(MegaTasks, NeedAllOfTheirInputsAndOnlyEarlierTasks) {
     const int band = 1 + below(3);  // in token tiles, which change fastest within it
     if (trial % 2 == 1) {
       tasks[Phase::offer] = below(3);
-      tasks[Phase::first_meeting] = tasks[Phase::second_meeting] = 1;
+      tasks[Phase::dispatch_barrier] = tasks[Phase::combine_barrier] = 1;
       tasks[Phase::gather] = below(3);
-      tasks[Phase::third_meeting] = tasks[Phase::gather] > 0 ? 1 : 0;
+      tasks[Phase::gather_barrier] = tasks[Phase::gather] > 0 ? 1 : 0;
       tasks[Phase::pull] = 1 + below(4);
       tasks.pull_lead = band + below(3);
     }
@@ -50,7 +50,7 @@ TEST(MegaTasks, NeedAllOfTheirInputsAndOnlyEarlierTasks) {
     std::vector<Need> needs;
     for (int number = 0;; ++number) {
       if (number == tasks.first_routed()) needs.push_back(tasks.token_tiles_known());
-      const auto [phase, index] = tasks.place_of(number, number < tasks.first_routed() ? -1 : token_tiles);
+      const auto [phase, index] = tasks.task_at(number, number < tasks.first_routed() ? -1 : token_tiles);
       ASSERT_EQ(index, next_index[phase]++);
       if (phase == Phase::done) break;
       const int token_tile = token_tile_of(phase, index);

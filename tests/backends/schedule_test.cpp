@@ -39,7 +39,7 @@ TEST(Schedule, CoversSortedTokensExactlyOnce) {
       const Band all{expert, static_cast<int>(expert_of_token.size()), below(1 << below(13)),
                      static_cast<int>(bands.size())};
       for (int tile = 0; tile < ceil_div(all.tokens, tile_tokens); ++tile)
-        bands.push_back(all.part(tile, tile_tokens));
+        bands.push_back(all.containing(tile, tile_tokens));
       expert_of_token.insert(expert_of_token.end(), all.tokens, expert);
     }
     int token_tiles = static_cast<int>(bands.size());

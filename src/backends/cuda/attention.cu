@@ -1,4 +1,7 @@
-// Picks the attention kernel's shape, and splits the keys when decoding would leave the GPU idle.
+// Picks the attention kernel's shape, and splits the keys (split-KV) when decoding would leave the GPU idle.
+//
+// The thresholds here and in attention_plan.h rest on the reasons beside them, not on a recorded sweep.
+// `expertly bench attention` times a change to them.
 #include <algorithm>
 #include <bit>
 
@@ -8,14 +11,14 @@
 namespace expertly::gpu {
 namespace {
 
-constexpr int kMaxMultiprocessors = 132;  // that the scratch allows for
+constexpr int kMaxMultiprocessors = 132;  // an H100's or H200's; the scratch is sized for no more
 
-struct StrandBuffers {
-  Mass* masses;
+struct SplitBuffers {
+  SoftmaxState* states;
   float* values;
 
-  StrandBuffers(Carver& scratch, size_t rows, int width)
-      : masses(scratch.take<Mass>(rows)), values(scratch.take<float>(rows * width)) {}
+  SplitBuffers(Carver& scratch, size_t rows, int width)
+      : states(scratch.take<SoftmaxState>(rows)), values(scratch.take<float>(rows * width)) {}
 };
 
 template <AttentionForm kForm, class Body>
@@ -31,11 +34,11 @@ auto with_shape(const AttentionOp& op, const Body& body) {
 
 template <class Shape>
 void launch_blocks(const AttentionParams& params, dim3 blocks, Stream stream, unsigned cluster = 1) {
-  // The residents need nearly all of an SM's shared memory.
+  // The resident blocks need nearly all of an SM's shared memory.
   EX_CUDA(cudaFuncSetAttribute(attention_kernel<Shape>, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared));
   constexpr size_t kCompactBytes = sizeof(typename Shape::Compact::Shared);
-  static_assert(Shape::kClustered || kCompactBytes <= Card::kLeastSharedBytes);
+  static_assert(Shape::kClustered || kCompactBytes <= Card::kMinSharedBytes);
   const size_t bytes = Card::current().runs_hopper_code() ? sizeof(typename Shape::Shared) : kCompactBytes;
   launch(attention_kernel<Shape>, {blocks, Shape::kThreads, bytes, cluster}, stream, params);
 }
@@ -44,13 +47,17 @@ int decoding_tiles(const AttentionOp& op, int rows) {
   return op.batch.decoding * op.cache.heads * ceil_div(op.group(), rows);
 }
 
-// The blocks that each tile should have, or none if another form suits the batch better.
+// The size of each tile's cluster, or 0 if another form suits the batch better. A cluster merges its splits
+// in shared memory, which saves the second kernel. But every tile gets the same number, and they merge in
+// another order than prefill's.
 int cluster_blocks(const AttentionOp& op) {
   if (op.value_column == 0 || max(op.key_width, op.value_width) > 128) return 0;
   if (op.batch_invariant || op.batch.skewed || !Card::current().runs_hopper_code()) return 0;
+  // Aim at 1.5 thread blocks on an SM, of the 2 that fit.
   const int affordable = 3 * multiprocessor_count() / (2 * decoding_tiles(op, 8));
-  if (op.group() > 8 && affordable < 2) return 0;  // they would read each key twice
+  if (op.group() > 8 && affordable < 2) return 0;  // two tiles of 8 rows would each read every key
   if (op.window > 0 && affordable == 0) return 0;  // a warp is enough for so few keys
+  // The largest clusters would leave over half of the affordable blocks unused, while there are keys for all.
   if (op.batch.has_long_context && op.window == 0 && affordable > 2 * Cluster::kMaxBlocks) return 0;
   const int useful = op.window > 0 ? ceil_div(op.window, 64) : Cluster::kMaxBlocks;
   return static_cast<int>(
@@ -59,32 +66,34 @@ int cluster_blocks(const AttentionOp& op) {
 
 void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
   with_shape<AttentionForm::clustered>(params.op, [&]<class Shape>(Shape) {
-    params.results.strands = Strands::exactly(blocks * Shape::kRings, true);
+    params.results.splits = KvSplits::exactly(blocks * Shape::kRings, true);
     launch_blocks<Shape>(params, dim3(decoding_tiles(params.op, Shape::kRows) * blocks), stream, blocks);
   });
 }
 
 template <class Shape>
 int resident_blocks() {
-  return min(multiprocessor_count(), kMaxMultiprocessors) * Shape::kResidents;
+  return min(multiprocessor_count(), kMaxMultiprocessors) * Shape::kBlocksPerSm;
 }
 
 template <class Shape>
-Strands decoding_strands(const AttentionOp& op) {
-  return Strands::for_decoding(op, decoding_tiles(op, Shape::kRows), resident_blocks<Shape>(),
-                               Shape::kInvariantStrands);
+KvSplits decoding_splits(const AttentionOp& op) {
+  return KvSplits::for_decoding(op, decoding_tiles(op, Shape::kRows), resident_blocks<Shape>(),
+                                Shape::kInvariantSplits);
 }
 
-// Each strand's block would repeat RoPE, in wave after wave.
-bool has_many_strands(const AttentionOp& op) {
+// Whether the splits take more than two waves of thread blocks. Each block would repeat a fused RoPE, which
+// is then better done once, by its own kernel.
+bool has_many_splits(const AttentionOp& op) {
   return with_shape<AttentionForm::apart>(op, [&]<class Shape>(Shape) {
-    const Strands strands = decoding_strands<Shape>(op);
-    return strands.apart && strands.least * decoding_tiles(op, Shape::kRows) > 2 * resident_blocks<Shape>();
+    const KvSplits splits = decoding_splits<Shape>(op);
+    return splits.apart &&
+           splits.min_splits * decoding_tiles(op, Shape::kRows) > 2 * resident_blocks<Shape>();
   });
 }
 
-// Strands apart still have to be merged.
-StrandResults decode(AttentionParams params, Context context) {
+// Launches decode attention. If the result's splits are `apart`, the caller must still merge them.
+SplitResults decode(AttentionParams params, Context context) {
   const AttentionOp& op = params.op;
   if (const int blocks = cluster_blocks(op)) {
     decode_in_clusters(params, blocks, context.stream);
@@ -92,12 +101,12 @@ StrandResults decode(AttentionParams params, Context context) {
   }
   with_shape<AttentionForm::apart>(op, [&]<class Shape>(Shape) {
     const int tiles = decoding_tiles(op, Shape::kRows);
-    const Strands strands = decoding_strands<Shape>(op);
+    const KvSplits splits = decoding_splits<Shape>(op);
     Carver scratch(context.scratch);
-    const StrandBuffers buffers(scratch, size_t{1} * strands.most * op.batch.decoding * op.heads,
-                                Shape::kValueWidth);
-    params.results = {strands, Shape::kStepKeys, Shape::kValueWidth, buffers.masses, buffers.values};
-    if (strands.apart) return launch_blocks<Shape>(params, dim3(tiles, strands.most), context.stream);
+    const SplitBuffers buffers(scratch, size_t{1} * splits.max_splits * op.batch.decoding * op.heads,
+                               Shape::kValueWidth);
+    params.results = {splits, Shape::kKvTileKeys, Shape::kValueWidth, buffers.states, buffers.values};
+    if (splits.apart) return launch_blocks<Shape>(params, dim3(tiles, splits.max_splits), context.stream);
     launch_blocks<typename Shape::template As<AttentionForm::in_turn>>(params, dim3(tiles), context.stream);
   });
   return params.results;
@@ -108,24 +117,24 @@ StrandResults decode(AttentionParams params, Context context) {
 size_t attention_scratch_bytes(const AttentionOp& op) {
   return with_shape<AttentionForm::apart>(op, [&]<class Shape>(Shape) {
     const size_t blocks =
-        Strands::most_blocks(kMaxMultiprocessors * Shape::kResidents, Shape::kInvariantStrands);
+        KvSplits::max_blocks(kMaxMultiprocessors * Shape::kBlocksPerSm, Shape::kInvariantSplits);
     const size_t rows =
-        min(blocks * min(op.group(), Shape::kRows), size_t{Strands::kMax} * op.batch.tokens * op.heads);
-    return carved_size<StrandBuffers>(rows, Shape::kValueWidth);
+        min(blocks * min(op.group(), Shape::kRows), size_t{KvSplits::kMax} * op.batch.tokens * op.heads);
+    return carved_size<SplitBuffers>(rows, Shape::kValueWidth);
   });
 }
 
 void attend_decoding(const AttentionOp& op, Context context) {
   if (op.batch.decoding == 0) return;
-  const StrandResults results = decode({op}, context);
-  if (results.strands.apart) merge_strands(op, results, context.stream);
+  const SplitResults results = decode({op}, context);
+  if (results.splits.apart) merge_splits(op, results, context.stream);
 }
 
 void attend_prompts(const AttentionOp& op, Stream stream) {
   if (op.batch.decodes()) return;
-  with_shape<AttentionForm::prompts>(op, [&]<class Shape>(Shape) {
-    const dim3 blocks(QueryTile::prompt_tiles(op.batch, op.group(), Shape::kRows) * op.cache.heads);
-    launch_blocks<Shape>({op, {Strands::exactly(op.batch_invariant ? Shape::kInvariantStrands : 1)}}, blocks,
+  with_shape<AttentionForm::prefill>(op, [&]<class Shape>(Shape) {
+    const dim3 blocks(QueryTile::prefill_tiles(op.batch, op.group(), Shape::kRows) * op.cache.heads);
+    launch_blocks<Shape>({op, {KvSplits::exactly(op.batch_invariant ? Shape::kInvariantSplits : 1)}}, blocks,
                          stream);
   });
 }
@@ -137,17 +146,17 @@ bool fuses(const RopeAttentionOp& op) {
       rope.key.width + rope.value.width == attention.cache.width &&
       max(attention.key_width, attention.value_column + attention.value_width) == attention.cache.width;
   return attention.batch.decodes() && rotates_in_runs(rope) && fills_entry &&
-         rope.query.column + rope.query.width == attention.key_width && !has_many_strands(attention);
+         rope.query.column + rope.query.width == attention.key_width && !has_many_splits(attention);
 }
 
 bool rotate_and_attend(const RopeAttentionOp& op, Context context) {
-  const StrandResults results = decode({.op = op.attention, .rotates = true, .rope = op.rope}, context);
-  if (!results.strands.apart) return false;
+  const SplitResults results = decode({.op = op.attention, .rotates = true, .rope = op.rope}, context);
+  if (!results.splits.apart) return false;
   const bool projects = op.projection && merge_can_project(op.attention, *op.projection);
   if (projects) {
     merge_and_project(op.attention, results, *op.projection, context.stream);
   } else {
-    merge_strands(op.attention, results, context.stream);
+    merge_splits(op.attention, results, context.stream);
   }
   return projects;
 }

@@ -1,3 +1,4 @@
+// The reduction of split-KV: merges each row's splits in order.
 #include "backends/cuda/attention_merge.h"
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/launch.cuh"
@@ -9,44 +10,45 @@ namespace {
 
 constexpr int kMergeThreads = 128;
 
-// The strands of some columns of one row.
+// Reads the splits' results for some columns of one row.
 template <int kColumns>
-class RowStrands {
+class RowSplits {
  public:
-  __device__ RowStrands(const AttentionOp& op, const StrandResults& results, int row, int column)
-      : masses_(results.masses + row * results.strands.most),
-        values_(results.values + row * results.strands.most * results.width + column),
+  __device__ RowSplits(const AttentionOp& op, const SplitResults& results, int row, int column)
+      : states_(results.states + row * results.splits.max_splits),
+        values_(results.values + row * results.splits.max_splits * results.width + column),
         width_(results.width) {
     const int position = op.batch.positions[row / op.heads];
-    count_ = KeyWalk(results.strands, results.step_keys, op.window, position, position).strands;
+    count_ = KeyWalk(results.splits, results.kv_tile_keys, op.window, position, position).splits;
   }
 
   __device__ int count() const { return count_; }
-  __device__ Partial<kColumns> operator()(int strand) const {
-    return Partial<kColumns>::load(masses_ + strand, values_ + strand * width_);
+  __device__ Partial<kColumns> operator()(int split) const {
+    return Partial<kColumns>::load(states_ + split, values_ + split * width_);
   }
 
  private:
-  const Mass* masses_;
+  const SoftmaxState* states_;
   const float* values_;
   int width_, count_;
 };
 
 template <int kColumns, int kBatch>
 __global__ void __launch_bounds__(kMergeThreads, 1)
-    merge_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ StrandResults results) {
+    merge_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ SplitResults results) {
   launch_dependents();
   const int first = static_cast<int>(blockIdx.x * kMergeThreads + threadIdx.x) * kColumns;
   const int row = first / op.value_width;
   if (row >= op.batch.decoding * op.heads) return;
-  const RowStrands<kColumns> strands(op, results, row, first % op.value_width);
-  Partial<kColumns> total{Mass::of_sink(op.sinks, row % op.heads)};
+  const RowSplits<kColumns> splits(op, results, row, first % op.value_width);
+  Partial<kColumns> total{SoftmaxState::of_sink(op.sinks, row % op.heads)};
   grid_dependency_wait();
-  total.template add<kBatch>(strands.count(), strands);
+  total.template add<kBatch>(splits.count(), splits);
   total.store(op.y + first);
 }
 
-// A cluster has one row. Each block merges some of its columns for them all, and then makes some outputs.
+// The shape of the merge that also does MLA's value projection. A cluster has one row. Each block merges some
+// of its columns and sends them to all, and then makes some outputs.
 struct Projecting {
   static constexpr int kMaxTokens = 2;
   static constexpr int kColumns = 512;
@@ -55,11 +57,11 @@ struct Projecting {
   static constexpr int kThreads = 256;
   static constexpr int kColumnLanes = kBlocks * kThreads / kColumns;
   static constexpr int kOutputLanes = kBlocks * kThreads / kOutputs;
-  static constexpr int kRuns = kColumns / (8 * kOutputLanes);  // of 8 weights, in a thread
+  static constexpr int kRuns = kColumns / (8 * kOutputLanes);  // a thread holds this many runs of 8 weights
 };
 
 __global__ void __launch_bounds__(Projecting::kThreads, 2)
-    project_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ StrandResults results,
+    project_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ SplitResults results,
                    const bf16* weights, bf16* y) {
   if (!kCompiledForHopper) return;
   using P = Projecting;
@@ -70,6 +72,7 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
   const int thread = static_cast<int>(blockIdx.x % P::kBlocks * P::kThreads + threadIdx.x);
   const int output = thread / P::kOutputLanes;
   const auto first_of_run = [&](int run) { return 8 * (run * P::kOutputLanes + thread % P::kOutputLanes); };
+  // Load the projection's weights while attention still runs.
   float own_weights[P::kRuns][8];
 #pragma unroll
   for (int run = 0; run < P::kRuns; ++run)
@@ -77,22 +80,24 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
                 own_weights[run]);
   const int column = thread / P::kColumnLanes;
   const int lane = thread % P::kColumnLanes;
-  const RowStrands<1> strands(op, results, row, column);
+  const RowSplits<1> splits(op, results, row, column);
   merged.await_opening();
   grid_dependency_wait();
 
-  Partial<1> total{Mass::none()};
-  total.add<16>(ceil_div(strands.count() - lane, P::kColumnLanes),
-                [&](int i) { return strands(i * P::kColumnLanes + lane); });
-  const Mass all{max_of_lanes<P::kColumnLanes>(total.mass.top)};
-  const float weight = all.weight(total.mass.top);
+  // Merge one column, and send it to every block of the cluster.
+  Partial<1> total{SoftmaxState::none()};
+  total.add<16>(ceil_div(splits.count() - lane, P::kColumnLanes),
+                [&](int i) { return splits(i * P::kColumnLanes + lane); });
+  const SoftmaxState all{max_of_lanes<P::kColumnLanes>(total.state.top)};
+  const float weight = all.weight(total.state.top);
   const float value = __fdividef(sum_of_lanes<P::kColumnLanes>(weight * total.values.at[0]),
-                                 sum_of_lanes<P::kColumnLanes>(weight * total.mass.sum));
+                                 sum_of_lanes<P::kColumnLanes>(weight * total.state.sum));
 #pragma unroll
   for (int first = 0; first < P::kBlocks; first += P::kColumnLanes)
     merged.send(first + lane, &merged.contents[column], value);
   merged.await_contents();
 
+  // Project the merged row.
   float sums[4] = {};
 #pragma unroll
   for (int i = 0; i < 2 * P::kRuns; ++i) {
@@ -106,14 +111,15 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
 
 }  // namespace
 
-void merge_strands(const AttentionOp& op, const StrandResults& results, Stream stream) {
+void merge_splits(const AttentionOp& op, const SplitResults& results, Stream stream) {
   const int values = op.batch.decoding * op.heads * op.value_width;
+  // A thread takes one column while that makes at most two blocks for each SM, and else four.
   const bool few = values <= 2 * multiprocessor_count() * kMergeThreads;
   launch(few ? merge_kernel<1, 32> : merge_kernel<4, 8>,
          {dim3(ceil_div(values, (few ? 1 : 4) * kMergeThreads)), kMergeThreads}, stream, op, results);
 }
 
-// Its sums take another order than a product's.
+// The fused projection adds in another order than the GEMM, so batch invariance rules it out.
 bool merge_can_project(const AttentionOp& op, const LinearOp& projection) {
   const Weights& weights = projection.weights;
   return Card::current().runs_hopper_code() && !op.batch_invariant && !op.sinks &&
@@ -121,7 +127,7 @@ bool merge_can_project(const AttentionOp& op, const LinearOp& projection) {
          weights.cols == Projecting::kColumns && weights.rows == Projecting::kOutputs;
 }
 
-void merge_and_project(const AttentionOp& op, const StrandResults& results, const LinearOp& projection,
+void merge_and_project(const AttentionOp& op, const SplitResults& results, const LinearOp& projection,
                        Stream stream) {
   launch(project_kernel,
          {dim3(op.batch.decoding * op.heads * Projecting::kBlocks), Projecting::kThreads, 0,

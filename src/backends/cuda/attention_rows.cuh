@@ -7,11 +7,13 @@
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/rope.cuh"
 #include "backends/cuda/softmax.cuh"
+#include "backends/ptx/mma.cuh"
 
 namespace expertly::gpu {
 
 // Each row permutes the runs of 8 within its 128-byte lines, which spreads ldmatrix over the banks. Padding
-// the rows would too, but cp.async is slower into lines that are not aligned.
+// the rows would too, but cp.async is slower into lines that are not aligned: on an H200, GQA decoding
+// reached 92% of the read ceiling with padding, and 98% with this.
 template <int kRows, int kColumns>
 struct alignas(128) SwizzledRows {
   bf16 rows[kRows][kColumns];
@@ -26,10 +28,10 @@ struct alignas(128) SwizzledRows {
 };
 
 enum class AttentionForm : uint8_t {
-  prompts,
-  in_turn,    // this and the rest decode: with a thread block for all of a tile's strands,
-  apart,      // with one for each,
-  clustered,  // or with a warp for each, in one cluster
+  prefill,
+  in_turn,    // decode, with one thread block for all of a tile's splits
+  apart,      // decode, with a thread block for each split
+  clustered,  // decode, with a warp for each split, in one cluster
 };
 
 // Narrower heads run in the next size up, padded with zeros.
@@ -37,10 +39,10 @@ template <int kKey, int kValue, bool kValueInKey, AttentionForm kForm, bool kCom
 struct AttentionShape {
   template <AttentionForm kOther>
   using As = AttentionShape<kKey, kValue, kValueInKey, kOther>;
-  // For the smaller shared memory of other cards. It changes no arithmetic.
+  // The same shape in the smaller shared memory of cards other than Hopper. It changes no arithmetic.
   using Compact = AttentionShape<kKey, kValue, kValueInKey, kForm, true>;
 
-  static constexpr bool kPrompts = kForm == AttentionForm::prompts;
+  static constexpr bool kPrefill = kForm == AttentionForm::prefill;
   static constexpr bool kClustered = kForm == AttentionForm::clustered;
   static constexpr bool kApart = kClustered || kForm == AttentionForm::apart;
   static constexpr bool kWide = kValue > 128;
@@ -48,29 +50,29 @@ struct AttentionShape {
   static constexpr int kValueWidth = kValue;
   static constexpr int kValueColumn = kValueInKey ? 0 : kKey;
   static constexpr int kEntryWidth = kValueColumn + kKey;
-  static constexpr int kStepKeys = kKey == 128 ? 16 : 32;
-  static constexpr int kInvariantStrands = kWide ? 16 : 32;  // wide results cost more to merge
+  static constexpr int kKvTileKeys = kKey == 128 ? 16 : 32;
+  static constexpr int kInvariantSplits = kWide ? 16 : 32;  // wide results cost more to merge
   static constexpr int kColumnWarps = kWide ? 4 : 1;
-  static constexpr int kRowWarps = !kPrompts ? 1 : kWide ? 2 : 4;
-  static constexpr int kHalves = kClustered ? 1 : 2;  // of the instruction's 16 rows, that are used
+  static constexpr int kRowWarps = !kPrefill ? 1 : kWide ? 2 : 4;
+  static constexpr int kHalves = kClustered ? 1 : 2;  // the halves of mma's 16 rows that are used
   static constexpr int kRows = 8 * kHalves * kRowWarps;
   static constexpr int kRings = kClustered ? 4 : 1;
   static constexpr int kRingThreads = 32 * kColumnWarps * kRowWarps;
   static constexpr int kThreads = kRings * kRingThreads;
-  static constexpr int kResidents = 256 / kThreads;  // as many as the registers allow
-  static constexpr int kStages = (kWide ? 2 : 3) + (kPrompts && !(kWide && kCompact) ? 1 : 0);
+  static constexpr int kBlocksPerSm = 256 / kThreads;  // as many as the registers allow
+  static constexpr int kStages = (kWide ? 2 : 3) + (kPrefill && !(kWide && kCompact) ? 1 : 0);
   // Where shared memory is short, the queries borrow the last stage.
   static constexpr int kEarlyStages = kClustered || (kWide && !kCompact) ? kStages : kStages - 1;
 
-  using Stage = SwizzledRows<kStepKeys, kEntryWidth>;
+  using Stage = SwizzledRows<kKvTileKeys, kEntryWidth>;
   using Queries = SwizzledRows<kRows, kKey>;
-  using Scores = float4[kRowWarps][kColumnWarps][kStepKeys / 8][kColumnWarps > 1 ? 32 : 1];
+  using Scores = float4[kRowWarps][kColumnWarps][kKvTileKeys / 8][kColumnWarps > 1 ? 32 : 1];
 
-  // Of a clustered tile's rows.
+  // One split's results, for the 8 rows of a clustered tile.
   template <int kWidth>
   struct Results {
     float values[8][kWidth];
-    Mass masses[8];
+    SoftmaxState states[8];
   };
 
   union Ring {
@@ -85,14 +87,15 @@ struct AttentionShape {
         Stage early[kRings * kEarlyStages];
         Queries queries;
         Rotations rotations;
-      } start;  // until the queries are in registers
+      } start;  // overlays the rings until the queries are in registers
     };
     alignas(16) bf16 newest[kEntryWidth];  // the cache entry that this block makes
     Scores scores;
-    Mass sinks[8];
+    SoftmaxState sinks[8];
     Inbox<Results<kClustered ? kValue : 4>> inbox;
   };
-  static_assert(sizeof(Ring) == kStages * sizeof(Stage) && kResidents * (sizeof(Shared) + 1024) <= 228 << 10);
+  static_assert(sizeof(Ring) == kStages * sizeof(Stage) &&
+                kBlocksPerSm * (sizeof(Shared) + 1024) <= 228 << 10);
 };
 
 // Weighted sums of values, as the accumulators hold them: a thread has two columns in each 8, of row lane / 4
@@ -100,12 +103,12 @@ struct AttentionShape {
 template <int kColumns>
 struct RowSums {
   float values[kColumns / 8][4] = {};
-  Mass masses[2] = {Mass::none(), Mass::none()};
+  SoftmaxState states[2] = {SoftmaxState::none(), SoftmaxState::none()};
 
   __device__ void add(const RowSums& part) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Merge merge(masses[half], part.masses[half]);
+      const Merge merge(states[half], part.states[half]);
 #pragma unroll
       for (int i = 0; i < kColumns / 4; ++i)
         merge(values[i / 2][2 * half + i % 2], part.values[i / 2][2 * half + i % 2]);
@@ -130,29 +133,30 @@ class WarpRows {
         scale_(op.scale * kLog2E) {
 #pragma unroll
     for (int k = 0; k < kKeyColumns / 16; ++k) {
-      load_matrices(queries_[k], queries.at(16 * row_warp() + lane() % (8 * Shape::kHalves),
+      ptx::ldmatrix(queries_[k], queries.at(16 * row_warp() + lane() % (8 * Shape::kHalves),
                                             kKeyColumns * column_warp() + lane() / 16 * 8, 0, 16 * k));
     }
   }
 
-  // A mass's sum is spread over a row's four threads until finish().
-  __device__ void take_step(typename Shape::Stage& entries, int step, typename Shape::Scores& exchange,
-                            Sums& sums) const {
+  // Adds one KV tile to the online softmax. A row's denominator stays spread over its four threads until
+  // finish().
+  __device__ void take_kv_tile(typename Shape::Stage& entries, int kv_tile, typename Shape::Scores& exchange,
+                               Sums& sums) const {
     float scores[kTiles][4] = {};
     score(entries, scores);
     if constexpr (Shape::kColumnWarps > 1) add_across_warps(exchange, scores);
-    weigh(step * Shape::kStepKeys, scores, sums);
+    weigh(kv_tile * Shape::kKvTileKeys, scores, sums);
     add_values(entries, scores, sums);
   }
 
   __device__ static void finish(Sums& sums) {
 #pragma unroll
     for (int half = 0; half < Shape::kHalves; ++half)
-      sums.masses[half].sum = sum_of_lanes<4>(sums.masses[half].sum);
+      sums.states[half].sum = sum_of_lanes<4>(sums.states[half].sum);
   }
 
  private:
-  static constexpr int kTiles = Shape::kStepKeys / 8;
+  static constexpr int kTiles = Shape::kKvTileKeys / 8;
 
   __device__ static int lane() { return WarpTeam::rank(); }
   __device__ static int column_warp() { return static_cast<int>(threadIdx.x / 32 % Shape::kColumnWarps); }
@@ -160,16 +164,17 @@ class WarpRows {
     return static_cast<int>(threadIdx.x / 32 / Shape::kColumnWarps % Shape::kRowWarps);
   }
 
+  // S = Q K^T, over this warp's columns.
   __device__ void score(typename Shape::Stage& entries, float (&scores)[kTiles][4]) const {
 #pragma unroll
     for (int k = 0; k < kKeyColumns / 16; ++k) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; tile += 2) {
         uint32_t keys[4];
-        load_matrices(keys, entries.at(lane() / 16 * 8 + lane() % 8,
+        ptx::ldmatrix(keys, entries.at(lane() / 16 * 8 + lane() % 8,
                                        kKeyColumns * column_warp() + lane() / 8 % 2 * 8, 8 * tile, 16 * k));
-        mma_16x8x16(scores[tile], queries_[k], keys[0], keys[1]);
-        mma_16x8x16(scores[tile + 1], queries_[k], keys[2], keys[3]);
+        ptx::mma_bf16(scores[tile], queries_[k], keys[0], keys[1]);
+        ptx::mma_bf16(scores[tile + 1], queries_[k], keys[2], keys[3]);
       }
     }
   }
@@ -203,18 +208,19 @@ class WarpRows {
         own(i) = age < window_ ? __fmul_rn(own(i), scale_) : -INFINITY;
         top = fmaxf(top, own(i));
       }
-      Mass& mass = sums.masses[half];
-      decays[half] = mass.raise(max_of_lanes<4>(top));
+      SoftmaxState& state = sums.states[half];
+      decays[half] = state.raise(max_of_lanes<4>(top));
       float added = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) added += own(i) = mass.weight(own(i));
-      mass.sum = fmaf(mass.sum, decays[half], added);
+      for (int i = 0; i < 2 * kTiles; ++i) added += own(i) = state.weight(own(i));
+      state.sum = fmaf(state.sum, decays[half], added);
     }
     if (__all_sync(kAllLanes, decays[0] == 1 && decays[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kValueColumns / 2; ++i) sums.values[i / 4][i % 4] *= decays[i / 2 % 2];
   }
 
+  // O += P V, with P rounded to BF16.
   __device__ static void add_values(typename Shape::Stage& entries, const float (&weights)[kTiles][4],
                                     Sums& sums) {
 #pragma unroll
@@ -228,11 +234,11 @@ class WarpRows {
 #pragma unroll
       for (int j = 0; j < kValueColumns / 8; j += 2) {
         uint32_t values[4];
-        load_matrices_transposed(
+        ptx::ldmatrix_transposed(
             values, entries.at(lane() % 16, kValueColumns * column_warp() + lane() / 16 * 8, 8 * tile,
                                Shape::kValueColumn + 8 * j));
-        mma_16x8x16(sums.values[j], packed, values[0], values[1]);
-        mma_16x8x16(sums.values[j + 1], packed, values[2], values[3]);
+        ptx::mma_bf16(sums.values[j], packed, values[0], values[1]);
+        ptx::mma_bf16(sums.values[j + 1], packed, values[2], values[3]);
       }
     }
   }

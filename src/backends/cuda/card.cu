@@ -6,6 +6,7 @@
 namespace expertly::gpu {
 namespace {
 
+// Never launched: its attributes tell which architecture's code the driver chose.
 __global__ void probe_kernel() {}
 
 }  // namespace

@@ -10,10 +10,10 @@ constexpr bool kCompiledForHopper = false;
 #endif
 
 struct Card {
-  static constexpr int kLeastSharedBytes = 99 << 10;
+  static constexpr int kMinSharedBytes = 99 << 10;  // a thread block's limit on Ada and GeForce cards
 
-  int architecture;  // that its kernels were compiled for, such as 80; the card may be newer
-  int shared_bytes;  // the most for a thread block
+  int architecture;  // of the code that runs, such as 80; the card itself may be newer
+  int shared_bytes;  // the limit for one thread block
 
   static Card current();
 

@@ -37,6 +37,7 @@ int quantize_blocks(const QuantizeOp& op, int threads) {
 }  // namespace
 
 void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream) {
+  // Every block counts all the pairs, so the total work grows with their number.
   const int blocks = min(ceil_div(op.pairs, kSortThreads), 32);
   launch(sort_kernel, {dim3(blocks + quantize_blocks(meanwhile, kSortThreads)), kSortThreads}, stream, op,
          blocks, meanwhile);

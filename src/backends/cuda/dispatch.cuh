@@ -6,7 +6,7 @@
 
 namespace expertly::gpu {
 
-// Each kQuantizeLanes lanes take the 128 columns that they name. The whole warp must call.
+// Each run of kQuantizeLanes lanes quantises the 128 columns that it names. The whole warp must call.
 __device__ __forceinline__ void quantize_at(const QuantizeOp& op, int64_t row, int group,
                                             bool wanted = true) {
   const int col = group * kScaleBlock + static_cast<int>(threadIdx.x) % kQuantizeLanes * 16;
@@ -27,7 +27,8 @@ __device__ __forceinline__ void quantize_share(Team team, const QuantizeOp& op, 
 }
 
 struct SortMemory {
-  int earlier[Routing::kMaxExperts], later[Routing::kMaxExperts];  // pairs before this share, and the others
+  int earlier[Routing::kMaxExperts],
+      later[Routing::kMaxExperts];  // an expert's pairs before this share, and its others
   int next_rows[Routing::kMaxExperts];
 };
 
@@ -46,8 +47,9 @@ __device__ __forceinline__ Band band_of_expert(const SortOp& op, const SortMemor
   return {expert, rows, tokens, tiles};
 }
 
-// Every share counts all the pairs, which costs less than a second round, and then places its own.
-// The order within an expert varies from run to run; a row's result does not depend on its place.
+// A counting sort, in `shares` independent parts. Every share counts all the pairs, which costs less than a
+// second launch, and then places its own. The order within an expert varies from run to run; a row's result
+// does not depend on its place.
 template <class Team>
 __device__ __forceinline__ void sort_share(Team team, const SortOp& op, int share, int shares,
                                            SortMemory& memory) {
@@ -58,6 +60,7 @@ __device__ __forceinline__ void sort_share(Team team, const SortOp& op, int shar
   for (int e = thread; e < op.experts; e += team.size()) memory.earlier[e] = memory.later[e] = 0;
   team.sync();
 
+  // Count each expert's pairs.
   constexpr int kLoads = 8;  // in flight at once
   for (int start = thread; start < op.pairs; start += kLoads * team.size()) {
     int ids[kLoads];
@@ -72,12 +75,13 @@ __device__ __forceinline__ void sort_share(Team team, const SortOp& op, int shar
   }
   team.sync();
 
+  // Turn the counts into first rows and bands.
   for (int expert = thread; expert < round_up(op.experts, 32); expert += team.size()) {
     const Band all = band_of_expert(op, memory, expert);
     if (expert >= op.experts) break;
     const int tiles = ceil_div(all.tokens, op.tile_tokens);
     for (int tile = share; tile < tiles; tile += shares)
-      op.routed.bands[all.first_token_tile + tile] = all.part(tile, op.tile_tokens);
+      op.routed.bands[all.first_token_tile + tile] = all.containing(tile, op.tile_tokens);
     memory.next_rows[expert] = all.first_token + memory.earlier[expert];
     if (share > 0 || expert < op.experts - 1) continue;
     *op.routed.token_tiles = all.first_token_tile + tiles;
@@ -85,6 +89,7 @@ __device__ __forceinline__ void sort_share(Team team, const SortOp& op, int shar
   }
   team.sync();
 
+  // Scatter this share's pairs.
   for (int pair = first + thread; pair < ::min(first + each, op.pairs); pair += team.size()) {
     const int id = op.ids[pair];
     if (!in_range(id)) continue;
@@ -94,7 +99,8 @@ __device__ __forceinline__ void sort_share(Team team, const SortOp& op, int shar
   }
 }
 
-// For one warp.
+// One warp sums kPieceColumns of a token's expert outputs, in the router's order, and adds the shared
+// expert's.
 __device__ __forceinline__ void combine_piece(const CombineOp& combine, int piece) {
   const auto& [op, outputs, rows] = combine;
   const int width = op.down.rows;

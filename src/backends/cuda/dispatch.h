@@ -1,4 +1,4 @@
-// What surrounds the experts' two products: quantise, sort, combine.
+// What surrounds the experts' two GEMMs: quantise, sort, combine.
 #pragma once
 
 #include "backends/cuda/schedule.h"
@@ -6,15 +6,16 @@
 
 namespace expertly::gpu {
 
-// A pair is a token and one of its slots. Sorted by expert, the pairs are the rows of the grouped products.
+// A pair is a token and one of its top-k choices. Sorted by expert, the pairs are the rows of the grouped
+// GEMMs.
 struct SortOp {
   const int* ids;
   int pairs, experts;
   int pairs_per_source;  // sources[row] = pair / pairs_per_source
   int tile_tokens;
   int* sources;
-  int* rows;          // of each pair whose id is in range
-  RoutedRows routed;  // `claimed` is two counters here: one for each product
+  int* rows;          // the sorted row of each pair whose id is in range
+  RoutedRows routed;  // `claimed` is two counters here: one for each GEMM
 };
 
 // BF16 rows to E4M3, with a scale for each 128 columns.
@@ -32,7 +33,7 @@ struct QuantizeOp {
 
 // The weighted sum of each token's rows of `outputs`. With no `rows`, each pair is its own row.
 struct CombineOp {
-  static constexpr int kPieceColumns = 256;  // a warp's
+  static constexpr int kPieceColumns = 256;  // one warp sums so many
 
   ExpertsOp experts;
   const bf16* outputs;
@@ -41,7 +42,7 @@ struct CombineOp {
   EX_HD int pieces() const { return experts.tokens * ceil_div(experts.down.rows, kPieceColumns); }
 };
 
-// The two are independent, so they share a launch.
+// Sorting and quantising are independent, so they share a launch.
 void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream);
 void quantize_rows(const QuantizeOp& op, Stream stream);
 void combine_experts(const CombineOp& op, Stream stream);

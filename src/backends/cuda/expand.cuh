@@ -1,9 +1,10 @@
-// Four-bit codes to tensor-core fragments, in registers. Every product of a code and its scale is
-// exact in BF16 for the two FP4 formats; INT4's is rounded once.
+// Dequantises four-bit codes to tensor-core fragments, in registers. A code times its scale is exact in BF16
+// for the two FP4 formats, and rounded once for INT4.
 #pragma once
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/bf16.cuh"
 #include "backends/cuda/teams.cuh"
+#include "backends/ptx/mma.cuh"
 #include "formats/weights.h"
 
 namespace expertly::gpu {
@@ -16,7 +17,7 @@ template <Format kFormat>
 class PackedAtoms {
  public:
   __device__ __forceinline__ void load(const uint8_t* upper, int strip_bytes, int lane) {
-    load_matrices(words_, upper + lane / 16 * strip_bytes + lane % 16 * Atom::kGroupBytes);
+    ptx::ldmatrix(words_, upper + lane / 16 * strip_bytes + lane % 16 * Atom::kGroupBytes);
     using RowScales = std::conditional_t<kFormat == Format::mxfp4, uint16_t, uint32_t>;
 #pragma unroll
     for (int strip = 0; strip < 2; ++strip) {
@@ -25,7 +26,7 @@ class PackedAtoms {
     }
   }
 
-  // Four A fragments, of 16 columns each. MXFP4 saves a multiplication if it has no large_scales().
+  // Makes four A fragments, of 16 columns each. MXFP4 saves a multiplication if it has no large_scales().
   template <bool kSmallScales = false>
   __device__ __forceinline__ void expand(uint32_t (&fragments)[4][4]) const {
 #pragma unroll
@@ -47,8 +48,8 @@ class PackedAtoms {
     return static_cast<int>(group ? scales_[strip] >> 8 : scales_[strip] & 255);
   }
 
-  // Two E4M3 A fragments, of 32 columns each in the order of in_atom_order(). They hold 2^(133 - largest) of
-  // their value: exactly, unless a group's scale is under 2^-11 of the largest.
+  // Makes two E4M3 A fragments, of 32 columns each in the order of in_atom_order(). They hold 2^(133 -
+  // largest) of their value: exactly, unless a group's scale is under 2^-11 of the largest.
   __device__ __forceinline__ void expand_to_e4m3(const int (&largest)[2], uint32_t (&fragments)[2][4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -60,53 +61,44 @@ class PackedAtoms {
       const uint32_t magnitudes = words_[i] & 0x77777777;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint32_t signs = permute(words_[i] << 4, words_[i], half ? 0x7362 : 0x5140);
+        const uint32_t signs = ptx::prmt(words_[i] << 4, words_[i], half ? 0x7362 : 0x5140);
         fragments[i % 2][2 * half + strip] =
-            permute(low, high, magnitudes >> (16 * half)) | (signs & 0x80808080);
+            ptx::prmt(low, high, magnitudes >> (16 * half)) | (signs & 0x80808080);
       }
     }
   }
 
  private:
-  // Unlike __byte_perm, it spends no instruction on clearing the selector's spare bits.
-  __device__ static uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
-    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
-    return a;
-  }
-
-  // Every value here is two BF16s in a word. Adding -0 changes nothing, and sm_80 has no plain product.
-  __device__ static uint32_t fused(uint32_t a, uint32_t b, uint32_t c) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-  }
-  __device__ static uint32_t times(uint32_t a, uint32_t b) { return fused(a, b, 0x80008000); }
+  // Every value here is two BF16s in a word. Adding -0 changes nothing, and sm_80 has no plain
+  // multiplication.
+  __device__ static uint32_t times(uint32_t a, uint32_t b) { return ptx::fma_bf16x2(a, b, 0x80008000); }
   __device__ static constexpr uint32_t power(int exponent) { return 0x00800080U * (127 + exponent); }
 
   // Columns 8 * nibble + 2 * (lane % 4) and the next, unscaled. FP4's come out as 2^-126 of themselves.
   __device__ static uint32_t pair_of(uint32_t word, int nibble) {
     if constexpr (kFormat == Format::int4) {
-      return fused((word >> (4 * nibble) & 0x000F000F) | power(7), power(0),
-                   0xC308C308);  // (128 + code) - 136
+      return ptx::fma_bf16x2((word >> (4 * nibble) & 0x000F000F) | power(7), power(0),
+                             0xC308C308);  // (128 + code) - 136
     } else {
       return ScatteredWord::pair(word, nibble);
     }
   }
 
-  // The scale of the atom's columns from 16 * step on, in both halves.
+  // The scale of the atom's columns from 16 * fragment on, in both halves.
   template <bool kSmallScales>
-  __device__ static uint32_t scale_of(uint32_t row_scales, int step) {
+  __device__ static uint32_t scale_of(uint32_t row_scales, int fragment) {
     if constexpr (kFormat == Format::int4) {
-      return both(row_scales, step / 2);
+      return both(row_scales, fragment / 2);
     } else if constexpr (kSmallScales) {
-      return both(__byte_perm(row_scales, 0, 0x4140) * 128 + power(-1), step / 2);  // 2^126 of itself
+      return both(__byte_perm(row_scales, 0, 0x4140) * 128 + power(-1), fragment / 2);  // 2^126 of itself
     } else if constexpr (kFormat == Format::mxfp4) {
       return both(__vmaxu2(__byte_perm(row_scales, 0, 0x4140) << 7, 0x00400040),
-                  step / 2);  // 2^-127 is subnormal
+                  fragment / 2);  // 2^-127 is subnormal
     } else {
       // Shifted into a BF16, an E4M3 reads as 2^-120 of itself. It must become 2^118 of itself.
-      return both(
-          times(times(__byte_perm(row_scales, 0, step / 2 ? 0x4342 : 0x4140) << 4, power(119)), power(119)),
-          step % 2);
+      return both(times(times(__byte_perm(row_scales, 0, fragment / 2 ? 0x4342 : 0x4140) << 4, power(119)),
+                        power(119)),
+                  fragment % 2);
     }
   }
 
@@ -144,17 +136,17 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* upper, int strip_by
   expand_all.template operator()<false>();
 }
 
-// Adds such a block's product with 8 tokens. own_piece(half) is this lane's row for ldmatrix, in that half of
-// the columns.
+// Multiplies one expanded block of 64 columns by 8 tokens, and adds that to `sums`. own_piece(half) is this
+// lane's row for ldmatrix, in that half of the columns.
 template <class OwnPiece>
 __device__ __forceinline__ void multiply_block(float (&sums)[4], const uint32_t (&fragments)[4][4],
                                                const OwnPiece& own_piece) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     uint32_t x[4];
-    load_matrices(x, own_piece(half));
-    mma_16x8x16(sums, fragments[2 * half], x[0], x[1]);
-    mma_16x8x16(sums, fragments[2 * half + 1], x[2], x[3]);
+    ptx::ldmatrix(x, own_piece(half));
+    ptx::mma_bf16(sums, fragments[2 * half], x[0], x[1]);
+    ptx::mma_bf16(sums, fragments[2 * half + 1], x[2], x[3]);
   }
 }
 

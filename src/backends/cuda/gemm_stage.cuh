@@ -1,12 +1,10 @@
-// A stage of the portable product's ring in shared memory, and the copies that fill it.
+// A stage of the portable GEMM's ring in shared memory, and the copies that fill it.
 #pragma once
 
-#include "backends/cuda/ptx.cuh"
 #include "backends/cuda/tiles.h"
+#include "backends/ptx/memory.cuh"
 
 namespace expertly::portable {
-
-using gpu::kept;
 
 // Each row permutes its pieces of 16 bytes, which spreads ldmatrix over the banks.
 template <int kRows>
@@ -20,7 +18,7 @@ struct alignas(kBlockBytes) Block {
   }
 };
 
-// In a gated product, strips of 8 gate rows and 8 up rows take turns.
+// The kernel's compile-time shape. In a gated GEMM, strips of 8 gate rows and 8 up rows alternate.
 template <Format kWeightFormat, TileShape kShape>
 struct Config {
   static constexpr Format kFormat = kWeightFormat;
@@ -29,10 +27,10 @@ struct Config {
   static constexpr int kRows = kShape.rows;
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kTokenWarps = kShape.token_warps;
-  static constexpr int kTokenStep = kShape.token_step;
+  static constexpr int kTokenMultiple = kShape.token_multiple;
   static constexpr int kBlocks = kShape.blocks;
   static constexpr int kStages = kShape.stages;
-  static constexpr int kResidents = kShape.residents;
+  static constexpr int kBlocksPerSm = kShape.blocks_per_sm;
   static constexpr int kTokenElementBytes = kFp8 ? 1 : 2;
   static constexpr int kStripBytes = kBlocks * Atom::bytes(kFormat);
 
@@ -59,7 +57,7 @@ struct Config {
   }
 };
 
-// What lies past the matrix's edges arrives as zeros.
+// Copies a tile's weights. What lies past the matrix's edges arrives as zeros.
 template <class C>
 class WeightFetch {
  public:
@@ -75,30 +73,30 @@ class WeightFetch {
                                       : matrix * weights.rows + output;
     const int outputs_apart = gated ? 8 : 16;
     from_ = weights.codes + first * line_bytes + 16 * piece();
-    to_ = C::kFourBit ? kept(line() * C::kStripBytes + 16 * piece())
-                      : kept(Block<C::kRows>::offset(line(), piece()));
+    to_ = C::kFourBit ? ptx::opaque(line() * C::kStripBytes + 16 * piece())
+                      : ptx::opaque(Block<C::kRows>::offset(line(), piece()));
     apart_ = outputs_apart * line_bytes;
-    own_lines_ = kept(ceil_div(::max(weights.rows - output, 0), outputs_apart));
-    own_bytes_ = kept(line_bytes - 16 * piece());
+    own_lines_ = ptx::opaque(ceil_div(::max(weights.rows - output, 0), outputs_apart));
+    own_bytes_ = ptx::opaque(line_bytes - 16 * piece());
   }
 
-  __device__ __forceinline__ void operator()(typename C::Stage& stage, int step) const {
-    const uint32_t to = gpu::shared_address(stage.weights) + to_;
+  __device__ __forceinline__ void operator()(typename C::Stage& stage, int k_tile) const {
+    const uint32_t to = ptx::shared_address(stage.weights) + to_;
     if constexpr (C::kFourBit) {
 #pragma unroll
       for (int i = 0; i < C::kStripBytes; i += 16 * kLanes) {
-        const int byte = step * C::kStripBytes + i;
+        const int byte = k_tile * C::kStripBytes + i;
         if (i + 16 * piece() < C::kStripBytes)
-          gpu::copy16_async(to + i, from_ + byte, own_lines_ > 0 && byte < own_bytes_);
+          ptx::cp_async16(to + i, from_ + byte, own_lines_ > 0 && byte < own_bytes_);
       }
     } else {
-      const std::byte* from = from_ + step * C::kBlocks * kBlockBytes;
+      const std::byte* from = from_ + k_tile * C::kBlocks * kBlockBytes;
 #pragma unroll
       for (int i = 0; i < C::kRows / 16; ++i, from += apart_) {
 #pragma unroll
         for (int block = 0; block < C::kBlocks; ++block) {
-          gpu::copy16_async(to + (block * C::kRows + 16 * i) * kBlockBytes, from + block * kBlockBytes,
-                            i < own_lines_ && (step * C::kBlocks + block) * kBlockBytes < own_bytes_);
+          ptx::cp_async16(to + (block * C::kRows + 16 * i) * kBlockBytes, from + block * kBlockBytes,
+                          i < own_lines_ && (k_tile * C::kBlocks + block) * kBlockBytes < own_bytes_);
         }
       }
     }
@@ -116,31 +114,33 @@ class WeightFetch {
   int own_lines_, own_bytes_;
 };
 
-// Rows of the stage past the tile's tokens keep what they held: they feed only sums that nobody stores.
+// Gathers a tile's tokens. Rows of the stage past them keep what they held: they feed only sums that nobody
+// stores.
 template <class C>
 class TokenFetch {
  public:
   __device__ TokenFetch(const gpu::Gemm& gemm, const gpu::Tile& tile)
-      : from_(kept(static_cast<const uint4*>(gemm.x.data) + tile.expert * gemm.x.step / kElementsIn16 +
-                   piece())),
-        own_tokens_(kept(tile.tokens - token())),
-        own_pieces_(kept(gemm.weights.cols / kElementsIn16 - piece())) {
+      : from_(ptx::opaque(static_cast<const uint4*>(gemm.x.data) +
+                          tile.expert * gemm.x.expert_stride / kElementsIn16 + piece())),
+        own_tokens_(ptx::opaque(tile.tokens - token())),
+        own_pieces_(ptx::opaque(gemm.weights.cols / kElementsIn16 - piece())) {
 #pragma unroll
     for (int i = 0; i < C::kTokens / 16; ++i)
-      offsets_[i] = kept<uint32_t>(gemm.x.row_of(tile, 16 * i + token()) * (gemm.x.stride / kElementsIn16));
+      offsets_[i] =
+          ptx::opaque<uint32_t>(gemm.x.row_of(tile, 16 * i + token()) * (gemm.x.stride / kElementsIn16));
   }
 
-  __device__ __forceinline__ void operator()(typename C::Stage& stage, int step) const {
-    const int first = step * C::kBlocks * kLanes;
-    const uint4* from = kept(from_ + first);
-    const uint32_t to = kept(gpu::shared_address(stage.tokens) + to_);
+  __device__ __forceinline__ void operator()(typename C::Stage& stage, int k_tile) const {
+    const int first = k_tile * C::kBlocks * kLanes;
+    const uint4* from = ptx::opaque(from_ + first);
+    const uint32_t to = ptx::opaque(ptx::shared_address(stage.tokens) + to_);
 #pragma unroll
     for (int i = 0; i < C::kTokens / 16; ++i) {
 #pragma unroll
       for (int block = 0; block < C::kBlocks; ++block) {
         if (16 * i >= own_tokens_) continue;
-        gpu::copy16_async(to + (block * C::kTokens + 16 * i) * kBlockBytes,
-                          from + offsets_[i] + block * kLanes, first + block * kLanes < own_pieces_);
+        ptx::cp_async16(to + (block * C::kTokens + 16 * i) * kBlockBytes, from + offsets_[i] + block * kLanes,
+                        first + block * kLanes < own_pieces_);
       }
     }
   }
@@ -154,7 +154,7 @@ class TokenFetch {
 
   const uint4* from_;
   int own_tokens_, own_pieces_;
-  uint32_t to_ = kept(Block<C::kTokens>::offset(token(), piece()));
+  uint32_t to_ = ptx::opaque(Block<C::kTokens>::offset(token(), piece()));
   uint32_t offsets_[C::kTokens / 16];  // in units of 16 bytes, which reaches 64 GiB
 };
 
@@ -169,18 +169,18 @@ class ScaleFetch {
       const int matrix = tile.expert * weights.parts + (weights.parts > 1 ? thread() % 2 : 0);
       const int row =
           matrix * ceil_div(weights.rows, kScaleBlock) + C::first_output(weights, tile) / kScaleBlock;
-      first_of_token_ = kept(gemm.x.row_of(tile, thread() % C::kTokens) * blocks());
-      first_of_weights_ = kept(row * blocks());
+      first_of_token_ = ptx::opaque(gemm.x.row_of(tile, thread() % C::kTokens) * blocks());
+      first_of_weights_ = ptx::opaque(row * blocks());
     }
   }
 
-  __device__ __forceinline__ void operator()(typename C::Shared& shared, int stage, int step) const {
+  __device__ __forceinline__ void operator()(typename C::Shared& shared, int stage, int k_tile) const {
     if constexpr (C::kFp8) {
       const typename C::Scales& to = shared.scales[stage];
       if (thread() < C::kBlocks * C::kTokens)
-        copy(to.tokens, gemm_.x.scales, first_of_token_, step, thread() / C::kTokens);
+        copy(to.tokens, gemm_.x.scales, first_of_token_, k_tile, thread() / C::kTokens);
       if (thread() < 2 * C::kBlocks && has_block_scales(gemm_.weights.format))
-        copy(to.weights, gemm_.weights.scales, first_of_weights_, step, thread() / 2);
+        copy(to.weights, gemm_.weights.scales, first_of_weights_, k_tile, thread() / 2);
     }
   }
 
@@ -188,11 +188,11 @@ class ScaleFetch {
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   __device__ int blocks() const { return ceil_div(gemm_.weights.cols, kScaleBlock); }
 
-  __device__ __forceinline__ void copy(const void* to, const float* from, int first, int step,
+  __device__ __forceinline__ void copy(const void* to, const float* from, int first, int k_tile,
                                        int block) const {
-    block = step * C::kBlocks + (C::kBlocks > 1 ? block : 0);
-    gpu::copy4_async(gpu::shared_address(to) + sizeof(float) * thread(), from + (first + block),
-                     block < blocks());
+    block = k_tile * C::kBlocks + (C::kBlocks > 1 ? block : 0);
+    ptx::cp_async4(ptx::shared_address(to) + sizeof(float) * thread(), from + (first + block),
+                   block < blocks());
   }
 
   const gpu::Gemm& gemm_;

@@ -1,9 +1,10 @@
-// A warp's share of the portable product's arithmetic.
+// A warp's share of the portable GEMM's arithmetic.
 #pragma once
 
 #include "backends/cuda/expand.cuh"
 #include "backends/cuda/gemm_stage.cuh"
 #include "backends/cuda/mma_fp8.cuh"
+#include "backends/ptx/mma.cuh"
 
 namespace expertly::portable {
 
@@ -12,7 +13,7 @@ class WarpSums {
  public:
   __device__ __forceinline__ void add(const typename C::Shared& shared, int stage, int tokens,
                                       bool block_scales) {
-    const uint32_t own_token = gpu::shared_address(shared.stages[stage].tokens) + own_token_;
+    const uint32_t own_token = ptx::shared_address(shared.stages[stage].tokens) + own_token_;
     TokenFragments x[2];  // loaded a turn ahead
     const auto load_turn = [&](int turn) {
       const int row = turn % C::kBlocks * C::kTokens + turn / C::kBlocks * kColumnTokens;
@@ -31,7 +32,7 @@ class WarpSums {
       const int column = turn / C::kBlocks;
       const int block = turn % C::kBlocks;
       const int done = column * kColumnTokens;
-      if (turn > 0 && block == 0 && done % C::kTokenStep == 0 && done >= tokens) break;
+      if (turn > 0 && block == 0 && done % C::kTokenMultiple == 0 && done >= tokens) break;
       if (turn + 1 < kColumns * C::kBlocks) load_turn(turn + 1);
       if constexpr (C::kFp8) {
         float partial[kPairs][4] = {};
@@ -56,9 +57,9 @@ class WarpSums {
 
  private:
   static constexpr int kRowWarps = kWarps / C::kTokenWarps;
-  static constexpr int kPairs = C::kRows / kRowWarps / 16;          // of strips
-  static constexpr int kColumns = C::kTokens / C::kTokenWarps / 8;  // of 8 tokens
-  static constexpr int kColumnTokens = 8 * C::kTokenWarps;          // of all warps
+  static constexpr int kPairs = C::kRows / kRowWarps / 16;          // pairs of 8-row strips in a warp
+  static constexpr int kColumns = C::kTokens / C::kTokenWarps / 8;  // columns of 8 tokens in a warp
+  static constexpr int kColumnTokens = 8 * C::kTokenWarps;          // in one column of all the warps
 
   using TokenFragments = uint32_t[2][4];
   using Fragments = uint32_t[C::kBlocks][kPairs][4][4];
@@ -72,9 +73,9 @@ class WarpSums {
     return 8 * (column * C::kTokenWarps + warp);
   }
 
-  // From so many rows and pieces past a lane's own.
+  // Loads fragments from so many rows and 16-byte pieces past a lane's own.
   __device__ __forceinline__ static void load(uint32_t (&to)[4], uint32_t own, int rows, int pieces) {
-    gpu::load_matrices(to, __cvta_shared_to_generic((own ^ 16 * pieces) + rows * kBlockBytes));
+    ptx::ldmatrix(to, __cvta_shared_to_generic((own ^ 16 * pieces) + rows * kBlockBytes));
   }
 
   __device__ __forceinline__ void load_weights(const typename C::Stage& stage, Fragments& to) const {
@@ -90,7 +91,7 @@ class WarpSums {
       } else {
 #pragma unroll
         for (int i = 0; i < 4 * C::kBlocks; ++i)
-          load(to[i / 4][pair][i % 4], gpu::shared_address(stage.weights) + own_row_,
+          load(to[i / 4][pair][i % 4], ptx::shared_address(stage.weights) + own_row_,
                i / 4 * C::kRows + 16 * pair, i % 4 * 2);
       }
     }
@@ -106,7 +107,7 @@ class WarpSums {
         if constexpr (C::kFp8) {
           mma_fp8(sums[pair], weights[pair][k], own[0], own[1]);
         } else {
-          gpu::mma_16x8x16(sums[pair], weights[pair][k], own[0], own[1]);
+          ptx::mma_bf16(sums[pair], weights[pair][k], own[0], own[1]);
         }
       }
     }
@@ -126,8 +127,8 @@ class WarpSums {
     }
   }
 
-  uint32_t own_row_ = kept(Block<C::kRows>::offset(first_row() + lane() % 16, lane() / 16));
-  uint32_t own_token_ = kept(Block<C::kTokens>::offset(first_token(0) + lane() % 8, lane() / 8));
+  uint32_t own_row_ = ptx::opaque(Block<C::kRows>::offset(first_row() + lane() % 16, lane() / 16));
+  uint32_t own_token_ = ptx::opaque(Block<C::kTokens>::offset(first_token(0) + lane() % 8, lane() / 8));
   float sums_[kColumns][kPairs][4] = {};
 };
 

@@ -7,7 +7,7 @@ namespace expertly::gpu {
 
 constexpr int kMaxNormWidth = 16384;
 
-void choose_experts(const RouteOp& op, const float* products, Stream stream);
+void choose_experts(const RouteOp& op, const float* raw_logits, Stream stream);
 void normalize(const NormOp& op, Stream stream);
 void rotate(const RopeOp& op, Stream stream);
 void sample(const SampleOp& op, Stream stream);
@@ -17,8 +17,9 @@ size_t attention_scratch_bytes(const AttentionOp& op);
 void attend_decoding(const AttentionOp& op, Context context);
 void attend_prompts(const AttentionOp& op, Stream stream);
 
-// RoPE inside the attention kernel, for the batches and shapes that allow it.
+// fuses() says whether the attention kernel can do this batch's RoPE too. If so, rotate_and_attend() does
+// both.
 bool fuses(const RopeAttentionOp& op);
-bool rotate_and_attend(const RopeAttentionOp& op, Context context);  // whether it did the projection too
+bool rotate_and_attend(const RopeAttentionOp& op, Context context);  // true if it did the projection too
 
 }  // namespace expertly::gpu

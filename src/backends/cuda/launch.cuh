@@ -5,22 +5,14 @@
 #include <cuda_runtime.h>
 
 #include "backends/cuda/card.h"
+#include "backends/ptx/sync.cuh"
 #include "core/cuda_api.h"
 #include "expertly/tensor.h"
 
 namespace expertly::gpu {
 
-__device__ __forceinline__ void grid_dependency_wait() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ __forceinline__ void launch_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
+using ptx::grid_dependency_wait;
+using ptx::launch_dependents;
 
 // The first line of a kernel that has nothing to do early.
 __device__ __forceinline__ void launch_dependents_and_wait() {
@@ -42,7 +34,8 @@ void launch(void (*kernel)(Params...), const Grid& grid, Stream stream, const Ar
   if (grid.blocks.x == 0) return;
   const Card card = Card::current();
   if (grid.shared_bytes > (size_t{48} << 10)) {
-    // Always the most there is: a limit that followed the grid could fall under another thread's launch.
+    // The limit is always the card's largest: one that followed the grid could fall under another thread's
+    // launch.
     EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes));
   }
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},

@@ -2,7 +2,7 @@
 // and B200 it is a slow emulation, so these multiply the codes as F16.
 #pragma once
 
-#include <cstdint>
+#include "backends/ptx/mma.cuh"
 
 namespace expertly::portable {
 
@@ -12,10 +12,7 @@ constexpr float kFp8Factor = 1;
 template <bool kMayBeNan>
 __device__ __forceinline__ uint32_t widen(uint32_t codes, int half) {
   uint32_t pairs[2];
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
-      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs[0]), "=r"(pairs[1])
-      : "r"(codes));
+  ptx::e4m3x4_to_f16x2(pairs, codes);
   return pairs[half];
 }
 #else
@@ -30,22 +27,17 @@ __device__ __forceinline__ uint32_t widen(uint32_t codes, int half) {
 }
 #endif
 
-// 16 rows by 8 tokens by 32 columns of E4M3. The sums are 1 / kFp8Factor of their value.
+// Multiplies 16 rows by 8 tokens over 32 columns of E4M3. The sums come out as 1 / kFp8Factor of their value.
 __device__ __forceinline__ void mma_fp8(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ != 890 && __CUDA_ARCH__ < 1200
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(widen<false>(a[0], half)), "r"(widen<false>(a[1], half)), "r"(widen<false>(a[2], half)),
-          "r"(widen<false>(a[3], half)), "r"(widen<true>(b0, half)), "r"(widen<true>(b1, half)));
+    const uint32_t wide[4] = {widen<false>(a[0], half), widen<false>(a[1], half), widen<false>(a[2], half),
+                              widen<false>(a[3], half)};
+    ptx::mma_f16(sum, wide, widen<true>(b0, half), widen<true>(b1, half));
   }
 #else
-  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  ptx::mma_e4m3(sum, a, b0, b1);
 #endif
 }
 

@@ -1,7 +1,7 @@
-// The steps of a NormOp, for a thread's eight columns. Every kernel that normalises takes them, so all agree.
+// The phases of a NormOp, for a thread's eight columns. Every kernel that normalises uses them, so all agree.
 #pragma once
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/bf16.cuh"
 #include "ops/ops.h"
 
 namespace expertly::gpu {
@@ -10,7 +10,7 @@ struct alignas(16) Floats {
   float at[8];
 };
 
-// What is to be normalised, which is also the residual stream's next value.
+// Returns the values to be normalised, which are also the residual stream's next ones.
 __device__ __forceinline__ Floats norm_inputs(const NormOp& op, int64_t token, int col) {
   Floats values;
   load_bf16x8(op.x + (op.token_ids ? op.token_ids[token] : token) * op.x_stride + col, values.at);

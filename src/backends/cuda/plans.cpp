@@ -71,7 +71,7 @@ ExpertsPlan::ExpertsPlan(Carver& scratch, const ExpertsOp& op, const Tiling& til
           tiling.tile_tokens,
           scratch.take<int>(pairs),
           scratch.take<int>(pairs),
-          {scratch.take<Band>(pairs / Tiling::kFewestTokens + op.up.experts), scratch.take<int>(1),
+          {scratch.take<Band>(pairs / Tiling::kMinTokens + op.up.experts), scratch.take<int>(1),
            scratch.take<int>(2)}};
   mlp.up.x.rows = sort.sources;
   mlp.up.routed = mlp.down.routed = sort.routed;

@@ -1,5 +1,5 @@
-// Operations broken into steps, with their buffers laid out in scratch. A backend may launch the steps one by
-// one, or hand them all to one kernel.
+// Operations broken into phases, with their buffers laid out in scratch. A backend may launch the phases one
+// by one, or hand them all to one kernel.
 #pragma once
 
 #include "backends/cuda/dispatch.h"
@@ -7,17 +7,19 @@
 
 namespace expertly::gpu {
 
-// One matrix product. Its tokens are FP8 if takes_fp8_tokens() says so, and else BF16.
+// One GEMM, dense or grouped by expert. Its tokens are FP8 if takes_fp8_tokens() says so, and else BF16. No
+// kernel uses split-K, so a token's bits depend on neither its batch nor the tile shape.
 struct Gemm {
   struct Input {
     const void* data;
     int64_t stride;         // between tokens, in elements
     const float* scales;    // FP8 only: [tokens, ceil(cols / 128)]
     const int* rows;        // if given, token t is row rows[t]
-    int step;               // columns from one expert's input to the next one's
+    int expert_stride;      // columns from one expert's input to the next one's
     bool repeated = false;  // every token is row 0
 
-    // Past the tile's end, its last token's.
+    // The row of `data` that holds one of a tile's tokens. A token past the tile's end gets the last one's
+    // row.
     EX_HD uint32_t row_of(const Tile& tile, int token) const {
       const int row = tile.first_token + min(token, tile.tokens - 1);
       return rows ? rows[row] : repeated ? 0 : row;
@@ -28,7 +30,7 @@ struct Gemm {
     DType dtype;  // bf16, f32, or e4m3 if the tiling requantises
     int64_t stride;
     float* scales;
-    int step;
+    int expert_stride;
   };
 
   Weights weights;
@@ -38,17 +40,18 @@ struct Gemm {
   Input x;
   Output y;
   RoutedRows routed{};
-  bool routed_earlier = false;  // an earlier product has waited for the routing, so this one need not
+  bool routed_earlier = false;  // an earlier GEMM has waited for the routing, so this one need not
   QuantizeOp quantize{};        // if it has rows, each thread block first makes the FP8 tokens for itself
 };
 
 struct Tiling {
-  static constexpr int kFewestTokens = 16;
+  static constexpr int kMinTokens = 16;
 
-  int id = 0;  // the backend's own
-  int tile_tokens = kFewestTokens;
-  bool requantizes = false;  // the first product can write FP8 for the second
-  // So many groups of FP8 tokens are quicker to make in every thread block than in a kernel before.
+  int id = 0;  // the backend's Form
+  int tile_tokens = kMinTokens;
+  bool requantizes = false;  // the first GEMM can write FP8 for the second
+  // Up to this many groups of 128 activations are quantised by every thread block of the GEMM, which saves a
+  // launch.
   int own_groups = 0;
 };
 
@@ -68,11 +71,11 @@ struct MlpPlan {
   QuantizeOp requantize;
   Gemm down;
 
-  // The first product's inputs are the op's tokens. It multiplies `rows` of them, where some may repeat.
+  // The first GEMM's inputs are the op's tokens. It multiplies `rows` of them, where some may repeat.
   MlpPlan(Carver& scratch, const MlpOp& op, int rows, const Tiling& chosen = {});
 };
 
-// It has no pairs, unless the router's weight applies to the input.
+// The job that scales each pair's input. It has no pairs unless the router's weight applies to the input.
 WeighInputs weighing(Carver& scratch, const ExpertsOp& op);
 
 struct ExpertsPlan {

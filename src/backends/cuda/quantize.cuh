@@ -1,15 +1,16 @@
+// Rounds BF16 activations to E4M3, with a scale for each 128 columns.
 #pragma once
 
 #include <cuda_fp8.h>
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/bf16.cuh"
 #include "backends/cuda/teams.cuh"
 
 namespace expertly::gpu {
 
-constexpr int kQuantizeLanes = 8;
+constexpr int kQuantizeLanes = 8;  // that share a scale
 
-constexpr float kLeastAmax = 1e-20F;
+constexpr float kMinAmax = 1e-20F;  // keeps the inverse scale of a row of zeros finite
 
 // The scale of 128 activations. All paths round here, so all of them agree.
 struct Fp8Scale {
@@ -34,7 +35,7 @@ __device__ __forceinline__ Quantized quantize_group(const bf16* own, bool valid)
     load_bf16x8(own, values);
     load_bf16x8(own + 8, values + 8);
   }
-  float amax = kLeastAmax;
+  float amax = kMinAmax;
 #pragma unroll
   for (const float value : values) amax = fmaxf(amax, fabsf(value));
   const Fp8Scale scale(max_of_lanes<kQuantizeLanes>(amax));
@@ -43,8 +44,8 @@ __device__ __forceinline__ Quantized quantize_group(const bf16* own, bool valid)
           scale.value};
 }
 
-// Two lanes' 32 codes, in the order of a NibbleGroup's words: the even lane ends up with columns 0, 8, 16,
-// 24, 2, 10 and so on, and the odd lane with the odd columns.
+// Shuffles two lanes' 32 codes into the order of a NibbleGroup's words: the even lane ends up with columns 0,
+// 8, 16, 24, 2, 10 and so on, and the odd lane with the odd columns.
 __device__ __forceinline__ uint4 in_atom_order(uint4 codes) {
   const bool odd = threadIdx.x % 2;
   // Each eight columns give four bytes to each lane.

@@ -2,7 +2,7 @@
 // halves of 8 pairs. A head's bits do not depend on which kernel or warp takes it.
 #pragma once
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/bf16.cuh"
 #include "backends/cuda/teams.cuh"
 #include "ops/rope.h"
 
@@ -10,7 +10,7 @@ namespace expertly::gpu {
 
 constexpr int kLaneElements = 16;
 
-// Those of one position.
+// The cosines and sines of one position, in shared memory.
 struct alignas(16) Rotations {
   static constexpr int kMax = 128;
 
@@ -48,8 +48,8 @@ __device__ __forceinline__ int lane_bits(const RopeOp::Part& part) {
   return 32 - __clz(part.width / kLaneElements - 1);
 }
 
-// A whole warp calls it. Lanes with no target only help the others. All that does not need x comes before
-// await_x().
+// Normalises, clips, rotates and stores a lane's runs. A whole warp calls it, and lanes with no target only
+// help the others. All that does not need x comes before await_x(), to overlap the projection that makes x.
 template <class Await>
 __device__ __forceinline__ void rope_runs(const RopeOp& op, const RopeOp::Part& part,
                                           const Rotations& rotations, const bf16* x, RopeTarget y,

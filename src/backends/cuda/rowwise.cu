@@ -3,6 +3,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/norm.cuh"
 #include "backends/cuda/teams.cuh"
+#include "backends/ptx/memory.cuh"
 #include "ops/route.h"
 
 namespace expertly::gpu {
@@ -14,11 +15,11 @@ constexpr int kNormThreads = 512;
 __device__ int64_t warp_in_grid() { return int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; }
 
 __global__ void __launch_bounds__(32 * kWarps)
-    route_kernel(const __grid_constant__ RouteOp op, const float* products) {
+    route_kernel(const __grid_constant__ RouteOp op, const float* raw_logits) {
   extern __shared__ uint32_t words[];
   launch_dependents_and_wait();
   if (warp_in_grid() >= op.tokens) return;
-  route_token(WarpTeam{}, op, products, warp_in_grid(), words + threadIdx.x / 32 * route_words(op));
+  route_token(WarpTeam{}, op, raw_logits, warp_in_grid(), words + threadIdx.x / 32 * route_words(op));
 }
 
 __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constant__ NormOp op) {
@@ -26,9 +27,10 @@ __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constan
   const int64_t token = blockIdx.x;
   const auto column = [](int run) { return static_cast<int>(run * blockDim.x + threadIdx.x) * 8; };
   launch_dependents();
-  if (column(0) < op.width) asm volatile("prefetch.global.L2 [%0];" ::"l"(op.weight + column(0)));
+  if (column(0) < op.width) ptx::prefetch_l2(op.weight + column(0));
   grid_dependency_wait();
 
+  // Add the residual, and sum the squares.
   Floats values[kRuns];
   float squares = 0;
 #pragma unroll
@@ -38,6 +40,7 @@ __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constan
     if (op.residual) *reinterpret_cast<Floats*>(op.residual + token * op.width + column(run)) = values[run];
     squares = add_squares(values[run], squares);
   }
+  // Scale by the whole row's root mean square.
   squares = BlockTeam::sum(squares);
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
@@ -49,9 +52,10 @@ __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constan
 
 }  // namespace
 
-void choose_experts(const RouteOp& op, const float* products, Stream stream) {
+void choose_experts(const RouteOp& op, const float* raw_logits, Stream stream) {
   const size_t shared_bytes = sizeof(uint32_t) * kWarps * route_words(op);
-  launch(route_kernel, {dim3(ceil_div(op.tokens, kWarps)), 32 * kWarps, shared_bytes}, stream, op, products);
+  launch(route_kernel, {dim3(ceil_div(op.tokens, kWarps)), 32 * kWarps, shared_bytes}, stream, op,
+         raw_logits);
 }
 
 void normalize(const NormOp& op, Stream stream) {

@@ -1,7 +1,10 @@
-// Which tile of a grouped product is which. A tile is a few of one expert's tokens by a few of its rows.
+// The tile scheduler of the grouped GEMMs. A tile is a few of one expert's tokens by a few of its rows.
 #pragma once
 
 #include "core/common.h"
+#ifdef __CUDACC__
+#include "backends/ptx/memory.cuh"
+#endif
 
 namespace expertly::gpu {
 
@@ -14,19 +17,19 @@ struct alignas(16) Band {
   int first_token_tile;  // counted over all experts
 
   // The band that holds an expert's token tile `index`, given the band of all its tokens.
-  EX_HD Band part(int index, int tile_tokens) const {
+  EX_HD Band containing(int index, int tile_tokens) const {
     const int skipped = index * tile_tokens / kTokens * kTokens;
     return {expert, first_token + skipped, min(tokens - skipped, kTokens),
             first_token_tile + skipped / tile_tokens};
   }
 };
 
-// Which rows go to which expert: a table from sort_by_expert or, for a single token, just its ids. Its
-// slots are then the rows, and need no sorting.
+// Which rows go to which expert: a table from sort_by_expert or, for a single token, just its ids. Its top-k
+// choices are then the rows, and need no sorting.
 struct RoutedRows {
   Band* bands = nullptr;  // one entry for each token tile
   int* token_tiles = nullptr;
-  int* claimed = nullptr;  // a counter at zero, with which a product may hand out its tiles
+  int* claimed = nullptr;  // a counter at zero, with which a GEMM may hand out its tiles
   const int* ids = nullptr;
 
   EX_HD bool given() const { return bands || ids; }
@@ -43,7 +46,7 @@ struct Schedule {
   int experts;
   int row_tiles;
   int tile_tokens;
-  int token_step;  // a tile costs as much as its tokens rounded up to this
+  int token_multiple;  // a tile costs as much as its tokens rounded up to this
 
   EX_HD int token_tiles() const {
     return routed.ids     ? tokens
@@ -52,8 +55,8 @@ struct Schedule {
   }
   EX_HD int tiles() const { return row_tiles * token_tiles(); }
 
-  // What the host can know.
-  int most_token_tiles() const {
+  // An upper bound for the host, which cannot read the sort's table.
+  int max_token_tiles() const {
     return routed.bands ? min(tokens, tokens / tile_tokens + experts) : token_tiles();
   }
 
@@ -66,13 +69,13 @@ struct Schedule {
     }
     const int each = ceil_div(tokens, tile_tokens);
     const int expert = token_tile / each;
-    return Band{expert, 0, tokens, expert * each}.part(token_tile % each, tile_tokens);
+    return Band{expert, 0, tokens, expert * each}.containing(token_tile % each, tile_tokens);
   }
 
   EX_HD Tile tile(int index, const Band& band) const {
     const int token_tiles = ceil_div(band.tokens, tile_tokens);
     const int within = index - band.first_token_tile * row_tiles;
-    const int share = round_up(ceil_div(band.tokens, token_tiles), token_step);
+    const int share = round_up(ceil_div(band.tokens, token_tiles), token_multiple);
     const int skipped = within % token_tiles * share;
     // An id out of range runs as some other expert, and the sum leaves its row out.
     return {min(max(band.expert, 0), experts - 1), band.first_token + skipped,
@@ -85,7 +88,7 @@ struct Schedule {
     return tile(band.first_token_tile * (row_tiles - 1) + token_tile, band);
   }
 
-  // The fewest blocks that finish in as many rounds as all of them would, so that no round is thin.
+  // The fewest blocks that finish in as many waves as all of them would, so that no wave is thin.
   EX_HD static int busy_blocks(int tiles, int blocks) {
     return tiles > 0 ? ceil_div(tiles, ceil_div(tiles, blocks)) : 0;
   }
@@ -94,9 +97,7 @@ struct Schedule {
   // A kernel that starts early could find an earlier layer's table in L1.
   EX_HD static int read(const int* address) {
 #ifdef __CUDA_ARCH__
-    int value;
-    asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
-    return value;
+    return ptx::load_past_l1(address);
 #else
     return *address;
 #endif

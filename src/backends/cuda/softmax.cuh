@@ -1,45 +1,40 @@
 // The parts of an online softmax, in base 2. Every rounding is spelt out, so all kernels give the same bits.
 #pragma once
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/bf16.cuh"
+#include "backends/ptx/registers.cuh"
 
 namespace expertly::gpu {
 
 constexpr float kLog2E = 1.44269504F;
 
-__device__ __forceinline__ float power_of_two(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-// The weights so far add up to sum * 2^top.
-struct alignas(8) Mass {
+// A running maximum and denominator: the weights so far add up to sum * 2^top.
+struct alignas(8) SoftmaxState {
   float top, sum;
 
-  // Its top is finite, so that no difference is NaN.
-  __device__ static Mass none() { return {-1e30F, 0}; }
+  // The state before any key. Its top is finite, so that no difference is NaN.
+  __device__ static SoftmaxState none() { return {-1e30F, 0}; }
 
-  __device__ static Mass of_sink(const float* sinks, int head) {
-    return sinks ? Mass{fmaxf(__fmul_rn(sinks[head], kLog2E), none().top), 1} : none();
+  __device__ static SoftmaxState of_sink(const float* sinks, int head) {
+    return sinks ? SoftmaxState{fmaxf(__fmul_rn(sinks[head], kLog2E), none().top), 1} : none();
   }
 
   // Returns what the weights so far must be multiplied by; the sum is the caller's to change.
   __device__ float raise(float seen) {
     const float before = top;
     top = fmaxf(top, seen);
-    return power_of_two(__fsub_rn(before, top));
+    return ptx::exp2_approx(__fsub_rn(before, top));
   }
 
-  __device__ float weight(float score) const { return power_of_two(__fsub_rn(score, top)); }
-  __device__ float share(float value) const { return __fmul_rn(value, __fdividef(1, sum)); }
+  __device__ float weight(float score) const { return ptx::exp2_approx(__fsub_rn(score, top)); }
+  __device__ float normalized(float value) const { return __fmul_rn(value, __fdividef(1, sum)); }
 };
 
-// Adds one softmax to another: its mass at once, and then each of its weighted sums.
+// Adds one softmax to another. The constructor merges their states, and each call one of their weighted sums.
 class Merge {
  public:
-  __device__ Merge(Mass& total, Mass part) {
-    const float decay = power_of_two(-fabsf(__fsub_rn(total.top, part.top)));
+  __device__ Merge(SoftmaxState& total, SoftmaxState part) {
+    const float decay = ptx::exp2_approx(-fabsf(__fsub_rn(total.top, part.top)));
     keep_ = part.top > total.top ? decay : 1;
     add_ = part.top > total.top ? 1 : decay;
     total.top = fmaxf(total.top, part.top);
@@ -61,32 +56,32 @@ struct Partial {
     float at[kColumns];
   };
 
-  Mass mass;
+  SoftmaxState state;
   Values values{};
 
-  __device__ static Partial load(const Mass* mass, const float* values) {
-    return {*mass, *reinterpret_cast<const Values*>(values)};
+  __device__ static Partial load(const SoftmaxState* state, const float* values) {
+    return {*state, *reinterpret_cast<const Values*>(values)};
   }
 
-  // Adds part(0) to part(kCount - 1) in order. It asks for all before it uses any.
-  template <int kCount, class Part>
-  __device__ void add(const Part& part) {
+  // Adds part(0) to part(kCount - 1) in order. It loads all before it uses any, so that the loads overlap.
+  template <int kCount, class Load>
+  __device__ void add(const Load& part) {
     Partial parts[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) parts[i] = part(i);
 #pragma unroll
     for (const Partial& each : parts) {
-      const Merge merge(mass, each.mass);
+      const Merge merge(state, each.state);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) merge(values.at[i], each.values.at[i]);
     }
   }
 
-  template <int kBatch, class Part>
-  __device__ void add(int count, const Part& part) {
+  template <int kBatch, class Load>
+  __device__ void add(int count, const Load& part) {
 #pragma unroll 1
     for (int first = 0; first < count; first += kBatch)
-      add<kBatch>([&](int i) { return first + i < count ? part(first + i) : Partial{Mass::none()}; });
+      add<kBatch>([&](int i) { return first + i < count ? part(first + i) : Partial{SoftmaxState::none()}; });
   }
 
   __device__ void store(bf16* y) const {
@@ -94,7 +89,7 @@ struct Partial {
       __nv_bfloat16 at[kColumns];
     } shares;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) shares.at[i] = __float2bfloat16_rn(mass.share(values.at[i]));
+    for (int i = 0; i < kColumns; ++i) shares.at[i] = __float2bfloat16_rn(state.normalized(values.at[i]));
     *reinterpret_cast<decltype(shares)*>(y) = shares;
   }
 };

@@ -1,4 +1,5 @@
-// The GPU's two teams; core/team.h has the interface. Reductions take the same path every time.
+// The GPU's two teams, a warp and a thread block. A team is like a cooperative group, and core/team.h has its
+// interface. Reductions add in the same order every time.
 #pragma once
 
 #include "core/common.h"
@@ -7,7 +8,7 @@ namespace expertly::gpu {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
-// Over each run of kLanes lanes.
+// A butterfly reduction over each run of kLanes lanes. Every lane gets its run's result.
 template <int kLanes, class T, class Combine>
 __device__ __forceinline__ T reduce_lanes(T value, const Combine& combine) {
 #pragma unroll
@@ -27,6 +28,7 @@ __device__ __forceinline__ T sum_of_lanes(T value) {
   return reduce_lanes<kLanes>(value, [](T a, T b) { return a + b; });
 }
 
+// An exclusive prefix sum over the warp.
 __device__ __forceinline__ int sum_of_earlier_lanes(int value) {
   int sum = value;
 #pragma unroll

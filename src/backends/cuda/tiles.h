@@ -1,5 +1,5 @@
-// The portable product's tile shapes. Weights are mma's A operand and tokens its B operand. Every shape adds
-// up a product in the same order, so the choice among them never changes a bit.
+// The portable GEMM's tile shapes. Weights are mma's A operand and tokens its B operand. Every shape adds
+// up a GEMM in the same order, so the choice among them never changes a bit.
 #pragma once
 
 #include "backends/cuda/plans.h"
@@ -18,25 +18,67 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kBlockBytes = 128;
 
 struct TileShape {
-  int rows;         // of weights
-  int tokens;       // at most
-  int token_warps;  // side by side along the tokens; the others lie along the rows
-  int token_step;   // a tile costs as much as its tokens rounded up to this
-  int blocks;       // in a pipeline stage
+  int rows;            // weight rows
+  int tokens;          // the most that a tile holds
+  int token_warps;     // so many warps lie side by side along the tokens, and the others along the rows
+  int token_multiple;  // a tile costs as much as its tokens rounded up to this
+  int blocks;          // blocks of columns in a K tile, which fills one pipeline stage
   int stages;
-  int residents;  // thread blocks on an SM that the registers must allow
+  int blocks_per_sm;  // the registers must allow so many thread blocks on an SM
 };
 
+// Every shape fits the 99 KiB of shared memory that all cards have. They have been timed only on Hopper.
 constexpr TileShape tile_shape(Format format, Form form) {
-  const auto of_form = [form](TileShape streaming, TileShape medium, TileShape large) {
-    return form == Form::streaming ? streaming : form == Form::medium ? medium : large;
-  };
-  if (is_four_bit(format))
-    return of_form({64, 16, 1, 8, 2, 3, 6}, {128, 32, 1, 16, 2, 3, 3}, {128, 128, 1, 32, 1, 4, 2});
+  const bool four_bit = is_four_bit(format);
+  if (form == Form::streaming)
+    return {.rows = 64,
+            .tokens = 16,
+            .token_warps = 1,
+            .token_multiple = 8,
+            .blocks = 2,
+            .stages = four_bit ? 3 : 4,
+            .blocks_per_sm = four_bit ? 6 : 3};
+  const bool medium = form == Form::medium;
+  if (four_bit && medium)
+    return {.rows = 128,
+            .tokens = 32,
+            .token_warps = 1,
+            .token_multiple = 16,
+            .blocks = 2,
+            .stages = 3,
+            .blocks_per_sm = 3};
+  if (four_bit)
+    return {.rows = 128,
+            .tokens = 128,
+            .token_warps = 1,
+            .token_multiple = 32,
+            .blocks = 1,
+            .stages = 4,
+            .blocks_per_sm = 2};
   // FP8 keeps a block's weights in registers while the tokens pass, so a warp has room for 32 rows only.
   if (is_fp8(format))
-    return of_form({64, 16, 1, 8, 2, 4, 3}, {128, 64, 1, 16, 1, 3, 2}, {128, 128, 1, 16, 1, 3, 2});
-  return of_form({64, 16, 1, 8, 2, 4, 3}, {128, 64, 1, 16, 1, 3, 3}, {128, 128, 2, 32, 1, 3, 2});
+    return {.rows = 128,
+            .tokens = medium ? 64 : 128,
+            .token_warps = 1,
+            .token_multiple = 16,
+            .blocks = 1,
+            .stages = 3,
+            .blocks_per_sm = 2};
+  if (medium)
+    return {.rows = 128,
+            .tokens = 64,
+            .token_warps = 1,
+            .token_multiple = 16,
+            .blocks = 1,
+            .stages = 3,
+            .blocks_per_sm = 3};
+  return {.rows = 128,
+          .tokens = 128,
+          .token_warps = 2,
+          .token_multiple = 32,
+          .blocks = 1,
+          .stages = 3,
+          .blocks_per_sm = 2};
 }
 
 void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream);

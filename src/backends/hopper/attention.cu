@@ -1,13 +1,16 @@
-// Prompt attention as a persistent kernel. Its thread blocks take tiles from a queue, the longest first.
+// Prefill attention as a persistent kernel. Its thread blocks take tiles from a queue, the longest first.
 #include "backends/hopper/attention.h"
 
 #include "backends/cuda/launch.cuh"
 #include "backends/hopper/attention_rows.cuh"
 #include "backends/hopper/tensor_maps.h"
+#include "backends/ptx/sync.cuh"
 
 namespace expertly::hopper {
 namespace {
 
+// KV heads are taken in sections whose keys and values stay in Hopper's 50 MB of L2, with room for the
+// queries.
 constexpr int64_t kSectionBytes = 32 << 20;
 
 __global__ void reset_kernel(int* claimed) {
@@ -16,37 +19,38 @@ __global__ void reset_kernel(int* claimed) {
 }
 
 template <class Ring>
-__device__ __forceinline__ void take_tiles(const PromptParams& params, Ring& ring, Seat seat) {
-  using Turns = ProductTurns<Ring::kGroups>;
-  if (seat.group == Ring::kGroups - 1) Turns::pass(seat.group);
+__device__ __forceinline__ void take_tiles(const PrefillParams& params, Ring& ring, ThreadCoords coords) {
+  using Turns = PingPong<Ring::kGroups>;
+  if (coords.group == Ring::kGroups - 1) Turns::pass(coords.group);
   Cursor<Ring::kStages> cursor;
   for (uint32_t parity = 0;; parity ^= 1) {
     ring.of_queries.full.wait(parity);
-    const PromptTile& next = ring.tile;
-    const PromptTile tile{uniform(next.first_token), uniform(next.tokens),     uniform(next.first_position),
-                          uniform(next.first_head),  uniform(next.first_page), uniform(next.steps)};
+    const PrefillTile& next = ring.tile;
+    const PrefillTile tile{uniform(next.first_token), uniform(next.tokens),     uniform(next.first_position),
+                           uniform(next.first_head),  uniform(next.first_page), uniform(next.kv_tiles)};
     if (tile.tokens == 0) break;
-    PromptRows<Ring>(params, ring, seat, tile).run(cursor);
+    PrefillConsumer<Ring>(params, ring, coords, tile).run(cursor);
   }
-  if (seat.group == 0) Turns::take(seat.group);  // the turn that nobody needed
+  if (coords.group == 0) Turns::take(coords.group);  // the turn that nobody needed
 }
 
 template <class Ring>
 __global__ void __launch_bounds__(Ring::kThreads, 1)
-    prompt_kernel(const __grid_constant__ PromptParams params) {
+    prefill_kernel(const __grid_constant__ PrefillParams params) {
   static_assert(sizeof(Ring) <= gpu::kMaxSharedBytes);
-  extern __shared__ __align__(1024) uint8_t prompt_memory[];
-  Ring& ring = *reinterpret_cast<Ring*>(prompt_memory);
+  extern __shared__ __align__(1024) uint8_t prefill_memory[];
+  Ring& ring = *reinterpret_cast<Ring*>(prefill_memory);
   if (threadIdx.x == 0) ring.init();
   __syncthreads();
   gpu::launch_dependents_and_wait();
 
+  // The last warpgroup is the producer, of which one thread works. The others are consumers.
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   if (warp >= 4 * Ring::kGroups) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Ring::kLoaderRegisters));
-    if (warp == 4 * Ring::kGroups && elect_one()) PromptLoader<Ring>(params, ring).run();
+    ptx::shrink_registers_to<Ring::kProducerRegisters>();
+    if (warp == 4 * Ring::kGroups && ptx::elect_one()) PrefillProducer<Ring>(params, ring).run();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Ring::kRowRegisters));
+    ptx::grow_registers_to<Ring::kConsumerRegisters>();
     take_tiles(params, ring, {warp / 4, warp % 4, static_cast<int>(threadIdx.x % 32)});
   }
 }
@@ -55,21 +59,21 @@ CUtensorMap map_pages(const bf16* data, int64_t width, int64_t pages) {
   return map_rows(data, width, {kPageTokens, width, kPageTokens}, {pages, width * kPageTokens, 1});
 }
 
-CUtensorMap map_queries(const PromptParams& params, const bf16* data, int width, int64_t stride) {
+CUtensorMap map_queries(const PrefillParams& params, const bf16* data, int width, int64_t stride) {
   return map_rows(data, width, {params.op.heads, width, params.group},
                   {params.op.batch.tokens, stride, params.tile_tokens});
 }
 
-// With `expanded`, op is its absorbed form.
+// If `expanded` is given, `op` is its absorbed form.
 template <class Ring>
 void launch_as(const AttentionOp& op, const ExpandedAttentionOp* expanded, Context context) {
   const Batch& batch = op.batch;
   if (batch.decodes()) return;
-  PromptParams params{.op = op,
-                      .first_head = expanded ? expanded->first_head : 0,
-                      .kv_heads = expanded ? expanded->heads : op.cache.heads,
-                      .group = expanded ? 1 : op.group(),
-                      .claimed = Carver(context.scratch).take<int>(1)};
+  PrefillParams params{.op = op,
+                       .first_head = expanded ? expanded->first_head : 0,
+                       .kv_heads = expanded ? expanded->heads : op.cache.heads,
+                       .group = expanded ? 1 : op.group(),
+                       .claimed = Carver(context.scratch).take<int>(1)};
   params.tile_tokens = Ring::kRows / params.group;
   params.queries = map_queries(params, op.queries, op.key_width, int64_t{op.heads} * op.key_width);
   params.cache = map_pages(op.cache.data, op.cache.width, int64_t{op.cache.pages} * op.cache.heads);
@@ -84,18 +88,18 @@ void launch_as(const AttentionOp& op, const ExpandedAttentionOp* expanded, Conte
   const int64_t head_bytes = int64_t{sizeof(bf16)} * kEntryWidth * kPageTokens * batch.prompt_pages;
   int section = params.kv_heads;
   while (section > 1 && (params.kv_heads % section != 0 || section * head_bytes > kSectionBytes)) --section;
-  const int tiles = gpu::QueryTile::prompt_tiles(batch, 1, params.tile_tokens);
+  const int tiles = gpu::QueryTile::prefill_tiles(batch, 1, params.tile_tokens);
   params.section_heads = section;
   params.section_tiles = section * tiles;
 
   const dim3 blocks(min(tiles * params.kv_heads, multiprocessor_count()));
   gpu::launch(reset_kernel, {dim3(1), 1}, context.stream, params.claimed);
-  gpu::launch(prompt_kernel<Ring>, {blocks, Ring::kThreads, sizeof(Ring)}, context.stream, params);
+  gpu::launch(prefill_kernel<Ring>, {blocks, Ring::kThreads, sizeof(Ring)}, context.stream, params);
 }
 
 }  // namespace
 
-// A row's greatest score is found before it is scaled.
+// The scale must be positive, because a row's greatest score is found before it is scaled.
 bool has_prompt_kernel(const AttentionOp& op) {
   const int width = op.key_width;
   return (width == 64 || width == 128) && op.value_column == width && op.value_width == width &&
@@ -107,12 +111,12 @@ bool has_prompt_kernel(const ExpandedAttentionOp& op) {
 }
 
 void attend_prompts(const AttentionOp& op, Context context) {
-  if (op.key_width == 64) return launch_as<PromptRing<64, 64>>(op, nullptr, context);
-  launch_as<PromptRing<128, 128>>(op, nullptr, context);
+  if (op.key_width == 64) return launch_as<PrefillRing<64, 64>>(op, nullptr, context);
+  launch_as<PrefillRing<128, 128>>(op, nullptr, context);
 }
 
 void attend_prompts(const ExpandedAttentionOp& op, Context context) {
-  launch_as<PromptRing<192, 128>>(op.absorbed, &op, context);
+  launch_as<PrefillRing<192, 128>>(op.absorbed, &op, context);
 }
 
 }  // namespace expertly::hopper

@@ -1,4 +1,4 @@
-// A batch's prompts, on TMA and wgmma. Its decoding sequences are left alone.
+// Prefill attention on TMA and wgmma. A batch's decoding sequences are left alone.
 #pragma once
 
 #include "ops/backend.h"

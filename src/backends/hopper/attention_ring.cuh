@@ -1,45 +1,46 @@
-// The prompt attention kernel's shared memory, and the one thread that fills it.
+// The prefill attention kernel's shared memory, and the producer thread that fills it.
 //
-// A tile is some tokens of one prompt, with all the query heads of one KV head as its rows. A step is two
+// A tile is some tokens of one prompt, with all the query heads of one KV head as its rows. A KV tile is two
 // pages. Everything lies in blocks of 64 columns, which are 128-byte rows under the 128-byte swizzle.
 #pragma once
 
 #include "backends/cuda/attention_plan.h"
-#include "backends/hopper/attention_ptx.cuh"
+#include "backends/hopper/pipeline.cuh"
+#include "backends/ptx/tma.cuh"
 
 namespace expertly::hopper {
 
 constexpr int kBlockColumns = 64;
 constexpr int kRowBytes = sizeof(bf16) * kBlockColumns;
-constexpr int kStepKeys = 2 * kPageTokens;
+constexpr int kKvTileKeys = 2 * kPageTokens;
 
-struct PromptParams {
+struct PrefillParams {
   CUtensorMap queries, cache;            // [token, head, column] and [page and head, key, column]
-  CUtensorMap own_queries, own_entries;  // of the expanded form
-  AttentionOp op;                        // in that form, the absorbed one with the expanded y
+  CUtensorMap own_queries, own_entries;  // only for expanded MLA
+  AttentionOp op;                        // for expanded MLA, the absorbed op with the expanded y
   int first_head, kv_heads, group;
   int tile_tokens;
   int section_heads, section_tiles;  // a section is as many KV heads as L2 holds
   int* claimed;
 };
 
-struct PromptTile {
-  int first_token, tokens;  // none ends the work
+struct PrefillTile {
+  int first_token, tokens;  // a tile with no tokens ends the work
   int first_position;
   int first_head;
-  int first_page, steps;
+  int first_page, kv_tiles;
 
   __device__ int keys() const { return first_position + tokens; }
 
-  // Slots past the tile's keys may hold NaN, which no mask could keep out of the sums. So the last page is
-  // fetched from this many rows before its start: zeros arrive first, and those slots not at all.
+  // Cache slots past the tile's keys may hold NaN, which no mask could keep out of the sums. So the last page
+  // is fetched from this many rows before its start: zeros arrive first, and those slots not at all.
   __device__ int shift(int page) const {
     return ::min(::max((page + 1) * kPageTokens - keys(), 0), kPageTokens);
   }
 };
 
 template <int kKey, int kValue>
-struct PromptRing {
+struct PrefillRing {
   static constexpr bool kExpanded = kKey > kValue;  // the last block of a key is then the shared, rotary one
   static constexpr int kKeyBlocks = kKey / kBlockColumns;
   static constexpr int kValueBlocks = kValue / kBlockColumns;
@@ -47,18 +48,18 @@ struct PromptRing {
   static constexpr int kRows = 64 * kGroups;
   static constexpr int kStages = kExpanded ? 2 : 3;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-  static constexpr int kLoaderRegisters = kGroups == 2 ? 40 : 32;
-  static constexpr int kRowRegisters = kGroups == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
 
   struct Handover {
     Barrier full, empty;
   };
 
   uint8_t queries[kKeyBlocks][kRows][kRowBytes];
-  uint8_t keys[kStages][kKeyBlocks][kStepKeys][kRowBytes];
-  uint8_t values[kStages][kValueBlocks][kStepKeys][kRowBytes];
+  uint8_t keys[kStages][kKeyBlocks][kKvTileKeys][kRowBytes];
+  uint8_t values[kStages][kValueBlocks][kKvTileKeys][kRowBytes];
   Handover of_queries, of_keys[kStages], of_values[kStages];
-  PromptTile tile;  // comes and goes with the queries
+  PrefillTile tile;  // comes and goes with the queries
 
   __device__ void init() {
     const auto init_one = [](Handover& handover) {
@@ -72,11 +73,11 @@ struct PromptRing {
   }
 };
 
-// It waits for everything that it hands over to come back, which bounds the other warpgroups' waits too.
+// The producer. It waits, with a limit, for every stage to come back, which bounds the consumers' waits too.
 template <class Ring>
-class PromptLoader {
+class PrefillProducer {
  public:
-  __device__ PromptLoader(const PromptParams& params, Ring& ring) : params_(params), ring_(ring) {}
+  __device__ PrefillProducer(const PrefillParams& params, Ring& ring) : params_(params), ring_(ring) {}
 
   __device__ void run() {
     const int tiles = params_.kv_heads / params_.section_heads * params_.section_tiles;
@@ -90,7 +91,7 @@ class PromptLoader {
   }
 
  private:
-  // A page in the cache's map and in the expanded entries' map.
+  // A page's index in the cache's map and in the expanded entries' map.
   struct Page {
     int cached, own, first_row;
   };
@@ -99,7 +100,7 @@ class PromptLoader {
     const Batch& batch = params_.op.batch;
     const int in_section = index % params_.section_tiles;
     const auto found =
-        gpu::QueryTile::of_prompts(batch, 1, params_.tile_tokens, in_section / params_.section_heads);
+        gpu::QueryTile::of_prefill(batch, 1, params_.tile_tokens, in_section / params_.section_heads);
     if (found.rows == 0) return;
     kv_head_ = index / params_.section_tiles * params_.section_heads + in_section % params_.section_heads;
     page_start_ = batch.page_starts[found.sequence];
@@ -111,32 +112,37 @@ class PromptLoader {
     tile_.first_head = params_.first_head + kv_head_ * params_.group;
     const gpu::KeyWalk pages({}, kPageTokens, params_.op.window, tile_.first_position, tile_.keys() - 1);
     tile_.first_page = pages.first;
-    tile_.steps = ceil_div(pages.end - pages.first, 2);
+    tile_.kv_tiles = ceil_div(pages.end - pages.first, 2);
 
-    // Values are used a step later than their keys.
+    // Values are used an iteration later than their keys.
     load_keys(0);
     load_queries();
 #pragma unroll 1
-    for (int step = 1; step <= tile_.steps; ++step) {
-      if (step < tile_.steps) load_keys(step);
-      load_values(step - 1);
+    for (int kv_tile = 1; kv_tile <= tile_.kv_tiles; ++kv_tile) {
+      if (kv_tile < tile_.kv_tiles) load_keys(kv_tile);
+      load_values(kv_tile - 1);
     }
   }
 
-  // A step's second page may not exist. It is then the first again, shifted out of sight.
-  __device__ Page find_page(int step, int half) const {
-    const int wanted = tile_.first_page + 2 * step + half;
+  // Looks a page up in the block table. A KV tile's second page may not exist: it is then the first again,
+  // shifted out of sight.
+  __device__ Page find_page(int kv_tile, int half) const {
+    const int wanted = tile_.first_page + 2 * kv_tile + half;
     const int page = ::min(wanted, (tile_.keys() - 1) / kPageTokens);
     const int cached = params_.op.batch.pages[page_start_ + page];
     return {Ring::kExpanded ? cached : cached * params_.kv_heads + kv_head_, own_start_ + page,
             -tile_.shift(wanted)};
   }
 
+  __device__ static void fetch_box(void* to, const CUtensorMap& map, int x, int y, int z, Barrier& full) {
+    ptx::tma_load_3d(ptx::shared_address(to), map, x, y, z, ptx::shared_address(&full));
+  }
+
   __device__ int own_column(int block) const {
     return (2 * Ring::kValueBlocks * kv_head_ + block) * kBlockColumns;
   }
 
-  __device__ void announce(const PromptTile& tile, int bytes) {
+  __device__ void announce(const PrefillTile& tile, int bytes) {
     ring_.of_queries.empty.wait_or_trap(queries_.parity ^ 1);
     queries_.advance();
     ring_.tile = tile;
@@ -157,18 +163,18 @@ class PromptLoader {
 
   // Calls fetch(page, first key in the stage, full barrier) for both pages, once the stage is free.
   template <class Fetch>
-  __device__ void fill(typename Ring::Handover& stage, uint32_t parity, int bytes, int step,
+  __device__ void fill(typename Ring::Handover& stage, uint32_t parity, int bytes, int kv_tile,
                        const Fetch& fetch) const {
-    const Page pages[2] = {find_page(step, 0), find_page(step, 1)};
+    const Page pages[2] = {find_page(kv_tile, 0), find_page(kv_tile, 1)};
     stage.empty.wait_or_trap(parity ^ 1);
     stage.full.arrive_expecting(bytes);
 #pragma unroll
     for (int half = 0; half < 2; ++half) fetch(pages[half], half * kPageTokens, stage.full);
   }
 
-  __device__ void load_keys(int step) {
+  __device__ void load_keys(int kv_tile) {
     auto& to = ring_.keys[keys_.stage];
-    fill(ring_.of_keys[keys_.stage], keys_.parity, sizeof to, step,
+    fill(ring_.of_keys[keys_.stage], keys_.parity, sizeof to, kv_tile,
          [&](const Page& page, int key, Barrier& full) {
 #pragma unroll
            for (int block = 0; block < Ring::kKeyBlocks; ++block) {
@@ -184,9 +190,9 @@ class PromptLoader {
     keys_.advance();
   }
 
-  __device__ void load_values(int step) {
+  __device__ void load_values(int kv_tile) {
     auto& to = ring_.values[values_.stage];
-    fill(ring_.of_values[values_.stage], values_.parity, sizeof to, step,
+    fill(ring_.of_values[values_.stage], values_.parity, sizeof to, kv_tile,
          [&](const Page& page, int key, Barrier& full) {
 #pragma unroll
            for (int block = 0; block < Ring::kValueBlocks; ++block) {
@@ -203,11 +209,11 @@ class PromptLoader {
     values_.advance();
   }
 
-  const PromptParams& params_;
+  const PrefillParams& params_;
   Ring& ring_;
   Cursor<1> queries_;
   Cursor<Ring::kStages> keys_, values_;
-  PromptTile tile_{};
+  PrefillTile tile_{};
   int kv_head_ = 0, page_start_ = 0, own_start_ = 0;
 };
 

@@ -6,14 +6,15 @@
 
 #include "backends/hopper/pipeline.cuh"
 #include "backends/hopper/tensor_maps.h"
+#include "backends/ptx/memory.cuh"
+#include "backends/ptx/sync.cuh"
+#include "backends/ptx/tma.cuh"
 
 namespace expertly::hopper {
 
-using gpu::kept;
+__device__ __forceinline__ uint32_t producer_thread() { return threadIdx.x % kGroupThreads; }
 
-__device__ __forceinline__ uint32_t loader_thread() { return threadIdx.x % kGroupThreads; }
-
-// One tile's weights. A single thread asks for them.
+// Loads one tile's weights by TMA. A single thread asks for them.
 template <class C>
 class WeightFetch {
  public:
@@ -25,29 +26,21 @@ class WeightFetch {
     strip_ = by_strips ? row / Atom::kRows : 0;
   }
 
-  __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
+  __device__ __forceinline__ void operator()(uint32_t shared, int k_tile, int stage) const {
     const uint32_t full = shared + offsetof(Shared, full) + stage * sizeof(Barrier);
     const uint32_t to = shared + stage * Shared::kStageBytes + C::kTokenBytes;
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full), "n"(C::kWeightBytes)
-                 : "memory");
+    ptx::mbarrier_arrive_expect_tx(full, C::kWeightBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-          "[%0], [%1, {%2, %3, 0, %4, %5}], [%6], %7;" ::"r"(to + box * (C::kWeightBytes / kBoxes)),
-          "l"(&params_.map), "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(row_),
-          "r"(strip_), "r"(expert_), "r"(full), "l"(params_.cache_policy)
-          : "memory");
+      ptx::tma_load_5d(to + box * (C::kWeightBytes / kBoxes), params_.map, column(k_tile, box), row_, 0,
+                       strip_, expert_, full, params_.cache_policy);
     }
   }
 
-  __device__ __forceinline__ void into_cache(int step) const {
+  __device__ __forceinline__ void into_cache(int k_tile) const {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      asm volatile(
-          "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, 0, %3, %4}];" ::"l"(&params_.map),
-          "r"((step * C::kBlocks + box) * mapped_block_size(C::kFormat)), "r"(row_), "r"(strip_), "r"(expert_)
-          : "memory");
+      ptx::tma_prefetch_5d(params_.map, column(k_tile, box), row_, 0, strip_, expert_);
     }
   }
 
@@ -55,69 +48,62 @@ class WeightFetch {
   using Shared = typename C::Shared;
   static constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;
 
+  __device__ __forceinline__ static int column(int k_tile, int box) {
+    return (k_tile * C::kBlocks + box) * mapped_block_size(C::kFormat);
+  }
+
   const GemmParams& params_;
   uint32_t expert_, row_, strip_;
 };
 
-// One tile's tokens, if they lie side by side. A single thread asks for them.
+// Loads one tile's tokens by TMA, if they lie side by side. A single thread asks for them.
 template <class C>
 __device__ __forceinline__ void fetch_mapped_tokens(const GemmParams& params, const gpu::Tile& tile,
-                                                    uint32_t shared, int step, int stage) {
+                                                    uint32_t shared, int k_tile, int stage) {
   constexpr int kBoxes = ceil_div(C::kTokens, kBoxTokens);
   const uint32_t full = shared + offsetof(typename C::Shared, full) + stage * sizeof(Barrier);
   const int boxes = ceil_div(tile.tokens, kBoxTokens);
-  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full),
-               "r"(boxes * C::kBlocks * kBoxTokens * kBlockBytes)
-               : "memory");
+  ptx::mbarrier_expect_tx(full, boxes * C::kBlocks * kBoxTokens * kBlockBytes);
 #pragma unroll
   for (int i = 0; i < C::kBlocks * kBoxes; ++i) {
     const int block = i / kBoxes;
     const int box = i % kBoxes;
     if (box >= boxes) continue;
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
-        "[%4];" ::"r"(shared + stage * C::Shared::kStageBytes + i * kBoxTokens * kBlockBytes),
-        "l"(&params.token_map), "r"((step * C::kBlocks + block) * kBlockBytes),
-        "r"(tile.first_token + box * kBoxTokens), "r"(full)
-        : "memory");
+    ptx::tma_load_2d(shared + stage * C::Shared::kStageBytes + i * kBoxTokens * kBlockBytes, params.token_map,
+                     (k_tile * C::kBlocks + block) * kBlockBytes, tile.first_token + box * kBoxTokens, full);
   }
 }
 
-// One tile's tokens. Eight threads share a token's 128 bytes. Rows of the stage past the tile's tokens
-// keep what they held: they feed only sums that nobody stores.
+// Gathers one tile's tokens by cp.async. Eight threads share a token's 128 bytes. Rows of the stage past the
+// tile's tokens keep what they held: they feed only sums that nobody stores.
 template <class C>
 class TokenFetch {
  public:
   __device__ __forceinline__ TokenFetch(const GemmParams& params, const gpu::Tile& tile) {
     const gpu::Gemm::Input& x = params.gemm.x;
-    const uint32_t token = loader_thread() / kLanes;
-    const uint32_t lane = loader_thread() % kLanes;
+    const uint32_t token = producer_thread() / kLanes;
+    const uint32_t lane = producer_thread() % kLanes;
     const auto stride = static_cast<uint32_t>(x.stride / kElementsIn16);
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) offsets_[i] = x.row_of(tile, i * kTokensAtOnce + token) * stride;
-    from_ = kept(static_cast<const uint4*>(x.data) + tile.expert * x.step / kElementsIn16 + lane);
-    to_ = kept(token * kBlockBytes + (lane ^ token % 8) * 16);
-    own_tokens_ = kept((tile.tokens + kTokensAtOnce - 1 - token) / kTokensAtOnce);
-    own_blocks_ = kept((params.gemm.weights.cols / kElementsIn16 + kLanes - 1 - lane) / kLanes);
+    from_ =
+        ptx::opaque(static_cast<const uint4*>(x.data) + tile.expert * x.expert_stride / kElementsIn16 + lane);
+    to_ = ptx::opaque(token * kBlockBytes + (lane ^ token % 8) * 16);
+    own_tokens_ = ptx::opaque((tile.tokens + kTokensAtOnce - 1 - token) / kTokensAtOnce);
+    own_blocks_ = ptx::opaque((params.gemm.weights.cols / kElementsIn16 + kLanes - 1 - lane) / kLanes);
   }
 
-  __device__ __forceinline__ void operator()(uint32_t shared, int step, int stage) const {
-    const uint4* first = from_ + step * C::kBlocks * kLanes;
-    const int blocks_left = static_cast<int>(own_blocks_) - step * C::kBlocks;
+  __device__ __forceinline__ void operator()(uint32_t shared, int k_tile, int stage) const {
+    const uint4* first = from_ + k_tile * C::kBlocks * kLanes;
+    const int blocks_left = static_cast<int>(own_blocks_) - k_tile * C::kBlocks;
     const uint32_t to = shared + to_ + stage * C::Shared::kStageBytes;
 #pragma unroll
     for (int own = 0; own < kOwnTokens; ++own) {
-      const uint4* from;
-      asm volatile("mad.wide.u32 %0, %1, 16, %2;" : "=l"(from) : "r"(offsets_[own]), "l"(first));
+      const uint4* from = ptx::offset_by(first, offsets_[own]);
 #pragma unroll
       for (int i = 0; i < C::kBlocks; ++i) {
-        // Past the last column, nothing is read and zeros are written.
-        asm volatile(
-            "{ .reg .pred wanted, outside; setp.gt.u32 wanted, %2, %3; setp.le.s32 outside, %4, %5;"
-            "@wanted cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(
-                to + (i * C::kTokens + own * kTokensAtOnce) * kBlockBytes),
-            "l"(from + i * kLanes), "r"(own_tokens_), "r"(own), "r"(blocks_left), "r"(i)
-            : "memory");
+        ptx::cp_async16_within(to + (i * C::kTokens + own * kTokensAtOnce) * kBlockBytes, from + i * kLanes,
+                               own, own_tokens_, i, blocks_left);
       }
     }
   }
@@ -139,17 +125,17 @@ class ScaleFetch {
  public:
   __device__ __forceinline__ static ScaleFetch of_tokens(const GemmParams& params, const gpu::Tile& tile) {
     static_assert(C::kTokens * C::kBlocks <= kGroupThreads);
-    const int block = loader_thread() / C::kTokens;
-    const int token = loader_thread() % C::kTokens;
+    const int block = producer_thread() / C::kTokens;
+    const int token = producer_thread() % C::kTokens;
     const gpu::Gemm::Input& x = params.gemm.x;
     return {x.scales + x.row_of(tile, token) * params.blocks + block,
-            offsetof(Shared, token_scales) + sizeof(float) * (block * C::kTokens + C::scale_place(token)),
+            offsetof(Shared, token_scales) + sizeof(float) * (block * C::kTokens + C::scale_index(token)),
             block < C::kBlocks && token < tile.tokens, block};
   }
 
   __device__ __forceinline__ static ScaleFetch of_weights(const GemmParams& params, const gpu::Tile& tile) {
     const Weights& weights = params.gemm.weights;
-    const int index = kGroupThreads - 1 - loader_thread();  // the last warp has the least other work
+    const int index = kGroupThreads - 1 - producer_thread();  // the last warp has the least other work
     const int group = index / 2 % C::kGroups;
     const int block = index / (2 * C::kGroups);
     const bool gated = weights.parts > 1;
@@ -162,16 +148,17 @@ class ScaleFetch {
             block < C::kBlocks && has_block_scales(weights.format), block};
   }
 
-  __device__ __forceinline__ void operator()(const GemmParams& params, uint32_t stage_start, int step) const {
-    const bool inside = C::kBlocks == 1 || step * C::kBlocks + block_ < params.blocks;
-    if (to_ != 0) gpu::copy4_async(stage_start + to_, from_ + (inside ? step * C::kBlocks : -block_), inside);
+  __device__ __forceinline__ void operator()(const GemmParams& params, uint32_t stage_start,
+                                             int k_tile) const {
+    const bool inside = C::kBlocks == 1 || k_tile * C::kBlocks + block_ < params.blocks;
+    if (to_ != 0) ptx::cp_async4(stage_start + to_, from_ + (inside ? k_tile * C::kBlocks : -block_), inside);
   }
 
  private:
   using Shared = typename C::Shared;
 
   __device__ ScaleFetch(const float* from, size_t to, bool wanted, int block)
-      : from_(kept(from)), to_(kept(wanted ? static_cast<uint32_t>(to) : 0)), block_(block) {}
+      : from_(ptx::opaque(from)), to_(ptx::opaque(wanted ? static_cast<uint32_t>(to) : 0)), block_(block) {}
 
   const float* from_;
   uint32_t to_;

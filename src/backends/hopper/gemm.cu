@@ -3,28 +3,31 @@
 
 #include "backends/cuda/dispatch.cuh"
 #include "backends/hopper/block.cuh"
+#include "backends/ptx/sync.cuh"
+#include "backends/ptx/tma.cuh"
 
 namespace expertly::hopper {
 namespace {
 
 template <class Shared>
 struct GemmMemory : Shared {
-  gpu::Tile tiles[Shared::kStages];  // with a tile's first stage; one with no tokens ends the work
+  gpu::Tile tiles[Shared::kStages];  // sent with a tile's first stage; one with no tokens ends the work
   int claims[2];
 };
 
-// The next tile from the queue.
+// Takes the next tile's number from the queue. `turn` alternates, so a slow warp can still read the last one.
 template <class Shared>
 __device__ __forceinline__ int claim(GemmMemory<Shared>& memory, int* queue, int turn) {
-  if (loader_thread() == 0) memory.claims[turn] = atomicAdd(queue, 1);
-  Loader<Shared>::meet();
+  if (producer_thread() == 0) memory.claims[turn] = atomicAdd(queue, 1);
+  Producer<Shared>::sync();
   return uniform(memory.claims[turn]);
 }
 
 // Calls body(tile) for this thread block's share of the tiles.
 //
-// Large routed tiles differ in cost, so blocks with fixed shares would drift apart until those that read
-// the same weights no longer met in L2. They take each next tile from a queue instead.
+// Large routed tiles differ in cost, so blocks with fixed shares would drift apart until those that read the
+// same weights no longer met in L2. They take each next tile from a queue instead. On an H100, DeepSeek-V3's
+// FP8 layer at 16,384 tokens took 20.4 ms with fixed shares, and 12.4 with the queue.
 template <class C, class Body>
 __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
                                               GemmMemory<typename C::Shared>& memory, const Body& body) {
@@ -49,80 +52,83 @@ __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
   }
 }
 
-// Every block writes the same bytes, and then reads back what it knows to be there.
+// Quantises a few tokens in the GEMM itself. Every block writes the same bytes, so its producer needs to wait
+// only for its own block's threads before it reads them back.
 template <class C>
-__device__ __forceinline__ void make_own_tokens(const gpu::QuantizeOp& op, bool loads) {
+__device__ __forceinline__ void make_own_tokens(const gpu::QuantizeOp& op, bool is_producer) {
   if constexpr (C::kFp8Tokens && C::kGroups == 1) {
     if (op.rows == 0) return;
     for (int share = 0; share * (C::Shared::kThreads / gpu::kQuantizeLanes) < op.groups(); ++share)
       gpu::quantize_share(gpu::BlockTeam{}, op, share);
-    if (loads) {
-      asm volatile("bar.sync 7, %0;" ::"n"(C::Shared::kThreads) : "memory");
+    if (is_producer) {
+      ptx::named_barrier_sync<C::Shared::kThreads>(GemmBarrier::tokens_quantized);
     } else {
-      asm volatile("bar.arrive 7, %0;" ::"n"(C::Shared::kThreads) : "memory");
+      ptx::named_barrier_arrive<C::Shared::kThreads>(GemmBarrier::tokens_quantized);
     }
   }
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kResidents)
+__global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   using Shared = typename C::Shared;
   auto& memory = block_memory<GemmMemory<Shared>>();
-  if (threadIdx.x == 0) prefetch_map(params.map);
-  if (threadIdx.x == 0 && params.maps_tokens) prefetch_map(params.token_map);
+  if (threadIdx.x == 0) ptx::prefetch_tensor_map(params.map);
+  if (threadIdx.x == 0 && params.maps_tokens) ptx::prefetch_tensor_map(params.token_map);
   memory.init();
   __syncthreads();
-  // Admitting the successor only after the routing is what lets the second product read it early.
+  // Dependents launch only once the routing is complete, which lets the second GEMM read it without waiting.
   if (params.schedule.routed.given() && !params.gemm.routed_earlier) gpu::grid_dependency_wait();
   gpu::launch_dependents();
 
-  const auto load = [&](Loader<Shared>& loader) {
+  const auto produce = [&](Producer<Shared>& producer) {
     bool ready = false;
     const auto await_tokens = [&] {
       gpu::grid_dependency_wait();
       make_own_tokens<C>(params.gemm.quantize, true);
     };
     for_own_tiles<C>(params.schedule, memory, [&](const gpu::Tile& tile) {
-      loader.template load<C>(
+      producer.template load<C>(
           params, tile, ready, [&](int stage) { memory.tiles[stage] = tile; }, await_tokens);
       ready = true;
     });
-    if (!ready) await_tokens();  // a block with no tiles too: later kernels count on it
-    loader.finish([&](int stage) { memory.tiles[stage].tokens = 0; });
+    if (!ready) await_tokens();  // else this grid could finish before those ahead of it
+    producer.finish([&](int stage) { memory.tiles[stage].tokens = 0; });
   };
-  const auto multiply = [&](Seat seat) {
+  const auto consume = [&](ThreadCoords coords) {
     make_own_tokens<C>(params.gemm.quantize, false);
     for (Cursor<C::kStages> cursor;;) {
       memory.full[cursor.stage].wait(cursor.parity);
       gpu::Tile tile = memory.tiles[cursor.stage];
       tile.tokens = uniform(tile.tokens);
       if (tile.tokens == 0) break;
-      run_tile<C>(params, memory, cursor, seat, tile);
+      run_tile<C>(params, memory, cursor, coords, tile);
     }
   };
-  take_roles<Shared>(memory, load, multiply);
+  take_roles<Shared>(memory, produce, consume);
 }
 
-constexpr int kLongTileSteps = 20;
+// A tile with this many K tiles counts as long: a judgement, which bench/tile_forms.cpp can time.
+constexpr int kLongKTiles = 20;
 
 template <class C>
 void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
   using Shared = typename C::Shared;
-  GemmParams params = describe_product<C>(gemm, tile_tokens);
-  const int64_t token_tiles = params.schedule.most_token_tiles();
+  GemmParams params = describe_gemm<C>(gemm, tile_tokens);
+  const int64_t token_tiles = params.schedule.max_token_tiles();
+  // TMA fetches whole boxes of adjacent tokens, so it is used where they would be at least half full.
   params.maps_tokens = C::kGroups > 1 && gemm.tokens >= kBoxTokens * token_tiles / 2 &&
-                       tile_tokens >= kBoxTokens && !gemm.x.rows && !gemm.x.repeated && gemm.x.step == 0 &&
-                       gemm.x.stride > 0;
+                       tile_tokens >= kBoxTokens && !gemm.x.rows && !gemm.x.repeated &&
+                       gemm.x.expert_stride == 0 && gemm.x.stride > 0;
   if (params.maps_tokens) {
     constexpr int kSize = C::kFp8Tokens ? 1 : 2;
     params.token_map = map_tokens(gemm.x.data, gemm.tokens, gemm.weights.cols * kSize, gemm.x.stride * kSize);
   }
-  const int64_t most_tiles = token_tiles * params.schedule.row_tiles;
-  const dim3 blocks(min<int64_t>(most_tiles, multiprocessor_count() * Shared::kResidents));
+  const int64_t max_tiles = token_tiles * params.schedule.row_tiles;
+  const dim3 blocks(min<int64_t>(max_tiles, multiprocessor_count() * Shared::kBlocksPerSm));
   // An SM reads only about twice its share of HBM. A few long tiles claim over half its shared memory, so
   // that each gets an SM to itself.
-  const bool spread = most_tiles <= multiprocessor_count() && params.steps >= kLongTileSteps;
+  const bool spread = max_tiles <= multiprocessor_count() && params.k_tiles >= kLongKTiles;
   const size_t shared_bytes = max<size_t>(sizeof(GemmMemory<Shared>), spread ? 115 << 10 : 0);
   gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes}, stream, params);
 }

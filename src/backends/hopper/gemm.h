@@ -5,7 +5,8 @@
 
 namespace expertly::hopper {
 
-// Calls body<kFormat>() with the format whose kernels serve this one. Those are compiled once for each.
+// Calls body<kFormat>() with the format whose kernels serve this one. CMake compiles them once for each such
+// format.
 template <class Body>
 void with_kernel_format(Format format, const Body& body) {
   if (is_fp8(format)) return body.template operator()<Format::fp8>();

@@ -1,72 +1,73 @@
-// One stage's work for a multiplying warpgroup, in each family of formats. A warpgroup waits for its own
-// instructions; the tensor cores stay busy because two warpgroups take turns.
+// The consumers' main loop, in each family of formats. A warpgroup waits for its own instructions; the tensor
+// cores stay busy because two warpgroups take turns.
 #pragma once
 
 #include "backends/cuda/expand.cuh"
 #include "backends/hopper/pipeline.cuh"
-#include "backends/hopper/wgmma.cuh"
+#include "backends/ptx/wgmma.cuh"
 
 namespace expertly::hopper {
 
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_bf16(const typename C::Shared& shared, int stage, Seat seat,
-                                              float* sums) {
-  const SharedTile weights(C::weights(shared, stage) + 64 * seat.group * kBlockBytes);
-  const SharedTile tokens(C::tokens(shared, stage));
-  wgmma_batch<kWidth>(sums, [&] {
+__device__ __forceinline__ void multiply_bf16(const typename C::Shared& shared, int stage,
+                                              ThreadCoords coords, float* sums) {
+  const ptx::SharedTile weights(C::weights(shared, stage) + 64 * coords.group * kBlockBytes);
+  const ptx::SharedTile tokens(C::tokens(shared, stage));
+  ptx::wgmma_batch<kWidth>(sums, [&] {
 #pragma unroll
-    for (int i = 0; i < C::kBlocks * kStepsInBlock; ++i) {
-      const int block = i / kStepsInBlock * kBlockBytes;
-      const int k = i % kStepsInBlock * 32;
-      Wgmma<kWidth>::bf16(sums, weights.at(block * C::kRows + k), tokens.at(block * C::kTokens + k));
+    for (int i = 0; i < C::kBlocks * kMmasInBlock; ++i) {
+      const int block = i / kMmasInBlock * kBlockBytes;
+      const int k = i % kMmasInBlock * 32;
+      ptx::Wgmma<kWidth>::bf16(sums, weights.at(block * C::kRows + k), tokens.at(block * C::kTokens + k));
     }
   });
 }
 
 // Each block is expanded while the one before it is multiplied.
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shared, int stage, Seat seat,
-                                                  float* sums) {
+__device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shared, int stage,
+                                                  ThreadCoords coords, float* sums) {
   constexpr int kAtomBytes = Atom::bytes(C::kFormat);
   constexpr int kStripBytes = C::kBlocks * kAtomBytes;
-  const uint8_t* upper = C::weights(shared, stage) + 2 * (4 * seat.group + seat.warp) * kStripBytes;
-  const SharedTile tokens(C::tokens(shared, stage));
+  const uint8_t* upper = C::weights(shared, stage) + 2 * (4 * coords.group + coords.warp) * kStripBytes;
+  const ptx::SharedTile tokens(C::tokens(shared, stage));
   gpu::PackedAtoms<C::kFormat> packed[C::kBlocks];
 #pragma unroll
   for (int block = 0; block < C::kBlocks; ++block)
-    packed[block].load(upper + block * kAtomBytes, kStripBytes, seat.lane);
+    packed[block].load(upper + block * kAtomBytes, kStripBytes, coords.lane);
 
-  uint32_t fragments[C::kBlocks][kStepsInBlock][4];
-  wgmma_await<kWidth>(sums, [&] {
+  uint32_t fragments[C::kBlocks][kMmasInBlock][4];
+  ptx::wgmma_await<kWidth>(sums, [&] {
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
       packed[block].expand(fragments[block]);
-      pin<4 * kStepsInBlock>(fragments[block][0]);
-      wgmma_start([&] {
+      ptx::pin<4 * kMmasInBlock>(fragments[block][0]);
+      ptx::wgmma_start([&] {
 #pragma unroll
-        for (int k = 0; k < kStepsInBlock; ++k) {
-          Wgmma<kWidth>::bf16(sums, fragments[block][k],
-                              tokens.at(block * C::kTokens * kBlockBytes + 32 * k));
+        for (int k = 0; k < kMmasInBlock; ++k) {
+          ptx::Wgmma<kWidth>::bf16(sums, fragments[block][k],
+                                   tokens.at(block * C::kTokens * kBlockBytes + 32 * k));
         }
       });
     }
   });
 }
 
-// For a few tokens, where expanding is all the work. mma.sync gives wgmma's bits, for fewer instructions.
+// Multiplies a few tokens, where expanding is all the work. mma.sync gives wgmma's bits, for fewer
+// instructions.
 template <class C, int kWidth>
-__device__ __forceinline__ void stream_four_bit(const typename C::Shared& shared, int stage, Seat seat,
-                                                float* sums) {
+__device__ __forceinline__ void stream_four_bit(const typename C::Shared& shared, int stage,
+                                                ThreadCoords coords, float* sums) {
   constexpr int kStripBytes = C::kBlocks * Atom::bytes(C::kFormat);
-  const uint8_t* token = C::tokens(shared, stage) + seat.lane % 8 * kBlockBytes;
+  const uint8_t* token = C::tokens(shared, stage) + coords.lane % 8 * kBlockBytes;
   gpu::expand_blocks<C::kFormat, C::kBlocks>(
-      C::weights(shared, stage) + 2 * seat.warp * kStripBytes, kStripBytes, seat.lane,
+      C::weights(shared, stage) + 2 * coords.warp * kStripBytes, kStripBytes, coords.lane,
       [&](int block, const auto& fragments) {
 #pragma unroll
         for (int first = 0; first < kWidth; first += 8) {
           gpu::multiply_block(reinterpret_cast<float (&)[4]>(sums[first / 2]), fragments, [&](int half) {
             return token + (block * C::kTokens + first) * kBlockBytes +
-                   ((4 * half + seat.lane / 8) ^ seat.lane % 8) * 16;
+                   ((4 * half + coords.lane / 8) ^ coords.lane % 8) * 16;
           });
         }
       });
@@ -91,27 +92,27 @@ struct TokenScales {
 
 // Each block of 128 columns has its own scales, so it is summed apart and then added in float32.
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, int stage, Seat seat,
+__device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, int stage, ThreadCoords coords,
                                              float* sums) {
-  const SharedTile weights(C::weights(shared, stage) + 64 * seat.group * kBlockBytes);
-  const SharedTile tokens(C::tokens(shared, stage));
+  const ptx::SharedTile weights(C::weights(shared, stage) + 64 * coords.group * kBlockBytes);
+  const ptx::SharedTile tokens(C::tokens(shared, stage));
   float partial[C::kBlocks][kWidth / 2];
   float2 weight_scales[C::kBlocks];
   TokenScales<kWidth> token_scales[C::kBlocks];
-  wgmma_await<C::kBlocks * kWidth>(partial[0], [&] {
-    wgmma_start([&] {
+  ptx::wgmma_await<C::kBlocks * kWidth>(partial[0], [&] {
+    ptx::wgmma_start([&] {
 #pragma unroll
-      for (int i = 0; i < C::kBlocks * kStepsInBlock; ++i) {
+      for (int i = 0; i < C::kBlocks * kMmasInBlock; ++i) {
         const int block = i % C::kBlocks;
         const int k = i / C::kBlocks * 32;
-        Wgmma<kWidth>::fp8(partial[block], weights.at(block * C::kRows * kBlockBytes + k),
-                           tokens.at(block * C::kTokens * kBlockBytes + k), k > 0);
+        ptx::Wgmma<kWidth>::fp8(partial[block], weights.at(block * C::kRows * kBlockBytes + k),
+                                tokens.at(block * C::kTokens * kBlockBytes + k), k > 0);
       }
     });
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
-      weight_scales[block] = shared.weight_scales[stage][block][seat.group];
-      token_scales[block].load(shared.token_scales[stage][block], seat.lane);
+      weight_scales[block] = shared.weight_scales[stage][block][coords.group];
+      token_scales[block].load(shared.token_scales[stage][block], coords.lane);
     }
   });
 #pragma unroll
@@ -125,69 +126,70 @@ __device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, i
   }
 }
 
-// MXFP4 weights as E4M3, relative to the largest scale that their row has had so far.
+// Expands MXFP4 weights to E4M3, relative to the largest scale that their row has had so far.
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_mxfp4_fp8(const typename C::Shared& shared, int stage, Seat seat,
-                                                   gpu::RowExponents& exponents, float* sums) {
+__device__ __forceinline__ void multiply_mxfp4_fp8(const typename C::Shared& shared, int stage,
+                                                   ThreadCoords coords, gpu::RowExponents& exponents,
+                                                   float* sums) {
   constexpr int kAtomBytes = Atom::bytes(C::kFormat);
   constexpr int kStripBytes = 2 * C::kBlocks * kAtomBytes;
-  const uint8_t* upper = C::weights(shared, stage) + 2 * (4 * seat.group + seat.warp) * kStripBytes;
-  const SharedTile tokens(C::tokens(shared, stage));
+  const uint8_t* upper = C::weights(shared, stage) + 2 * (4 * coords.group + coords.warp) * kStripBytes;
+  const ptx::SharedTile tokens(C::tokens(shared, stage));
 #pragma unroll
   for (int block = 0; block < C::kBlocks; ++block) {
     gpu::PackedAtoms<Format::mxfp4> packed[2];
 #pragma unroll
     for (int atom = 0; atom < 2; ++atom)
-      packed[atom].load(upper + (2 * block + atom) * kAtomBytes, kStripBytes, seat.lane);
+      packed[atom].load(upper + (2 * block + atom) * kAtomBytes, kStripBytes, coords.lane);
     exponents.raise<kWidth / 2>(packed, sums);
 
     uint32_t fragments[2][2][4];
     float partial[kWidth / 2] = {};  // ptxas drops the zeros, and without them may run out of registers
     TokenScales<kWidth> token_scales;
-    wgmma_await<kWidth>(partial, [&] {
+    ptx::wgmma_await<kWidth>(partial, [&] {
 #pragma unroll
       for (int atom = 0; atom < 2; ++atom) {
         packed[atom].expand_to_e4m3(exponents.largest, fragments[atom]);
-        pin<8>(fragments[atom][0]);
-        wgmma_start([&] {
+        ptx::pin<8>(fragments[atom][0]);
+        ptx::wgmma_start([&] {
 #pragma unroll
           for (int k = 2 * atom; k < 2 * atom + 2; ++k)
-            Wgmma<kWidth>::fp8(partial, fragments[atom][k % 2],
-                               tokens.at(block * C::kTokens * kBlockBytes + 32 * k), k > 0);
+            ptx::Wgmma<kWidth>::fp8(partial, fragments[atom][k % 2],
+                                    tokens.at(block * C::kTokens * kBlockBytes + 32 * k), k > 0);
         });
       }
-      token_scales.load(shared.token_scales[stage][block], seat.lane);
+      token_scales.load(shared.token_scales[stage][block], coords.lane);
     });
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = fmaf(partial[i], token_scales[i], sums[i]);
   }
 }
 
-// All of a tile's stages, with the narrowest instruction that holds its tokens.
+// Consumes all of a tile's stages, with the narrowest instruction that holds its tokens.
 template <class C, int kWidth = C::kTokens>
 __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename C::Shared& shared,
-                                              Cursor<C::kStages>& cursor, Seat seat, int tokens,
+                                              Cursor<C::kStages>& cursor, ThreadCoords coords, int tokens,
                                               float* sums) {
-  if constexpr (kWidth > C::kTokenStep) {
-    if (tokens <= kWidth - C::kTokenStep)
-      return multiply_tile<C, kWidth - C::kTokenStep>(params, shared, cursor, seat, tokens, sums);
+  if constexpr (kWidth > C::kTokenMultiple) {
+    if (tokens <= kWidth - C::kTokenMultiple)
+      return multiply_tile<C, kWidth - C::kTokenMultiple>(params, shared, cursor, coords, tokens, sums);
   }
   gpu::RowExponents exponents;
 #pragma unroll 1
-  for (int step = 0; step < params.steps; ++step, cursor.advance()) {
+  for (int k_tile = 0; k_tile < params.k_tiles; ++k_tile, cursor.advance()) {
     shared.full[cursor.stage].wait(cursor.parity);
     if constexpr (C::kFormat == Format::mxfp4_fp8) {
-      multiply_mxfp4_fp8<C, kWidth>(shared, cursor.stage, seat, exponents, sums);
+      multiply_mxfp4_fp8<C, kWidth>(shared, cursor.stage, coords, exponents, sums);
     } else if constexpr (C::kFp8Tokens) {
-      multiply_fp8<C, kWidth>(shared, cursor.stage, seat, sums);
+      multiply_fp8<C, kWidth>(shared, cursor.stage, coords, sums);
     } else if constexpr (C::kFourBit && C::kGroups == 1) {
-      stream_four_bit<C, kWidth>(shared, cursor.stage, seat, sums);
+      stream_four_bit<C, kWidth>(shared, cursor.stage, coords, sums);
     } else if constexpr (C::kFourBit) {
-      multiply_four_bit<C, kWidth>(shared, cursor.stage, seat, sums);
+      multiply_four_bit<C, kWidth>(shared, cursor.stage, coords, sums);
     } else {
-      multiply_bf16<C, kWidth>(shared, cursor.stage, seat, sums);
+      multiply_bf16<C, kWidth>(shared, cursor.stage, coords, sums);
     }
-    shared.release(cursor.stage, seat.lane);
+    shared.release(cursor.stage, coords.lane);
   }
   if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);
 }

@@ -1,27 +1,32 @@
-// The ring of shared-memory stages between the warpgroup that loads and those that multiply.
+// The ring of shared-memory stages between the producer warpgroup and the consumers.
 #pragma once
 
 #include <cuda.h>
 
 #include <cuda/ptx>
 
+#include "backends/cuda/bf16.cuh"
 #include "backends/cuda/plans.h"
-#include "backends/cuda/ptx.cuh"
 #include "backends/cuda/teams.cuh"
 #include "backends/hopper/tiles.h"
+#include "backends/ptx/sync.cuh"
 
 namespace expertly::hopper {
 
 constexpr int kGroupThreads = 128;
-constexpr int kStepsInBlock = kBlockBytes / 32;
+constexpr int kMmasInBlock = kBlockBytes / 32;
 constexpr int kStagedTokens = 64;
 
-// The L2 policies that createpolicy would make.
-constexpr uint64_t kEvictNormally = 0x1000000000000000;
-constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+// The ids of the named barriers in the GEMM and mega kernels.
+enum class GemmBarrier : uint8_t {
+  staging = 2,  // and the next: one for each consumer warpgroup
+  producer = 6,
+  tokens_quantized = 7,  // only in the GEMM kernel
+  consumers = 7,         // only in the mega kernel
+};
 
-// Where a multiplying thread stands in its tile.
-struct Seat {
+// A consumer thread's warpgroup, its warp in that, and its lane.
+struct ThreadCoords {
   int group, warp, lane;
 };
 
@@ -31,16 +36,7 @@ __device__ __forceinline__ T uniform(T value) {
   return __shfl_sync(gpu::kAllLanes, value, 0);
 }
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-__device__ __forceinline__ bool elect_one() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected != 0;
-}
-
+// An mbarrier in shared memory. A waiter names the phase that it waits for by its parity.
 class Barrier {
  public:
   __device__ void init(int arrivals) { cuda::ptx::mbarrier_init(&word_, arrivals); }
@@ -51,9 +47,7 @@ class Barrier {
   }
 
   __device__ void arrive_expecting(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(gpu::shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    ptx::mbarrier_arrive_expect_tx(ptx::shared_address(this), bytes);
   }
 
   // Arrives once this thread's cp.async copies have landed.
@@ -64,8 +58,9 @@ class Barrier {
     }
   }
 
-  // An error is better than a hung GPU. The loader waits so for every stage to come back, which bounds the
-  // other warpgroups' waits too; a trap of their own would make ptxas ignore their register budget.
+  // Waits with a limit, as an error is better than a hung GPU. The producer waits so for every stage to come
+  // back, which bounds the consumers' waits too; a trap of their own would make ptxas ignore their register
+  // budget.
   __device__ void wait_or_trap(uint32_t parity) {
     for (uint32_t tries = 0; !cuda::ptx::mbarrier_try_wait_parity(&word_, parity);) {
       if (++tries == 1U << 26) __trap();
@@ -76,8 +71,8 @@ class Barrier {
   uint64_t word_;
 };
 
-// A place in the ring. It carries on from tile to tile, so the ring never drains.
-struct Turn {
+// A stage of the ring and its barriers' phase. It carries on from tile to tile, so the ring never drains.
+struct RingCursor {
   int stage = 0;
   uint32_t parity = 0;
 
@@ -89,21 +84,21 @@ struct Turn {
 };
 
 template <int kStages>
-struct Cursor : Turn {
-  __device__ void advance() { Turn::advance(kStages); }
+struct Cursor : RingCursor {
+  __device__ void advance() { RingCursor::advance(kStages); }
 };
 
-// One product, as the kernels take it.
+// One GEMM, as the kernels take it.
 struct GemmParams {
   CUtensorMap map;
   CUtensorMap token_map;
   gpu::Gemm gemm;
   gpu::Schedule schedule;
-  int blocks;  // along the columns
-  int steps;   // stages for one tile
+  int blocks;   // blocks of columns in all of K
+  int k_tiles;  // each fills one stage
   uint64_t cache_policy;
-  bool maps_tokens = false;  // they need no gathering, so TMA fetches them too
-  bool fits_in_cache;        // so weights that the ring has no room for may wait in L2
+  bool maps_tokens = false;  // the tokens need no gathering, so TMA fetches them too
+  bool fits_in_cache;        // weights that the ring has no room for yet may be prefetched into L2
 };
 
 constexpr int block_token_bytes(const TileShape& shape) { return shape.tokens * kBlockBytes; }
@@ -123,7 +118,7 @@ struct Ring {
   static constexpr TileShape kShape = tile_shape(kFormat, kForm);
   static constexpr int kGroups = kShape.groups;
   static constexpr int kStages = kShape.stages;
-  static constexpr int kResidents = kShape.residents;
+  static constexpr int kBlocksPerSm = kShape.blocks_per_sm;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kStageBytes = round_up(
       max(kShape.blocks * block_bytes(kFormat, kForm), block_bytes(Format::bf16, min(kForm, Form::medium))),
@@ -131,11 +126,12 @@ struct Ring {
   static constexpr bool kStaged = kForm != Form::streaming;
   static constexpr bool kWide = kShape.rows > 64 * kGroups;
 
-  // Where registers are short, the loader hands some of its own to the others.
-  static constexpr bool kMovesRegisters = kThreads * kResidents != 512;
-  static constexpr int kLoaderRegisters = kWide ? 40 : kResidents > 1 ? 48 : 72;
-  static constexpr int kMultiplierRegisters =
-      (512 / kResidents / (kGroups + 1) / 8 * 8 * (kGroups + 1) - kLoaderRegisters) / kGroups;
+  // Where registers are short, the producer hands some of its own to the consumers. An SM has 512 for each
+  // thread of a warpgroup.
+  static constexpr bool kMovesRegisters = kThreads * kBlocksPerSm != 512;
+  static constexpr int kProducerRegisters = kWide ? 40 : kBlocksPerSm > 1 ? 48 : 72;
+  static constexpr int kConsumerRegisters =
+      (512 / kBlocksPerSm / (kGroups + 1) / 8 * 8 * (kGroups + 1) - kProducerRegisters) / kGroups;
 
   uint8_t stages[kStages][kStageBytes];                        // tokens, then weights
   bf16 outputs[kGroups][kStaged ? kStagedTokens : 1][64 + 8];  // padded to spread over the banks
@@ -143,7 +139,7 @@ struct Ring {
   alignas(16) float2 weight_scales[kStages][kShape.blocks][kGroups];  // gate and up, or the same scale twice
   Barrier full[kStages], empty[kStages];
 
-  // All threads call it, and then meet.
+  // All threads call init(), and then __syncthreads().
   __device__ void init() {
     if (threadIdx.x == 0) {
       for (int stage = 0; stage < kStages; ++stage) {
@@ -152,16 +148,16 @@ struct Ring {
       }
       cuda::ptx::fence_proxy_async();
     }
-    // These stay for the formats that have no block scales.
+    // Scales of 1 stay in place for the FP8 formats that have no block scales.
     if (is_fp8(kFormat) && threadIdx.x < sizeof weight_scales / sizeof(float2))
       weight_scales[0][0][threadIdx.x] = {1, 1};
   }
 
-  // A multiplying warp has read all that it needs of a stage.
+  // A consumer warp calls this once it has read all that it needs of a stage.
   __device__ void release(int stage, int lane) { empty[stage].arrive_as_warp(lane); }
 };
 
-// Tiles of one format and form, in a ring.
+// The compile-time shape of tiles of one format and form, in the ring `Host`.
 template <Format kWeightFormat, Form kForm, class Host = Ring<kWeightFormat, kForm>>
 struct Config {
   using Shared = Host;
@@ -170,7 +166,7 @@ struct Config {
   static constexpr int kGroups = kShape.groups;
   static constexpr int kRows = kShape.rows;
   static constexpr int kTokens = kShape.tokens;
-  static constexpr int kTokenStep = kShape.token_step;
+  static constexpr int kTokenMultiple = kShape.token_multiple;
   static constexpr int kBlocks = min(kShape.blocks, Host::kStageBytes / block_bytes(kFormat, kForm));
   static constexpr int kStages = Host::kStages;
   static constexpr int kTokenBytes = kBlocks * block_token_bytes(kShape);
@@ -186,7 +182,7 @@ struct Config {
   }
 
   // Token scales are ordered so that one 16-byte read gives a thread those of its next four columns.
-  __device__ static constexpr int scale_place(int token) {
+  __device__ static constexpr int scale_index(int token) {
     return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
   }
 

@@ -9,7 +9,7 @@ namespace expertly::hopper {
 namespace {
 
 constexpr auto kBytes = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-constexpr auto kAtomWords = CU_TENSOR_MAP_DATA_TYPE_UINT64;  // which alone are not swizzled
+constexpr auto kAtomWords = CU_TENSOR_MAP_DATA_TYPE_UINT64;  // the only type here that is not swizzled
 
 template <size_t kAxes>
 CUtensorMap encode(const void* data, CUtensorMapDataType type, const std::array<uint64_t, kAxes>& sizes,

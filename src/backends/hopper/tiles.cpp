@@ -1,3 +1,4 @@
+// The cost model that picks a tile shape: a roofline, with whole waves of tiles.
 #include "backends/hopper/tiles.h"
 
 #include <algorithm>
@@ -7,8 +8,8 @@
 namespace expertly::hopper {
 namespace {
 
-// An SM's rates, in cycles and bytes. bench/tile_forms.cpp shows how well they choose.
-constexpr double kMemoryBytesPerCycle = 16;  // its share of HBM
+// Estimates of an SM's rates, in cycles and bytes. bench/tile_forms.cpp shows how well they choose.
+constexpr double kMemoryBytesPerCycle = 16;  // its share of HBM: 4.2 TB/s over 132 SMs at 2 GHz
 constexpr double kCacheBytesPerCycle = 40;
 constexpr double kStageCycles = 160;        // a warpgroup's waiting and signalling
 constexpr double kExpandCycles = 160;       // for 64 x 64 four-bit weights
@@ -36,7 +37,8 @@ double estimate_cycles(const Weights& weights, TileChoice choice, int tokens, bo
   const double least = kStageCycles / shape.blocks + (is_four_bit(weights.format) ? kExpandCycles : 0);
   // Where tokens are the B operand, scaling FP8 sums takes longer than making them.
   const double token_cycles = is_fp8(weights.format) && choice.form == Form::medium ? 4 : 2;
-  const double multiply = blocks * shape.rows / 64 * std::max(token_cycles * width + shape.token_step, least);
+  const double multiply =
+      blocks * shape.rows / 64 * std::max(token_cycles * width + shape.token_multiple, least);
   const double fetch = (matrix_bytes / row_tiles + blocks * width * kBlockBytes) / kCacheBytesPerCycle;
   const double tile = std::max(multiply, fetch) + shape.rows * width * kCyclesToStoreSum;
 
@@ -53,12 +55,13 @@ std::string_view name_of(Form form) {
   return std::array{"streaming", "medium", "large"}.at(static_cast<size_t>(form));
 }
 
-TileChoice choose_tiles(std::span<const Weights> products, int tokens, bool routed, int multiprocessors) {
+TileChoice choose_tiles(std::span<const Weights> matrices, int tokens, bool routed, int multiprocessors) {
+  // The last two cut a dense GEMM's medium tiles narrower, to give more SMs work.
   constexpr TileChoice kChoices[] = {
       {Form::streaming, 16}, {Form::medium, 128}, {Form::large, 256}, {Form::medium, 64}, {Form::medium, 32}};
   return std::ranges::min(std::span(kChoices).first(routed ? 3 : 5), {}, [&](TileChoice choice) {
     double cycles = 0;
-    for (const Weights& weights : products)
+    for (const Weights& weights : matrices)
       cycles += estimate_cycles(weights, choice, tokens, routed, multiprocessors);
     return cycles;
   });

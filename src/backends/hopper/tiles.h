@@ -1,6 +1,8 @@
-// The matrix kernel's tile shapes. In all but one, weights are wgmma's A operand and tokens its B operand:
-// tokens then pad to 8 rather than 64, and four-bit weights can come from registers. Every shape adds up a
-// product in the same order, so the choice among them never changes a bit.
+// The Hopper GEMM's tile shapes. In all but one, weights are wgmma's A operand and tokens its B operand:
+// tokens then pad to 8 rather than 64, and four-bit weights can come from registers. Every shape adds up its
+// GEMMs in the same order, so the choice among them never changes a bit.
+//
+// No shape uses TMA multicast: with it, the large tiles are 1 to 9% slower at 16,384 tokens.
 #pragma once
 
 #include <span>
@@ -23,33 +25,68 @@ constexpr int kBlockBytes = 128;
 EX_HD constexpr int block_cols(Format format) { return takes_fp8_tokens(format) ? 128 : 64; }
 
 struct TileShape {
-  int groups;      // warpgroups that multiply
-  int rows;        // of weights
-  int tokens;      // at most
-  int token_step;  // the instruction's width is the tile's tokens rounded up to this
-  int blocks;      // in a pipeline stage
+  int groups;          // consumer warpgroups
+  int rows;            // weight rows
+  int tokens;          // the most that a tile holds
+  int token_multiple;  // the instruction's width is the tile's tokens rounded up to this
+  int blocks;          // blocks of columns in a K tile, which fills one pipeline stage
   int stages;
-  int residents;  // thread blocks on an SM
+  int blocks_per_sm;
 };
 
+// An SM's blocks share 228 KiB of shared memory, which bounds the stages.
 constexpr TileShape tile_shape(Format format, Form form) {
   const bool four_bit = is_four_bit(format);
+  if (form == Form::streaming) {
+    const bool deep_k_tile = four_bit && format != Format::mxfp4_fp8;
+    return {.groups = 1,
+            .rows = 64,
+            .tokens = 16,
+            .token_multiple = 8,
+            .blocks = deep_k_tile ? 4 : 2,
+            .stages = deep_k_tile ? 4 : 5,
+            .blocks_per_sm = four_bit ? 3 : 2};
+  }
   if (format == Format::mxfp4_fp8)
-    return form == Form::streaming ? TileShape{1, 64, 16, 8, 2, 5, 3} : TileShape{2, 128, 128, 32, 1, 6, 1};
-  if (form == Form::streaming)
-    return four_bit ? TileShape{1, 64, 16, 8, 4, 4, 3} : TileShape{1, 64, 16, 8, 2, 5, 2};
-  if (form == Form::medium) return {2, 128, 128, 32, four_bit ? 2 : 1, four_bit ? 5 : 6, 1};
+    return {.groups = 2,
+            .rows = 128,
+            .tokens = 128,
+            .token_multiple = 32,
+            .blocks = 1,
+            .stages = 6,
+            .blocks_per_sm = 1};
+  if (form == Form::medium)
+    return {.groups = 2,
+            .rows = 128,
+            .tokens = 128,
+            .token_multiple = 32,
+            .blocks = four_bit ? 2 : 1,
+            .stages = four_bit ? 5 : 6,
+            .blocks_per_sm = 1};
   // FP8 needs a second set of sums, which limits its tokens; 256 rows give it 128 gated outputs to rescale.
-  return is_fp8(format) ? TileShape{2, 256, 128, 64, 1, 4, 1}
-                        : TileShape{2, 128, 256, 32, 1, four_bit ? 5 : 4, 1};
+  if (is_fp8(format))
+    return {.groups = 2,
+            .rows = 256,
+            .tokens = 128,
+            .token_multiple = 64,
+            .blocks = 1,
+            .stages = 4,
+            .blocks_per_sm = 1};
+  return {.groups = 2,
+          .rows = 128,
+          .tokens = 256,
+          .token_multiple = 32,
+          .blocks = 1,
+          .stages = four_bit ? 5 : 4,
+          .blocks_per_sm = 1};
 }
 
 struct TileChoice {
   Form form;
-  int tokens;  // a tile's most; fewer than the form holds may give more SMs work
+  int tokens;  // at most, in a tile; fewer than the form holds may give more SMs work
 };
 
-// What should run a chain of products soonest.
-TileChoice choose_tiles(std::span<const Weights> products, int tokens, bool routed, int multiprocessors);
+// The tiles with which a chain of GEMMs should finish soonest.
+TileChoice choose_tiles(std::span<const Weights> matrices, int tokens, bool routed, int multiprocessors);
 
 }  // namespace expertly::hopper

@@ -19,6 +19,7 @@ struct Loan {
 std::mutex lending;
 std::array<Loan, kLentSets / 2> loans;
 
+// The driver calls this when the graph that holds the loan is destroyed.
 void take_back(void* loan) {
   const std::scoped_lock lock(lending);
   *static_cast<Loan*>(loan) = {};

@@ -8,7 +8,7 @@
 
 namespace expertly::mega {
 
-// queue, signals[2 turns][signals], arrivals[arrivals]
+// The counters lie in this order: queue, signals[2 turns][signals], arrivals[arrivals].
 //
 // The queue and the arrivals return to zero by themselves. Launches use the two turns alternately, and each
 // clears the other one.
@@ -26,9 +26,9 @@ struct CounterLayout {
 constexpr int kLentSets = 256;
 constexpr CounterLayout kLentLayout{256, 4096};
 
-// A set for the next launch, or -1 if the stream is not capturing or all sets are lent. A capture holds two
-// until its graph is destroyed, and uses them alternately: a launch claims its first tasks while the one
-// before it still runs.
+// Returns a set for the next launch, or -1 if the stream is not capturing or all sets are lent. A capture
+// holds two until its graph is destroyed, and uses them alternately: a launch claims its first tasks while
+// the one before it still runs.
 int borrow_counters(Stream stream);
 
 }  // namespace expertly::mega

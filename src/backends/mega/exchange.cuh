@@ -4,18 +4,20 @@
 #include <cuda/atomic>
 #include <cuda/ptx>
 
-#include "backends/cuda/ptx.cuh"
 #include "backends/cuda/teams.cuh"
 #include "backends/mega/plan.h"
+#include "backends/ptx/memory.cuh"
 
 namespace expertly::mega {
 
-// For a whole warp. The vote tells the compiler that its lanes branch alike.
+// Whether a rank barrier has timed out. The whole warp must call: the vote tells the compiler that its lanes
+// branch alike.
 __device__ __forceinline__ bool is_broken(const Peers& peers) {
   return __any_sync(gpu::kAllLanes, __ldcg(&peers.header(peers.rank).broken) != 0);
 }
 
-// Step 1, for one of `shares` teams. FP8 tokens are quantised straight into the mailbox.
+// Step 1 of the protocol, for one of `shares` teams: offers this rank's ids and tokens. FP8 tokens are
+// quantised straight into the mailbox instead.
 template <class Team>
 __device__ __forceinline__ void offer_share(Team team, const Exchange& exchange, int share, int shares) {
   const Peers& peers = exchange.peers;
@@ -29,14 +31,15 @@ __device__ __forceinline__ void offer_share(Team team, const Exchange& exchange,
   }
   auto* rows = peers.at<uint4>(peers.rank, peers.layout.rows);
   for (int64_t piece = first; piece < exchange.own_pieces; piece += shares * team.size())
-    gpu::store16(rows + piece, __ldcg(static_cast<const uint4*>(exchange.own_rows) + piece));
+    ptx::store16(rows + piece, __ldcg(static_cast<const uint4*>(exchange.own_rows) + piece));
 }
 
 // A barrier across the ranks, for one warp: lane i tells rank i, and waits for it. A rank that has waited in
 // vain tells nobody again, so that a late peer fails too rather than summing what was never written.
 //
-// Every branch is a vote. One that lanes could take apart would cost the whole loader its uniform registers.
-__device__ __forceinline__ void meet_peers(const Exchange& exchange) {
+// Every branch is a vote. One that lanes could take apart would cost the whole producer its uniform
+// registers.
+__device__ __forceinline__ void rank_barrier(const Exchange& exchange) {
   using Counter = cuda::atomic_ref<uint32_t, cuda::thread_scope_system>;
   const Peers& peers = exchange.peers;
   if (is_broken(peers)) return;
@@ -45,16 +48,16 @@ __device__ __forceinline__ void meet_peers(const Exchange& exchange) {
   Mailbox::Header& other = peers.header(peer);
   constexpr uint32_t kCount = (1 << kMeetingBits) - 1;
   const uint32_t last = __shfl_sync(gpu::kAllLanes, __ldcg(own.meetings + peers.rank), 0);
-  const uint32_t meeting = peers.tag << kMeetingBits | ((last + 1) & kCount);
+  const uint32_t barrier = peers.tag << kMeetingBits | ((last + 1) & kCount);
   other.tokens[peers.rank] = exchange.own_tokens;
-  Counter(other.meetings[peers.rank]).store(meeting, cuda::memory_order_release);
+  Counter(other.meetings[peers.rank]).store(barrier, cuda::memory_order_release);
 
   const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + peers.timeout_ns;
   for (uint32_t absent = 1; absent != 0;) {
     const bool late = __any_sync(gpu::kAllLanes, cuda::ptx::get_sreg_globaltimer() > deadline);
     const uint32_t reached = Counter(own.meetings[peer]).load(cuda::memory_order_acquire);
-    // A peer that is a meeting ahead has already found the tags alike.
-    absent = __ballot_sync(gpu::kAllLanes, reached != meeting && ((reached - meeting) & kCount) != 1);
+    // A peer that is a barrier ahead has already found the tags alike.
+    absent = __ballot_sync(gpu::kAllLanes, reached != barrier && ((reached - barrier) & kCount) != 1);
     if (absent == 0 || !late) continue;
     own.broken = 1;
     *peers.missing = __ffs(static_cast<int>(absent)) - 1;
@@ -78,7 +81,7 @@ struct Origin {
       : owner(source % static_cast<uint32_t>(peers.size)), pair(source / static_cast<uint32_t>(peers.size)) {}
 };
 
-constexpr int kPiecesInFlight = 8;  // of 16 bytes, for each thread
+constexpr int kPiecesInFlight = 8;  // a thread loads so many pieces of 16 bytes at once
 
 // Step 2, for one of `warps` warps: fetches a tile's tokens, and clears their ids for the next call.
 __device__ __forceinline__ void pull_share(const Exchange& exchange, const gpu::Tile& tile, int warp,
@@ -104,15 +107,16 @@ __device__ __forceinline__ void pull_share(const Exchange& exchange, const gpu::
     auto* to = reinterpret_cast<uint4*>(exchange.rows + row * exchange.width);
 #pragma unroll
     for (int i = 0; i < kPiecesInFlight; ++i)
-      gpu::store16(to + first + 32 * i, pieces[i], first + 32 * i < exchange.row_pieces);
+      ptx::store16(to + first + 32 * i, pieces[i], first + 32 * i < exchange.row_pieces);
     if (first == 0) peers.at<int>(peers.rank, peers.layout.ids)[source] = -1;
   }
 }
 
-// Step 3: the team that has just stored a tile of the second product sends it on, in whole lines.
+// Step 3: the team that has just stored a tile of the second GEMM sends it to the tokens' owners, in whole
+// lines.
 template <class C, class Team>
 __device__ __forceinline__ void send_back(Team team, const Exchange& exchange, const gpu::Tile& tile) {
-  constexpr int kLanes = C::kRows / 8;  // on a row
+  constexpr int kLanes = C::kRows / 8;  // so many threads share a row
   constexpr int kApart = Team::size() / kLanes;
   constexpr int kPieces = C::kTokens / kApart;
   const Peers& peers = exchange.peers;
@@ -130,12 +134,12 @@ __device__ __forceinline__ void send_back(Team team, const Exchange& exchange, c
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     const auto [owner, pair] = Origin(peers, sources[i]);
-    gpu::store16(peers.at<bf16>(owner, peers.layout.results) + int64_t{pair} * exchange.width + col,
+    ptx::store16(peers.at<bf16>(owner, peers.layout.results) + int64_t{pair} * exchange.width + col,
                  pieces[i], first + i * kApart < tile.tokens);
   }
 }
 
-// Step 4, for one of `shares` teams.
+// Step 4, for one of `shares` teams: fetches every rank's sums.
 template <class Team>
 __device__ __forceinline__ void gather_share(Team team, const Exchange& exchange, int share, int shares) {
   const Peers& peers = exchange.peers;
@@ -147,7 +151,7 @@ __device__ __forceinline__ void gather_share(Team team, const Exchange& exchange
         __ldcg(peers.at<uint4>(piece / each, peers.layout.sums) + piece % each);
 }
 
-// In place of the last step, so that nobody takes a failed call for a result.
+// Fills the output with NaN in place of the last step, so that nobody takes a failed call for a result.
 template <class Team>
 __device__ __forceinline__ void spoil_share(Team team, const Exchange& exchange, int share, int shares) {
   for (int64_t piece = share * team.size() + team.rank(); piece < exchange.y_pieces;

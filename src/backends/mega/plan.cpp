@@ -22,7 +22,7 @@ ExpertsOp work_of(const MoeOp& op) {
           .ids = peers.at<int>(peers.rank, peers.layout.ids)};
 }
 
-// Makes the plan's products read and write pulled rows, and its other steps serve the rank's own tokens.
+// Makes the plan's GEMMs read and write pulled rows, and its other phases serve the rank's own tokens.
 Exchange connect(gpu::ExpertsPlan& plan, Carver& scratch, const ExpertsOp& own, const Peers& peers) {
   const int width = own.up.cols;
   const bool fp8 = takes_fp8_tokens(own.up.format);
@@ -74,7 +74,7 @@ Plan::Plan(Carver& scratch, const MoeOp& op, hopper::Form form)
     }
   }
 
-  constexpr int kTokens = gpu::Tiling::kFewestTokens;
+  constexpr int kTokens = gpu::Tiling::kMinTokens;
   const int pairs = experts.mlp.up.tokens;
   const int token_tiles =
       (experts.sort.pairs == 0 ? pairs : min(pairs, pairs / kTokens + op.experts.up.experts)) +

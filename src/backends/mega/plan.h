@@ -1,3 +1,4 @@
+// The buffers and phases of one launch of the mega kernel.
 #pragma once
 
 #include "backends/cuda/plans.h"
@@ -6,7 +7,7 @@
 
 namespace expertly::mega {
 
-// What the kernel needs beside its products, to run across ranks.
+// What the kernel needs beside its GEMMs, to run across ranks.
 struct Exchange {
   Peers peers;
   int top_k, width;
@@ -14,12 +15,12 @@ struct Exchange {
   int own_tokens, own_pairs;
   const int* own_ids;
   const void* own_rows;
-  int64_t own_pieces;  // of 16 bytes, to copy into the mailbox
+  int64_t own_pieces;  // so many pieces of 16 bytes are copied into the mailbox
 
   // A token as it travels: BF16, or FP8 and its scales.
   int pairs_per_row, row_pieces, row_scales;
 
-  // Sorted by expert. A row holds its token until the second product puts the result there.
+  // The pulled rows, sorted by expert. A row holds its token until the second GEMM puts the result there.
   const int* sources;  // each row's place among the mailbox's ids
   bf16* rows;
   float* scales;
@@ -34,14 +35,14 @@ struct Plan {
   gpu::Gemm router{};
   std::optional<gpu::MlpPlan> shared;
   gpu::ExpertsPlan experts;
-  Exchange exchange{};     // with no peers on one rank
+  Exchange exchange{};     // has no peers on one rank
   CounterLayout layout{};  // enough for any form
   int* counters = nullptr;
 
   Plan(Carver& scratch, const MoeOp& op, hopper::Form form = hopper::Form::streaming);
 };
 
-// By default, with as many thread blocks as the GPU holds.
+// Launches `blocks` thread blocks, or by default as many as the GPU holds.
 template <Format kFormat>
 void launch_layer(const Plan& plan, std::optional<int> blocks, Stream stream);
 

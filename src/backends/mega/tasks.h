@@ -2,33 +2,33 @@
 // blocks claim the numbers in order from one counter. So whatever a block waits for is already in the hands
 // of a running block, and the kernel finishes on any number of SMs.
 //
-// Tasks meet through signals: counters that a task raises when its results are in memory. A tile of the
-// second product waits only for the first product's tiles of the same tokens.
+// Tasks synchronise through signals: counters that a task raises when its results are in memory. A tile of
+// the second GEMM waits only for the first GEMM's tiles of the same tokens.
 //
-// Across ranks (ops/peers.h), the meetings also wait for the peers. Each first tells them that this rank has
-// come, which takes only earlier tasks, so no two ranks wait for each other.
+// Across ranks (ops/peers.h), the rank barriers also wait for the peers. Each first tells them that this rank
+// has come, which takes only earlier tasks, so no two ranks wait for each other.
 #pragma once
 
 #include "core/common.h"
 
 namespace expertly::mega {
 
-// In order. The shared expert's first product needs no routing, so it runs meanwhile.
+// The phases, in the list's order. The shared expert's first GEMM needs no routing, so it runs meanwhile.
 enum class Phase : uint8_t {
   router,
   quantize,
   route,
-  offer,  // across ranks only, like the meetings, `pull` and `gather`
-  first_meeting,
+  offer,  // across ranks only, like the rank barriers, `pull` and `gather`
+  dispatch_barrier,
   sort,
   shared_up,
   pull,  // these tasks lie among those of `up`, so that tokens travel while others are multiplied
   up,
   shared_down,
   down,
-  second_meeting,
+  combine_barrier,
   sum,
-  third_meeting,
+  gather_barrier,
   gather,
   done,
 };
@@ -36,8 +36,9 @@ constexpr int kPhases = static_cast<int>(Phase::done);
 
 constexpr int kPulls = 4;  // for each token tile
 
-EX_HD constexpr bool is_meeting(Phase phase) {
-  return phase == Phase::first_meeting || phase == Phase::second_meeting || phase == Phase::third_meeting;
+EX_HD constexpr bool is_rank_barrier(Phase phase) {
+  return phase == Phase::dispatch_barrier || phase == Phase::combine_barrier ||
+         phase == Phase::gather_barrier;
 }
 
 // What a task waits for: a signal that has been raised `count` times.
@@ -45,15 +46,15 @@ struct Need {
   int signal, count;
 };
 
-struct Place {
+struct TaskId {
   Phase phase;
   int index;
 };
 
 struct TaskList {
-  int counts[kPhases];  // for `pull`, `up` and `down`, of each token tile
+  int counts[kPhases];  // each phase's tasks; `pull`, `up` and `down` count those of one token tile
   int shared_token_tiles;
-  int shared_inner_parts, inner_parts;  // how often the first product raises a token tile's signal
+  int shared_inner_parts, inner_parts;  // how often the first GEMM raises a token tile's signal
   bool shared_quantized;                // the shared expert reads the quantised tokens
   int pull_lead;                        // in token tiles: at least those of a band
 
@@ -63,7 +64,7 @@ struct TaskList {
   EX_HD bool across_ranks() const { return (*this)[Phase::pull] > 0; }
   EX_HD Phase last() const { return (*this)[Phase::gather] > 0 ? Phase::gather : Phase::sum; }
 
-  // The sort decides how many token tiles the routed products have. Earlier tasks do not depend on that.
+  // The sort decides how many token tiles the routed GEMMs have. Earlier tasks do not depend on that.
   EX_HD int first_routed() const {
     int first = 0;
     EX_UNROLL for (int i = 0; i < static_cast<int>(Phase::pull); ++i) first += counts[i];
@@ -73,14 +74,14 @@ struct TaskList {
     return all_of((*this)[Phase::sort] > 0 ? Phase::sort : Phase::route);
   }
 
-  // Past the end, the index counts on.
-  EX_HD Place place_of(int number, int token_tiles) const {
-    if (number < first_routed()) return place_among<Phase::router, Phase::shared_up>(number, 0);
+  // The task with this number. Past the end its phase is `done`, and the index counts on.
+  EX_HD TaskId task_at(int number, int token_tiles) const {
+    if (number < first_routed()) return task_among<Phase::router, Phase::shared_up>(number, 0);
     number -= first_routed();
-    const int first_product = ((*this)[Phase::pull] + (*this)[Phase::up]) * token_tiles;
-    if (number >= first_product)
-      return place_among<Phase::shared_down, Phase::done>(number - first_product, token_tiles);
-    return across_ranks() ? pull_or_up(number, token_tiles) : Place{Phase::up, number};
+    const int first_gemm = ((*this)[Phase::pull] + (*this)[Phase::up]) * token_tiles;
+    if (number >= first_gemm)
+      return task_among<Phase::shared_down, Phase::done>(number - first_gemm, token_tiles);
+    return across_ranks() ? pull_or_up(number, token_tiles) : TaskId{Phase::up, number};
   }
 
   EX_HD Need need_of(Phase phase, int token_tile, int token_tiles) const {
@@ -91,16 +92,16 @@ struct TaskList {
     switch (phase) {
       case Phase::route: return all_of(Phase::router);
       case Phase::offer: return all_of(Phase::route);
-      case Phase::first_meeting: return tokens_ready;
-      case Phase::sort: return across_ranks() ? all_of(Phase::first_meeting) : all_of(Phase::route);
+      case Phase::dispatch_barrier: return tokens_ready;
+      case Phase::sort: return across_ranks() ? all_of(Phase::dispatch_barrier) : all_of(Phase::route);
       case Phase::shared_up: return shared_quantized ? tokens_ready : Need{};
       case Phase::up: return across_ranks() ? pulled : tokens_ready;
       case Phase::shared_down: return {raised_by(Phase::shared_up, token_tile), shared_inner_parts};
       case Phase::down: return {pulled.signal, pulled.count + inner_parts};
-      case Phase::second_meeting: return multiplied;
-      case Phase::sum: return across_ranks() ? all_of(Phase::second_meeting) : multiplied;
-      case Phase::third_meeting: return all_of(Phase::sum);
-      case Phase::gather: return all_of(Phase::third_meeting);
+      case Phase::combine_barrier: return multiplied;
+      case Phase::sum: return across_ranks() ? all_of(Phase::combine_barrier) : multiplied;
+      case Phase::gather_barrier: return all_of(Phase::sum);
+      case Phase::gather: return all_of(Phase::gather_barrier);
       default: return {};
     }
   }
@@ -117,7 +118,7 @@ struct TaskList {
   EX_HD Need all_of(Phase phase) const { return {static_cast<int>(phase), (*this)[phase]}; }
 
   template <Phase kFirst, Phase kLast>
-  EX_HD Place place_among(int number, int token_tiles) const {
+  EX_HD TaskId task_among(int number, int token_tiles) const {
     EX_UNROLL for (int i = static_cast<int>(kFirst); i < static_cast<int>(kLast); ++i) {
       const int count = counts[i] * (static_cast<Phase>(i) == Phase::down ? token_tiles : 1);
       if (number < count) return {static_cast<Phase>(i), number};
@@ -127,7 +128,7 @@ struct TaskList {
   }
 
   // The leading token tiles are pulled first. From then on, one is pulled for each that is multiplied.
-  EX_HD Place pull_or_up(int number, int token_tiles) const {
+  EX_HD TaskId pull_or_up(int number, int token_tiles) const {
     const int pulls = (*this)[Phase::pull];
     const int both = pulls + (*this)[Phase::up];
     if (number < min(pull_lead, token_tiles) * pulls) return {Phase::pull, number};

@@ -1,5 +1,5 @@
-// route_token's results, by a whole thread block: a thread for each expert counts the experts ahead of its
-// own.
+// Top-k routing with route_token's results, by a whole thread block: a thread for each expert counts the
+// experts ahead of its own.
 #pragma once
 
 #include "backends/hopper/gemv/inputs.cuh"
@@ -7,39 +7,39 @@
 
 namespace expertly::hopper::gemv {
 
-__device__ __forceinline__ void announce(Header& header, int slot, int id) {
-  header.ids[slot] = id;
+__device__ __forceinline__ void announce(Header& header, int choice, int id) {
+  header.ids[choice] = id;
   cuda::ptx::mbarrier_arrive(&header.chosen);
 }
 
 class Chooser {
  public:
-  // The whole block meets in it. `up` must load() the logits once they exist.
-  __device__ Chooser(const Pass& pass, Memory memory)
-      : op_(pass.route),
-        products_(reinterpret_cast<const float2*>(pass.logits)),
-        standings_(memory.at<uint64_t>(pass.work)),
+  // The constructor syncs the whole block, producers included. `up` must load() the logits once they exist.
+  __device__ Chooser(const Params& params, SharedMemory memory)
+      : op_(params.route),
+        raw_logits_(reinterpret_cast<const float2*>(params.logits)),
+        standings_(memory.at<uint64_t>(params.work)),
         logits_(reinterpret_cast<float*>(standings_ + kMaxExperts)),
         header_(memory.header()) {
-    if (pass.kind == Pass::Kind::down) load();
+    if (params.kind == Params::Kind::down) load();
     if (own() && op_.correction_bias) correction_ = op_.correction_bias[expert()];
     if (own() && op_.logit_bias) bias_ = op_.logit_bias[expert()];
     corrected_ = __syncthreads_or(fabsf(correction_) > 0) != 0;
   }
 
   __device__ void load() {
-    if (own() && products_) halves_ = __ldcg(products_ + expert());
+    if (own() && raw_logits_) halves_ = __ldcg(raw_logits_ + expert());
   }
 
   __device__ __forceinline__ void choose() const {
     const float logit = logits_[expert()] = capped(op_.rule, halves_.x + halves_.y + bias_);
     float key = logit;
     if (corrected_) {
-      meet();
+      sync_consumers();
       key = score(logit) + correction_;
     }
     const uint64_t standing = standings_[expert()] = own() ? candidate(sort_key(key), expert()) : 0;
-    meet();
+    sync_consumers();
     if (!own()) return;
     int ahead = 0;
 #pragma unroll 1
@@ -53,21 +53,23 @@ class Chooser {
     if (ahead < op_.rule.top_k) announce(header_, ahead, expert());
   }
 
-  // For one warp, once the ids are known. One block also publishes the router's results.
+  // One warp works out the chosen experts' weights, once the ids are known. One block also publishes the
+  // router's results.
   __device__ __forceinline__ void weigh(bool publishes) const {
     const int id = header_.ids[::min(lane(), op_.rule.top_k - 1)];
     const float own_score = score(logits_[id]);
     float total = 0;
 #pragma unroll 1
-    for (int slot = 0; slot < op_.rule.top_k; ++slot) total += __shfl_sync(gpu::kAllLanes, own_score, slot);
+    for (int choice = 0; choice < op_.rule.top_k; ++choice)
+      total += __shfl_sync(gpu::kAllLanes, own_score, choice);
     if (lane() < op_.rule.top_k) {
       const float weight = header_.weights[lane()] = final_weight(op_.rule, own_score, total);
       if (publishes) op_.ids[lane()] = id;
       if (publishes) op_.weights[lane()] = weight;
     }
-    if (op_.router.rows == op_.experts || lane() != kMaxSlots) return;
-    const float2 halves = __ldcg(products_ + op_.experts);
-    const float gate = header_.weights[kMaxSlots] = sigmoid(halves.x + halves.y);
+    if (op_.router.rows == op_.experts || lane() != kMaxTopK) return;
+    const float2 halves = __ldcg(raw_logits_ + op_.experts);
+    const float gate = header_.weights[kMaxTopK] = sigmoid(halves.x + halves.y);
     if (publishes) *op_.shared_gate = gate;
   }
 
@@ -77,7 +79,7 @@ class Chooser {
   __device__ static int expert() { return kThreads - 1 - gpu::BlockTeam::rank(); }
   __device__ bool own() const { return expert() >= 0 && expert() < op_.experts; }
 
-  // The whole warp must call.
+  // A logit's score under the routing rule. The whole warp must call, as a softmax sums across its lanes.
   __device__ __forceinline__ float score(float logit) const {
     float top = -INFINITY;
     float total = 0;
@@ -91,7 +93,7 @@ class Chooser {
   }
 
   const RouteOp& op_;
-  const float2* products_;
+  const float2* raw_logits_;
   uint64_t* standings_;
   float* logits_;
   Header& header_;

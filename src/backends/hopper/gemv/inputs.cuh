@@ -1,39 +1,42 @@
 // How a thread block brings the token to shared memory.
 //
-// A part's input rows are interleaved 16 bytes at a time, which makes them the columns of wgmma's B operand.
-// The spare columns read whatever lies next, and nobody looks at their sums.
+// A problem's input rows are interleaved 16 bytes at a time, which makes them the columns of wgmma's B
+// operand. The spare columns read whatever lies next, and nobody looks at their sums.
 #pragma once
 
 #include "backends/cuda/norm.cuh"
 #include "backends/cuda/quantize.cuh"
 #include "backends/hopper/gemv/block.cuh"
+#include "backends/ptx/memory.cuh"
 
 namespace expertly::hopper::gemv {
 
-// `thread` may be any renumbering of the threads that keeps warps whole.
-__device__ __forceinline__ void stage_inputs(const Part& part, const bf16* x, Memory memory, int thread) {
-  const bool fp8 = is_fp8(part.gemm.weights.format);
-  const int cols = part.gemm.weights.cols;
-  const int rows = part.input_rows;
+// Copies or quantises x into shared memory. `thread` may be any renumbering of the threads that keeps warps
+// whole.
+__device__ __forceinline__ void stage_inputs(const Problem& problem, const bf16* x, SharedMemory memory,
+                                             int thread) {
+  const bool fp8 = is_fp8(problem.gemm.weights.format);
+  const int cols = problem.gemm.weights.cols;
+  const int rows = problem.input_rows;
   const int shift = fp8 ? 4 : 3;  // a piece has 16 columns, or 8
-  const int each = part.padded_cols >> shift;
-  // Rounding waits for its loads, so a second round would wait a second time.
+  const int each = problem.padded_cols >> shift;
+  // Quantising waits for its loads, so without a prefetch a second round would wait a second time.
   if (fp8 && rows > 1 && rows * each > kThreads && 64 * thread < rows * cols)
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(x + 64 * thread));
+    ptx::prefetch_l1(x + 64 * thread);
 #pragma unroll 1
   for (int i = thread; i < round_up(rows * each, 32); i += kThreads) {
     const int row = small_quotient(i, each);
     const int piece = i - row * each;
     const bool inside = row < rows && piece << shift < cols;
     const bf16* from = x + (inside ? row * cols + (piece << shift) : 0);
-    uint4* to = memory.at<uint4>(part.inputs) + piece * part.input_pitch + row;
+    uint4* to = memory.at<uint4>(problem.inputs) + piece * problem.input_pitch + row;
     if (fp8) {
       const gpu::Quantized result = gpu::quantize_group(from, inside);
       if (row >= rows) continue;
       *to = result.codes;
-      memory.at<float>(part.input_scales)[i / gpu::kQuantizeLanes] = result.scale;
+      memory.at<float>(problem.input_scales)[i / gpu::kQuantizeLanes] = result.scale;
     } else if (row < rows) {
-      gpu::copy16_async(gpu::shared_address(to), from, inside);
+      ptx::cp_async16(ptx::shared_address(to), from, inside);
     }
   }
 }
@@ -50,7 +53,7 @@ __device__ __forceinline__ void normalize_into(const NormOp& norm, const gpu::Fl
   if (writes && norm.residual) *reinterpret_cast<gpu::Floats*>(norm.residual + col) = values;
 
   header.squares[thread / 32] = gpu::WarpTeam::sum(gpu::add_squares(values, 0));
-  meet();
+  sync_consumers();
   const int lane = gpu::WarpTeam::rank();
   gpu::apply_norm(norm, gpu::WarpTeam::sum(lane < kThreads / 32 ? header.squares[lane] : 0), gains, values);
   if (col < padded_cols) gpu::store_bf16x8(y + col, values.at);

@@ -1,60 +1,66 @@
-// One kernel for every pass and format, so that its code stays in the instruction cache from pass to pass.
+// One kernel for every kind of launch and every format, so that its code stays in the instruction cache from
+// one launch to the next. params.h has the idea.
 #include "backends/cuda/launch.cuh"
 #include "backends/hopper/gemv/chooser.cuh"
-#include "backends/hopper/gemv/feeder.cuh"
+#include "backends/hopper/gemv/producer.cuh"
 #include "backends/hopper/gemv/strip.cuh"
 #include "backends/hopper/tensor_maps.h"
+#include "backends/ptx/memory.cuh"
 
 namespace expertly::hopper::gemv {
 namespace {
 
-using Kind = Pass::Kind;
+using Kind = Params::Kind;
 
-// `normed`, if given, is the first part's input.
-__device__ __forceinline__ void stage_parts(const Pass& pass, Memory memory, const bf16* normed = nullptr) {
+// Brings both problems' inputs to shared memory. `normed`, if given, is the first one's.
+__device__ __forceinline__ void stage_problems(const Params& params, SharedMemory memory,
+                                               const bf16* normed = nullptr) {
   const int thread = gpu::BlockTeam::rank();
 #pragma unroll 1
-  for (int i = 0; i < 2 && pass.parts[i].strips > 0; ++i) {
-    // The second from the last warp on, as the first ones may have had a round more.
-    stage_inputs(pass.parts[i], normed ? normed : static_cast<const bf16*>(pass.parts[i].gemm.x.data), memory,
+  for (int i = 0; i < 2 && params.problems[i].strips > 0; ++i) {
+    // The second problem starts from the last warp, as the first warps may have had a round more.
+    stage_inputs(params.problems[i],
+                 normed ? normed : static_cast<const bf16*>(params.problems[i].gemm.x.data), memory,
                  i ? kThreads - 32 * (thread / 32 + 1) + thread % 32 : thread);
   }
 }
 
-__device__ __forceinline__ void prepare_dense(const Pass& pass, Memory memory, Strip& strip) {
+__device__ __forceinline__ void prepare_dense(const Params& params, SharedMemory memory, Strip& strip) {
   const int thread = gpu::BlockTeam::rank();
   gpu::Floats gains{};
-  if (8 * thread < pass.norm.width) gains = reinterpret_cast<const gpu::Floats*>(pass.norm.weight)[thread];
+  if (8 * thread < params.norm.width)
+    gains = reinterpret_cast<const gpu::Floats*>(params.norm.weight)[thread];
   strip.fetch_scales();
   gpu::grid_dependency_wait();
-  const Part& part = pass.parts[0];
+  const Problem& problem = params.problems[0];
   bf16* normed = nullptr;
-  if (pass.norm.weight) {
-    const bool fp8 = is_fp8(part.gemm.weights.format);
-    normed = memory.at<bf16>(fp8 ? pass.work : part.inputs);
-    normalize_into(pass.norm, gains, memory.header(), normed, part.padded_cols);
+  if (params.norm.weight) {
+    const bool fp8 = is_fp8(problem.gemm.weights.format);
+    normed = memory.at<bf16>(fp8 ? params.work : problem.inputs);
+    normalize_into(params.norm, gains, memory.header(), normed, problem.padded_cols);
     if (!fp8) return;
-    meet();
+    sync_consumers();
   }
-  stage_parts(pass, memory, normed);
+  stage_problems(params, memory, normed);
 }
 
-// `up` admits `down` only when the router has finished, so `down` chooses without waiting for `up`.
-__device__ __forceinline__ void prepare_routed(const Pass& pass, Memory memory, Chooser& chooser,
+// `up` lets `down` launch only when the router has finished, so `down` chooses its experts without waiting
+// for `up`.
+__device__ __forceinline__ void prepare_routed(const Params& params, SharedMemory memory, Chooser& chooser,
                                                Strip& strip) {
   const int thread = gpu::BlockTeam::rank();
-  const ExpertsOp& op = pass.experts;
+  const ExpertsOp& op = params.experts;
   Header& header = memory.header();
-  const bool up = pass.kind == Kind::up;
+  const bool up = params.kind == Kind::up;
   if (up) {
     gpu::grid_dependency_wait();
     gpu::launch_dependents();
   }
   int given = 0;
   if (up) chooser.load();
-  if (!pass.logits && thread < op.top_k) given = __ldcg(op.ids + thread);
-  if (up) stage_parts(pass, memory);
-  if (pass.logits) {
+  if (!params.logits && thread < op.top_k) given = __ldcg(op.ids + thread);
+  if (up) stage_problems(params, memory);
+  if (params.logits) {
     chooser.choose();
   } else if (thread < op.top_k) {
     announce(header, thread, given);
@@ -63,102 +69,108 @@ __device__ __forceinline__ void prepare_routed(const Pass& pass, Memory memory, 
   strip.fetch_scales();
   if (up) return;
 
-  if (pass.logits) {
+  if (params.logits) {
     if (thread < 32) chooser.weigh(blockIdx.x == 0);
-  } else if (thread < op.top_k || (thread == kMaxSlots && op.shared_gate)) {
+  } else if (thread < op.top_k || (thread == kMaxTopK && op.shared_gate)) {
     header.weights[thread] = __ldcg(thread < op.top_k ? op.weights + thread : op.shared_gate);
   }
   gpu::grid_dependency_wait();
-  stage_parts(pass, memory);
+  stage_problems(params, memory);
 }
 
-// The weighted sum over the slots, in their order, of this block's strips.
-__device__ __forceinline__ void sum_slots(const Pass& pass, const Header& header) {
-  const ExpertsOp& op = pass.experts;
-  const int strips = small_quotient(pass.parts[0].strips, op.top_k);
+// Sums this block's strips over the top-k choices, with their weights and in their order.
+__device__ __forceinline__ void sum_choices(const Params& params, const Header& header) {
+  const ExpertsOp& op = params.experts;
+  const int strips = small_quotient(params.problems[0].strips, op.top_k);
   const int strip = gpu::BlockTeam::rank() / 16;
   const int row = gpu::BlockTeam::rank() % 16;
   const int output = (static_cast<int>(blockIdx.x) * strips + strip) * 16 + row;
   if (strip >= strips || output >= op.down.rows) return;
   float sum = 0;
 #pragma unroll
-  for (int slot = 0; slot < kMaxSlots; ++slot) {
-    if (slot < op.top_k && header.ids[slot] >= 0 && header.ids[slot] < op.up.experts)
-      sum = fmaf(header.weights[slot], header.outputs[strip * op.top_k + slot][row], sum);
+  for (int choice = 0; choice < kMaxTopK; ++choice) {
+    if (choice < op.top_k && header.ids[choice] >= 0 && header.ids[choice] < op.up.experts)
+      sum = fmaf(header.weights[choice], header.outputs[strip * op.top_k + choice][row], sum);
   }
   if (op.shared) {
-    const Part& shared = pass.parts[1];
+    const Problem& shared = params.problems[1];
     const float value = shared.strips > 0 ? header.outputs[shared.first_warp + strip][row]
                                           : static_cast<float>(op.shared[output]);
-    sum = fmaf(op.shared_gate ? header.weights[kMaxSlots] : 1, value, sum);
+    sum = fmaf(op.shared_gate ? header.weights[kMaxTopK] : 1, value, sum);
   }
   reinterpret_cast<__nv_bfloat16*>(op.y)[output] = __float2bfloat16(sum);
 }
 
-__global__ void __launch_bounds__(kThreads + 32 * kGroups, 2) gemv_kernel(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
+    gemv_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
-  const Memory memory{bytes};
+  const SharedMemory memory{bytes};
   Header& header = memory.header();
   const int thread = gpu::BlockTeam::rank();
   const int warp = uniform(thread / 32);
-  const bool feeds = warp >= 4 * kGroups;
-  const int group = feeds ? warp % 4 : warp / 4;
-  const bool second = pass.parts[1].strips > 0 && group >= pass.parts[1].first_warp / 4;
-  const Part& part = pass.parts[second];
+  const bool is_producer = warp >= 4 * kGroups;
+  const int group = is_producer ? warp % 4 : warp / 4;
+  const bool second = params.problems[1].strips > 0 && group >= params.problems[1].first_warp / 4;
+  const Problem& problem = params.problems[second];
 
-  if (pass.kind != Kind::up) gpu::launch_dependents();
+  // Set the barriers up. Chooser's constructor syncs the block, which publishes them.
+  if (params.kind != Kind::up) gpu::launch_dependents();
   if (thread < 2 * kGroups * kMaxStages)
     memory.at<Barrier>(0)[thread].init(thread < kGroups * kMaxStages ? 1 : 4);
   if (thread == 0) {
-    barrier(header.chosen).init(::max(pass.experts.top_k, 1));
+    barrier(header.chosen).init(::max(params.experts.top_k, 1));
     header.staged = false;
   }
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  Chooser chooser(pass, memory);
-  if (feeds) return feed(part, pass.kind != Kind::dense && !second, pass.kind == Kind::up, memory, group);
+  Chooser chooser(params, memory);
+  if (is_producer)
+    return produce(problem, params.kind != Kind::dense && !second, params.kind == Kind::up, memory, group);
 
-  Strip strip(part, memory, warp);
-  if (pass.kind == Kind::dense) {
-    prepare_dense(pass, memory, strip);
+  // Stage the token, while the producers fetch weights. wgmma reads it through the async proxy, hence the
+  // fence.
+  Strip strip(problem, memory, warp);
+  if (params.kind == Kind::dense) {
+    prepare_dense(params, memory, strip);
   } else {
-    prepare_routed(pass, memory, chooser, strip);
+    prepare_routed(params, memory, chooser, strip);
   }
-  gpu::await_copies();
+  ptx::cp_async_wait_all();
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  meet();
+  sync_consumers();
   *static_cast<volatile bool*>(&header.staged) = true;
 
-  const gpu::Gemm::Output& y = part.gemm.y;
+  // Multiply, and store. `down` keeps its outputs in shared memory, for the sum over the experts.
+  const gpu::Gemm::Output& y = problem.gemm.y;
   strip.finish([&](int output, int row, float value) {
     const __nv_bfloat16 rounded = __float2bfloat16(value);
-    if (pass.kind == Kind::down) {
+    if (params.kind == Kind::down) {
       header.outputs[warp][row] = __bfloat162float(rounded);
     } else if (y.dtype == DType::f32) {
       static_cast<float*>(y.data)[output] = value;
     } else {
-      static_cast<__nv_bfloat16*>(y.data)[strip.slot() * y.stride + output] = rounded;
+      static_cast<__nv_bfloat16*>(y.data)[strip.choice() * y.stride + output] = rounded;
     }
   });
-  if (pass.kind != Kind::down) return;
-  meet();
-  sum_slots(pass, header);
+  if (params.kind != Kind::down) return;
+  sync_consumers();
+  sum_choices(params, header);
 }
 
 }  // namespace
 
-void launch(const Pass& planned, Stream stream) {
-  Pass pass = planned;
-  for (Part& part : pass.parts) {
-    if (part.strips > 0) part.map = map_half_strips(part.gemm.weights, part.blocks);
+void launch(const Params& planned, Stream stream) {
+  Params params = planned;
+  for (Problem& problem : params.problems) {
+    if (problem.strips > 0) problem.map = map_half_strips(problem.gemm.weights, problem.blocks);
   }
-  // Blocks with no strips hold their SM's place. Else the pass after the next could settle beside another
+  // Blocks with no strips hold their SM's place. Else the launch after the next could settle beside another
   // kernel's block, and leave shared memory in two halves that are both too small.
-  const Part& first = pass.parts[0];
-  const bool router = pass.kind == Kind::dense && !pass.leads;
+  const Problem& first = params.problems[0];
+  const bool router = params.kind == Kind::dense && !params.leads;
   const int blocks =
       router ? ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs) : multiprocessor_count();
-  const size_t shared_bytes = pass.leads ? kLeadingBytes : kFollowingBytes;
-  gpu::launch(gemv_kernel, {dim3(blocks), kThreads + 32 * kGroups, shared_bytes}, stream, pass);
+  const size_t shared_bytes = params.leads ? kLeadingBytes : kFollowingBytes;
+  gpu::launch(gemv_kernel, {dim3(blocks), kThreads + 32 * kGroups, shared_bytes}, stream, params);
 }
 
 }  // namespace expertly::hopper::gemv

@@ -5,7 +5,7 @@
 namespace expertly::hopper::gemv {
 namespace {
 
-Part part_of(const LinearOp& op, bool repeated = false) {
+Problem problem_of(const LinearOp& op, bool repeated = false) {
   return {.gemm = {op.weights,
                    op.activation,
                    op.scale,
@@ -16,43 +16,44 @@ Part part_of(const LinearOp& op, bool repeated = false) {
 
 }  // namespace
 
-std::optional<Pass> plan_product(const LinearOp& op) {
+std::optional<Params> plan_product(const LinearOp& op) {
   if (op.tokens != 1 || op.weights.experts != 1 || op.x_rows) return {};
-  Pass pass{.parts = {part_of(op)}};
-  if (!lay_out(pass)) return {};
-  return pass;
+  Params params{.problems = {problem_of(op)}};
+  if (!lay_out(params)) return {};
+  return params;
 }
 
 // One block writes the norm's results while others may still read its inputs, so they must not be the same.
-bool take_in(Pass& pass, const NormOp& norm) {
-  const gpu::Gemm& gemm = pass.parts[0].gemm;
+bool take_in(Params& params, const NormOp& norm) {
+  const gpu::Gemm& gemm = params.problems[0].gemm;
   const bool in_place = norm.y == norm.x || (norm.residual && !norm.earlier_residual);
   if (in_place || norm.token_ids || norm.tokens != 1 || norm.width > kMaxNormWidth) return false;
   if (gemm.x.data != norm.y || gemm.weights.cols != norm.width || gemm.y.data == norm.x) return false;
-  Pass normed = pass;
+  Params normed = params;
   normed.norm = norm;
   if (!lay_out(normed)) return false;
-  pass = normed;
+  params = normed;
   return true;
 }
 
 LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op) {
   const ExpertsOp& experts = op.experts;
   bf16* inner = scratch.take<bf16>(static_cast<size_t>(experts.top_k) * experts.up.rows);
-  up = {.kind = Pass::Kind::up,
-        .parts = {part_of(product(experts.up, experts.top_k, experts.x, inner, experts.activation), true)},
+  up = {.kind = Params::Kind::up,
+        .problems = {problem_of(product(experts.up, experts.top_k, experts.x, inner, experts.activation),
+                                true)},
         .experts = experts};
-  down = {.kind = Pass::Kind::down,
+  down = {.kind = Params::Kind::down,
           .leads = false,
-          .parts = {part_of(product(experts.down, experts.top_k, inner, nullptr))},
+          .problems = {problem_of(product(experts.down, experts.top_k, inner, nullptr))},
           .experts = experts};
   if (op.route) {
     up.route = *op.route;
     up.route.tokens = 1;
     down.route = up.route;
-    const LinearOp products = router_product(up.route, scratch);
-    router = {.leads = false, .parts = {part_of(products)}};
-    logits = static_cast<const float*>(products.y);
+    const LinearOp projection = router_product(up.route, scratch);
+    router = {.leads = false, .problems = {problem_of(projection)}};
+    logits = static_cast<const float*>(projection.y);
     const Routing& rule = op.route->rule;
     if (op.route->experts <= kMaxExperts && rule.top_groups >= rule.groups &&
         rule.scoring != Routing::Scoring::sparse_mixer)
@@ -60,8 +61,8 @@ LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op) {
   }
   if (op.shared) {
     bf16* shared_inner = scratch.take<bf16>(op.shared->up.rows);
-    up.parts[1] = part_of(product(op.shared->up, 1, op.shared->x, shared_inner, op.shared->activation));
-    down.parts[1] = part_of(product(op.shared->down, 1, shared_inner, nullptr));
+    up.problems[1] = problem_of(product(op.shared->up, 1, op.shared->x, shared_inner, op.shared->activation));
+    down.problems[1] = problem_of(product(op.shared->down, 1, shared_inner, nullptr));
   }
 }
 
@@ -72,7 +73,7 @@ std::optional<LayerPlan> LayerPlan::of(Carver& scratch, const MoeOp& op) {
   const auto fits = [&] { return lay_out(plan.up) && lay_out(plan.down); };
   plan.holds_shared = op.shared && op.shared->y == op.experts.shared && fits();
   if (plan.holds_shared) return plan;
-  plan.up.parts[1] = plan.down.parts[1] = {};
+  plan.up.problems[1] = plan.down.problems[1] = {};
   if (!fits()) return {};
   return plan;
 }

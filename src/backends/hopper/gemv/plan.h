@@ -1,20 +1,21 @@
+// Decides which operations the single-token kernel takes, and describes their launches.
 #pragma once
 
-#include "backends/hopper/gemv/pass.h"
+#include "backends/hopper/gemv/params.h"
 
 namespace expertly::hopper::gemv {
 
-// Nothing, unless the operation has one token and fits the GPU in one round.
-std::optional<Pass> plan_product(const LinearOp& op);
+// Returns nothing, unless the operation has one token and fits the GPU in one wave.
+std::optional<Params> plan_product(const LinearOp& op);
 
-// Makes the norm part of a dense pass, if it can be.
-bool take_in(Pass& pass, const NormOp& norm);
+// Fuses the norm into a dense launch. False, with nothing changed, if it cannot.
+bool take_in(Params& params, const NormOp& norm);
 
-// A MoE layer as three passes: router, up and down.
+// A MoE layer as three launches: router, up and down.
 struct LayerPlan {
-  std::optional<Pass> router;
-  Pass up, down;
-  const float* logits = nullptr;  // the router's products; unless `up` has them, a kernel must choose first
+  std::optional<Params> router;
+  Params up, down;
+  const float* logits = nullptr;  // the router's raw output; unless `up` has it, a kernel must choose first
   bool holds_shared = false;      // else the shared expert must have run before `up`
 
   LayerPlan(Carver& scratch, const MoeOp& op);

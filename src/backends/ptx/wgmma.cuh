@@ -1,16 +1,17 @@
-// A thin wrapper of wgmma: a warpgroup's 64 x N product, with A and B both K-major.
+// Hopper's wgmma: a warpgroup's 64 x N GEMM instruction. A and B are both K-major, unless a name says
+// otherwise.
 #pragma once
 
-#include "backends/cuda/ptx.cuh"
+#include "backends/ptx/registers.cuh"
 
-namespace expertly::hopper {
+namespace expertly::ptx {
 
 // A tile of 128-byte rows under the 128-byte swizzle, at a multiple of 1024 in shared memory.
 struct SharedTile {
   uint32_t address, pitch;  // in units of 16 bytes; the pitch is from one run of 8 rows to the next
 
   __device__ explicit SharedTile(const void* tile, int pitch_bytes = 1024)
-      : address((gpu::shared_address(tile) & 0x3FFFF) / 16), pitch(pitch_bytes / 16) {}
+      : address((shared_address(tile) & 0x3FFFF) / 16), pitch(pitch_bytes / 16) {}
 
   // The descriptor for one instruction, which takes 32 bytes of each row, `bytes` past the tile's start.
   __device__ uint64_t at(int bytes) const {
@@ -24,27 +25,13 @@ template <uint32_t kRows>
 struct InterleavedTile {
   uint32_t address;
 
-  __device__ explicit InterleavedTile(const void* tile)
-      : address((gpu::shared_address(tile) & 0x3FFFF) / 16) {}
+  __device__ explicit InterleavedTile(const void* tile) : address((shared_address(tile) & 0x3FFFF) / 16) {}
 
   // The descriptor for one instruction, which takes this piece of each row and the next.
   __device__ uint64_t at(int piece) const {
     return uint64_t{kRows} << 32 | ((kRows << 16) + address + piece * kRows);
   }
 };
-
-// Keeps the compiler from moving a use of these registers across a fence or a wait.
-template <int kCount>
-__device__ __forceinline__ void pin(float* sums) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
-}
-
-template <int kCount>
-__device__ __forceinline__ void pin(uint32_t* fragments) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(fragments[i])::"memory");
-}
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -56,7 +43,7 @@ __device__ __forceinline__ void wgmma_start(const Issue& issue) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Until at most this many batches are still running.
+// Waits until at most this many batches are still running. Their registers must not be touched before that.
 template <int kRunning>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
@@ -150,4 +137,32 @@ EX_WGMMA(224, 112, 112, 113, 114, 115, 116, 117);
 EX_WGMMA(256, 128, 128, 129, 130, 131, 132, 133);
 // clang-format on
 
-}  // namespace expertly::hopper
+// Wgmma<128>::bf16, but overwriting `d` unless kAdd. It makes attention's scores.
+template <bool kAdd>
+__device__ __forceinline__ void wgmma_n128(float* d, uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" EX_NAMES64
+               "}, %64, %65, %66, 1, 1, 0, 0;"
+               : EX_SUMS64
+               : "l"(a), "l"(b), "n"(int{kAdd}));
+}
+
+// A from registers, by a B that is N-major, as attention's values are. The stride in B's descriptor leads
+// to the next 8 of K, and its leading offset to the next 64 columns, which are kBlockPitch bytes on.
+template <int kWidth, int kBlockPitch>
+__device__ __forceinline__ void wgmma_transposed_b(float* d, const uint32_t* a, uint64_t b) {
+  b |= uint32_t{kBlockPitch / 16} << 16;
+  if constexpr (kWidth == 64) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" EX_NAMES32
+                 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+                 : EX_SUMS32
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  } else {
+    static_assert(kWidth == 128);
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" EX_NAMES64
+                 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+                 : EX_SUMS64
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  }
+}
+
+}  // namespace expertly::ptx

@@ -1,0 +1,86 @@
+// Loads, stores and asynchronous copies that every GPU from sm_80 on has. A uint32_t address is in shared
+// memory.
+#pragma once
+
+#include "backends/ptx/registers.cuh"
+
+namespace expertly::ptx {
+
+// Starts a copy of 16 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
+__device__ __forceinline__ void cp_async16(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Starts a copy of 4 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
+__device__ __forceinline__ void cp_async4(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid ? 4 : 0)
+               : "memory");
+}
+
+// cp_async16 for one cell of a matrix, with no branch. A row past `rows` is left alone, and a column past
+// `columns` gets zeros.
+__device__ __forceinline__ void cp_async16_within(uint32_t to, const void* from, int row, uint32_t rows,
+                                                  int column, int columns) {
+  asm volatile(
+      "{ .reg .pred wanted, outside; setp.gt.u32 wanted, %2, %3; setp.le.s32 outside, %4, %5;"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(to),
+      "l"(from), "r"(rows), "r"(row), "r"(columns), "r"(column)
+      : "memory");
+}
+
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are still in flight.
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Stores 16 bytes at once. The compiler splits a plain store of a uint4 in four, wherever it loses track of
+// the alignment.
+__device__ __forceinline__ void store16(void* global, uint4 value, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::
+          "l"(global),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(uint32_t{wanted})
+      : "memory");
+}
+
+// Loads from L2, never from L1. The compiler keeps it in order with the waits around it.
+__device__ __forceinline__ int load_past_l1(const int* global) {
+  int value;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void prefetch_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
+__device__ __forceinline__ void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// These three order memory among the thread blocks of one GPU.
+
+__device__ __forceinline__ int load_acquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void increment_release(int* counter) {
+  asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// Returns the counter's earlier value. After `last`, the counter wraps to zero.
+__device__ __forceinline__ uint32_t wrapping_increment_acq_rel(int* counter, uint32_t last) {
+  uint32_t earlier;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(last) : "memory");
+  return earlier;
+}
+
+}  // namespace expertly::ptx
