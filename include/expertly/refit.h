@@ -37,7 +37,6 @@ class Refit {
   Refit(std::shared_ptr<WeightStore> store, bool partial);
 
   std::shared_ptr<WeightStore> store_;  // null once the refit is over
-  bool partial_;
 };
 
 }  // namespace expertly

@@ -6,17 +6,19 @@ NB_MODULE(_core, module) {
   using namespace expertly::python;
   nb::set_leak_warnings(false);
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    const auto raise = [](const char* message) {
+    const auto raise = [](const char* kind, const char* message) {
       // Names from a damaged file need not be UTF-8.
       const auto text = nb::steal(PyUnicode_DecodeUTF8(message, std::strlen(message), "replace"));
-      PyErr_SetObject(nb::module_::import_("expertly.errors").attr("Error").ptr(), text.ptr());
+      PyErr_SetObject(nb::module_::import_("expertly.errors").attr(kind).ptr(), text.ptr());
     };
     try {
       std::rethrow_exception(thrown);
+    } catch (const expertly::DeviceError& error) {
+      raise("DeviceError", error.what());
     } catch (const expertly::Error& error) {
-      raise(error.what());
+      raise("Error", error.what());
     } catch (const std::bad_alloc&) {
-      raise("out of host memory");
+      raise("Error", "out of host memory");
     }
   });
   bind_tensors(module);

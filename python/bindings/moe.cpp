@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "config/model_spec.h"
 
 namespace expertly::python {
 namespace {
@@ -108,6 +109,12 @@ void bind_moe(nb::module_& module) {
       .def("weigh", &Moe::weigh, WithoutGil())
       .def("experts", &Moe::experts, WithoutGil());
   module.def("create_moe", &create_moe, WithoutGil());
+  module.def("layers_with_experts", [](const std::filesystem::path& config) {
+    std::vector<bool> found;
+    for (const LayerSpec& layer : read_model_spec(config, Scope::moe_blocks).layers)
+      found.push_back(layer.has_experts);
+    return found;
+  });
   module.def("load_moe", &load_moe, WithoutGil());
 
   nb::class_<BorrowedExperts>(module, "BorrowedExperts")

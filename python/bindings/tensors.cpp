@@ -1,7 +1,9 @@
 #include "bindings.h"
 #include "checkpoint/incoming.h"
 #include "core/check.h"
+#include "core/devices.h"
 #include "core/memory.h"
+#include "core/parallel.h"
 
 namespace expertly::python {
 namespace {
@@ -28,6 +30,14 @@ void copy(const Tensor& to, const Tensor& from) {
   runtime.synchronize(nullptr);
 }
 
+std::string resolve_device(std::string_view device) {
+  if (const std::string reason = device == "auto" ? why_gpu_is_passed_over() : ""; !reason.empty()) {
+    const std::string message = fmt::format("running on the CPU, because the GPU cannot be used: {}", reason);
+    if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) < 0) throw nb::python_error();
+  }
+  return Device::parse(device).name();
+}
+
 }  // namespace
 
 void bind_tensors(nb::module_& module) {
@@ -52,7 +62,8 @@ void bind_tensors(nb::module_& module) {
       .def_prop_ro("address", [](const Memory& memory) { return reinterpret_cast<uintptr_t>(memory.data()); })
       .def_prop_ro("size", &Memory::size);
 
-  module.def("resolve_device", [](std::string_view device) { return Device::parse(device).name(); });
+  module.def("resolve_device", &resolve_device);
+  module.def("thread_count", &thread_count);
   module.def("hardware",
              [](std::string_view device) { return Runtime::of(Device::parse(device)).hardware(); });
   module.def("free_memory",

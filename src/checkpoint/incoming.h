@@ -16,6 +16,10 @@ struct Incoming {
   size_t offset = 0;
 
   size_t bytes() const { return tensor.size() * size_of(tensor.dtype); }
+
+  // For small tensors whose values decide something. It must be contiguous.
+  std::vector<uint8_t> read() const;
+  bool is_all_zero() const;
 };
 
 // Throws if a tensor's shape or strides are impossible.

@@ -1,5 +1,6 @@
 #include "checkpoint/json.h"
 
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/file.h"
@@ -22,6 +23,35 @@ void check_depth(std::string_view text, const std::string& origin) {
     depth += (c == '[' || c == '{') - (c == ']' || c == '}');
     EX_CHECK(depth <= Json::kMaxDepth, "{} nests deeper than {} levels", origin, Json::kMaxDepth);
   }
+}
+
+// transformers 5 writes a number that JSON lacks as an object with this key.
+constexpr const char* kFloatTag = "__float__";
+
+// Python's json module writes such numbers bare. This gives them the tag.
+std::string tag_special_floats(std::string_view text) {
+  constexpr std::array<std::string_view, 3> kWords = {"NaN", "Infinity", "-Infinity"};
+  std::string tagged;
+  bool quoted = false;
+  while (!text.empty()) {
+    const auto* word =
+        std::ranges::find_if(kWords, [&](auto each) { return !quoted && text.starts_with(each); });
+    const std::string_view token = word != kWords.end() ? *word : text.substr(0, text[0] == '\\' ? 2 : 1);
+    if (word != kWords.end()) {
+      tagged += fmt::format(R"({{"{}":"{}"}})", kFloatTag, token);
+    } else {
+      tagged += token;
+    }
+    quoted ^= token == "\"";
+    text.remove_prefix(token.size());
+  }
+  return tagged;
+}
+
+// The word, or nothing if the value is no such number.
+std::string special_float(const Value& value) {
+  const auto tag = value.find(kFloatTag);
+  return tag != value.end() && tag->is_string() ? tag->get<std::string>() : "";
 }
 
 // Numbers end up as float32, where a larger one would be infinite.
@@ -57,7 +87,7 @@ Json Json::read(const std::filesystem::path& path) {
            kMaxBytes);
   std::string text(file.size(), 0);
   file.read(0, text.size(), text.data());
-  return parse(text, file.name());
+  return parse(tag_special_floats(text), file.name());
 }
 
 std::vector<std::string> Json::keys() const {
@@ -74,10 +104,24 @@ std::pair<const Value*, std::string> Json::find(const Key& key) const {
   return {nullptr, key.spellings.front()};
 }
 
+std::string Json::show(const Key& key) const {
+  const Value* value = find(key).first;
+  if (!value) return "absent";
+  const std::string word = special_float(*value);
+  return printable(word.empty() ? value->dump() : word);
+}
+
+Json Json::with(const std::string& section, const std::string& key, const Json& source) const {
+  auto copy = std::make_shared<Value>(*value_);
+  const Value* value = source.find(key).first;
+  (section.empty() ? *copy : (*copy)[section])[key] = value ? *value : Value();
+  return {std::move(copy), origin_};
+}
+
 void Json::reject(const Key& key, std::string_view wanted) const {
   const auto [value, name] = find(key);
   EX_CHECK(value, "{}: '{}' is missing; it must be {}", origin_, name, wanted);
-  fail("{}: '{}' is {}; it must be {}", origin_, name, printable(value->dump()), wanted);
+  fail("{}: '{}' is {}; it must be {}", origin_, name, show(key), wanted);
 }
 
 template <class T, class Accept>
@@ -105,7 +149,7 @@ Json Json::object(const Key& key) const {
   const auto [value, name] = find(key);
   const std::string origin = fmt::format("{}, in '{}'", origin_, name);
   if (!value) return {std::make_shared<Value>(Value::object()), origin};
-  if (!value->is_object()) reject(key, "an object");
+  if (!value->is_object() || !special_float(*value).empty()) reject(key, "an object");
   return {{value_, value}, origin};
 }
 
@@ -122,6 +166,8 @@ double Json::number(const Key& key, std::optional<double> fallback) const {
 }
 
 double Json::positive(const Key& key, std::optional<double> fallback) const {
+  // A bound that is infinite by default may also say so.
+  if (fallback && std::isinf(*fallback) && show(key) == "Infinity") return *fallback;
   return get(key, fallback, "a positive number that float32 can hold",
              [](const Value& value) { return is_real(value) && value.get<double>() > 0; });
 }

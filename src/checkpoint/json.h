@@ -25,6 +25,7 @@ class Json {
   };
 
   static Json parse(std::string_view text, const std::string& origin);
+  // A file that Python may have written, with a bare NaN or Infinity.
   static Json read(const std::filesystem::path& path);
 
   const std::string& origin() const { return origin_; }
@@ -44,6 +45,12 @@ class Json {
   // Empty if the key is absent. A single value counts as a list of one.
   std::vector<int64_t> integers(const Key& key) const;
   std::vector<std::string> texts(const Key& key) const;
+
+  // For messages: the value as JSON, cut short, or "absent".
+  std::string show(const Key& key) const;
+
+  // A copy in which `key` is as in `source`. It lies in the object `section`, unless that is empty.
+  Json with(const std::string& section, const std::string& key, const Json& source) const;
 
   [[noreturn]] void reject(const Key& key, std::string_view wanted) const;
 

@@ -31,21 +31,27 @@ constexpr Spelling kComponents[] = {
 
 // The first match wins. Fused tensors are parameters, not modules, so their suffixes have no dot.
 constexpr std::pair<std::string_view, Role> kSuffixes[] = {
-    {".weight", Role::weight},
     {".weight_packed", Role::weight},
+    {".qweight", Role::weight},
     {".weight_scale_inv", Role::scale},
     {".weight_scale", Role::scale},
     {".scale", Role::scale},
+    {".scales", Role::scale},
     {".weight_scale_2", Role::global_scale},
     {".weight_global_scale", Role::inverse_global_scale},
     {".bias", Role::bias},
-    {".input_scale", Role::unused},
-    {".input_global_scale", Role::unused},
-    {".activation_scale", Role::unused},
     {".weight_shape", Role::unused},
-    {".k_scale", Role::unused},
-    {".v_scale", Role::unused},
     {".inv_freq", Role::unused},
+    // adopt_gptq has seen that these say nothing.
+    {".qzeros", Role::unused},
+    {".weight_zero_point", Role::unused},
+    {".g_idx", Role::unused},
+    {".weight_g_idx", Role::unused},
+    // Of activations and the KV cache, as Mistral, Intel and ModelOpt spell them.
+    {".qscale_act", Role::unused},
+    {".scale_input", Role::unused},
+    {".k_proj.k_bias", Role::unused},
+    {".v_proj.v_bias", Role::unused},
 };
 constexpr std::pair<std::string_view, Role> kFusedSuffixes[] = {
     {"_blocks", Role::weight},
@@ -54,8 +60,31 @@ constexpr std::pair<std::string_view, Role> kFusedSuffixes[] = {
     {"_weight_scale", Role::scale},
     {"_weight_scale_2", Role::global_scale},
     {"_bias", Role::bias},
-    {"_input_scale", Role::unused},
 };
+
+// Most producers name the quantisation of activations and of the KV cache by a subject and a measure, as in
+// q_scale, down_proj_input_scale or k_bmm_quantizer._amax.
+constexpr std::string_view kStacks[] = {"gate_up_proj_", "gate_proj_", "up_proj_",
+                                        "down_proj_",    "w13_",       "w2_"};
+constexpr std::string_view kSubjects[] = {"input",   "output",  "act",     "activation", "q",
+                                          "k",       "v",       "kv",      "prob",       "prob_output",
+                                          "softmax", "k_cache", "v_cache", "kv_cache"};
+constexpr std::string_view kMeasures[] = {"scale",        "scale_inv",  "scale_ub", "scale_2",
+                                          "global_scale", "zero_point", "amax",     "_amax"};
+
+bool calibrates_activations(std::string_view name) {
+  std::string_view leaf = name.substr(name.rfind('.') + 1);
+  const auto is_measure = [](std::string_view word) { return std::ranges::count(kMeasures, word) > 0; };
+  if (name.substr(0, name.size() - leaf.size()).ends_with("_quantizer."))
+    return is_measure(leaf) && name.find("weight_quantizer") == std::string::npos;
+  for (const std::string_view stack : kStacks) {
+    if (leaf.starts_with(stack)) leaf.remove_prefix(stack.size());
+  }
+  return std::ranges::any_of(kSubjects, [&](std::string_view subject) {
+    return leaf.starts_with(subject) && leaf.substr(subject.size()).starts_with('_') &&
+           is_measure(leaf.substr(subject.size() + 1));
+  });
+}
 
 }  // namespace
 
@@ -71,6 +100,10 @@ std::string canonical_module(std::string_view module) {
 }
 
 TensorName parse_name(std::string_view name) {
+  constexpr std::string_view kWeight = ".weight";
+  if (name.ends_with(kWeight))
+    return {canonical_module(name.substr(0, name.size() - kWeight.size())), Role::weight};
+  if (calibrates_activations(name)) return {canonical_module(name), Role::unused};
   for (const auto& [suffix, role] : kSuffixes) {
     if (name.ends_with(suffix)) return {canonical_module(name.substr(0, name.size() - suffix.size())), role};
   }

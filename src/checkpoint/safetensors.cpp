@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "checkpoint/gptq.h"
 #include "checkpoint/json.h"
 #include "core/check.h"
 
@@ -40,6 +41,7 @@ Incoming read_entry(const std::shared_ptr<const File>& file, size_t data_start, 
            "{}: tensor {} of shape {} needs {} bytes, and its offsets give it {}", file->name(), name, shape,
            bytes, range[1] - range[0]);
   incoming.offset = data_start + range[0];
+  adopt_gptq(incoming);
   return incoming;
 }
 
@@ -79,7 +81,9 @@ bool has_checkpoint(const std::filesystem::path& folder) {
 
 std::vector<Incoming> read_checkpoint(const std::filesystem::path& folder,
                                       const std::function<bool(const std::string&)>& needed) {
-  EX_CHECK(has_checkpoint(folder), "{} has neither {} nor {}; only safetensors weights are read",
+  EX_CHECK(has_checkpoint(folder),
+           "{} has neither {} nor {}; only safetensors weights are read. For GGUF, load the release that it "
+           "was made from; for .bin, save the model again with transformers",
            folder.string(), kSingle, kIndex);
   if (!is_listed(folder / kIndex)) return read_safetensors(folder / kSingle);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/json.h"
+#include "config/patterns.h"
 #include "expertly/format.h"
 
 namespace expertly {
@@ -8,11 +9,12 @@ namespace expertly {
 // What a checkpoint's config declares.
 struct Quantization {
   Format format = Format::bf16;
-  std::vector<std::string> excluded;  // patterns: see matches_module
-  std::vector<std::string> targets;   // likewise; empty for all
+  std::vector<ModulePattern> excluded;
+  std::vector<ModulePattern> targets;  // empty for all
 
   static Quantization read(const Json& config, const std::filesystem::path& folder);
   bool covers(const std::string& module) const;
+  bool operator==(const Quantization&) const = default;
 };
 
 }  // namespace expertly

@@ -1,27 +1,14 @@
 #include <sys/mman.h>
-#include <unistd.h>
 
-#include <algorithm>
 #include <cstring>
-#include <fstream>
-#include <optional>
 
 #include "core/check.h"
+#include "core/host.h"
 #include "core/parallel.h"
 #include "core/runtime.h"
 
 namespace expertly {
 namespace {
-
-// The number after `key` in a kernel file; with no key, the file's first number.
-std::optional<size_t> read_number(const char* path, std::string_view key = {}) {
-  std::ifstream file(path);
-  std::string word;
-  while (!key.empty() && file >> word && word != key) {
-  }
-  size_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
 
 void* map_pages(void* address, size_t bytes, int protection) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
@@ -38,15 +25,7 @@ class CpuRuntime final : public Runtime {
  public:
   std::string hardware() const override { return fmt::format("CPU, {} threads", thread_count()); }
 
-  MemoryInfo memory() const override {
-    const size_t total = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
-    MemoryInfo info{read_number("/proc/meminfo", "MemAvailable:").value_or(total >> 10) << 10, total};
-    if (const auto limit = read_number("/sys/fs/cgroup/memory.max")) {
-      const size_t used = read_number("/sys/fs/cgroup/memory.stat", "anon").value_or(0);
-      info = {std::min(info.free, *limit - std::min(used, *limit)), std::min(total, *limit)};
-    }
-    return info;
-  }
+  MemoryInfo memory() const override { return host_memory(); }
 
   Handle enter() const override { return {}; }
 

@@ -3,6 +3,8 @@
 
 #include "core/check.h"
 #include "core/cuda_api.h"
+#include "core/devices.h"
+#include "core/host.h"
 #include "core/runtime.h"
 
 namespace expertly {
@@ -10,14 +12,14 @@ namespace expertly {
 void check_cuda(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
-  fail("CUDA failed in {}: {}", what, cudaGetErrorString(status));
+  fail_device("CUDA failed in {}: {}", what, cudaGetErrorString(status));
 }
 
 void check_cuda(CUresult status, const char* what) {
   if (status == CUDA_SUCCESS) return;
   const char* reason = "unknown error";
   EX_DRIVER(cuGetErrorString)(status, &reason);
-  fail("CUDA failed in {}: {}", what, reason);
+  fail_device("CUDA failed in {}: {}", what, reason);
 }
 
 void* driver_symbol(const char* name) {
@@ -37,6 +39,41 @@ int multiprocessor_count() {
 
 namespace {
 
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  EX_CUDA(cudaDeviceGetAttribute(&value, which, index));
+  return value;
+}
+
+// The newest CUDA that the driver runs, or 0 if there is no driver.
+int driver_version() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  return version;
+}
+
+std::string version_name(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
+
+std::string why_no_driver(cudaError_t status) {
+  const int version = driver_version();
+  if (version == 0) return "no driver is installed";
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  return fmt::format(
+      "the driver supports CUDA {0}, and Expertly was built with CUDA {1}: update the driver, or build with "
+      "CUDA {0}",
+      version_name(version), version_name(CUDART_VERSION));
+}
+
+// Weights and the cache keep their addresses through sleep, which takes cuMemMap.
+bool has_virtual_memory(int index) {
+  CUdevice device = 0;
+  int supported = 0;
+  EX_CUDA(EX_DRIVER(cuDeviceGet)(&device, index));
+  EX_CUDA(EX_DRIVER(cuDeviceGetAttribute)(&supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+                                          device));
+  return supported != 0;
+}
+
 class CudaRuntime final : public Runtime {
  public:
   explicit CudaRuntime(int index) : index_(index) {}
@@ -48,6 +85,8 @@ class CudaRuntime final : public Runtime {
   }
 
   MemoryInfo memory() const override {
+    // An integrated GPU shares the system's memory, whose page cache cudaMemGetInfo counts as used.
+    if (attribute(cudaDevAttrIntegrated, index_) != 0) return host_memory();
     const Handle device = enter();
     MemoryInfo info{};
     EX_CUDA(cudaMemGetInfo(&info.free, &info.total));
@@ -98,7 +137,12 @@ class CudaRuntime final : public Runtime {
 
   Handle allocate_host(size_t bytes) const override {
     void* data = nullptr;
-    EX_CUDA(cudaMallocHost(&data, bytes));
+    const cudaError_t status = cudaMallocHost(&data, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      fail("out of host memory: the system refused to pin {}", human_bytes(bytes));
+    }
+    check_cuda(status, "cudaMallocHost");
     return {data, cudaFreeHost};
   }
 
@@ -165,16 +209,21 @@ std::string why_no_gpu(int index) {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    int version = 0;
-    cudaDriverGetVersion(&version);
-    return fmt::format("no usable NVIDIA GPU or driver was found ({})",
-                       version == 0 ? "no driver is installed" : cudaGetErrorString(status));
+    return fmt::format("no usable NVIDIA GPU or driver was found ({})", why_no_driver(status));
   }
   if (index >= count) return fmt::format("this machine has {} GPU(s)", count);
-  int major = 0;
-  EX_CUDA(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
-  return major >= 8 ? ""
-                    : fmt::format("it has compute capability {}.x, and the kernels need 8.0 or more", major);
+  if (const int major = attribute(cudaDevAttrComputeCapabilityMajor, index); major < 8)
+    return fmt::format("it has compute capability {}.x, and the kernels need 8.0 or more", major);
+  if (has_virtual_memory(index)) return {};
+  return "it lacks CUDA's virtual memory management; on a vGPU, ask for unified memory to be enabled";
+}
+
+std::string why_gpu_is_passed_over() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  cudaGetLastError();
+  const bool none = status == cudaErrorNoDevice || status == cudaErrorStubLibrary || driver_version() == 0;
+  return none ? "" : why_no_gpu(0);
 }
 
 Runtime& gpu_runtime(int index) {

@@ -98,6 +98,20 @@ struct Strips {
   }
 };
 
+// Jobs of one kind and size as one job, which saves a GPU a launch for each.
+template <class Work>
+struct JobBatch {
+  const Work* jobs;  // in the device's memory
+  int count, tasks_each;
+
+  int64_t tasks() const { return int64_t{count} * tasks_each; }
+
+  template <class Team>
+  EX_HD void operator()(Team team, int64_t task) const {
+    jobs[task / tasks_each](team, task % tasks_each);
+  }
+};
+
 // What the jobs that fill a matrix strip by strip share.
 struct MatrixJob {
   Source from;

@@ -15,9 +15,9 @@
 
 namespace expertly {
 
-using Job = std::variant<Convert, Measure, QuantizeFp8, QuantizeFourBit, SplitPair, StoreCodes,
-                         StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows,
-                         FeedTokens, ReportExperts, OwnExperts, SumRows, ListPromptSlots>;
+using Job = std::variant<Convert, Measure, QuantizeFp8, JobBatch<QuantizeFp8>, QuantizeFourBit, SplitPair,
+                         StoreCodes, StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs,
+                         AddRows, FeedTokens, ReportExperts, OwnExperts, SumRows, ListPromptSlots>;
 
 // Where an operation runs, and the memory that it may overwrite (aligned as by a Carver).
 struct Context {

@@ -3,6 +3,7 @@
 #include <gloo/alltoall.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <unistd.h>
 
 #include "core/check.h"
 #include "expertly/collective.h"
@@ -54,9 +55,9 @@ void checked(const char* failure, const Work& work) {
   try {
     work();
   } catch (const gloo::Exception& error) {
-    fail("{}: {}", failure, error.what());
+    fail_device("{}: {}", failure, error.what());
   } catch (const gloo::EnforceNotMet& error) {
-    fail("{}: {}", failure, error.what());
+    fail_device("{}: {}", failure, error.what());
   }
 }
 
@@ -71,6 +72,11 @@ class Gloo final : public Collective {
     });
   }
 
+  // Gloo's destructor joins its thread, which a forked child lacks.
+  ~Gloo() override {
+    if (getpid() != pid_) new (std::nothrow) auto(std::move(context_));
+  }
+
   void all_gather(const void* from, void* to, size_t bytes, Stream /*stream*/) override {
     run(gloo::allgather, from, bytes, to, bytes * size);
   }
@@ -82,6 +88,9 @@ class Gloo final : public Collective {
  private:
   template <class Options>
   void run(void (*operation)(Options&), const void* from, size_t sent, void* to, size_t received) {
+    // A forked child has the sockets, but not the thread that serves them.
+    EX_CHECK(getpid() == pid_,
+             "the ranks belong to the process that connected them, and this one is a fork of it");
     checked("another rank is lost", [&] {
       Options options(context_);
       options.setInput(static_cast<char*>(const_cast<void*>(from)), sent);
@@ -91,6 +100,7 @@ class Gloo final : public Collective {
   }
 
   std::shared_ptr<gloo::rendezvous::Context> context_;
+  pid_t pid_ = getpid();
 };
 
 }  // namespace

@@ -2,7 +2,9 @@
 #include <dlfcn.h>
 
 #include <array>
-#include <cstring>
+#include <cstdlib>
+#include <future>
+#include <thread>
 
 #include "core/check.h"
 #include "core/memory.h"
@@ -16,6 +18,7 @@ struct UniqueId {
   std::array<char, 128> bytes;
 };
 constexpr int kUint8 = 1;
+constexpr std::chrono::seconds kAbortPatience{3};
 
 void* nccl_symbol(const char* name) {
   void* library = dlopen("libnccl.so.2", RTLD_NOW);  // and never closed
@@ -36,8 +39,9 @@ class Function {
 
   void operator()(Args... args) const {
     const int status = address_(args...);
-    EX_CHECK(status == 0, "NCCL failed in {}: {}; NCCL_DEBUG=WARN says more", name_,
-             reinterpret_cast<const char* (*)(int)>(nccl_symbol("ncclGetErrorString"))(status));
+    if (status == 0) return;
+    fail_device("NCCL failed in {}: {}; NCCL_DEBUG=WARN says more", name_,
+                reinterpret_cast<const char* (*)(int)>(nccl_symbol("ncclGetErrorString"))(status));
   }
 
  private:
@@ -57,7 +61,18 @@ class Nccl final : public Collective {
     Function<Communicator*, int, UniqueId, int>{"ncclCommInitRank"}(&communicator_, size, id, rank);
   }
 
-  ~Nccl() override { abort_.unchecked(communicator_); }  // ncclCommDestroy could wait for a dead rank
+  // ncclCommDestroy could wait for a dead rank. ncclCommAbort waits for every graph that captured the
+  // communicator, and a user's may outlive it, so that call is left to finish on its own thread.
+  ~Nccl() override {
+    try {
+      std::packaged_task<int()> task(
+          [abort = abort_, communicator = communicator_] { return abort.unchecked(communicator); });
+      const std::future<int> aborted = task.get_future();
+      std::thread(std::move(task)).detach();
+      aborted.wait_for(kAbortPatience);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): with no thread, the communicator leaks
+    }
+  }
 
   void all_gather(const void* from, void* to, size_t bytes, Stream stream) override {
     all_gather_(from, to, bytes, kUint8, communicator_, stream);
@@ -84,6 +99,9 @@ class Nccl final : public Collective {
 }  // namespace
 
 std::shared_ptr<Collective> connect_nccl(const Rendezvous& rendezvous, Device device) {
+  // NCCL would register the buffers that a graph captures, and keep using their pages after sleep() unmaps
+  // them.
+  setenv("NCCL_GRAPH_REGISTER", "0", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
   EX_CHECK(device.is_gpu(), "NCCL needs a GPU, and the device is {}", device.name());
   const Runtime& runtime = Runtime::of(device);
   const Handle entered = runtime.enter();

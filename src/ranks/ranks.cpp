@@ -11,11 +11,14 @@ namespace {
 // Up to this many elements, one exchange beats two that move fewer bytes.
 constexpr int64_t kShortSum = 1 << 16;
 
-using Complaint = std::array<char, 1024>;  // empty if all went well
+struct Complaint {
+  std::array<char, 1023> text{};  // empty if all went well
+  bool of_device = false;
+};
 
-Complaint complaint_of(std::string_view text) {
-  Complaint complaint{};
-  text.copy(complaint.data(), complaint.size() - 1);
+Complaint complaint_of(std::string_view text, bool of_device = false) {
+  Complaint complaint{.of_device = of_device};
+  text.copy(complaint.text.data(), complaint.text.size() - 1);
   return complaint;
 }
 
@@ -62,8 +65,7 @@ void Ranks::all_reduce(bf16* y, int64_t count, int parts, Context context) const
 }
 
 void Ranks::require_peers() const {
-  const std::string reason = failure();
-  EX_CHECK(reason.empty(), "{}", reason);
+  if (const std::string reason = failure(); !reason.empty()) throw DeviceError(reason);
 }
 
 template <class Note>
@@ -86,15 +88,18 @@ void Ranks::all_or_none(const std::function<void()>& work) const {
   try {
     work();
   } catch (const Error& error) {
-    gather(complaint_of(error.what()));
+    gather(complaint_of(error.what(), dynamic_cast<const DeviceError*>(&error) != nullptr));
     throw;
   } catch (...) {
     gather(complaint_of("it was interrupted, or is out of memory"));
     throw;
   }
   const std::vector<Complaint> complaints = gather(Complaint{});
-  for (int rank = 0; rank < size(); ++rank)
-    EX_CHECK(complaints[rank][0] == 0, "on rank {}: {}", rank, complaints[rank].data());
+  for (int rank = 0; rank < size(); ++rank) {
+    const auto& [text, of_device] = complaints[rank];
+    if (of_device) fail_device("on rank {}: {}", rank, text.data());
+    EX_CHECK(text[0] == 0, "on rank {}: {}", rank, text.data());
+  }
 }
 
 int64_t Ranks::all_min(int64_t value) const { return link_ ? std::ranges::min(gather(value)) : value; }

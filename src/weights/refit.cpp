@@ -7,8 +7,8 @@
 
 namespace expertly {
 
-Refit::Refit(std::shared_ptr<WeightStore> store, bool partial) : store_(std::move(store)), partial_(partial) {
-  store_->begin();
+Refit::Refit(std::shared_ptr<WeightStore> store, bool partial) : store_(std::move(store)) {
+  store_->begin(partial);
 }
 
 Refit::~Refit() { abandon("it was never committed"); }
@@ -25,7 +25,7 @@ void Refit::load(std::span<const NamedTensor> bucket) {
 
 void Refit::commit() {
   EX_CHECK(store_, "this refit is over; open a new one");
-  std::exchange(store_, nullptr)->commit(partial_);
+  std::exchange(store_, nullptr)->commit();
 }
 
 void Refit::abandon(const std::string& reason) noexcept {

@@ -5,8 +5,6 @@
 namespace expertly {
 namespace {
 
-constexpr const char* kAlreadyOpen = "a refit is already open: commit or abandon it first";
-
 // Of the exception being handled. A progress callback may throw anything.
 std::string current_reason() {
   try {
@@ -43,25 +41,40 @@ WeightStore::WeightStore(Device device, const Backend& backend, const FormatChoo
   gaps_ = coverage_.emplace(table_).describe_gaps();
 }
 
-void WeightStore::begin() {
-  EX_CHECK(!open_, "{}", kAlreadyOpen);
+void WeightStore::begin(bool partial) {
+  EX_CHECK(!open_, "a refit is already open: commit or abandon it first");
   ranks_.all_or_none([&] {
-    EX_CHECK(weights_.resident(),
+    EX_CHECK(weights_.resident() && !parked_,
              "the weights' memory was given back by sleep(): call wake() before a refit");
     const Handle entered = Runtime::of(device_).enter();
-    writer_.emplace(device_, backend_);
+    tied_head_ = TiedHead::of(table_, writer_.emplace(device_, backend_), partial);
   });
   open_ = true;
+  partial_ = partial;
 }
 
-std::vector<Write> WeightStore::plan(std::span<const Incoming> tensors) const {
+void WeightStore::close() {
+  tied_head_.reset();
+  writer_.reset();  // waits for its queue, which may still be reading the sender's memory
+  open_ = false;
+}
+
+std::vector<Write> WeightStore::plan(std::span<const Incoming> tensors) {
   std::vector<Write> writes;
+  writes.reserve(tensors.size());
   ranks_.all_or_none([&] {
+    std::vector<const Incoming*> skipped;
     for (const Incoming& tensor : tensors) {
       const std::vector<Write> own = table_.plan(tensor);
       EX_CHECK(own.empty() || tensor.file || tensor.tensor.data, "tensor {} has no data", tensor.name);
       writes.insert(writes.end(), own.begin(), own.end());
+      if (own.empty()) skipped.push_back(&tensor);
     }
+    const Runtime& runtime = Runtime::of(device_);
+    const Handle entered = runtime.enter();
+    // A caller's stream may still be reading the old weights, or writing the new.
+    runtime.synchronize_all();
+    if (tied_head_) tied_head_->admit(skipped, writes);
   });
   return writes;
 }
@@ -70,10 +83,7 @@ void WeightStore::write(const std::vector<Write>& writes, const Progress& progre
   try {
     for (const Write& piece : writes) coverage_->record(piece);
     ranks_.all_or_none([&] {
-      const Runtime& runtime = Runtime::of(device_);
-      const Handle entered = runtime.enter();
-      // A caller's stream may still be reading the old weights, or writing the new.
-      runtime.synchronize_all();
+      const Handle entered = Runtime::of(device_).enter();
       for (const Write& piece : writes) {
         if (piece.rows > 0) writer_->write(piece, table_.slots()[piece.slot].weights);
       }
@@ -87,11 +97,12 @@ void WeightStore::write(const std::vector<Write>& writes, const Progress& progre
 
 void WeightStore::load(std::span<const Incoming> bucket) { write(plan(bucket), {}); }
 
-void WeightStore::commit(bool partial) {
+void WeightStore::commit() {
   try {
     const Handle entered = Runtime::of(device_).enter();
-    coverage_->check(partial);
+    coverage_->check(partial_);
     ranks_.all_or_none([&] {
+      if (tied_head_) tied_head_->finish();
       for (int i = 0; i < std::ssize(table_.slots()); ++i) {
         const Weights& weights = table_.slots()[i].weights;
         if (weights.format == Format::fp8_ue8m0 && coverage_->arrived_quantized(i))
@@ -107,14 +118,12 @@ void WeightStore::commit(bool partial) {
   coverage_->commit();
   gaps_ = coverage_->describe_gaps();
   ++version_;
-  writer_.reset();
-  open_ = false;
+  close();
 }
 
 void WeightStore::abandon(const std::string& reason) noexcept {  // NOLINT(bugprone-exception-escape)
   if (!open_) return;
-  writer_.reset();  // waits for its queue, which may still be reading the sender's memory
-  open_ = false;
+  close();
   if (!coverage_->touched()) return;
   coverage_->doubt();
   cause_ = fmt::format("a refit stopped half-way ({})", reason);
@@ -122,17 +131,24 @@ void WeightStore::abandon(const std::string& reason) noexcept {  // NOLINT(bugpr
 }
 
 void WeightStore::replace(std::span<const Incoming> tensors, bool partial, const Progress& progress) {
-  EX_CHECK(!open_, "{}", kAlreadyOpen);
-  const std::vector<Write> writes = plan(tensors);
-  coverage_->rehearse(writes, partial);
-  begin();
+  begin(partial);
+  std::vector<Write> writes;
+  try {
+    writes = plan(tensors);
+    coverage_->rehearse(writes, partial);
+    const Handle entered = Runtime::of(device_).enter();
+    if (tied_head_) tied_head_->finish();
+  } catch (...) {
+    close();
+    throw;
+  }
   write(writes, progress);
-  commit(partial);
+  commit();
 }
 
 void WeightStore::fill_randomly() {
   const Handle entered = Runtime::of(device_).enter();
-  begin();
+  begin(false);
   for (int i = 0; i < std::ssize(table_.slots()); ++i) {
     const Slot& slot = table_.slots()[i];
     if (slot.kind == Slot::Kind::optional) continue;
@@ -140,10 +156,11 @@ void WeightStore::fill_randomly() {
     coverage_->record({.slot = i, .pieces = slot.pieces()});
   }
   writer_->finish();
-  commit(false);
+  commit();
 }
 
 void WeightStore::require_ready() const {
+  EX_CHECK(!parked_, "the engine is asleep, with its weights on the host: call wake() first");
   EX_CHECK(!coverage_->touched(), "cannot run while a refit is open: the weights are part old and part new");
   EX_CHECK(gaps_.empty(), "cannot run, because {}; a refit must still write {}", cause_, gaps_);
 }
@@ -151,12 +168,30 @@ void WeightStore::require_ready() const {
 void WeightStore::sleep() {
   EX_CHECK(!open_, "cannot drop the weights while a refit is open");
   weights_.release();
+  parking_.clear();
+  parked_ = false;
   coverage_->forget();
   cause_ = "sleep() dropped the weights";
   gaps_ = coverage_->describe_gaps();
 }
 
-void WeightStore::wake() { weights_.restore(); }
+// A CPU's weights are on the host already.
+void WeightStore::park() {
+  EX_CHECK(!open_, "cannot park the weights while a refit is open");
+  const bool present = !parked_ && weights_.resident();
+  ranks_.all_or_none([&] {
+    if (present && device_.is_gpu()) parking_.store(device_, weights_);
+  });
+  if (!present) return;
+  if (device_.is_gpu()) weights_.release();
+  parked_ = true;
+}
+
+void WeightStore::wake() {
+  if (parked_ && device_.is_gpu()) parking_.restore(device_, weights_);
+  weights_.restore();
+  parked_ = false;
+}
 
 std::map<std::string, uint64_t> WeightStore::checksums() const {
   require_ready();

@@ -5,6 +5,8 @@
 #include "checkpoint/safetensors.h"
 #include "weights/coverage.h"
 #include "weights/layout.h"
+#include "weights/parking.h"
+#include "weights/tie.h"
 #include "weights/writer.h"
 
 namespace expertly {
@@ -24,16 +26,19 @@ class WeightStore {
   void fill_randomly();
 
   // The steps of a refit; see Refit.
-  void begin();
+  void begin(bool partial);
   void load(std::span<const Incoming> bucket);
-  void commit(bool partial);
+  void commit();
   void abandon(const std::string& reason) noexcept;
 
   // Throws, and says why, unless the weights are all of one committed state.
   void require_ready() const;
   bool refitting() const { return open_; }
 
+  // Both give the weights' memory back. After wake(), parked weights are as they were; dropped ones need a
+  // refit.
   void sleep();
+  void park();
   void wake();
 
   int64_t version() const { return version_; }
@@ -42,7 +47,8 @@ class WeightStore {
   std::map<std::string, uint64_t> checksums() const;
 
  private:
-  std::vector<Write> plan(std::span<const Incoming> tensors) const;
+  std::vector<Write> plan(std::span<const Incoming> tensors);
+  void close();
   void write(const std::vector<Write>& writes, const Progress& progress);
 
   Device device_;
@@ -52,8 +58,14 @@ class WeightStore {
   SlotTable table_;
   std::vector<Job> derivations_;
   std::optional<Coverage> coverage_;
-  std::optional<Writer> writer_;  // only during a refit
-  bool open_ = false;
+  Parking parking_;
+  bool parked_ = false;
+
+  // Only during a refit.
+  std::optional<Writer> writer_;
+  std::optional<TiedHead> tied_head_;
+  bool open_ = false, partial_ = false;
+
   int64_t version_ = -1;
   std::string cause_ = "its weights have not all been loaded";  // of the gaps
   std::string gaps_;

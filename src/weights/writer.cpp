@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <map>
 #include <unordered_map>
 #include <utility>
 
@@ -98,6 +99,7 @@ bool Writer::uses_buffer(Route route) const {
 std::vector<Writer::Task> Writer::cut(std::span<const QueuedWrite> pending, size_t share) const {
   std::vector<Task> tasks;
   for (const QueuedWrite& queued : pending) {
+    if (joins_batch(queued)) continue;
     const Write& write = queued.write;
     // Few rows of a transposed matrix would be many short reads.
     const bool shared = queued.route == Route::in_place ||
@@ -204,8 +206,38 @@ void Writer::perform_all(std::span<const Task> tasks, int threads, const Report&
   synchronize();
 }
 
+// An expert's matrix is too small to fill a GPU, and is quantised in less time than a launch takes.
+bool Writer::joins_batch(const QueuedWrite& queued) {
+  return queued.route == Route::in_place && is_floats(queued.write) && has_block_scales(queued.to.format);
+}
+
+void Writer::launch_batches(std::span<const QueuedWrite> pending, const Report& report) {
+  std::map<int64_t, std::vector<QuantizeFp8>> by_size;
+  size_t bytes = 0;
+  for (const QueuedWrite& queued : pending) {
+    if (!joins_batch(queued)) continue;
+    const Source source = Extent(queued.write, 0, queued.write.rows).original();
+    const QuantizeFp8 job{source, queued.to, nullptr, {&status()->alarm, queued.id}};
+    by_size[job.tasks()].push_back(job);
+    bytes += bytes_of(queued.write);
+  }
+  if (by_size.empty()) return;
+  // One stream keeps each copy of the table behind the batch that read it last. The vectors are pageable, so
+  // a copy has read its own by the time that it returns.
+  const Stream stream = lanes_[0].stream.get();
+  for (const auto& [tasks, jobs] : by_size) {
+    for (size_t first = 0; first < jobs.size(); first += kMaxBatch) {
+      const int count = static_cast<int>(min<size_t>(kMaxBatch, jobs.size() - first));
+      runtime_.copy(status()->batch, &jobs[first], count * sizeof(QuantizeFp8), stream);
+      backend_.run(JobBatch<QuantizeFp8>{status()->batch, count, static_cast<int>(tasks)}, stream);
+    }
+  }
+  report(bytes, 0);
+}
+
 // No two of them may write the same piece.
 void Writer::carry_out(std::span<const QueuedWrite> pending, const Report& report) {
+  launch_batches(pending, report);
   const Crew crew = crew_for(device_, kMaxThreads);
   std::vector<Task> tasks = cut(pending, crew.share);
   size_t total = 0;
@@ -217,6 +249,7 @@ void Writer::carry_out(std::span<const QueuedWrite> pending, const Report& repor
   });
   perform_all({tasks.begin(), rest.begin()}, crew.threads, report);
   perform_all(rest, 1, report);
+  synchronize();
 }
 
 void Writer::finish(const Progress& progress) {
@@ -245,6 +278,17 @@ void Writer::finish(const Progress& progress) {
   runtime_.synchronize(stream);
   EX_CHECK(id == 0, "tensor {} holds a NaN, an infinity or an impossible scale",
            pending[id - 1].write.from->name);
+}
+
+uint64_t Writer::checksum(const Weights& matrix, int64_t offset) const {
+  const Stream stream = lanes_[0].stream.get();
+  uint64_t sum = 0;
+  runtime_.zero(&status()->checksum, sizeof sum, stream);
+  run(Checksum{matrix.codes, matrix.bytes_of_rows(matrix.rows), static_cast<uint64_t>(offset),
+               &status()->checksum});
+  runtime_.copy(&sum, &status()->checksum, sizeof sum, stream);
+  runtime_.synchronize(stream);
+  return sum;
 }
 
 void Writer::synchronize() const {

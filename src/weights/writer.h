@@ -29,9 +29,15 @@ class Writer {
   // At once, and so before any work that is still queued.
   void run(const Job& job) const { backend_.run(job, lanes_[0].stream.get()); }
 
+  // Of a matrix's codes, as if they lay `offset` bytes into a larger one. It waits for the device.
+  uint64_t checksum(const Weights& matrix, int64_t offset = 0) const;
+
+  Device device() const { return device_; }
+
  private:
   static constexpr int kLanes = 2;
   static constexpr int kMaxThreads = 64;
+  static constexpr int kMaxBatch = 4096;
 
   // How rows reach the place where a job reads them.
   enum class Route : uint8_t {
@@ -68,6 +74,8 @@ class Writer {
   struct Status {
     int alarm;
     float amax[kMaxThreads][kLanes];
+    uint64_t checksum;
+    QuantizeFp8 batch[kMaxBatch];
   };
 
   using Report = std::function<void(size_t bytes, int rank)>;
@@ -75,6 +83,8 @@ class Writer {
   Route route_of(const Write& write, const Weights& to) const;
   bool uses_buffer(Route route) const;
   std::vector<Task> cut(std::span<const QueuedWrite> pending, size_t share) const;
+  static bool joins_batch(const QueuedWrite& queued);
+  void launch_batches(std::span<const QueuedWrite> pending, const Report& report);
   void carry_out(std::span<const QueuedWrite> pending, const Report& report);
   void perform_all(std::span<const Task> tasks, int threads, const Report& report);
   void perform(const Task& task, Staging& staging, Lane& lane, float* amax);
