@@ -19,6 +19,7 @@ from expertly.arguments import weight_format as parse_format
 from expertly.arrays import Array, NamedArrays
 from expertly.errors import DeviceError, Error
 from expertly.options import Activation, Routing, SwiGLU
+from expertly.ranks.cluster import Seating
 from expertly.ranks.remote import RemoteMoe, ranks_to_start
 from expertly.ranks.worker import describe
 from expertly.refit import Refit
@@ -197,8 +198,8 @@ def _options(
     )
 
 
-def _place(ranks: int | _core.Collective, options: _core.MoeOptions) -> int:
-    """Settles the device, and returns the number of ranks to start."""
+def _place(ranks: int | _core.Collective, options: _core.MoeOptions) -> Seating:
+    """Settles the device, and returns the ranks to start, if any."""
     spread = ranks_to_start(ranks, options)
     if spread and options.own_tokens:
         raise Error("own_tokens is for ranks that are your own processes: see connect_ranks")
@@ -207,7 +208,7 @@ def _place(ranks: int | _core.Collective, options: _core.MoeOptions) -> int:
     return spread
 
 
-def _make(maker: str, spread: int, *args: Any) -> MoE:
+def _make(maker: str, spread: Seating, *args: Any) -> MoE:
     if spread:
         return MoE(cast(_core.Moe, RemoteMoe(spread, maker, *args)))
     return MoE(getattr(_core, maker)(*args))

@@ -8,12 +8,13 @@ from pathlib import Path
 from expertly import _core
 from expertly.errors import Error
 from expertly.ranks import worker
+from expertly.ranks.cluster import Seating
 from expertly.ranks.remote import kind_of_device, start_team
 from expertly.report import human_bytes
 
 
-def check_llm(config: Path, options: _core.LlmOptions, spread: int) -> None:
-    """`spread` is the number of ranks to start, or 0 for a model in this process."""
+def check_llm(config: Path, options: _core.LlmOptions, spread: Seating) -> None:
+    """`spread` is the ranks to start, or 0 for a model in this process."""
     info = _core.inspect(config, options.quantize)
     fraction, context = options.memory_fraction, options.max_context
     if not 0 < fraction <= 1:
@@ -28,11 +29,16 @@ def check_llm(config: Path, options: _core.LlmOptions, spread: int) -> None:
         )
 
 
-def check_moe(config: Path, layer: int, options: _core.MoeOptions, spread: int) -> None:
+def check_moe(config: Path, layer: int, options: _core.MoeOptions, spread: Seating) -> None:
+    layers = _core.layers_with_experts(config)
+    if not 0 <= layer < len(layers):
+        raise Error(f"there is no layer {layer}: the model has {len(layers)}")
+    if not layers[layer]:
+        raise Error(f"layer {layer} is dense: it has no MoE block")
     _free_memory(options, spread)
 
 
-def _free_memory(options: _core.LlmOptions | _core.MoeOptions, spread: int) -> tuple[str, int]:
+def _free_memory(options: _core.LlmOptions | _core.MoeOptions, spread: Seating) -> tuple[str, int]:
     """Of all the ranks. Only starting them shows that Ray, its GPUs and NCCL or Gloo are there."""
     if not spread:
         device = _core.resolve_device("cpu" if options.backend == "cpu" else options.device)
@@ -43,4 +49,4 @@ def _free_memory(options: _core.LlmOptions | _core.MoeOptions, spread: int) -> t
         free = team.run_each(lambda _: worker.Order(worker.free_memory, [team.collective]))
     finally:
         team.stop("they were only tried")
-    return (device, free[0]) if device == "cpu" else (f"{spread} GPUs", sum(free))
+    return (device, free[0]) if device == "cpu" else (f"{len(free)} GPUs", sum(free))

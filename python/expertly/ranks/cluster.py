@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import time
+from dataclasses import dataclass
+from typing import Any
 
 from expertly.errors import Error
 
@@ -12,6 +14,21 @@ _LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Ray on loopback on Linux too
 }
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in a placement group that the caller has booked."""
+
+    group: Any
+    gpu: str | None  # as CUDA_VISIBLE_DEVICES names it
+
+
+Seating = int | list[Seat]  # how many ranks to find room for, or where each is to sit
+
+
+def count_ranks(seating: Seating) -> int:
+    return len(seating) if isinstance(seating, list) else seating
 
 
 def require_ray() -> None:
@@ -52,9 +69,11 @@ def own_gpu() -> str:
     """The GPU that Ray gave this actor. Ray may have been told to leave the others visible."""
     import ray
 
-    given = ray.get_runtime_context().get_accelerator_ids()["GPU"][0]
+    given = ray.get_runtime_context().get_accelerator_ids().get("GPU")
+    if not given:  # a seated rank, which sees only its own
+        return "cuda:0"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return f"cuda:{visible.split(',').index(given) if visible else given}"
+    return f"cuda:{visible.split(',').index(given[0]) if visible else given[0]}"
 
 
 class RayStore:

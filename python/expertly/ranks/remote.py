@@ -16,7 +16,7 @@ from expertly import _core
 from expertly.arguments import whole
 from expertly.errors import Error
 from expertly.ranks import worker
-from expertly.ranks.cluster import require_ray
+from expertly.ranks.cluster import Seat, Seating, count_ranks, require_ray
 from expertly.ranks.wire import Bucket, Parcel, fields
 from expertly.ranks.worker import Order, RankInfo
 
@@ -24,32 +24,38 @@ if TYPE_CHECKING:
     from expertly.ranks.team import Team
 
 
-def ranks_to_start(ranks: int | _core.Collective, options: _core.LlmOptions | _core.MoeOptions) -> int:
+def ranks_to_start(
+    ranks: Seating | _core.Collective, options: _core.LlmOptions | _core.MoeOptions
+) -> Seating:
     """0 if the model is to live in this process. A collective goes into the options."""
     if isinstance(ranks, _core.Collective):
         options.collective = ranks
         options.device = ranks.device if options.device == "auto" else options.device
         return 0
-    if whole("ranks", ranks) < 1:
-        raise Error(f"ranks is {ranks}, and must be at least 1")
-    return ranks if ranks > 1 else 0
+    if isinstance(ranks, list) and ranks and all(isinstance(seat, Seat) for seat in ranks):
+        return ranks if len(ranks) > 1 else 0
+    if (size := whole("ranks", ranks)) < 1:
+        raise Error(f"ranks is {size}, and must be at least 1")
+    return size if size > 1 else 0
 
 
-def kind_of_device(size: int, options: _core.LlmOptions | _core.MoeOptions) -> str:
-    """Where that many ranks run: "cpu" or "cuda". This process needs no GPU of its own."""
+def kind_of_device(seating: Seating, options: _core.LlmOptions | _core.MoeOptions) -> str:
+    """Where the ranks run: "cpu" or "cuda". This process needs no GPU of its own."""
     device = options.device
     if device.startswith("cuda:"):
-        raise Error(f"device is {device!r}, but Ray chooses the GPUs of {size} ranks: use 'cuda'")
+        raise Error(
+            f"device is {device!r}, but Ray chooses the GPUs of {count_ranks(seating)} ranks: use 'cuda'"
+        )
     if device == "auto" and options.backend == "cpu":
         return "cpu"
     return "cuda" if device == "cuda" or _core.resolve_device(device) != "cpu" else "cpu"
 
 
-def start_team(size: int, device: str) -> Team:
+def start_team(seating: Seating, device: str) -> Team:
     require_ray()
     from expertly.ranks.team import Team
 
-    return Team(size, device)
+    return Team(seating, device)
 
 
 class Remote:
@@ -65,11 +71,11 @@ class RemoteOwner(Remote):
 
     weight_version: int
 
-    def __init__(self, size: int, maker: str, *args: Any) -> None:
-        device = kind_of_device(size, args[-1])
+    def __init__(self, seating: Seating, maker: str, *args: Any) -> None:
+        device = kind_of_device(seating, args[-1])
         if device == "cpu" and isinstance(args[-1], _core.LlmOptions) and 0 < args[-1].memory_fraction <= 1:
-            args[-1].memory_fraction /= size  # they share one host's memory
-        super().__init__(team := start_team(size, device))
+            args[-1].memory_fraction /= count_ranks(seating)  # they share one host's memory
+        super().__init__(team := start_team(seating, device))
         self._deferred: deque[Order] = deque()
         try:
             team.run_each(lambda _: Order(worker.build, (maker, team.collective, *args), self.held.key))
@@ -141,8 +147,8 @@ class RemoteRefit(Remote):
 class RemoteLLM(RemoteOwner):
     _stats: Any
 
-    def __init__(self, size: int, folder: Path, options: _core.LlmOptions) -> None:
-        super().__init__(size, "LLM", Path(folder).absolute(), options)
+    def __init__(self, seating: Seating, folder: Path, options: _core.LlmOptions) -> None:
+        super().__init__(seating, "LLM", Path(folder).absolute(), options)
         self._unfinished: set[int] = set()
         self.call("stats")
 

@@ -17,13 +17,16 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from expertly import _core
 from expertly.errors import DeviceError, Error
 from expertly.ranks import worker
+from expertly.ranks.cluster import Seating, count_ranks
 from expertly.ranks.wire import Bucket, Held
 from expertly.ranks.worker import Order
 
 Value = TypeVar("Value")
 
+_CPU_SHARE = 0.001  # ranks mostly wait for a GPU, or share their host's cores
 _PLACEMENT_SECONDS = 60
 _GRACE_SECONDS = 10  # for the other ranks to fail as one has; after that they are waiting for it in vain
 
@@ -31,8 +34,8 @@ _GRACE_SECONDS = 10  # for the other ranks to fail as one has; after that they a
 class Team:
     """Gives every rank the same orders. If one dies or falls out of step, all are stopped."""
 
-    def __init__(self, size: int, device: str) -> None:
-        self.size = size
+    def __init__(self, seating: Seating, device: str) -> None:
+        self.size = size = count_ranks(seating)
         self.failure: str | None = None
         self._pid = os.getpid()
         self._keys = itertools.count()
@@ -40,27 +43,32 @@ class Team:
         self._thread = ThreadPoolExecutor(1, "expertly-ranks")
 
         gpus = int(device != "cpu")
-        if (free := int(ray.cluster_resources().get("GPU", 0))) < gpus * size:
-            raise Error(f"ranks is {size}, and each needs a GPU of its own, but Ray has {free}")
-        # Ranks mostly wait for a GPU, or share their host's cores, so they book next to none.
-        bundle = {"CPU": 0.001} | ({"GPU": 1.0} if gpus else {})
-        place = ray.util.placement_group([bundle] * size)
+        place = None if isinstance(seating, list) else _book(size, gpus)
         self._actors: list[Any] = []
         self._stop = weakref.finalize(self, _stop, self._actors, place, self._pid)
         self._stop.atexit = False  # by then Ray has done it
-        if not place.wait(_PLACEMENT_SECONDS):
+        if place is not None and not place.wait(_PLACEMENT_SECONDS):
             self._stop()
             raise Error(f"Ray found no room for {size} ranks in {_PLACEMENT_SECONDS} seconds")
 
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, len(os.sched_getaffinity(0)) // size))
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, _core.thread_count() // size))
         actor: Any = ray.remote(worker.Worker)
         for rank in range(size):
-            strategy = PlacementGroupSchedulingStrategy(place, rank)
-            options = {
-                "scheduling_strategy": strategy,
-                "runtime_env": {"env_vars": {"OMP_NUM_THREADS": threads}},
-            }
-            self._actors.append(actor.options(num_cpus=bundle["CPU"], num_gpus=gpus, **options).remote())
+            variables = {"OMP_NUM_THREADS": threads}
+            if isinstance(seating, list):
+                # The caller has booked the GPU, so Ray must neither give one nor hide it.
+                variables["CUDA_VISIBLE_DEVICES"] = seating[rank].gpu or ""
+                variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+                strategy, needs = PlacementGroupSchedulingStrategy(seating[rank].group), (0.0, 0)
+            else:
+                strategy, needs = PlacementGroupSchedulingStrategy(place, rank), (_CPU_SHARE, gpus)
+            placed = actor.options(
+                num_cpus=needs[0],
+                num_gpus=needs[1],
+                scheduling_strategy=strategy,
+                runtime_env={"env_vars": variables},
+            )
+            self._actors.append(placed.remote())
 
         self.collective, group = self.new_key(), secrets.token_hex(8)
         try:
@@ -137,9 +145,16 @@ class Team:
         return replies
 
 
-def _stop(actors: list[Any], place: PlacementGroup, owner: int) -> None:
+def _book(size: int, gpus: int) -> PlacementGroup:
+    if (free := int(ray.cluster_resources().get("GPU", 0))) < gpus * size:
+        raise Error(f"ranks is {size}, and each needs a GPU of its own, but Ray has {free}")
+    return ray.util.placement_group([{"CPU": _CPU_SHARE} | ({"GPU": 1.0} if gpus else {})] * size)
+
+
+def _stop(actors: list[Any], place: PlacementGroup | None, owner: int) -> None:
     if os.getpid() == owner and ray.is_initialized():
         with suppress(Exception):  # the Ray that ran them may be gone
             for actor in actors:
                 ray.kill(actor)
-            ray.util.remove_placement_group(place)
+            if place is not None:
+                ray.util.remove_placement_group(place)
