@@ -1,3 +1,5 @@
+#include <nanobind/stl/set.h>
+
 #include "bindings.h"
 #include "checkpoint/incoming.h"
 #include "core/check.h"
@@ -8,17 +10,87 @@
 namespace expertly::python {
 namespace {
 
-// The dtype comes by name, because not every DLPack producer knows the narrow floats.
-Tensor view(const nb::ndarray<nb::ro>& array, std::string_view dtype) {
+Tensor view_of(const nb::ndarray<nb::ro>& array, DType dtype) {
   const int type = array.device_type();
   EX_CHECK(type == nb::device::cpu::value || type == nb::device::cuda::value ||
                type == nb::device::cuda_host::value,
            "a tensor is on a device of DLPack type {}; only the CPU and CUDA are supported", type);
   return {const_cast<void*>(array.data()),
-          dtype_named(dtype),
+          dtype,
           Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
           {type == nb::device::cuda::value ? array.device_id() : -1},
           Shape(array.stride_ptr(), array.stride_ptr() + array.ndim())};
+}
+
+// The dtype comes by name, because not every DLPack producer knows the narrow floats.
+Tensor view(const nb::ndarray<nb::ro>& array, std::string_view dtype) {
+  return view_of(array, dtype_named(dtype));
+}
+
+std::optional<DType> wide_float(nb::dlpack::dtype dtype) {
+  if (dtype == nb::dlpack::dtype{static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1})
+    return DType::bf16;
+  if (dtype == nb::dlpack::dtype{static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1})
+    return DType::f16;
+  return dtype == nb::dtype<float>() ? std::optional(DType::f32) : std::nullopt;
+}
+
+// A refit sends tens of thousands of tensors, and viewing one from Python takes longer than quantising it on
+// a GPU.
+class Torch {
+ public:
+  explicit Torch(nb::handle torch)
+      : tensor_(torch.attr("Tensor")),
+        parameter_(torch.attr("nn").attr("Parameter")),
+        to_dlpack_(torch.attr("utils").attr("dlpack").attr("to_dlpack")) {}
+
+  // Only of an ordinary tensor of floats that lies wholly inside its storage.
+  std::optional<Tensor> view(nb::handle object) const {
+    if (!object.type().is(tensor_) && !object.type().is(parameter_)) return {};
+    try {
+      const nb::object storage = object.attr(untyped_storage_)();
+      const auto start = nb::cast<uintptr_t>(storage.attr(data_ptr_)());
+      const uintptr_t end = start + nb::cast<size_t>(storage.attr(nbytes_)());
+      nb::ndarray<nb::ro> array;
+      if (start == 0 || nb::cast<bool>(object.attr(is_neg_)()) ||
+          !nb::try_cast(to_dlpack_(object), array, false))
+        return {};
+      const std::optional<DType> dtype = wide_float(array.dtype());
+      if (!dtype) return {};
+      int64_t reach = 1;
+      for (size_t axis = 0; axis < array.ndim(); ++axis)
+        reach += (array.shape_ptr()[axis] - 1) * array.stride(axis);
+      if (reinterpret_cast<uintptr_t>(array.data()) + reach * size_of(*dtype) > end) return {};
+      return view_of(array, *dtype);
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      return {};
+    }
+  }
+
+ private:
+  static nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+  nb::object tensor_, parameter_, to_dlpack_;
+  nb::object untyped_storage_ = interned("untyped_storage"), data_ptr_ = interned("data_ptr"),
+             nbytes_ = interned("nbytes"), is_neg_ = interned("is_neg");
+};
+
+// The views, and the GPUs that they lie on. view(name, array) gives, or refuses, all that is out of the
+// ordinary.
+auto named_views(const nb::list& pairs, const nb::callable& view) {
+  const nb::object module = nb::module_::import_("sys").attr("modules").attr("get")("torch");
+  const std::optional<Torch> torch = module.is_none() ? std::nullopt : std::optional(Torch(module));
+  std::pair<std::vector<NamedTensor>, std::set<int>> result;
+  result.first.reserve(pairs.size());
+  for (const nb::handle pair : pairs) {
+    const nb::object name = pair[0], array = pair[1];
+    std::optional<Tensor> tensor = torch ? torch->view(array) : std::nullopt;
+    if (!tensor) tensor = nb::cast<Tensor>(view(name, array));
+    if (tensor->device.is_gpu()) result.second.insert(tensor->device.gpu);
+    result.first.push_back({nb::cast<std::string>(name), std::move(*tensor)});
+  }
+  return result;
 }
 
 void copy(const Tensor& to, const Tensor& from) {
@@ -84,6 +156,7 @@ void bind_tensors(nb::module_& module) {
       .def(nb::init<std::string, Tensor>())
       .def_ro("name", &NamedTensor::name)
       .def_ro("tensor", &NamedTensor::tensor);
+  module.def("named_views", &named_views);
   nb::class_<Refit>(module, "Refit")
       .def(
           "load", [](Refit& refit, const std::vector<NamedTensor>& bucket) { refit.load(bucket); },

@@ -1,8 +1,7 @@
 #include "checkpoint/names.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <span>
 #include <utility>
 
 namespace expertly {
@@ -89,12 +88,18 @@ bool calibrates_activations(std::string_view name) {
 }  // namespace
 
 std::string canonical_module(std::string_view module) {
-  std::string name = fmt::format(".{}.", module);
-  for (const auto& [from, to] : kPrefixes) {
-    if (name.starts_with(from)) name.replace(0, from.size(), to);
-  }
-  for (const auto& [from, to] : kComponents) {
-    if (const size_t at = name.find(from); at != std::string::npos) name.replace(at, from.size(), to);
+  std::string name(module.size() + 2, '.');
+  module.copy(name.data() + 1, module.size());
+  // A refit spells tens of thousands of names, so this is one pass, and one letter rules out most spellings.
+  const auto respell = [&](size_t dot, std::span<const Spelling> spellings) {
+    for (const auto& [from, to] : spellings) {
+      if (name[dot + 1] == from[1] && std::string_view(name).substr(dot).starts_with(from))
+        name.replace(dot, from.size(), to);
+    }
+  };
+  respell(0, kPrefixes);
+  for (size_t at = 0; at < name.size(); ++at) {
+    if (name[at] == '.') respell(at, kComponents);
   }
   return name.substr(1, std::max<size_t>(name.size(), 2) - 2);
 }
