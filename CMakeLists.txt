@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
-project(expertly VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS python/expertly/__init__.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(expertly VERSION ${version} LANGUAGES CXX)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
   message(FATAL_ERROR "Expertly needs GCC 12 or later, and this is ${CMAKE_CXX_COMPILER_VERSION}: set CXX")
@@ -19,6 +21,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
+
+find_program(EXPERTLY_CCACHE ccache)
+foreach(language CXX CUDA)
+  if(EXPERTLY_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER
+     AND NOT DEFINED ENV{CMAKE_${language}_COMPILER_LAUNCHER})
+    set(CMAKE_${language}_COMPILER_LAUNCHER ${EXPERTLY_CCACHE})
+  endif()
+endforeach()
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)

@@ -1,3 +1,4 @@
-from expertly._core import Collective, Rendezvous
+import expertly._core
 
-def connect(rendezvous: Rendezvous, address: str, /) -> Collective: ...
+
+def connect(arg0: expertly._core.Rendezvous, arg1: str, /) -> expertly._core.Collective: ...

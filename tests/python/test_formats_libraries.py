@@ -36,7 +36,6 @@ def assert_decodes_alike(source, layout, folder):
     ],
 )
 def test_compressed_tensors(source, tmp_path, preset, group):
-    pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
@@ -65,8 +64,10 @@ def test_compressed_tensors(source, tmp_path, preset, group):
 
 
 @pytest.mark.parametrize("algorithm", ["NVFP4", "FP8", "fp8_pb_wo"])
-def test_modelopt(source, tmp_path, algorithm):
-    qtensor = pytest.importorskip("modelopt.torch.quantization.qtensor")
+def test_modelopt(source, tmp_path, algorithm, monkeypatch):
+    # ModelOpt 0.49 still decorates a function with this, which PyTorch 2.16 no longer has.
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
+    from modelopt.torch.quantization import qtensor
 
     def nvfp4(weight):
         codes, scales, outer = qtensor.NVFP4QTensor.quantize(weight, 16)

@@ -142,8 +142,8 @@ def test_a_huge_head_is_refused_before_its_rotary_table_is_made(inspect):
 
 
 def test_inspect_knows_the_widest_norm_that_a_gpu_takes(inspect):
-    if reason := inspect().why_not_on_gpu:
-        pytest.skip(reason)
+    if "built without CUDA" in inspect().why_not_on_gpu:
+        pytest.skip("only a build with CUDA knows the kernels' limits")
     assert not inspect(hidden_size=16384, head_dim=64).why_not_on_gpu
     assert "input_layernorm: a norm has width 16392" in inspect(hidden_size=16392, head_dim=64).why_not_on_gpu
     assert "q_norm" in inspect(model_type="olmoe", num_attention_heads=257, head_dim=64).why_not_on_gpu

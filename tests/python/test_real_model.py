@@ -24,10 +24,7 @@ PASSAGE = (
 
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        return ex.hub.resolve(MODEL)
-    except ex.Error as error:
-        pytest.skip(str(error))
+    return ex.hub.resolve(MODEL)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 // The whole engine on several ranks, judged by one rank. The parameter is a device, or `mega` on a GPU.
 // tests/python has the other families and formats.
+#include <dlfcn.h>
 #include <gmock/gmock.h>
 #include <unistd.h>
 
@@ -107,12 +108,10 @@ double typical_error(const std::vector<float>& logits, const std::vector<float>&
 class Ranks : public ::testing::TestWithParam<std::tuple<std::string, int>> {
  protected:
   void SetUp() override {
-    try {
-      device_ = Device::parse(with_mega() ? "cuda" : std::get<0>(GetParam()));
-      if (with_mega()) choose_backend("mega", device_);
-    } catch (const Error& error) {
-      GTEST_SKIP() << error.what();
-    }
+    if (std::get<0>(GetParam()) == "cpu") return;
+    if (const std::string reason = why_no_gpu(0); !reason.empty()) GTEST_SKIP() << reason;
+    device_ = Device::parse("cuda");
+    if (with_mega() && !is_hopper(device_)) GTEST_SKIP() << "the GPU is not a Hopper";
   }
 
   static bool with_mega() { return std::get<0>(GetParam()) == "mega"; }
@@ -266,17 +265,11 @@ class Echo final : public Collective {
 };
 
 TEST(NcclRanks, AGraphHoldsTheSums) {
-  std::shared_ptr<Collective> nccl;
-  try {
-    std::string id;
-    nccl = connect_nccl({0, 1, [&](auto&, auto& value) { id = value; }, [&](auto&) { return id; }},
-                        Device::parse("cuda"));
-  } catch (const Error& error) {
-    if (why_no_gpu(0).empty()) {
-      ASSERT_THAT(error.what(), HasSubstr("cannot be loaded"));
-    }
-    GTEST_SKIP() << error.what();
-  }
+  if (const std::string reason = why_no_gpu(0); !reason.empty()) GTEST_SKIP() << reason;
+  if (!dlopen("libnccl.so.2", RTLD_NOW)) GTEST_SKIP() << "NCCL is not installed";
+  std::string id;
+  const std::shared_ptr<Collective> nccl = connect_nccl(
+      {0, 1, [&](auto&, auto& value) { id = value; }, [&](auto&) { return id; }}, Device::parse("cuda"));
   const Model model(kLatent);
   const auto run = [&](bool in_graphs) {
     const auto echo = std::make_shared<Echo>(nccl, in_graphs);
