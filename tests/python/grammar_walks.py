@@ -3,7 +3,8 @@
 import numpy as np
 
 # Chance would never write these a byte at a time.
-SPELT_OUT = ["</think>", "</parameter>", "<|end|>", "<tool_call>", "</tool_call>"]
+SPELT_OUT = ["</think>", "</parameter>", "<|end|>", "<tool_call>", "</tool_call>", "</arg_value>"]
+SPELT_OUT += ["<|close|>argument<|sep|>", "<|close|>response<|sep|>", "<|close|>think<|sep|>"]
 
 
 def allowed(matcher):

@@ -1,8 +1,10 @@
 """For each dialect, a byte tokenizer with its markers, and a small template that gives it away."""
 
+import json
+import re
 from typing import NamedTuple
 
-from tiny_tokenizers import write_byte_tokenizer
+from tiny_tokenizers import KIMI_MERGES, write_byte_tokenizer, write_kimi_tokenizer
 
 from expertly.text import Reply, ToolCall, load_tokenizer
 
@@ -21,6 +23,7 @@ class Family(NamedTuple):
 
 
 ADD, SAY = '{"a": 1, "b": [2.5, {}]}', r'{"text": "é \"}\\ </tool_call>```"}'
+SAID = json.loads(SAY)["text"]
 THOUGHT = "<think>\nHm.\n</think>\n\nWell."
 DEEPSEEK = deepseek("<think> </think> [calls begin] [calls end] [call begin] [call end] [sep]")
 FAMILIES = {
@@ -67,6 +70,33 @@ FAMILIES = {
         f"{ADD}<|tool_call_end|><|tool_call_begin|>functions.say:1<|tool_call_argument_begin|>{SAY}"
         "<|tool_call_end|><|tool_calls_section_end|>",
     ),
+    "glm": Family(
+        "<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
+        "<tool_call>{{ f.name }}{% for k, v in f.arguments | items %}<arg_key>{{ k }}{{ v }}{% endfor %}",
+        f"{THOUGHT}\n<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n<arg_key>b</arg_key>\n"
+        "<arg_value>[2.5, {}]</arg_value>\n</tool_call><tool_call>say<arg_key>text</arg_key>"
+        f"<arg_value>{SAID}</arg_value></tool_call>",
+    ),
+    "minimax-m2": Family(
+        "<think> </think> <minimax:tool_call> </minimax:tool_call>",
+        "<minimax:tool_call>{{ f.name }}{% for k, v in f.arguments | items %}{{ k }}{{ v }}{% endfor %}",
+        f'{THOUGHT}\n<minimax:tool_call>\n<invoke name="add">\n<parameter name="a">1</parameter>\n'
+        '<parameter name="b">[2.5, {}]</parameter>\n</invoke>\n<invoke name="say">\n'
+        f'<parameter name="text">{SAID}</parameter>\n</invoke>\n</minimax:tool_call>',
+    ),
+    "llama3": Family(
+        "<think> </think> <|python_tag|> <|eom_id|>",
+        '{# <|start_header_id|>ipython "parameters" #}{{ f.name }}{{ f.arguments | tojson }}'
+        "{{ raise_exception('one call at a time') if not loop.first }}",
+        f'{THOUGHT}<|python_tag|>{{"name": "add", "parameters": {ADD}}}; '
+        f'{{"name": "say", "parameters": {SAY}}}',
+    ),
+    "mistral": Family(
+        "<think> </think> [TOOL_CALLS]",
+        """[TOOL_CALLS]{{ f | tojson }}"id"{{ raise_exception('a bad id') if call.id | length != 9 }}""",
+        f'{THOUGHT}[TOOL_CALLS] [{{"name": "add", "arguments": {ADD}}}, '
+        f'{{"name": "say", "arguments": {SAY}}}]',
+    ),
     "harmony": Family(
         "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>",
         "{% if loop.first %}{{ f.name }}<|channel|><|message|>{{ f.arguments | tojson }}{% endif %}",
@@ -77,8 +107,31 @@ FAMILIES = {
 }
 
 
+def xtml(text):
+    """Spells Kimi K3's elements, given as (tag) and (/tag)."""
+    return re.sub(r"\((/?)([^()]*)\)", lambda m: f"<|{'close' if m[1] else 'open'}|>{m[2]}<|sep|>", text)
+
+
+K3_MARKERS = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
+K3_REPLY = xtml(
+    'Hm.(/think)(response)Well.(/response)(tools)(call tool="add" index="1")'
+    '(argument key="a" type="number")1(/argument)(argument key="b" type="array")[2.5, {}](/argument)(/call)'
+    f'(call tool="say" index="2")(argument key="text" type="string"){SAID}(/argument)(/call)(/tools)(/message)'
+)
+REPLIES = {name: family.reply for name, family in FAMILIES.items()} | {"kimi-k3": K3_REPLY}
+
+
+def write_k3(folder):
+    """A tiktoken.model with Kimi K3's markers, and no template."""
+    first = 256 + len(KIMI_MERGES)
+    added = {first + i: {"content": text, "special": True} for i, text in enumerate(K3_MARKERS)}
+    return load_tokenizer(write_kimi_tokenizer(folder, added_tokens_decoder=added, eos_token=K3_MARKERS[-1]))
+
+
 def write_chat(folder, name, markers=True):
     """Its markers are special tokens, or with `markers=False`, plain text."""
+    if name == "kimi-k3":
+        return write_k3(folder)
     family = FAMILIES[name]
     template = (
         ("" if "deepseek" in name else "{% if tools %}{{ tools | tojson }}{% endif %}")

@@ -122,7 +122,8 @@ class Chat:
                 f"template variables must be an object without {', '.join(_RESERVED_VARIABLES)}: "
                 f"{variables!r:.80}"
             )
-        options = {**variables, "continue_final_message": continue_final_message, "limit": limit}
+        options = self.dialect.request_variables(tool_choice, response_format)
+        options |= {**variables, "continue_final_message": continue_final_message, "limit": limit}
         ids = self._prompter.encode(self.dialect.adapt(convert_messages(messages)), offered or None, options)
         expected = replace(
             expected,

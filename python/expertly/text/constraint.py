@@ -10,9 +10,8 @@ from typing import Any
 from expertly.errors import Error
 from expertly.text.schema import MAX_CHARACTERS, schema_rule
 
-# llguidance follows a grammar's rules by recursion. This many fit a stack of 2 MiB.
-MAX_RULES = 500
-_DEFINITION = re.compile(r"^[ \t]*[\w?!.-]+[ \t]*(?:\[[^\n\]]*\][ \t]*)?:", re.MULTILINE)
+# llguidance follows a grammar's rules and brackets by recursion. This many fit a stack of 2 MiB.
+MAX_GRAMMAR_PARTS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +39,8 @@ class Constraint:
         if self.regex is not None:
             from llguidance import regex_to_lark
 
+            if (len(self.regex) - len(self.regex.rstrip("\\"))) % 2:  # llguidance would drop it.
+                raise Error("the regex ends in a backslash that escapes nothing")
             return f"/{regex_to_lark(self.regex)}/" if self.regex else '""'
         if self.choice is not None:  # As one terminal, any number of choices is one item to the parser.
             choices = " | ".join(json.dumps(text, ensure_ascii=False) for text in self.choice)
@@ -67,12 +68,12 @@ def _check_texts(name: str, texts: Sequence[object]) -> None:
 def _lark(grammar: str) -> str:
     from llguidance.gbnf_to_lark import any_to_lark
 
-    if (rules := grammar.count("::=") or len(_DEFINITION.findall(grammar))) > MAX_RULES:
-        raise Error(f"the grammar has {rules} rules, and the limit is {MAX_RULES}")
+    if (parts := len(re.findall(r":+|[(\[]", grammar))) > MAX_GRAMMAR_PARTS:
+        raise Error(f"the grammar has {parts} rules and brackets, and the limit is {MAX_GRAMMAR_PARTS}")
     try:
-        lark: str = any_to_lark(grammar)
+        lark: str = any_to_lark(grammar) if "::=" in grammar else grammar
     except Exception as error:  # The converter raises plain Exception.
-        raise Error(f"the grammar is neither Lark with a `start` rule nor GBNF: {error!s:.200}") from None
+        raise Error(f"the grammar is not valid GBNF: {error!s:.200}") from None
     for inline in re.finditer(r"%json\s*", lark):  # Such a schema has the limits of any other.
         with suppress(ValueError, RecursionError):
             schema_rule(json.JSONDecoder().raw_decode(lark, inline.end())[0])

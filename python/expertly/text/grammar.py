@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 
 from expertly.errors import Error
 from expertly.text.constraint import Constraint, as_constraint
-from expertly.text.schema import MAX_CHARACTERS
+from expertly.text.schema import MAX_CHARACTERS, MAX_SUBSCHEMAS
 from expertly.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 
 # The model spells even a forced text as it likes, so llguidance never needs to encode.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
+# llguidance's defaults would end a reply midway at some 500 optional properties. Each needs four items.
+_LIMITS = {"max_items_in_row": 16 * MAX_SUBSCHEMAS, "step_max_items": 250 * MAX_SUBSCHEMAS}
+_MARKER = re.compile(r"(<[^<>]*>|\[\w+\])")
 
 
 class Matcher:
@@ -29,11 +34,6 @@ class Matcher:
         self._matcher = matcher
         self._words = (vocab_size + 31) // 32
         self._vocab_size = vocab_size
-
-    @property
-    def finished(self) -> bool:
-        """Whether only an end token may follow."""
-        return bool(self._matcher.is_stopped()) and not self._matcher.is_error()
 
     def fork(self) -> Matcher:
         """An independent copy, for a small part of the cost of compiling."""
@@ -83,25 +83,38 @@ class JsonGrammar:
         return self.compile(f"start: {as_constraint(schema).rule()}")
 
     def compile(self, lark: str) -> Matcher:
-        """For a grammar in llguidance's Lark. Its default limits bound the cost of this and of each mask."""
+        """For a grammar in llguidance's Lark. Its limits bound the cost of this and of each mask."""
         from llguidance import LLMatcher, LLParserLimits
 
         if len(lark) > 2 * MAX_CHARACTERS:
             raise Error(
                 f"the JSON schemas make a grammar of {len(lark)} characters, over {2 * MAX_CHARACTERS}"
             )
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(verbose_errors=False, **_LIMITS)
         native = LLMatcher(self._tokenizer, _OPTIONS + lark, log_level=0, limits=limits)
-        if warnings := [] if native.is_error() else native.get_grammar_warnings():
-            raise Error(f"the constraint cannot be enforced: {warnings[0]:.300}")
+        warnings = [] if native.is_error() else native.get_grammar_warnings()
+        if warning := next((text for text in warnings if "oneOf" not in text), None):  # See `schema_rule`.
+            raise Error(f"the constraint cannot be enforced: {warning:.300}")
         matcher = Matcher(native, self._vocab_size)
         matcher.mask()  # Fail now, rather than once the request runs.
         return matcher
 
     def literal(self, text: str) -> str:
-        """The Lark expression for `text`: its token, if it is a marker."""
-        return f"<[{self._markers[text]}]>" if text in self._markers else json.dumps(text, ensure_ascii=False)
+        """The Lark expression for `text`, in which each marker is its token."""
+        terms = []
+        for is_marker, pieces in groupby(filter(None, _MARKER.split(text)), self._markers.__contains__):
+            if is_marker:
+                terms += [f"<[{self._markers[marker]}]>" for marker in pieces]
+            else:
+                terms.append(json.dumps("".join(pieces), ensure_ascii=False))
+        return " ".join(terms) or '""'
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0][:300]
+    """Less llguidance's advice, which names options that no caller can set."""
+    error = matcher.get_error().partition("\n")[0]
+    if "coerce_one_of" in error:
+        return "the branches of a oneOf may overlap: use anyOf, or give each a property with its own const"
+    if "limits." in error:
+        return "it is too complex"
+    return error[:300]

@@ -7,6 +7,7 @@ which is never run here, so its constants are stated below.
 import base64
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import tiktoken
@@ -26,9 +27,18 @@ SPLIT_PATTERN = (
     f"|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_K3_TAG = re.compile(r'<\|open\|>\w+(?: \w+="[^"]*")+<\|sep\|>')
+_K3_VALUE = re.compile('="([^"]*)"')
 _RESERVED_IDS = 256
 _MAX_TEXT = 400_000
 _MAX_RUN = 25_000
+
+
+def with_own_template(config: TokenizerConfig) -> TokenizerConfig:
+    """K3 has code in place of a chat template. kimi_k3.jinja lays a conversation out in the same way."""
+    if config.chat_templates or not any(t.content == "<|end_of_msg|>" for t in config.added.values()):
+        return config
+    return replace(config, chat_templates={"default": read_text(Path(__file__).with_name("kimi_k3.jinja"))})
 
 
 class KimiVocabulary:
@@ -52,19 +62,18 @@ class KimiVocabulary:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Kimi puts nothing around a text, so there are no special tokens to add."""
-        return [i for chunk in _chunks(text) for i in self._encoding.encode(chunk, allowed_special="all")]
+        chunks = (chunk for part in _cut_at_attributes(text) for chunk in _chunks(part))
+        return [i for chunk in chunks for i in self._encoding.encode(chunk, allowed_special="all")]
 
     def encode_broken(self, text: str) -> list[int]:
         ids = []
-        for piece in re.split(f"({'|'.join(map(re.escape, self.markers))})", text):
+        marker = re.compile(f"({'|'.join(map(re.escape, self.markers))})")
+        for piece in (piece for part in _cut_at_attributes(text) for piece in marker.split(part)):
             if piece in self.markers:
                 ids.append(self.markers[piece])
-            else:
-                ids += [
-                    i
-                    for chunk in _chunks(piece.replace(BREAK, ""))
-                    for i in self._encoding.encode_ordinary(chunk)
-                ]
+                continue
+            for chunk in _chunks(piece.replace(BREAK, "")):
+                ids += self._encoding.encode_ordinary(chunk)
         return ids
 
     def spellings(self) -> list[bytes]:
@@ -96,6 +105,16 @@ def _parse_ranks(text: str) -> dict[bytes, int]:
         if bytes([byte]) not in ranks:
             raise ValueError(f"it has no token for byte {byte:#04x}")
     return ranks
+
+
+def _cut_at_attributes(text: str) -> Iterator[str]:
+    """K3's code encodes the value of each attribute in a tag by itself."""
+    start = 0
+    for tag in _K3_TAG.finditer(text):
+        for value in _K3_VALUE.finditer(text, *tag.span()):
+            yield from (text[start : value.start(1)], value[1])
+            start = value.end(1)
+    yield text[start:]
 
 
 def _chunks(text: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from expertly.errors import Error
@@ -64,6 +64,21 @@ def one_call_each(messages: list[Message]) -> list[Message]:
                 arranged.append(matching.popleft())
         arranged += [result for others in results.values() for result in others]
     return arranged
+
+
+def rename_calls(messages: list[Message], make_id: Callable[[str, int], str]) -> list[Message]:
+    """Give each call and its result an id made of the tool's name and the number of earlier calls."""
+    renamed: dict[str, deque[str]] = {}  # Clients repeat ids, or leave them empty.
+    count = 0
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            renamed = {}
+        for call in calls or ():
+            renamed.setdefault(call["id"], deque()).append(new := make_id(call["function"]["name"], count))
+            call["id"], count = new, count + 1
+        if message["role"] == "tool" and (waiting := renamed.get(message.get("tool_call_id", ""))):
+            message["tool_call_id"] = waiting.popleft() if len(waiting) > 1 else waiting[0]
+    return messages
 
 
 def _message(message: object, where: str) -> Message:

@@ -90,7 +90,7 @@ class Prompter:
 
     def _shows(self, *messages: Message, count: int = 1) -> bool:
         try:
-            text = self._tokenizer.render_chat(messages)
+            text = self._tokenizer.render_chat(list(messages))
         except Error:
             return False
         return text.count(_PROBE) >= count and f"'{_PROBE}'" not in text  # Python's quotes, not JSON's

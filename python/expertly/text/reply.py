@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 from expertly.text.scanner import Scanner, Sink, Steps
 
@@ -137,15 +137,18 @@ class ReplyParser:
         return writer.take_delta()
 
 
-def json_object(text: str) -> dict[str, Any] | None:
-    """The object that `text` spells, if any strict parser would take it."""
+def strict_json(text: str) -> Any:
+    """Raises ValueError unless any client's parser would take `text`."""
     try:
-        value = json.loads(text, parse_constant=_no_constant)
-        json.dumps(value, ensure_ascii=False).encode()  # An escape can spell a lone surrogate.
-    except (ValueError, RecursionError):
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # An escape can be a lone surrogate.
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    return value
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    try:
+        return value if isinstance(value := strict_json(text), dict) else None
+    except ValueError:
         return None
-    return value if isinstance(value, dict) else None
-
-
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")

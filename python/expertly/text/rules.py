@@ -16,10 +16,10 @@ class Rules:
 
     def __init__(self, grammar: JsonGrammar) -> None:
         self._grammar = grammar
-        self._lines = ["TEXT: /(?s:.*)/"]
+        self._names: dict[tuple[str, str], str] = {}  # of each rule, by its options and expression
 
     def literal(self, *texts: str) -> str:
-        return " ".join(map(self._grammar.literal, texts))
+        return self._grammar.literal("".join(texts))
 
     def json(self, schema: Mapping[str, Any] | None) -> str:
         return self._define(schema_rule(schema))
@@ -42,9 +42,8 @@ class Rules:
         return self.either([lazy, *(f"TEXT {token}" for token in tokens)])
 
     def matcher(self, start: str) -> Matcher:
-        return self._grammar.compile("\n".join([f"start: {start}", *self._lines]))
+        rules = [f"{name}{options}: {expression}" for (options, expression), name in self._names.items()]
+        return self._grammar.compile("\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *rules]))
 
     def _define(self, expression: str, options: str = "") -> str:
-        name = f"rule_{len(self._lines)}"
-        self._lines.append(f"{name}{options}: {expression}")
-        return name
+        return self._names.setdefault((options, expression), f"rule_{len(self._names)}")

@@ -4,6 +4,7 @@ Each reader is a generator that yields when it needs more text. So a parser is w
 the whole reply, and what it finds cannot depend on where the reply was cut.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator
 from functools import lru_cache
@@ -13,6 +14,7 @@ T = TypeVar("T")
 Steps = Generator[None, None, T]
 Sink = Callable[[str], object]
 
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 _WORD = re.compile(r"\S")
 # Past this many failures over one place, attempts there fail unread. That keeps the work linear.
 _MAX_REREADS = 16
@@ -129,14 +131,16 @@ class Scanner:
                 return
             sink(found)
             if found == '"':
-                yield from self._rest_of_string(sink)
+                yield from self._rest_of_string(sink, inner=depth > 0)
             else:
                 depth += 1 if found in "{[" else -1
             if depth <= 0:
                 return
 
-    def _rest_of_string(self, sink: Sink) -> Steps[None]:
-        while found := (yield from self.until(('\\"', "\\\\", '"'), sink)):
+    def _rest_of_string(self, sink: Sink, inner: bool) -> Steps[None]:
+        """Models write newlines and tabs as they are, which JSON forbids."""
+        escaping = (lambda text: sink(text.translate(_ESCAPES))) if inner else sink
+        while found := (yield from self.until(('\\"', "\\\\", '"'), escaping)):
             sink(found)
             if found == '"':
                 return

@@ -212,9 +212,9 @@ def _load(folder: Path) -> Tokenizer | None:
         config = read_config(folder)
         return Tokenizer(HuggingFaceVocabulary(path, config), config)
     if present(path := folder / "tiktoken.model"):
-        from expertly.text.kimi import KimiVocabulary
+        from expertly.text.kimi import KimiVocabulary, with_own_template
 
-        config = read_config(folder)
+        config = with_own_template(read_config(folder))
         return Tokenizer(KimiVocabulary(path, config), config)
     for name in (*_UNSUPPORTED, "tokenizer_config.json"):
         if present(path := folder / name):

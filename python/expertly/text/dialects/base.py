@@ -44,7 +44,9 @@ class Dialect:
     name = "plain"
     signs: ClassVar[tuple[str, ...]] = ()  # all of which its chat templates hold
     reasoning_signs: ClassVar[tuple[str, ...]] = (THINK, END_THINK)  # any of which shows that it can reason
-    think, end_think = THINK, END_THINK  # what a prompt ends with, if reasoning or the answer comes next
+    think, end_think = THINK, END_THINK
+    answer_opening = ""  # after the reasoning
+    layout: ClassVar[tuple[str, ...]] = ()  # markers that are dropped from the answer
     openers: ClassVar[tuple[str, ...]] = ()
     other_markers: ClassVar[tuple[str, ...]] = ()
     end_markers: ClassVar[tuple[str, ...]] = ()  # which must end a reply, whatever the model's config says
@@ -63,28 +65,28 @@ class Dialect:
     def _read_reasoning(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[None]:
         """Models often go from reasoning straight to a call. A mere mention of an opener ends nothing."""
         writer.thinking = True
-        openers = self.reasoning_openers if expected.tools else ()
-        while (
-            marker := (yield from scanner.until((self.end_think, *openers), writer.reasoning.write))
-        ) in openers:
+        ends = (self.end_think, *self.openers_for(expected))
+        while (marker := (yield from scanner.until(ends, writer.reasoning.write))) and marker != ends[0]:
             if (yield from self.read_calls(scanner, writer, expected, marker)):
-                yield from scanner.skip(self.end_think)
                 break
             writer.reasoning.write(marker)
         writer.thinking, writer.content.trim_start = False, True
-
-    @property
-    def reasoning_openers(self) -> tuple[str, ...]:
-        """The openers that also end reasoning."""
-        return self.openers
+        yield from scanner.skip(self.answer_opening)
 
     def read_answer(self, scanner: Scanner, writer: Writer, expected: Expected) -> Steps[None]:
-        openers = self.openers if expected.tools else ()
-        if expected.json_answer:
-            yield from scanner.json(openers, writer.content.write)
-        while opener := (yield from scanner.until(openers, writer.content.write)):
-            if not (yield from self.read_calls(scanner, writer, expected, opener)):
-                writer.content.write(opener)
+        openers = self.openers_for(expected)
+        markers = (*openers, *self.layout, *([self.end_think] if writer.calls else []))
+        if expected.json_answer and not (yield from scanner.peek(*openers)):
+            yield from scanner.json(markers, writer.content.write)
+        while marker := (yield from scanner.until(markers, writer.content.write)):
+            if marker in openers and not (yield from self.read_calls(scanner, writer, expected, marker)):
+                writer.content.write(marker)
+
+    def openers_for(self, expected: Expected) -> tuple[str, ...]:
+        """Beside a constrained answer only the first counts, since the others may be mere text."""
+        if not expected.tools:
+            return ()
+        return self.openers if expected.answer is None else self.openers[:1]
 
     def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
         """Read what follows an opener. If that is no call, read nothing and return False."""
@@ -94,33 +96,33 @@ class Dialect:
 
     def closing(self, expected: Expected) -> str:
         """What ends the reasoning, once its budget is spent."""
-        return self.end_think
+        return self.end_think + self.answer_opening
 
     def grammar(self, rules: Rules, expected: Expected) -> str:
-        calls = {}  # what follows each opener
-        if expected.tools:
-            call = self.any_call(rules, expected)
-            calls = {
-                opener: self.calls_grammar(rules, call, expected.parallel, opener) for opener in self.openers
-            }
+        call = self.any_call(rules, expected) if expected.tools else ""
+        calls = {
+            opener: self.calls_grammar(rules, call, expected.parallel, opener)
+            for opener in self.openers_for(expected)
+        }
         answer = self.answer_grammar(rules, expected, calls)
         if expected.reasoning == "none":
             return answer
         closed = rf"{rules.until(self.end_think)} /\n{{1,2}}/? {answer}"
-        unclosed = (f"{rules.until(opener)} {calls[opener]}" for opener in self.reasoning_openers if calls)
-        reasoned = rules.either([closed, *unclosed])
+        reasoned = rules.either(
+            [closed, *(f"{rules.until(opener)} {rest}" for opener, rest in calls.items())]
+        )
         if expected.reasoning == "open":
             return reasoned
         return rules.either([f"{rules.literal(self.think)} {reasoned}", answer])
 
     def answer_grammar(self, rules: Rules, expected: Expected, calls: Mapping[str, str]) -> str:
-        if expected.answer is None and not expected.must_call:
-            return rules.either(
-                [rules.TEXT, *(f"{rules.until(opener)} {rest}" for opener, rest in calls.items())]
-            )
-        choices = [f"{rules.literal(self.openers[0])} {calls[self.openers[0]]}"] if calls else []
-        if expected.answer is not None and not expected.must_call:
-            choices.append(rules.answer(expected.answer))
+        """`calls` has what follows each opener."""
+        free = expected.answer is None and not expected.must_call
+        choices = [
+            f"{(rules.until if free else rules.literal)(opener)} {rest}" for opener, rest in calls.items()
+        ]
+        if not expected.must_call:
+            choices.append(rules.TEXT if expected.answer is None else rules.answer(expected.answer))
         return rules.either(choices)
 
     def any_call(self, rules: Rules, expected: Expected) -> str:
@@ -141,6 +143,10 @@ class Dialect:
     def adapt(self, messages: list[Message]) -> list[Message]:
         """Put messages from OpenAI's clients in the terms of the family's templates."""
         return messages
+
+    def request_variables(self, tool_choice: object, response_format: object) -> dict[str, Any]:
+        """For a template that tells the model what is asked of its reply."""
+        return {}
 
     def tool_variables(self, tools: list[Message], reads: Callable[[str], bool]) -> dict[str, Any]:
         """What the model's own code gives its template, besides the tools as they came or in their place."""

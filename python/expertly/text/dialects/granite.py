@@ -1,6 +1,7 @@
 """Granite 3: <|tool_call|>[{"name": "f", "arguments": {...}}, ...]. Granite 4 follows Hermes."""
 
 import json
+from typing import ClassVar
 
 from expertly.text.dialects.base import Dialect, Expected, Schema
 from expertly.text.dialects.hermes import json_call_grammar, read_json_call
@@ -14,8 +15,9 @@ BEGIN = "<|tool_call|>"
 
 class Granite(Dialect):
     name = "granite"
-    signs = (BEGIN, "<|start_of_role|>")
-    openers = (BEGIN, "<tool_call>")  # Granite 3.1 writes the second, whatever its prompt says.
+    signs: ClassVar[tuple[str, ...]] = (BEGIN, "<|start_of_role|>")
+    # Granite 3.1 writes the second, whatever its prompt says.
+    openers: ClassVar[tuple[str, ...]] = (BEGIN, "<tool_call>")
 
     def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
         if not (yield from read_json_call(scanner, writer, "[", self.openers)):

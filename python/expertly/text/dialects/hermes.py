@@ -1,10 +1,11 @@
 """Qwen3, and others that follow Hermes: <tool_call>{"name": "f", "arguments": {...}}</tool_call>."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
 from expertly.text.dialects.base import Dialect, Expected, Schema
-from expertly.text.reply import Writer
+from expertly.text.reply import Writer, strict_json
 from expertly.text.rules import Rules
 from expertly.text.scanner import Scanner, Steps
 
@@ -35,15 +36,21 @@ def json_call_grammar(rules: Rules, name: str, schema: Schema | None) -> str:
     return f'{head} {rules.json(schema)} "}}"'
 
 
-def read_json_call(scanner: Scanner, writer: Writer, lead: str, markers: tuple[str, ...]) -> Steps[bool]:
-    """Read `lead` and a call, or nothing. Its arguments stream if its name comes first, as is usual."""
+def read_json_call(
+    scanner: Scanner, writer: Writer, lead: str, markers: tuple[str, ...], names: Container[str] | None = None
+) -> Steps[bool]:
+    """Read `lead` and a call, or nothing. Its arguments stream if its name comes first, as is usual.
+
+    Given `names`, an object of any other shape is a call only if it names one of them.
+    """
     if name := (yield from scanner.attempt(_read_head(scanner, lead, markers))):
         writer.begin_call(name)
         writer.arguments("{")
         yield from scanner.json(markers, writer.arguments, depth=1)
+        yield from scanner.attempt(_read_id(scanner, markers))
         yield from scanner.skip("}")
         return True
-    if call := (yield from scanner.attempt(_read_whole(scanner, lead, markers))):
+    if call := (yield from scanner.attempt(_read_whole(scanner, lead, markers, names))):
         writer.begin_call(call[0])
         writer.arguments(call[1])
     return call is not None
@@ -53,29 +60,37 @@ def _read_head(scanner: Scanner, lead: str, markers: tuple[str, ...]) -> Steps[s
     if not (yield from scanner.skip(lead, "{", '"name"', ":")) or not (yield from scanner.peek('"')):
         return None
     name = yield from _read_value(scanner, markers)
-    if (yield from scanner.skip(",", '"arguments"', ":")) and (yield from scanner.skip("{")):
-        return name if isinstance(name, str) else None
-    return None
+    if not (yield from scanner.skip(",")):
+        return None
+    keyed = (yield from scanner.skip('"arguments"')) or (yield from scanner.skip('"parameters"'))
+    return name if keyed and (yield from scanner.skip(":", "{")) and isinstance(name, str) else None
 
 
-def _read_whole(scanner: Scanner, lead: str, markers: tuple[str, ...]) -> Steps[tuple[str, str] | None]:
+def _read_id(scanner: Scanner, markers: tuple[str, ...]) -> Steps[bool]:
+    """Mistral's models make one up, as their template shows it."""
+    return (yield from scanner.skip(",", '"id"', ":")) and bool((yield from _read_value(scanner, markers)))
+
+
+def _read_whole(
+    scanner: Scanner, lead: str, markers: tuple[str, ...], names: Container[str] | None
+) -> Steps[tuple[str, str] | None]:
     if not (yield from scanner.skip(lead)) or not (yield from scanner.peek("{")):
         return None
     call = yield from _read_value(scanner, markers)
     if not isinstance(call, dict) or not isinstance(name := call.pop("name", None), str) or not name:
         return None
     arguments = call.pop("arguments" if "arguments" in call else "parameters", {})
-    if call:  # Its other fields would be lost.
+    if call not in ({}, {"type": "function"}):  # Its other fields would be lost.
         return None
-    return name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    if names is not None and name not in names:
+        return None
+    return name, arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
 
 
 def _read_value(scanner: Scanner, markers: tuple[str, ...]) -> Steps[Any]:
     parts: list[str] = []
     yield from scanner.json(markers, parts.append)
     try:
-        value = json.loads("".join(parts))
-        json.dumps(value, ensure_ascii=False).encode()  # An escape can spell a lone surrogate.
-    except (ValueError, RecursionError):
+        return strict_json("".join(parts))
+    except ValueError:
         return None
-    return value

@@ -1,9 +1,12 @@
-"""Kimi K2: a section of calls between markers, each headed by an id such as functions.f:0."""
+"""Kimi K2 and Kimi-Linear: a section of calls between markers, each headed by an id such as functions.f:0."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 from expertly.text.dialects.base import Dialect, Expected, Schema, read_arguments
-from expertly.text.messages import TOOL_NAME, Message
+from expertly.text.dialects.typescript import declarations, sorted_keys
+from expertly.text.messages import TOOL_NAME, Message, rename_calls
 from expertly.text.reply import Writer
 from expertly.text.rules import Rules
 from expertly.text.scanner import Scanner, Steps
@@ -38,15 +41,14 @@ class Kimi(Dialect):
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """The template shows a call's id in place of its name, so ids made elsewhere are rewritten."""
-        renamed: dict[str, str] = {}
-        count = 0
-        for message in messages:
-            for call in message.get("tool_calls", ()):
-                renamed[call["id"]] = f"functions.{call['function']['name']}:{count}"
-                call["id"], count = renamed[call["id"]], count + 1
-            if message.get("tool_call_id") in renamed:
-                message["tool_call_id"] = renamed[message["tool_call_id"]]
-        return messages
+        return rename_calls(messages, lambda name, count: f"functions.{name}:{count}")
+
+    def tool_variables(self, tools: list[Message], reads: Callable[[str], bool]) -> dict[str, Any]:
+        """From K2.5 on, code in the checkpoint declares the tools in TypeScript."""
+        if not reads("tools_ts_str"):
+            return {}
+        tools = sorted_keys(tools)
+        return {"tools": tools, "tools_ts_str": declarations(tools)}
 
 
 def _read_id(scanner: Scanner) -> Steps[re.Match[str] | None]:
