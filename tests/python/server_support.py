@@ -31,9 +31,19 @@ class Answer(NamedTuple):
 
 
 def parse_events(text):
+    if text.startswith("event: "):
+        return _parse_named_events(text)
     *events, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [strict_json(event.removeprefix("data: ")) for event in events]
+
+
+def _parse_named_events(text):
+    *frames, rest = text.split("\n\n")
+    names, data = zip(*(frame.split("\ndata: ") for frame in frames), strict=True)
+    events = list(map(strict_json, data))
+    assert (rest, list(names)) == ("", [f"event: {event['type']}" for event in events])
+    return events
 
 
 def strict_json(text):

@@ -28,6 +28,14 @@ MALFORMED = [
     b'{"prompt": "%s"}' % (b"a" * 600),
     b"[" * 5000,
 ]
+CHATS = ["/v1/responses", "/v1/messages"]
+QUESTIONS = ["Why?", "Is the ferry late? " * 3]
+
+
+def chat_body(path, content, tokens):
+    if path == "/v1/responses":
+        return {"input": content, "max_output_tokens": tokens}
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": tokens}
 
 
 class Soak:
@@ -36,6 +44,7 @@ class Soak:
         self.numbers = iter(range(REQUESTS))
         self.outcomes = Counter()
         self.replies = []
+        self.chats = []
         self.memory = []
         self.refits = asyncio.Queue()
 
@@ -50,10 +59,16 @@ class Soak:
             if number % BETWEEN_REFITS == BETWEEN_REFITS // 2:
                 self.refits.put_nowait(number)
             choose = random.Random(number)
-            kind = choose.choices(
-                [self.generate, self.completion, self.disconnect, self.malformed], [4, 4, 1, 1]
-            )
-            self.outcomes[await kind[0](choose)] += 1
+            kinds = [
+                self.generate,
+                self.completion,
+                self.chat,
+                self.tokenize,
+                self.disconnect,
+                self.malformed,
+            ]
+            (kind,) = choose.choices(kinds, [16, 16, 4, 1, 3, 3])
+            self.outcomes[await kind(choose)] += 1
 
     async def generate(self, choose):
         prompt, seed, stream = choose.choice(PROMPTS), choose.randrange(4), choose.random() < 0.5
@@ -73,14 +88,41 @@ class Soak:
         self.replies.append((prompt, seed, ids, logprobs, parts[-1]["weight_versions"]))
         return self.ending(parts[-1]["finish_reason"], ids)
 
+    async def chat(self, choose):
+        """These routes tell no versions, so a reply is one token, which one set of weights made."""
+        path, content, seed = choose.choice(CHATS), choose.choice(QUESTIONS), choose.randrange(4)
+        fields = {"seed": seed, "stream": choose.random() < 0.5, "ignore_eos": True}
+        reply = await self.post(path, **chat_body(path, content, 1), **fields)
+        if path == "/v1/responses":
+            reply = reply[-1]["response"] if fields["stream"] else reply
+            blocks, usage = [item["content"][0] for item in reply["output"]], reply["usage"]
+        elif fields["stream"]:
+            blocks, usage = [event["delta"] for event in reply[2:-3]], reply[-2]["usage"]
+        else:
+            blocks, usage = reply["content"], reply["usage"]
+        if not usage["output_tokens"]:
+            return "abort"
+        self.chats.append((content, seed, "".join(block["text"] for block in blocks)))
+        return "chat"
+
+    async def tokenize(self, choose):
+        content = choose.choice(QUESTIONS)
+        tokens = (await self.post("/tokenize", prompt=content))["tokens"]
+        assert await self.post("/detokenize", tokens=tokens) == {"prompt": content}
+        counted = await self.post("/v1/messages/count_tokens", **chat_body("/v1/messages", content, 1))
+        assert counted["input_tokens"] > len(tokens)
+        return "tokenize"
+
     def ending(self, reason, ids):
         assert (reason, len(ids) == 12) in (("length", True), ("abort", False))
         return reason
 
     async def disconnect(self, choose):
         """While it waits, or once it has its first token."""
-        body = {"prompt": choose.choice(PROMPTS), "max_tokens": 300, "ignore_eos": True, "stream": True}
-        async with self.session.post("/v1/completions", json=body) as response:
+        path = choose.choice(["/v1/completions", *CHATS])
+        body = {"prompt": choose.choice(PROMPTS), "max_tokens": 300}
+        body = chat_body(path, choose.choice(QUESTIONS), 300) if path in CHATS else body
+        async with self.session.post(path, json=body | {"ignore_eos": True, "stream": True}) as response:
             assert response.status == 200
             if choose.random() < 0.5:
                 await response.content.readline()
@@ -88,7 +130,8 @@ class Soak:
         return "disconnect"
 
     async def malformed(self, choose):
-        async with self.session.post("/v1/completions", data=choose.choice(MALFORMED)) as response:
+        path = choose.choice(["/v1/completions", *CHATS])
+        async with self.session.post(path, data=choose.choice(MALFORMED)) as response:
             assert (response.status, (await response.json())["error"]["type"]) == (
                 400,
                 "invalid_request_error",
@@ -153,6 +196,10 @@ def test_soak(device):
             assert ids[start:end] == answer.token_ids[: end - start]
             assert logprobs[start:end] == answer.logprobs[: end - start]
 
+    for content, seed, said in set(soak.chats):
+        asked = [{"role": "user", "content": content}]
+        assert said in [llm.chat(asked, sampled(1, seed=seed))[0].outputs[0].text for llm in fresh]
+
     spanning = sum(len(reply[-1]) > 1 for reply in soak.replies)
     early, late = max(soak.memory[4:10]), max(soak.memory[10:])
     preemptions = metrics["expertly_preemptions_total"]
@@ -160,7 +207,16 @@ def test_soak(device):
     print("Resident MiB after each refit:", *(f"{size / 2**20:.1f}" for size in soak.memory))
     assert soak.outcomes.total() == REQUESTS
     assert soak.outcomes["length"] > REQUESTS / 2
-    assert min(soak.outcomes["abort"], spanning, preemptions, metrics["expertly_cached_tokens_total"]) > 0
+    assert (
+        min(
+            soak.outcomes["abort"],
+            soak.outcomes["chat"],
+            spanning,
+            preemptions,
+            metrics["expertly_cached_tokens_total"],
+        )
+        > 0
+    )
     assert metrics["expertly_weight_version"] == REQUESTS // BETWEEN_REFITS
     assert metrics["expertly_free_pages"] + metrics["expertly_cached_pages"] == metrics["expertly_pages"]
     assert late - early < 4 << 20  # under 2 KiB for each request between them

@@ -2,33 +2,47 @@
 
 import asyncio
 import gc
-import hmac
-import logging
+import os
 import resource
 import signal
 import sys
+import threading
 import time
+import warnings
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from importlib.resources import files
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
+import expertly
 from expertly.async_llm import AsyncLLM
 from expertly.errors import Error
 from expertly.llm import LLM
 from expertly.sampling import SamplingParams
-from expertly.server import rollouts
+from expertly.server import rollouts, tokens
+from expertly.server.body import Body, refuse
 from expertly.server.chat import ChatCompletions
 from expertly.server.completions import Completions
-from expertly.server.fields import Fields
-from expertly.server.openai import require_model
+from expertly.server.guard import Guard
+from expertly.server.messages import Messages, count_tokens
+from expertly.server.responses import Responses
 from expertly.server.service import Service
 from expertly.server.settings import Settings
-from expertly.server.wire import Json, Refusal, error_response, parse_json, read_body
+from expertly.server.wire import Json, Refusal, parse_json, read_body
 
-_CLIENT_LEFT = 499  # as in nginx's logs
+_GRACE_SECONDS = 3.0  # after a second signal, for the aborted replies to go out
+# The page may talk to this server and to nothing else.
+_PAGE_POLICY = (
+    "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "img-src data:; frame-ancestors 'none'"
+)
+
+
+class AbortRequest(Body):
+    rid: str = ""
+    abort_all: bool = False
 
 
 class Server:
@@ -37,14 +51,27 @@ class Server:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._created = int(time.time())
-        self.app = web.Application(middlewares=[self._guard], client_max_size=service.settings.max_body_bytes)
+        guard, settings = Guard(service), service.settings
+        self.app = web.Application(middlewares=[guard.middleware], client_max_size=settings.max_body_bytes)
+        if settings.allowed_origins:
+            self.app.on_response_prepare.append(guard.allow_origin)
         self.app.add_routes(
             [
                 web.post("/v1/completions", partial(service.answer, Completions)),
                 web.post("/v1/chat/completions", partial(service.answer, ChatCompletions)),
+                web.post("/v1/responses", partial(service.answer, Responses)),
+                web.post("/v1/messages", partial(service.answer, Messages)),
+                web.post("/v1/messages/count_tokens", partial(service.look_up, count_tokens)),
+                web.post("/tokenize", partial(service.look_up, tokens.tokenize)),
+                web.post("/detokenize", partial(service.look_up, tokens.detokenize)),
+                web.get("/tokenizer_info", self._tokenizer_info),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
+                web.get("/version", self._version),
+                web.get("/", self._page),
                 web.get("/health", self._health),
+                web.get("/ping", self._health),
+                web.post("/ping", self._health),
                 web.get("/metrics", service.metrics.scrape),
                 web.get("/metrics/experts", service.metrics.scrape_experts),
                 web.post("/abort_request", self._abort_request),
@@ -60,48 +87,27 @@ class Server:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._service.idle.wait(), self._service.settings.drain_timeout)
 
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        route = request.match_info.route.resource
-        name, started, status = route.canonical if route else "unknown", time.monotonic(), _CLIENT_LEFT
-        try:
-            response = await self._respond(request, handler, guarded=name != "/health")
-            status = response.status
-            return response
-        finally:
-            self._service.metrics.requests.labels(name, status).inc()
-            self._service.metrics.duration.labels(name).observe(time.monotonic() - started)
-
-    async def _respond(self, request: web.Request, handler: Handler, guarded: bool) -> web.StreamResponse:
-        try:
-            if guarded:
-                self._require_key(request)
-            return await handler(request)
-        except Error as error:
-            return error_response(error)
-        except web.HTTPException as error:
-            return error_response(Refusal(f"{request.method} {request.path}: {error.reason}", error.status))
-        except Exception:
-            logging.getLogger("expertly").exception("%s %s failed", request.method, request.path)
-            return error_response(Refusal("the server failed; its log has the cause", 500))
-
-    def _require_key(self, request: web.Request) -> None:
-        if (key := self._service.settings.api_key) is not None:
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            if not (scheme.lower() == "bearer" and given.isascii() and hmac.compare_digest(given, key)):
-                raise Refusal("the API key is missing or wrong", 401, code="invalid_api_key")
-
     async def _models(self, _: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [self._card()]})
+        return web.json_response({"object": "list", "data": list(map(self._card, self._service.model.names))})
 
     async def _model(self, request: web.Request) -> web.Response:
-        require_model(self._service.model, request.match_info["name"])
-        return web.json_response(self._card())
+        self._service.model.require_name(name := request.match_info["name"])
+        return web.json_response(self._card(name))
 
-    def _card(self) -> Json:
-        model = self._service.model
-        card = {"id": model.name, "object": "model", "created": self._created, "owned_by": "expertly"}
-        return card | {"max_model_len": model.llm.max_context}
+    def _card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "expertly"}
+        return card | {"max_model_len": self._service.model.llm.max_context}
+
+    async def _tokenizer_info(self, _: web.Request) -> web.Response:
+        return web.json_response(tokens.tokenizer_info(self._service.model))
+
+    async def _version(self, _: web.Request) -> web.Response:
+        return web.json_response({"version": expertly.__version__})
+
+    async def _page(self, _: web.Request) -> web.Response:
+        page = files("expertly.server").joinpath("page.html").read_text("utf-8")
+        headers = {"Content-Security-Policy": _PAGE_POLICY}
+        return web.Response(text=page, content_type="text/html", headers=headers)
 
     async def _health(self, _: web.Request) -> web.Response:
         service = self._service
@@ -124,12 +130,10 @@ class Server:
         )
 
     async def _abort_request(self, request: web.Request) -> web.Response:
-        fields = Fields(parse_json(await read_body(request)))
-        rid, everything = fields.take("rid", str, ""), fields.take("abort_all", bool, False)
-        fields.finish()
-        if not (rid or everything):
-            fields.refuse("rid", "or abort_all is required")
-        self._service.abort(None if everything else rid)
+        asked = AbortRequest.parse(parse_json(await read_body(request)))
+        if not (asked.rid or asked.abort_all):
+            refuse("rid", "or abort_all is required")
+        self._service.abort(None if asked.abort_all else asked.rid)
         await self._service.engine.call(lambda: None)  # Commands run in order, so the aborts are done.
         return web.json_response({})
 
@@ -139,6 +143,8 @@ async def listening(llm: LLM, settings: Settings) -> AsyncIterator[Server]:
     """Serves during the block. What is unfinished at its end is aborted."""
     async with AsyncLLM(llm) as engine:
         service = Service(engine, settings)
+        if llm.tokenizer:
+            await asyncio.to_thread(llm.tokenizer.prepare)
         server = Server(service)
         runner = web.AppRunner(
             server.app, handler_cancellation=True, auto_decompress=False, access_log=None, shutdown_timeout=2
@@ -159,16 +165,18 @@ async def listening(llm: LLM, settings: Settings) -> AsyncIterator[Server]:
 
 
 def serve(llm: LLM, settings: Settings, announce: Callable[[str], None]) -> None:
-    """Takes over the process until SIGTERM or Ctrl-C has drained it. A second signal cuts the wait short."""
+    """Takes over the process until SIGTERM or Ctrl-C has drained it. A second signal ends any wait."""
 
     async def run() -> None:
-        signals: asyncio.Queue[None] = asyncio.Queue()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        first, second = _signals()
         async with listening(llm, settings) as server:
             announce(server.url)
-            await signals.get()
-            waits = [asyncio.create_task(server.drain()), asyncio.create_task(signals.get())]
+            # A template that never shows tools is no surprise, and gets no notice.
+            unusual = llm.tokenizer and (llm._chat.reads("tools") or not llm.tokenizer.chat_templates)
+            if unusual and llm._chat.notice:
+                warnings.warn(llm._chat.notice, stacklevel=1)
+            await first.wait()
+            waits = [asyncio.create_task(server.drain()), asyncio.create_task(second.wait())]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -178,3 +186,21 @@ def serve(llm: LLM, settings: Settings, announce: Callable[[str], None]) -> None
     sys.setswitchinterval(0.0005)
     gc.freeze()
     asyncio.run(run())
+
+
+def _signals() -> tuple[asyncio.Event, asyncio.Event]:
+    """For the first and the second."""
+    first, second = asyncio.Event(), asyncio.Event()
+
+    def handle() -> None:
+        if first.is_set() and not second.is_set():
+            second.set()
+            # A thread that waits for a trainer, a disk or a step cannot be interrupted, only left behind.
+            deadline = threading.Timer(_GRACE_SECONDS, os._exit, [0])
+            deadline.daemon = True
+            deadline.start()
+        first.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, handle)
+    return first, second

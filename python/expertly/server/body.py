@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NoReturn, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WrapValidator, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from expertly.server.wire import Refusal
@@ -30,7 +30,6 @@ _WANTED = {
     "string_too_long": "at most {max_length} characters long",
     "too_short": "at least {min_length} long",
     "too_long": "at most {max_length} long",
-    "union_tag_invalid": "of type {expected_tags}",
     "union_tag_not_found": "an object with a {discriminator}",
     "must_be": "{wanted}",
 }
@@ -46,6 +45,7 @@ class Body(BaseModel):
 
     HINTS: ClassVar[Collection[str]] = ()  # fields that cannot change the answer
     NEUTRAL: ClassVar[Mapping[str, object]] = {}  # unsupported fields, and the value that asks for nothing
+    NULLABLE: ClassVar[Mapping[str, bool]] = {}  # for each field, by its name in JSON
 
     @classmethod
     def parse(cls: type[Typed], value: object) -> Typed:
@@ -59,22 +59,41 @@ class Body(BaseModel):
         tables = [vars(base) for base in reversed(cls.__mro__)]
         cls.HINTS = {name for table in tables for name in table.get("HINTS", ())}
         cls.NEUTRAL = {name: value for table in tables for name, value in table.get("NEUTRAL", {}).items()}
+        fields = cls.model_fields.items()
+        cls.NULLABLE = {each.alias or name: type(None) in get_args(each.annotation) for name, each in fields}
 
     @model_validator(mode="before")
     @classmethod
     def _keep_what_matters(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        fields, kept = cls.model_fields, {}
+        kept = {}
         for name, value in given.items():
-            if field := fields.get(name):
-                if value is not None or type(None) in get_args(field.annotation):
+            if name in cls.NULLABLE:
+                if value is not None or cls.NULLABLE[name]:
                     # JSON has one kind of number, so 2.0 is whole.
                     kept[name] = int(value) if type(value) is float and value.is_integer() else value
-            elif not (value is None or name in cls.HINTS or value == cls.NEUTRAL.get(name)):
+            elif not cls._changes_nothing(name, value):
                 unknown = {"name": name[:80], "value": shown(value)}
                 raise PydanticCustomError("unsupported", "unsupported", _escaped(unknown))
         return kept
+
+    @classmethod
+    def _changes_nothing(cls, name: str, value: object) -> bool:
+        return value is None or name in cls.HINTS or value == cls.NEUTRAL.get(name)
+
+
+class Echoed(Body):
+    """Part of a conversation. Clients send these back with ids, statuses and notes of their own."""
+
+    @classmethod
+    def _changes_nothing(cls, name: str, value: object) -> bool:
+        return True
+
+
+def text_as(key: str, **more: str) -> BeforeValidator:
+    """For `Annotated`: a string stands for a list of one object, which has the string under `key`."""
+    return BeforeValidator(lambda value: [{key: value, **more}] if isinstance(value, str) else value)
 
 
 def must_be(wanted: str) -> WrapValidator:
@@ -112,6 +131,8 @@ def _refusal(error: ErrorDetails, body: object) -> Refusal:
         complaint = "is required"
     elif kind == "value_error":  # a validator's own words
         complaint = str(details["error"])
+    elif kind == "union_tag_invalid":
+        complaint = f"has type {details['tag']!r:.80}, and this server takes {details['expected_tags']}"
     elif kind in _WANTED:
         complaint = f"is {shown(error['input'])}, and must be {_WANTED[kind].format(**details)}"
     else:
@@ -123,7 +144,7 @@ def _refusal(error: ErrorDetails, body: object) -> Refusal:
 def _steps(location: tuple[int | str, ...], value: Any) -> list[int | str]:
     """The way to a value in the body. Pydantic's own also names the branch that it took in each union."""
     steps: list[int | str] = []
-    branch = None
+    branch = value  # The body itself is in no union.
     for step in location:
         if isinstance(value, dict) and step == value.get("type") and branch is not value:
             branch = value

@@ -1,11 +1,11 @@
 """/v1/chat/completions."""
 
-from typing import ClassVar
+import base64
 
-from expertly.llm import Prompt
 from expertly.outputs import Piece
-from expertly.server.exchange import output_scores
-from expertly.server.fields import Fields
+from expertly.server.chat_request import ChatRequest
+from expertly.server.exchange import Score, output_scores
+from expertly.server.model import Model
 from expertly.server.openai import OpenAiExchange, Template
 from expertly.server.wire import Json, event
 from expertly.text import Reply, ReplyParser, ToolCall
@@ -15,53 +15,19 @@ class ChatCompletions(OpenAiExchange):
     ID_PREFIX = "chatcmpl"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
-    NEUTRAL: ClassVar[Json] = {
-        "modalities": ["text"],
-        "verbosity": "medium",
-        "echo": False,
-        "continue_final_message": False,
-        "add_special_tokens": False,
-        "include_reasoning": True,
-    }
 
-    def read(self, fields: Fields, sampling: Json) -> list[Prompt]:
-        llm, chat = self.model.llm, self.model.chat
+    request: ChatRequest
+
+    def __init__(self, model: Model, body: object) -> None:
+        request = ChatRequest.parse(body)
+        self._turn, prompt, params = request.translated(model).prepare(model, request)
+        request.require_effort_heard(model, can_reason=self._turn.reasoning is not None)
+        if request.input_ids is not None:
+            prompt = request.truncated(model, request.input_ids, params.max_tokens)
+        super().__init__(model, request, [prompt], params)
+        self._shows_reasoning = request.include_reasoning and not request.reasoning.exclude
         self._parsers: dict[int, ReplyParser] = {}
-        self._templates: dict[int, Template] = {}
-        self._turn = turn = chat.turn(
-            fields.raw("messages"),
-            tools=fields.raw("tools"),
-            tool_choice=fields.raw("tool_choice"),
-            parallel_tool_calls=fields.take("parallel_tool_calls", bool, True),
-            response_format=fields.raw("response_format"),
-            template_variables=self._template_variables(fields),
-        )
-        max_tokens = fields.take("max_tokens", int, llm.max_context)
-        sampling["max_tokens"] = fields.take("max_completion_tokens", int, max_tokens)
-        top = fields.take("top_logprobs", int, 0)
-        if fields.take("logprobs", bool):
-            sampling["logprobs"] = top
-        elif top:
-            fields.refuse("top_logprobs", "needs logprobs to be true")
-
-        sampling["keep_token_ids"] = chat.keep_token_ids
-        if not sampling.get("ignore_eos"):
-            sampling["stop_token_ids"] += chat.stop_token_ids
-        elif turn.constrained:
-            fields.refuse("ignore_eos", "cannot be combined with a response_format or enforced tool calls")
-        if turn.constrained:
-            sampling["matcher"] = lambda: turn.matcher(llm._grammar)
-        return [turn.prompt_ids]
-
-    def _template_variables(self, fields: Fields) -> Json:
-        variables = fields.take("chat_template_kwargs", dict, {})
-        if (opening := fields.take("add_generation_prompt", bool)) is not None:
-            variables["add_generation_prompt"] = opening
-        if (effort := fields.take("reasoning_effort", str)) is not None:
-            if not any("reasoning_effort" in text for text in self.model.tokenizer.chat_templates.values()):
-                fields.refuse("reasoning_effort", "is not read by this model's chat template")
-            variables["reasoning_effort"] = effort
-        return variables
+        self._templates: dict[int, tuple[Template, Template]] = {}  # for content, and for reasoning
 
     def whole(self, pieces: list[Piece]) -> Json:
         return super().whole(pieces) | self._about_prompt()
@@ -71,37 +37,50 @@ class ChatCompletions(OpenAiExchange):
         for piece in pieces:
             if piece.choice not in self._parsers:
                 events.append(self._open(piece.choice))
-            delta = self._parsers[piece.choice].push(piece.text, last=piece.finish_reason is not None)
-            if not self.plain or piece.finish_reason or delta.tool_calls or delta.reasoning:
+            delta = self._parse(piece.choice, piece.text, last=piece.finish_reason is not None)
+            content, reasoning = self._templates[piece.choice]
+            if not self.plain or piece.finish_reason or delta.tool_calls:
                 events.append(event(self.chunk(self._choice([piece], delta))))
-            elif delta.content:
-                events.append(self._templates[piece.choice].fill(delta.content))
+                continue
+            if delta.reasoning:
+                events.append(reasoning.fill(delta.reasoning))
+            if delta.content:
+                events.append(content.fill(delta.content))
         return "".join(events)
 
-    def _open(self, index: int) -> str:
-        self._parsers[index] = self._turn.parser()
-        choice = self.bare_choice(index)
-        self._templates[index] = Template(self.chunk(choice | {"delta": {"content": Template.HOLE}}))
-        return event(
-            self.chunk(choice | {"delta": {"role": "assistant", "content": ""}}) | self._about_prompt()
-        )
-
     def choice(self, pieces: list[Piece]) -> Json:
-        parser = self._parsers[pieces[0].choice] = self._turn.parser()
-        return self._choice(pieces, parser.push("".join(piece.text for piece in pieces), last=True))
+        index = pieces[0].choice
+        self._parsers[index] = self._turn.parser()
+        choice = self._choice(pieces, self._parse(index, "".join(piece.text for piece in pieces), last=True))
+        if self.request.return_meta_info:
+            choice["message"]["content"] = choice["message"]["content"] or ""  # miles refuses a null
+            choice["meta_info"] = self._meta_info(pieces)
+        return choice
+
+    def _open(self, index: int) -> str:
+        def chunk(delta: Json) -> Json:
+            return self.chunk(self.bare_choice(index) | {"delta": delta})
+
+        self._parsers[index] = self._turn.parser()
+        self._templates[index] = (
+            Template(chunk(self._said(Reply(content=Template.HOLE)))),
+            Template(chunk(self._said(Reply(reasoning=Template.HOLE)))),
+        )
+        return event(chunk({"role": "assistant", "content": ""}) | self._about_prompt())
+
+    def _parse(self, index: int, text: str, last: bool) -> Reply:
+        delta = self._parsers[index].push(text, last)
+        if not self._shows_reasoning:
+            delta.reasoning = ""
+        return delta
 
     def _choice(self, pieces: list[Piece], reply: Reply) -> Json:
-        choice = self.common(pieces)
-        said: Json = {"content": reply.content} if reply.content else {}
-        if reply.reasoning:  # Clients know it by one name or the other.
-            said["reasoning_content"] = said["reasoning"] = reply.reasoning
-        if reply.tool_calls:
-            said["tool_calls"] = [self._call(call) for call in reply.tool_calls]
+        choice, said = self.common(pieces), self._said(reply)
         if self.streamed:
             choice["delta"] = said
         else:
             choice["message"] = {"role": "assistant", "content": None if reply.tool_calls else ""} | said
-        if choice["finish_reason"] == "stop" and self._parsers[choice["index"]].called:
+        if choice["finish_reason"] == "stop" and self._parsers[choice["index"]].calls_whole:
             choice["finish_reason"] = "tool_calls"
         if self.sampling.logprobs is not None:
             content = [
@@ -111,6 +90,14 @@ class ChatCompletions(OpenAiExchange):
             choice["logprobs"] = {"content": content}
         return choice
 
+    def _said(self, reply: Reply) -> Json:
+        said: Json = {"content": reply.content} if reply.content else {}
+        if reply.reasoning:  # Clients know it by one name or the other.
+            said["reasoning_content"] = said["reasoning"] = reply.reasoning
+        if reply.tool_calls:
+            said["tool_calls"] = [self._call(call) for call in reply.tool_calls]
+        return said
+
     def _call(self, call: ToolCall) -> Json:
         place = {"index": call.index} if self.streamed else {}
         function = {"arguments": call.arguments}
@@ -119,14 +106,33 @@ class ChatCompletions(OpenAiExchange):
         return {**place, "id": call.id, "type": "function", "function": {"name": call.name, **function}}
 
     def _scored(self, token: int, logprob: float | None) -> Json:
-        return {
-            "token": self.token_name(token),
-            "logprob": logprob,
-            "bytes": [*self.model.token_bytes(token)],
-        }
+        return {"token": self.token_name(token), "logprob": logprob, "bytes": self.model.token_numbers(token)}
 
     def _about_prompt(self) -> Json:
-        about: Json = {"prompt_token_ids": self._turn.prompt_ids} if self.with_token_ids else {}
-        if self.prompt_logprobs is not None:
+        about: Json = {"prompt_token_ids": self.prompts[0]} if self.request.return_token_ids else {}
+        if self.request.prompt_logprobs is not None:
             about["prompt_logprobs"] = self.ranked_prompt(self.results[0])
         return about
+
+    def _meta_info(self, pieces: list[Piece]) -> Json:
+        """What SGLang's /generate would say of the completion."""
+
+        def entries(scores: list[Score]) -> list[object]:
+            return [(score.logprob, score.token, None) for score in scores]
+
+        completion = self.results[0].outputs[pieces[0].choice]
+        spans = self.model.spans(completion.weight_versions)
+        meta: Json = {
+            "finish_reason": {"type": completion.finish_reason},
+            "prompt_tokens": len(self.prompts[0]),
+            "completion_tokens": len(completion.token_ids),
+            "cached_tokens": completion.cached_tokens,
+            "weight_version": spans[-1]["version"],
+            "weight_versions": spans,
+        }
+        if self.request.logprobs:
+            meta["output_token_logprobs"] = entries(output_scores(pieces))
+        if completion.experts is not None and len(completion.experts):
+            experts = completion.experts[self.request.routed_experts_start_len :]
+            meta["routed_experts"] = base64.b64encode(self.model.with_dense_layers(experts).data).decode()
+        return meta

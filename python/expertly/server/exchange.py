@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from expertly.errors import Error
 from expertly.llm import Prompt
 from expertly.outputs import Piece, Result
 from expertly.sampling import SamplingParams
 from expertly.server.model import Model
+from expertly.server.wire import error_body, event
 
 
 class Exchange(ABC):
     """One request and its reply. It is made off the event loop, so it may tokenise."""
+
+    END: ClassVar[str] = "data: [DONE]\n\n"  # of every stream
 
     prompts: list[Prompt]
     params: list[SamplingParams]  # for each prompt
@@ -21,7 +25,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def whole(self, pieces: list[Piece]) -> object:
-        """The reply that is not streamed."""
+        """The reply that is not streamed, for `wire.encode`."""
 
     @abstractmethod
     def events(self, pieces: list[Piece]) -> str:
@@ -30,6 +34,10 @@ class Exchange(ABC):
     def closing(self) -> str:
         """The events that follow the last piece's."""
         return ""
+
+    def failure(self, error: Error) -> str:
+        """The events that end a stream which failed."""
+        return event(error_body(error))
 
 
 Route = Callable[[Model, Any], Exchange]  # from the body's JSON

@@ -58,7 +58,7 @@ class Prompts(NamedTuple):
 OneOrMorePrompts = Annotated[Prompts, PlainValidator(_check_prompts)]
 TokenIds = Annotated[list[int], FailFast()]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-_Stops = Annotated[
+Stops = Annotated[
     list[_Stop],
     Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(_as_list),
@@ -79,7 +79,7 @@ class SamplingFields(Body):
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
-    stop: _Stops = []
+    stop: Stops = []
     stop_token_ids: Annotated[
         TokenIds, Field(max_length=MAX_STOP_TOKENS), must_be(f"up to {MAX_STOP_TOKENS} token ids")
     ] = []

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,97 +10,92 @@ from typing import ClassVar
 
 import numpy as np
 
-from expertly.llm import Prompt
 from expertly.outputs import Piece, Result
 from expertly.sampling import SamplingParams
+from expertly.server.body import Body, refuse
 from expertly.server.exchange import Exchange, Score, by_completion, prompt_scores
-from expertly.server.fields import Fields, take_sampling
 from expertly.server.model import Model
-from expertly.server.wire import Json, Refusal, event
+from expertly.server.vllm_fields import GenerationFields
+from expertly.server.wire import Json, event
 
-_HARMLESS = (
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "prediction",
-    "priority",
-    "spaces_between_special_tokens",
-)
-_NEUTRAL = {"use_beam_search": False, "length_penalty": 1, "bad_words": []}
+
+class StreamOptions(Body):
+    HINTS = ("include_obfuscation",)
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAiRequest(GenerationFields):
+    HINTS = ("prediction", "usage", "return_weight_versions")  # The last two ask for what every reply has.
+    NEUTRAL = {"return_hidden_states": False, "routed_experts_prompt_start": 0}
+
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    best_of: int | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_routed_experts: bool = False
+    no_stop_trim: bool = False  # SGLang's name for include_stop_str_in_output
+
+    def sampling(self) -> Json:
+        if self.stream and self.prompt_logprobs is not None:
+            refuse("prompt_logprobs", "cannot be combined with stream")
+        if self.best_of not in (None, 1 if self.n is None else self.n):
+            refuse("best_of", f"is {self.best_of}, and this server supports only a best_of equal to n")
+        return super().sampling() | {
+            "max_tokens": self.max_tokens,
+            "include_stop": self.include_stop_str_in_output or self.no_stop_trim,
+            "prompt_logprobs": self.prompt_logprobs,
+            "return_experts": self.return_routed_experts,
+        }
 
 
 class Template:
-    """A chunk that is rendered once, but for the string that stands in `HOLE`."""
+    """A chunk that is rendered once, but for the strings that stand in `HOLE`."""
 
     HOLE = "\0"
 
     def __init__(self, chunk: Json) -> None:
-        self._before, _, self._after = event(chunk).rpartition(encode_basestring_ascii(self.HOLE))
+        # The id and the model's name come before the choices, and might be spelt like a hole.
+        head, key, choices = event(chunk).rpartition('"choices":')
+        self._parts = choices.split(encode_basestring_ascii(self.HOLE))
+        self._parts[0] = head + key + self._parts[0]
 
     def fill(self, text: str) -> str:
-        return f"{self._before}{encode_basestring_ascii(text)}{self._after}"
+        return encode_basestring_ascii(text).join(self._parts)
 
 
 class OpenAiExchange(Exchange):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
-    NEUTRAL: ClassVar[Json]
 
-    def __init__(self, model: Model, body: object) -> None:
-        fields = Fields(body)
-        require_model(model, fields.take("model", str, "") or model.name)
-        self.model = model
-        self.streamed = fields.take("stream", bool, False)
-        options = fields.nested("stream_options")
-        self._final_usage = options.take("include_usage", bool, False)
-        self._running_usage = options.take("continuous_usage_stats", bool, False) and self._final_usage
-        options.finish(harmless=["include_obfuscation"])
-        self.with_token_ids = fields.take("return_token_ids", bool, False)
-        self._tokens_as_ids = fields.take("return_tokens_as_token_ids", bool, False)
-        self.prompt_logprobs = fields.take("prompt_logprobs", int)
-        if self.streamed and self.prompt_logprobs is not None:
-            fields.refuse("prompt_logprobs", "cannot be combined with stream")
-        request_id = fields.take("request_id", str) or secrets.token_hex(12)
-        if len(request_id) > 256:
-            fields.refuse("request_id", f"has {len(request_id)} characters, and may have 256")
-
-        seed = fields.take("seed", int)
-        sampling: Json = take_sampling(fields) | {
-            "seed": None if seed == -1 else seed,
-            "min_tokens": fields.take("min_tokens", int, 0),
-            "include_stop": fields.take("include_stop_str_in_output", bool, False),
-            "return_experts": fields.take("return_routed_experts", bool, False),
-            "prompt_logprobs": self.prompt_logprobs,
-        }
-        self.prompts = self.read(fields, sampling)
-        self.sampling = SamplingParams(**sampling)
-        fields.finish(_HARMLESS, _NEUTRAL | self.NEUTRAL | {"best_of": self.sampling.n})
-
-        reply_id = f"{self.ID_PREFIX}-{request_id}"
-        self.params = [self.sampling] * len(self.prompts)
-        self.names = [(reply_id, request_id)] * len(self.prompts)
+    def __init__(
+        self, model: Model, request: OpenAiRequest, prompts: list[list[int]], sampling: SamplingParams
+    ) -> None:
+        self.model, self.request, self.sampling = model, request, sampling
+        reply_id = f"{self.ID_PREFIX}-{request.request_id}"
+        self.prompts = [*prompts]
+        self.params = [sampling] * len(prompts)
+        self.names = [(reply_id, request.request_id)] * len(prompts)
+        self.streamed = request.stream
+        self._final_usage = request.stream_options.include_usage
+        self._running_usage = request.stream_options.continuous_usage_stats and self._final_usage
         kind = self.CHUNK_OBJECT if self.streamed else self.OBJECT
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model.name}
         self._tail: Json = {"usage": None} if self._final_usage else {}
         self._streamed_tokens = 0
         # Whether most chunks differ in their text alone.
-        self.plain = self.sampling.logprobs is None and not (self.with_token_ids or self._running_usage)
-
-    @abstractmethod
-    def read(self, fields: Fields, sampling: Json) -> list[Prompt]:
-        """Takes the route's own fields, and adds to the arguments of SamplingParams."""
+        self.plain = sampling.logprobs is None and not (request.return_token_ids or self._running_usage)
 
     @abstractmethod
     def choice(self, pieces: list[Piece]) -> Json:
         """For the next pieces of one completion: all of them, unless it is streamed."""
 
     def whole(self, pieces: list[Piece]) -> Json:
-        choices = [self.choice(own) for own in by_completion(pieces)]
+        choices = map(self.choice, by_completion(pieces))  # each is made as it is written
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def closing(self) -> str:
@@ -117,7 +111,7 @@ class OpenAiExchange(Exchange):
         ids = [piece.token_id for piece in pieces if piece.token_id is not None]
         self._streamed_tokens += len(ids)
         choice = self.bare_choice(last.index * self.sampling.n + last.choice)
-        if self.with_token_ids:
+        if self.request.return_token_ids:
             choice["token_ids"] = ids
         if last.finish_reason:
             completion = self.results[last.index].outputs[last.choice]
@@ -125,7 +119,9 @@ class OpenAiExchange(Exchange):
             choice["finish_reason"] = last.finish_reason
             choice["stop_reason"] = None if stop in self.model.llm.info.end_tokens else stop
             choice["weight_versions"] = self.model.spans(completion.weight_versions)
-            if completion.experts is not None:
+            if completion.experts is not None and not len(completion.experts):  # aborted in the queue
+                choice["routed_experts"] = None
+            elif completion.experts is not None:
                 experts = self.model.with_dense_layers(completion.experts)
                 np.save(file := io.BytesIO(), experts.astype(np.uint16))
                 choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
@@ -136,24 +132,26 @@ class OpenAiExchange(Exchange):
         return {"index": index, "logprobs": None, "finish_reason": None}
 
     def token_name(self, token: int) -> str:
-        return f"token_id:{token}" if self._tokens_as_ids else self.model.token_text(token)
+        return (
+            f"token_id:{token}" if self.request.return_tokens_as_token_ids else self.model.token_text(token)
+        )
 
     def ranked_prompt(self, result: Result) -> list[Json | None]:
-        """vLLM's `prompt_logprobs`. A token that is not among the likeliest has no rank."""
+        """vLLM's `prompt_logprobs`."""
 
-        def entries(score: Score) -> Iterator[tuple[int, float | None, int | None]]:
-            yield score.token, score.logprob, None
-            likeliest = list(score.top.items())[: self.prompt_logprobs]
-            yield from ((token, logprob, rank) for rank, (token, logprob) in enumerate(likeliest, 1))
+        def entries(score: Score, own_rank: int | None) -> Iterator[tuple[int, float | None, int | None]]:
+            yield score.token, score.logprob, own_rank
+            yield from ((token, logprob, rank) for rank, (token, logprob) in enumerate(score.top.items(), 1))
 
+        ranks = result.prompt_ranks or [None] * len(result.prompt_token_ids)
         return [
             None
             if score.logprob is None
             else {
                 str(token): {"logprob": logprob, "rank": rank, "decoded_token": self.token_name(token)}
-                for token, logprob, rank in entries(score)
+                for token, logprob, rank in entries(score, own_rank)
             }
-            for score in prompt_scores(result)
+            for score, own_rank in zip(prompt_scores(result), ranks, strict=True)
         ]
 
     def _usage(self, generated: int | None = None) -> Json:
@@ -167,9 +165,3 @@ class OpenAiExchange(Exchange):
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-
-
-def require_model(model: Model, name: str) -> None:
-    if name != model.name:
-        message = f"the model {name!r:.200} is not here: this server has {model.name!r}"
-        raise Refusal(message, 404, "model", "model_not_found")

@@ -1,31 +1,31 @@
 """A generating request's life: admission, the engine, and the reply."""
 
 import asyncio
-import time
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from expertly.async_llm import AsyncLLM, AsyncStream
 from expertly.errors import Error
+from expertly.offload import offload
 from expertly.outputs import Piece
 from expertly.server.exchange import Exchange, Route
 from expertly.server.metrics import Metrics
 from expertly.server.model import Model
-from expertly.server.settings import MAX_COMPLETIONS, Settings
-from expertly.server.wire import Refusal, dumps, error_body, event, parse_json, read_body
+from expertly.server.replies import send_json, send_stream, send_whole
+from expertly.server.settings import Settings
+from expertly.server.timeline import Timeline
+from expertly.server.wire import Json, Refusal, parse_json, read_body
 
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
+Value = TypeVar("Value")
 
 
 @dataclass(eq=False)
 class _Job:
-    started: float | None = field(default_factory=time.monotonic)  # until its first piece
+    timeline: Timeline
     places: int = 0  # in the queue
     exchange: Exchange | None = None
     stream: AsyncStream | None = None
@@ -48,7 +48,7 @@ class Service:
         self.engine = engine
         self.settings = settings
         self.model = Model(engine.llm, settings)
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(engine, settings.model_name)
         self.gate = asyncio.Event()  # while it is clear, new requests wait outside the engine
         self.gate.set()
         self.idle = asyncio.Event()
@@ -78,41 +78,50 @@ class Service:
 
     async def answer(self, route: Route, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
-        self.require_available()
-        job = _Job()
-        self._reserve(job, 1)
-        self._jobs.add(job)
-        self.idle.clear()
-        try:
-            exchange = await asyncio.to_thread(lambda: route(self.model, parse_json(body)))
-            self._reserve(job, self._completions(exchange))
+        with self._admitted() as job:
+            exchange = await offload(len(body), self._read, route, body)
+            del body  # It may be large, and the reply may take long.
+            self.model.require_completions(places := exchange.params[0].n * len(exchange.prompts))
+            self._reserve(job, places)
             await self.gate.wait()
             if self.outage:
                 raise Refusal(self.outage, 503)
             with await self.engine.submit(exchange.prompts, exchange.params) as stream:
                 job.exchange, job.stream, exchange.results = exchange, stream, stream.results
+                job.timeline.submitted(stream.results)
                 for name in job.aborts:
                     job.abort(name)
-                if exchange.streamed:
-                    return await self._stream(job, exchange, request)
-                return await self._gather(job, exchange)
+                send = send_stream if exchange.streamed else send_whole
+                return await send(request, self.model, exchange, self._pieces(job, stream))
+
+    async def look_up(self, route: Callable[[Model, Any], Json], request: web.Request) -> web.StreamResponse:
+        """For a route that needs the tokenizer and not the engine. It has the same limits."""
+        body = await read_body(request)
+        with self._admitted():
+            return await send_json(request, len(body), lambda: self._read(route, body))
+
+    def _read(self, route: Callable[[Model, Any], Value], body: bytes) -> Value:
+        return route(self.model, parse_json(body))
+
+    @contextmanager
+    def _admitted(self) -> Iterator[_Job]:
+        self.require_available()
+        job = _Job(Timeline(self.metrics))
+        self._reserve(job, 1)
+        self._jobs.add(job)
+        self.idle.clear()
+        try:
+            yield job
         except Error:
             if self.engine.llm.failure:  # a rank was lost while the engine was idle
                 raise Refusal(self.engine.llm.failure, 503) from None
             raise
         finally:
+            job.timeline.close()
             self._queued -= job.places
             self._jobs.remove(job)
             if not self._jobs:
                 self.idle.set()
-
-    def _completions(self, exchange: Exchange) -> int:
-        n, most = exchange.params[0].n, min(MAX_COMPLETIONS, self.settings.max_queue)
-        if n > self.settings.max_n:
-            raise Refusal(f"n is {n}, and may be at most {self.settings.max_n}", param="n")
-        if (count := n * len(exchange.prompts)) > most:
-            raise Error(f"the request asks for {count} completions, and may ask for {most}")
-        return count
 
     def _reserve(self, job: _Job, places: int) -> None:
         if self._queued - job.places + places > self.settings.max_queue:
@@ -121,39 +130,13 @@ class Service:
         self._queued += places - job.places
         job.places = places
 
-    async def _gather(self, job: _Job, exchange: Exchange) -> web.Response:
-        assert job.stream is not None
-        pieces: list[Piece] = []
-        while more := self._checked(job, await job.stream.take()):
-            pieces += more
-        return web.json_response(text=await asyncio.to_thread(lambda: dumps(exchange.whole(pieces))))
-
-    async def _stream(self, job: _Job, exchange: Exchange, request: web.Request) -> web.StreamResponse:
-        """One write carries all that has come, so a loop that falls behind has less to do for each token."""
-        assert job.stream is not None
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
-        bulky = exchange.params[0].prompt_logprobs is not None
-        with suppress(ConnectionError):
-            await response.prepare(request)
-            try:
-                while pieces := self._checked(job, await job.stream.take()):
-                    events = (
-                        await asyncio.to_thread(exchange.events, pieces) if bulky else exchange.events(pieces)
-                    )
-                    await response.write(events.encode())
-                ending = exchange.closing()
-            except Error as error:
-                ending = event(error_body(error))
-            await response.write_eof(f"{ending}data: [DONE]\n\n".encode())
-        return response
-
-    def _checked(self, job: _Job, pieces: list[Piece]) -> list[Piece]:
-        if job.started is not None:
-            self.metrics.first_token.observe(time.monotonic() - job.started)
-            job.started = None
-        if job.failure:
-            raise Refusal(job.failure, 503)
-        for piece in pieces:
-            if piece.error:
-                raise Refusal(piece.error, 503 if self.engine._step_failed else 422, code="generation_failed")
-        return pieces
+    async def _pieces(self, job: _Job, stream: AsyncStream) -> AsyncIterator[list[Piece]]:
+        while pieces := await stream.take():
+            job.timeline.add(pieces)
+            if job.failure:
+                raise Refusal(job.failure, 503)
+            for piece in pieces:
+                if piece.error:
+                    status = 503 if self.engine._step_failed else 422
+                    raise Refusal(piece.error, status, code="generation_failed")
+            yield pieces

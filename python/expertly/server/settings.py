@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from expertly.errors import Error
+from expertly.sampling import SamplingParams
 
 MAX_JSON_DEPTH = 64
 MAX_COMPLETIONS = 1024  # in one request: its prompts times n
@@ -11,6 +13,7 @@ MAX_COMPLETIONS = 1024  # in one request: its prompts times n
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKENS = 1024
+MAX_BAD_WORDS = 1024
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,15 @@ class Settings:
     aliases: Sequence[str] = ()  # further names that clients may call the model
     allowed_origins: Sequence[str] = ()  # of the web pages that may call the server; "*" is any
     logprobs_mode: str | None = None  # None is "raw", with a warning where a trainer would be misled
-    max_logprobs: int = 20  # of the likeliest tokens, at each place
+    max_logprobs: int = 20  # of the likeliest tokens, at each place; -1 is as many as the engine can give
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # by SamplingParams' names
-    chat_template: str | None = None  # Jinja source, in place of the model's own
+    reported: Mapping[str, object] = field(default_factory=dict)  # options that only /server_info repeats
+    prefix_caching: bool = True
 
     def __post_init__(self) -> None:
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
             raise Error("the API key must be printable ASCII, not empty, and with no space at either end")
+        # Now, and not in every request.
+        defaults: dict[str, Any] = {"logprobs_mode": self.logprobs_mode or "raw", **self.sampling_defaults}
+        SamplingParams(max_logprobs=self.max_logprobs, **defaults)
