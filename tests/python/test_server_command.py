@@ -75,7 +75,9 @@ def test_what_cannot_be_served_is_refused():
     assert "API key" in refusal("serve", folder(), "--api-key", "")
 
 
-@pytest.mark.parametrize("options", [["ids"], ["text", "--logprobs", 2], ["chat"]], ids=str)
+@pytest.mark.parametrize(
+    "options", [["ids"], ["text", "--logprobs", 2], ["chat"], ["responses"], ["messages"]], ids=str
+)
 def test_bench_serve_against_the_server(device, options):
     load = ["--streams", 4, "--requests", 8, "--prompt-tokens", 9, "--output-tokens", 20, "--vocab-size", 256]
     with serving(engine(device), api_key="key") as server:

@@ -14,31 +14,41 @@ from expertly.bench.serve_client import Server, Trace
 
 # Each is one token in most vocabularies.
 _WORDS = "the of and to in is that it was for on are as with they at be this from have or by one had not but"
+_ROUTES = {
+    "ids": "completions",
+    "text": "completions",
+    "chat": "chat/completions",
+    "responses": "responses",
+    "messages": "messages",
+}
 
 
 @dataclass(frozen=True)
 class Load:
     streams: int
     requests: int
-    prompts: str  # ids, text or chat
+    prompts: str  # a key of _ROUTES
     prompt_tokens: int
     vocab_size: int
     fields: dict[str, Any]
 
     def __post_init__(self) -> None:
-        if self.prompts not in ("ids", "text", "chat"):
-            raise Error(f"--prompts is {self.prompts!r}, and must be ids, text or chat")
+        if self.prompts not in _ROUTES:
+            raise Error(f"--prompts is {self.prompts!r}, and must be one of {', '.join(_ROUTES)}")
         if self.fields.get("n", 1) != 1:
             raise Error(f"n is {self.fields['n']!r}, but a stream is timed as one reply; use --streams")
 
     @property
     def route(self) -> str:
-        return "chat/completions" if self.prompts == "chat" else "completions"
+        return _ROUTES[self.prompts]
 
     def bodies(self, model: str) -> Iterator[dict[str, Any]]:
         """Unseeded, so that a second run finds nothing in the server's prefix cache either."""
         random, words = np.random.default_rng(), _WORDS.split()
-        common = {"model": model, "stream": True, "stream_options": {"include_usage": True}} | self.fields
+        usage = {"stream_options": {"include_usage": True}} if self.route.endswith("completions") else {}
+        common = {"model": model, "stream": True} | usage | self.fields
+        if self.prompts == "responses":
+            common["max_output_tokens"] = common.pop("max_tokens")
         offset = int(random.integers(self.vocab_size))
         for i in range(self.requests + 1):
             first = (offset + i) % self.vocab_size
@@ -48,8 +58,10 @@ class Load:
                 yield common | {"prompt": [first, *rest]}
                 continue
             text = " ".join([str(first)[::-1], *(words[word] for word in rest)])
-            chat = {"messages": [{"role": "user", "content": text}]}
-            yield common | (chat if self.prompts == "chat" else {"prompt": text})
+            if self.prompts in ("chat", "messages"):
+                yield common | {"messages": [{"role": "user", "content": text}]}
+            else:
+                yield common | {"input" if self.prompts == "responses" else "prompt": text}
 
 
 def measure(server: Server, model: str | None, load: Load) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A client for OpenAI-compatible servers that notes when each chunk of a reply arrives."""
+"""A client for OpenAI's and Anthropic's routes that notes when each chunk of a reply arrives."""
 
 import asyncio
 import json
@@ -38,6 +38,9 @@ class Trace:
     def add(self, chunk: dict[str, Any], now: float) -> None:
         if error := chunk.get("error"):
             raise Error(_message(error))
+        if "type" in chunk:
+            self._add_event(chunk, now)
+            return
         if usage := chunk.get("usage"):
             self.prompt_tokens, self.output_tokens = (
                 int(usage["prompt_tokens"]),
@@ -60,6 +63,19 @@ class Trace:
         if has_output or not (self.arrivals if ending else delta.get("role")):
             self.arrivals.append(now)
             self.totals.append(total)
+
+    def _add_event(self, event: dict[str, Any], now: float) -> None:
+        """Of Responses or Messages. Both give the usage at their end, and Messages at its start too."""
+        kind = event["type"]
+        if kind in ("error", "response.failed"):
+            raise Error(_message(event.get("response", event)))
+        self.finished |= kind in ("response.completed", "response.incomplete", "message_delta")
+        if kind.endswith((".delta", "block_delta")) or (self.finished and not self.arrivals):
+            self.arrivals.append(now)
+            self.totals.append(None)
+        if usage := (event.get("response") or event.get("message") or event).get("usage"):
+            counts = [count or 0 for name, count in usage.items() if name.endswith("input_tokens")]
+            self.prompt_tokens, self.output_tokens = sum(counts) or self.prompt_tokens, usage["output_tokens"]
 
 
 class Server:

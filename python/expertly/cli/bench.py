@@ -174,7 +174,9 @@ def serve(
     api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
     streams: Annotated[int, Option(min=1, help="Requests in flight at once.")] = 32,
     requests: Annotated[int | None, Option(min=1, help="In all; by default, four for each stream.")] = None,
-    prompts: Annotated[str, Option(help="ids, text, or chat: text for /v1/chat/completions.")] = "ids",
+    prompts: Annotated[
+        str, Option(help="ids or text, for completions; or chat, responses or messages.")
+    ] = "ids",
     prompt_tokens: Annotated[int, Option(min=1, help="In each prompt; for text, words.")] = 512,
     output_tokens: Annotated[int, Option(min=1, help="For each prompt.")] = 128,
     vocab_size: Annotated[int, Option(min=2, help="Prompts' ids are below this.")] = 10_000,
@@ -196,6 +198,8 @@ def serve(
     fields |= {"top_k": top_k} if top_k else {}
     fields |= {"ignore_eos": True} if ignore_eos else {}
     if logprobs is not None:
+        if prompts in ("responses", "messages"):
+            raise Error(f"--logprobs cannot be combined with --prompts {prompts}")
         fields |= (
             {"logprobs": True, "top_logprobs": logprobs} if prompts == "chat" else {"logprobs": logprobs}
         )
