@@ -1,15 +1,17 @@
 """A fast inference engine for Mixture-of-Experts language models.
 
-The public interface is what `__all__` names here and in `expertly.quantize`, and importing
-`expertly.transformers`. Every other module, and every name with a leading underscore, may change.
+The public interface is what `__all__` names here, in `expertly.quantize` and in `expertly.trl`, and importing
+`expertly.transformers` or `expertly.verl`. Every other module, and every name with a leading underscore, may
+change.
 """
 
 from expertly.async_llm import AsyncLLM, AsyncStream
-from expertly.errors import Error
+from expertly.errors import DeviceError, Error
 from expertly.llm import LLM
 from expertly.moe import MoE, create_moe, load_moe
 from expertly.options import GeGLU, ReLU2, Routing, SiTU, SwiGLU
 from expertly.outputs import Completion, Piece, Result, Trace
+from expertly.policy import policy_tensors
 from expertly.ranks.connect import Collective, connect_ranks
 from expertly.refit import Refit
 from expertly.sampling import SamplingParams
@@ -23,6 +25,7 @@ __all__ = [
     "AsyncStream",
     "Collective",
     "Completion",
+    "DeviceError",
     "Error",
     "GeGLU",
     "MoE",
@@ -39,4 +42,5 @@ __all__ = [
     "connect_ranks",
     "create_moe",
     "load_moe",
+    "policy_tensors",
 ]

@@ -34,8 +34,34 @@ def require_array(name: str, array: object) -> None:
         raise Error(f"{name} is a {type(array).__name__}, and must be a NumPy array or a PyTorch tensor")
     if (layout := str(getattr(array, "layout", "torch.strided"))) != "torch.strided":
         raise Error(f"{name} has layout {layout}, and must be dense")
+    if is_torch(array) and not _has_plain_memory(array):
+        raise Error(
+            f"{_unreadable(name, array)}, with no plain memory behind its elements "
+            "(for a sharded model, use expertly.policy_tensors)"
+        )
     if hasattr(array, "is_neg") and array.is_neg():  # DLPack would drop the sign
         raise Error(f"{name} is a lazily negated view: pass its resolve_neg()")
+
+
+def _has_plain_memory(tensor: Array) -> bool:
+    """DLPack gives out a null or dangling pointer for a wrapper, such as a DTensor, or for freed storage."""
+    try:
+        storage, count = tensor.untyped_storage(), tensor.numel()
+        if storage.device.type == "meta" or tensor.is_nested or tensor.is_quantized:
+            return False
+        if tensor.is_contiguous():
+            reach = count
+        else:
+            reach = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        end = (tensor.storage_offset() + reach) * tensor.element_size()
+        return count == 0 or (storage.data_ptr() != 0 and end <= storage.nbytes())
+    except (RuntimeError, TypeError, ValueError):
+        return False
+
+
+def _unreadable(name: str, array: Array) -> str:
+    place = getattr(array, "device", "cpu")
+    return f"{name} cannot be read: it is a {type(array).__name__} of {array.dtype} on {place}"
 
 
 def view(name: str, array: Array) -> _core.Tensor:
@@ -48,10 +74,7 @@ def view(name: str, array: Array) -> _core.Tensor:
         plain = array.detach().view(torch.uint8) if array.element_size() == 1 else array.detach()
         return _core.Tensor.view(torch.utils.dlpack.to_dlpack(plain), dtype_name(array))
     except (TypeError, ValueError, RuntimeError, BufferError):
-        place = getattr(array, "device", "cpu")
-        raise Error(
-            f"{name} cannot be read: it is a {type(array).__name__} of {array.dtype} on {place}"
-        ) from None
+        raise Error(_unreadable(name, array)) from None
 
 
 def named_pairs(tensors: NamedArrays) -> Iterator[tuple[str, Array]]:
@@ -78,6 +101,7 @@ def empty(like: Array, shape: tuple[int, ...], dtype: str | None = None) -> Arra
 
 
 def packed(array: Array, dtype: str) -> Array:
+    require_array("a tensor", array)  # PyTorch's own copy would crash on freed storage
     if isinstance(array, np.ndarray):
         return np.ascontiguousarray(array, dtype)
     return array.detach().to(getattr(sys.modules["torch"], dtype)).contiguous()
@@ -85,6 +109,8 @@ def packed(array: Array, dtype: str) -> Array:
 
 def routing_arrays(ids: Array, weights: Array, experts: int) -> tuple[Array, Array]:
     """Contiguous int32 ids and float32 weights."""
+    require_array("ids", ids)
+    require_array("weights", weights)
     if "int" not in dtype_name(ids):
         raise Error(f"ids has dtype {dtype_name(ids)}, and must hold integers")
     if "float" not in dtype_name(weights):

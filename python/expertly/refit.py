@@ -10,6 +10,7 @@ from expertly import _core
 from expertly.arrays import NamedArrays, named_views
 from expertly.broadcast import TrainerGroup
 from expertly.errors import Error
+from expertly.policy import PolicyTensors, finishing
 from expertly.shared import Description, open_bucket
 
 
@@ -22,10 +23,16 @@ class Refit:
         self._ended = False
 
     def load(self, tensors: NamedArrays) -> None:
-        """Checks a bucket, then writes it. Its memory is the caller's again when this returns."""
-        views, _alive = named_views(tensors)
-        with self._lock:
-            self._native.load(views)
+        """Checks a bucket, then writes it. Its memory is the caller's again when this returns.
+
+        Each tensor from policy_tensors is a bucket of its own, so the gathered model is never held whole.
+        """
+        buckets = ([pair] for pair in tensors) if isinstance(tensors, PolicyTensors) else [tensors]
+        with finishing(tensors):
+            for bucket in buckets:
+                views, _alive = named_views(bucket)
+                with self._lock:
+                    self._native.load(views)
 
     def load_shared(self, description: Description) -> None:
         """As load, for what SharedBucket.pack described, usually in another process."""

@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from expertly.arguments import whole
 from expertly.arrays import Array, NamedArrays
 from expertly.dtypes import DTYPES, tensor_bytes
 from expertly.errors import Error
+from expertly.policy import finishing
 
 Description = dict[str, Any]
 
@@ -54,35 +56,48 @@ class SharedBucket:
         spans = [_span(name, array) for name, array in pairs]
         if sum(spans) > self._room:
             raise Error(f"the tensors take {sum(spans)} bytes, and the bucket holds {self.size}")
-        if not self._close.alive:
-            raise Error("this bucket is closed")
-        self._serial += 1
-        _write_serial(self._region, self._serial)
-        entries, offset = [], _ALIGNMENT
-        for (name, array), span in zip(pairs, spans, strict=True):
-            dtype, shape = arrays.dtype_name(array), list(array.shape)
-            source = arrays.packed(array, dtype).reshape(-1)
-            _views, _alive = arrays.named_views({name: source})  # waits for the stream that writes it
-            _core.copy(self._region.tensor(offset, dtype, [len(source)]), arrays.view(name, source))
-            entries.append({"name": name, "dtype": dtype, "shape": shape, "offset": offset})
-            offset += span
-        return {"memory": dict(self._memory), "serial": self._serial, "tensors": entries}
+        description = self._begin()
+        for (name, array), offset in zip(pairs, accumulate(spans, initial=0), strict=False):
+            self._add(description, name, array, offset)
+        return description
 
     def pack_in_turns(self, tensors: NamedArrays) -> Iterator[Description]:
-        """As many packs as the tensors need. Each must be loaded before the next is asked for."""
-        batch: list[tuple[str, Array]] = []
-        used = 0
-        for name, array in arrays.named_pairs(tensors):
-            span = _span(name, array)
-            if span > self._room:
-                raise Error(f"tensor {name} takes {span} bytes, and the bucket holds {self.size}")
-            if used + span > self._room:
-                yield self.pack(batch)
-                batch, used = [], 0
-            batch.append((name, array))
-            used += span
-        if batch:
-            yield self.pack(batch)
+        """As many packs as the tensors need. Each must be loaded before the next is asked for.
+
+        Each tensor is copied before the next is taken, so their source may free or reuse its memory.
+        """
+        description, used = None, 0
+        with finishing(tensors):
+            for name, array in arrays.named_pairs(tensors):
+                span = _span(name, array)
+                if span > self._room:
+                    raise Error(f"tensor {name} takes {span} bytes, and the bucket holds {self.size}")
+                if description and used + span > self._room:
+                    yield description
+                    description, used = None, 0
+                description = description or self._begin()
+                self._add(description, name, array, used)
+                used += span
+        if description:
+            yield description
+
+    def _begin(self) -> Description:
+        self._require_open()
+        self._serial += 1
+        _write_serial(self._region, self._serial)
+        return {"memory": dict(self._memory), "serial": self._serial, "tensors": []}
+
+    def _add(self, description: Description, name: str, array: Array, used: int) -> None:
+        self._require_open()
+        dtype, shape, offset = arrays.dtype_name(array), list(array.shape), _ALIGNMENT + used
+        source = arrays.packed(array, dtype).reshape(-1)
+        (view,), _alive = arrays.named_views({name: source})  # waits for the stream that writes it
+        _core.copy(self._region.tensor(offset, dtype, [len(source)]), view.tensor)
+        description["tensors"].append({"name": name, "dtype": dtype, "shape": shape, "offset": offset})
+
+    def _require_open(self) -> None:
+        if not self._close.alive:
+            raise Error("this bucket is closed")
 
     def close(self) -> None:
         self._close()

@@ -17,7 +17,7 @@ def public(value):
 def test_the_modules_export_these_names():
     layer = "MoE create_moe load_moe Routing SwiGLU GeGLU ReLU2 SiTU"
     generation = "LLM AsyncLLM AsyncStream SamplingParams Result Completion Piece Trace"
-    others = "Error Refit SharedBucket Collective connect_ranks"
+    others = "Error DeviceError Refit SharedBucket Collective connect_ranks policy_tensors"
     assert set(ex.__all__) == set(f"{layer} {generation} {others}".split())
     assert set(expertly.quantize.__all__) == {"LayerReport", "quantize_checkpoint"}
 
