@@ -2,82 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import reprlib
 from collections.abc import Collection, Sequence
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any
 
-from expertly import _core, arrays
+from expertly import _core
 from expertly.arguments import whole
 from expertly.dtypes import tensor_bytes
 from expertly.errors import Error
 from expertly.ranks.remote import Remote, RemoteOwner, RemoteRefit
 from expertly.ranks.worker import Order
-
-Announced = list[tuple[str, str, list[int]]]  # each tensor's name, dtype and shape
+from expertly.receiver import Announced, Receiver
 
 _LONGEST_TIMEOUT = 2**31 // 1000  # sockets count milliseconds in an int
-
-
-class Receiver:
-    """One rank's place in the trainer's group, whose rank 0 sends."""
-
-    def __init__(
-        self,
-        rank: int,
-        world_size: int,
-        host: str,
-        port: int,
-        name: str,
-        backend: str,
-        device: str,
-        timeout: float,
-    ) -> None:
-        try:
-            import torch.distributed
-        except ImportError:
-            raise Error("a trainer's group needs PyTorch: pip install torch") from None
-        self._torch: Any = torch
-        self._device = device if backend == "nccl" else "cpu"
-        self._bucket: list[tuple[str, arrays.Array]] | None = None
-        distributed, patience = self._torch.distributed, timedelta(seconds=timeout)
-        try:
-            store = distributed.TCPStore(host, port, world_size, False, patience)
-            # The keys of a group that trainers make with torch.distributed's own helper.
-            for prefix in (name, f"{name}/", f"{self._device.partition(':')[0]}/"):
-                store = distributed.PrefixStore(prefix, store)
-            if backend == "gloo":
-                self._group = distributed.ProcessGroupGloo(store, rank, world_size, patience)
-            else:
-                os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")  # or a timeout would end the process
-                self._group = distributed.ProcessGroupNCCL(store, rank, world_size, patience)
-        except (AttributeError, RuntimeError, ValueError) as error:
-            raise Error(f"cannot join the trainer's group at {host}:{port}: {_first_line(error)}") from None
-
-    def receive(self, announced: Announced) -> None:
-        self._bucket = None
-        size = sum(tensor_bytes(*tensor) for tensor in announced)
-        if size > (free := _core.free_memory(self._device)):
-            raise Error(f"the bucket takes {size} bytes, and {free} are free on {self._device}")
-        torch = self._torch
-        try:
-            bucket = [
-                (name, torch.empty(shape, dtype=getattr(torch, dtype), device=self._device))
-                for name, dtype, shape in announced
-            ]
-            for _, tensor in bucket:
-                self._group.broadcast(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, 0).wait()
-        except RuntimeError as error:
-            raise Error(f"the trainer's broadcast did not arrive: {_first_line(error)}") from None
-        self._bucket = bucket
-
-    def load_into(self, refit: _core.Refit) -> None:
-        if self._bucket is None:
-            raise Error("the group holds no bucket: call receive() before each load_received()")
-        views, _alive = arrays.named_views(self._bucket)
-        self._bucket = None
-        refit.load(views)
 
 
 class TrainerGroup:
@@ -115,7 +53,6 @@ class TrainerGroup:
                 f"timeout is {timeout!r:.80}, and must be above 0 and at most {_LONGEST_TIMEOUT} seconds"
             )
         place = (world_size, host, port, name, backend, native.device, timeout)
-        self._failure: str | None = None
         self._receiver: Receiver | Remote
         if isinstance(native, RemoteOwner):
             self._receiver = own = Remote(native.team)
@@ -127,19 +64,29 @@ class TrainerGroup:
 
     def receive(self, names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
         """Waits for one broadcast of each tensor, in order. Refit.load_received then takes them."""
-        announced = _checked(names, dtypes, shapes)
-        if self._failure:
-            raise Error(
-                f"this group is out of step with the trainer, because {self._failure}; join a new one"
-            )
         try:
-            if isinstance(own := self._receiver, Remote):
-                own.team.run_each(lambda _: Order("receive", (own.held, announced)), alone=True)
-            else:
-                own.receive(announced)
-        except Error as error:
-            self._failure = str(error)
+            announced = _checked(names, dtypes, shapes)
+        except Error:
+            self._discard(dtypes, shapes)
             raise
+        self._on_each_rank("receive", announced)
+
+    def _discard(self, dtypes: object, shapes: object, flattened: bool = False) -> None:
+        """For a bucket that is refused. The trainer is sending it already, and its call must end."""
+        with suppress(Error):
+            self._on_each_rank("discard", dtypes, shapes, flattened)
+
+    def _leave(self) -> None:
+        self._on_each_rank("leave", "the engine has left it")
+
+    def _check_for(self, native: _core.LLM) -> None:
+        self._on_each_rank("check_for", native.held if isinstance(native, RemoteOwner) else native)
+
+    def _on_each_rank(self, method: str, *args: Any) -> None:
+        if isinstance(own := self._receiver, Remote):
+            own.team.run_each(lambda _: Order(method, (own.held, *args)), alone=True)
+        else:
+            getattr(own, method)(*args)
 
     def _load_into(self, refit: _core.Refit) -> None:
         if isinstance(own := self._receiver, Remote):
@@ -164,7 +111,3 @@ def _checked(names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Seque
         tensor_bytes(name, dtype, shape)
         announced.append((name, dtype, list(shape)))
     return announced
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]

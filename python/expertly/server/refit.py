@@ -2,50 +2,39 @@
 
 import asyncio
 import os
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from aiohttp import web
 
+from expertly import _core
+from expertly.arguments import choice
 from expertly.broadcast import TrainerGroup
 from expertly.errors import Error
-from expertly.refit import Refit
-from expertly.server.fields import Fields
+from expertly.offload import offload
+from expertly.server import refit_bodies as bodies
+from expertly.server.body import refuse, shown
+from expertly.server.hold import Hold
 from expertly.server.service import Service
 from expertly.server.wire import Json, Refusal, error_response, parse_json, read_body
+from expertly.shared import Description, open_bucket
 
 Value = TypeVar("Value")
 
-_GROUP = "weight_update_group"
-_MEMORY = ("weights", "kv_cache")
-# Every refit empties the prefix cache and keeps the graphs valid, and there is no PyTorch here.
-_HARMLESS = ("flush_cache", "torch_empty_cache", "recapture_cuda_graph", "token_step", "is_async", "rid")
-
-
-@dataclass
-class _OpenRefit:
-    id: str
-    refit: Refit
-    label: str | None = None
-    buckets: int = 0
+_NOT_OPEN = "is not open: it ended, or its sender was silent too long"
 
 
 class RefitRoutes:
-    """The engine is paused for as long as a client wants, a refit is open, or anything is released."""
+    """Each command checks what it can before it waits for its turn, or for requests to finish."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._engine, self._llm = service.engine, service.engine.llm
-        self._turn = asyncio.Lock()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._paused = False  # by a client
-        self._open: _OpenRefit | None = None
+        self._hold = Hold(service)
         self._groups: dict[str, TrainerGroup] = {}
-        self._released: set[str] = set()
-        self._awaits_weights = False  # since they were released
 
     def routes(self) -> list[web.RouteDef]:
         commands = (
@@ -57,6 +46,10 @@ class RefitRoutes:
             self.init_weights_update_group,
             self.update_weights_from_distributed,
             self.destroy_weights_update_group,
+            self.begin_weight_update,
+            self.end_weight_update,
+            self.update_weight_version,
+            self.post_process_weights,
             self.release_memory_occupation,
             self.resume_memory_occupation,
         )
@@ -69,228 +62,217 @@ class RefitRoutes:
     async def get_weight_version(self, _: web.Request) -> web.Response:
         return web.json_response({"weight_version": self._service.model.label()})
 
-    async def pause_generation(self, fields: Fields) -> Json:
-        mode = fields.take("mode", str, "abort")
-        fields.finish(_HARMLESS)
-        await self._engine.pause(mode)
-        if mode == "abort":
-            self._service.abort()  # also those that have yet to reach the engine
-        self._paused = True
+    async def pause_generation(self, given: Any) -> Json:
+        mode = bodies.Pause.parse(given).mode
+        choice("pause mode", mode, _core.Pause)
+        await self._hold.pause(mode)
         return {"status": "ok", "message": "paused"}
 
-    async def continue_generation(self, fields: Fields) -> Json:
-        fields.finish(_HARMLESS)
-        self._paused = False
-        await self._settle()
+    async def continue_generation(self, given: Any) -> Json:
+        bodies.Command.parse(given)
+        async with self._hold.turn():
+            await self._hold.resume()
         if self._service.outage:
             raise Refusal(self._service.outage, 409)
         return {"status": "ok", "message": "waiting for memory or weights" if self._llm.paused else "running"}
 
-    async def flush_cache(self, fields: Fields) -> Json:
-        fields.finish([*_HARMLESS, "timeout_s"])  # It never has to wait for requests to end.
+    async def flush_cache(self, given: Any) -> Json:
+        bodies.Flush.parse(given)
         await self._engine.flush_cache()
         return {"message": "the prefix cache is empty"}
 
-    async def update_weights_from_disk(self, fields: Fields) -> Json:
-        folder, label = fields.take("model_path", str, ""), fields.take("weight_version", str)
-        abort, keep_pause = (fields.take(name, bool, False) for name in ("abort_all_requests", "keep_pause"))
-        if fields.take("load_format", str) not in (None, "auto", "safetensors"):
-            fields.refuse("load_format", "must be 'auto' or 'safetensors'")
+    async def update_weights_from_disk(self, given: Any) -> Json:
+        body, hold = bodies.FromDisk.parse(given), self._hold
+        folder = body.model_path
         if not (folder.isprintable() and os.path.isdir(folder)):
-            fields.refuse("model_path", f"is {folder!r:.200}, and must be a folder on the server's machine")
-        fields.finish(_HARMLESS)
-        self._require_none_open()
-        async with self._stopped(abort):
-            await self._engine.refit_from(folder)
-            self._paused |= keep_pause
-            return self._committed(label)
+            refuse("model_path", f"is {folder!r:.200}, and must be a folder on the server's machine")
+        async with hold.turn():
+            hold.require_none_open()
+            async with hold.stopped(body.abort_all_requests):
+                await self._engine.refit_from(folder)
+                if body.keep_pause:
+                    hold.keep_paused()
+                return hold.committed(body.weight_version)
 
-    async def update_weights_from_bucket(self, fields: Fields) -> Json:
-        refit_id, bucket = fields.take("refit_id", str), fields.take("bucket", dict)
-        label = fields.take("weight_version", str)
-        commit, abandon = (fields.take(name, bool, False) for name in ("commit", "abandon"))
-        partial, abort = (fields.take(name, bool, False) for name in ("partial", "abort_all_requests"))
-        fields.finish(_HARMLESS)
-        if bucket is None and (refit_id is None or not (commit or abandon)):
-            fields.refuse("bucket", "is required, except to commit or abandon a refit_id")
-        if abandon and (commit or bucket is not None):
-            fields.refuse("abandon", "cannot be combined with bucket or commit")
-        if refit_id is None:
-            self._require_none_open()
-        elif self._open is None or self._open.id != refit_id:
-            raise Refusal(
-                f"refit {refit_id!r:.80} is not open: it ended, or its sender was silent too long", 409
-            )
-
-        async with self._stopped(abort):
-            self._open = opened = self._open or _OpenRefit(
-                secrets.token_hex(8), await self._engine.call(self._llm.refit, partial)
-            )
-            opened.label = opened.label if label is None else label
-            if abandon:
-                await self._abandon("its sender abandoned it")
+    async def update_weights_from_bucket(self, given: Any) -> Json:
+        body, hold = bodies.FromBucket.parse(given), self._hold
+        if body.bucket is None and (body.refit_id is None or not (body.commit or body.abandon)):
+            refuse("bucket", "is required, except to commit or abandon a refit_id")
+        if body.abandon and (body.commit or body.bucket is not None):
+            refuse("abandon", "cannot be combined with bucket or commit")
+        async with hold.turn():
+            if body.refit_id is not None:
+                if hold.open is None or hold.open.id != body.refit_id:
+                    raise Refusal(f"refit {shown(body.refit_id)} {_NOT_OPEN}", 409)
+            elif not (hold.open and hold.open.begun):
+                hold.require_none_open()
+                await self._engine.call(self._check_shared, body.bucket or {})
+            if body.abandon:
+                await hold.abandon("its sender abandoned it")
                 return {"message": "the refit is abandoned"}
-            try:
-                if bucket is not None:
-                    await self._engine.call(opened.refit.load_shared, bucket)
-                if commit:
-                    await self._engine.call(opened.refit.commit)
-            except Exception as error:
-                await self._abandon(ascii(str(error))[1:-1])
-                raise
-            if commit:
-                self._open = None
-                return self._committed(opened.label)
-            opened.buckets += 1
-            self._detach(self._watch(opened, opened.buckets))
-            return {"message": "the bucket is loaded", "refit_id": opened.id}
+            async with hold.stopped(body.abort_all_requests):
+                opened = hold.open or await hold.begin(body.partial)
+                opened.label = opened.label if body.weight_version is None else body.weight_version
+                if body.bucket is not None:
+                    async with hold.writing() as refit:
+                        await self._engine.call(refit.load_shared, body.bucket)
+                if body.commit:
+                    return await hold.commit()
+                return {"message": "the bucket is loaded", "refit_id": opened.id}
 
-    async def init_weights_update_group(self, fields: Fields) -> Json:
-        host, port = fields.take("master_address", str, ""), fields.take("master_port", int, 0)
-        offset, size = fields.take("rank_offset", int, 0), fields.take("world_size", int, 0)
-        name, backend = fields.take("group_name", str, _GROUP), fields.take("backend", str, "nccl")
-        fields.finish(_HARMLESS)
-        timeout = self._service.settings.refit_timeout
-        self._groups[name] = await asyncio.to_thread(
-            self._llm.join_trainer, host, port, offset, size, name=name, backend=backend, timeout=timeout
-        )
+    async def init_weights_update_group(self, given: Any) -> Json:
+        try:
+            body = bodies.Invitation.parse(given)
+        except Refusal:
+            with suppress(Error):  # The trainer reads our answer only once its own call has returned.
+                (await self._join(bodies.Invitation.parse(_only(bodies.Invitation, given))))._leave()
+            raise
+        self._groups[body.group_name] = await self._join(body)
         return {"message": "the group is joined"}
 
-    async def update_weights_from_distributed(self, fields: Fields) -> Json:
-        """SGLang's protocol has no commit, so each bucket is a partial refit of its own."""
-        group = self._groups[self._take_group_name(fields)]
-        announced: list[Any] = [fields.take(name, list, []) for name in ("names", "dtypes", "shapes")]
-        label, abort = fields.take("weight_version", str), fields.take("abort_all_requests", bool, False)
-        fields.finish(_HARMLESS)
+    async def update_weights_from_distributed(self, given: Any) -> Json:
+        """Between /begin_weight_update and its end, a bucket of that refit; otherwise a partial refit."""
+        hold = self._hold
+        async with hold.turn():
+            group = self._group(bodies.InGroup.parse(_only(bodies.InGroup, given)).group_name)
+            try:
+                body = bodies.FromBroadcast.parse(given)
+            except Refusal:
+                flattened = given.get("load_format") == "flattened_bucket"
+                await _waiting(lambda: group._discard(given.get("dtypes"), given.get("shapes"), flattened))
+                raise
 
-        def load() -> None:
-            with self._llm.refit(partial=True) as refit:
-                refit.load_received(group)
+            def receive() -> Awaitable[None]:  # before any other refusal: the trainer is sending
+                return _waiting(lambda: group.receive(body.names, body.dtypes, body.shapes))
 
-        await asyncio.to_thread(group.receive, *announced)  # before any other refusal: the trainer is sending
-        self._require_none_open()
-        async with self._stopped(abort):
-            await self._engine.call(load)
-            return self._committed(label)
+            if hold.open and hold.open.begun:
+                hold.open.label = hold.open.label if body.weight_version is None else body.weight_version
+                async with hold.writing() as refit:
+                    await receive()
+                    await self._engine.call(refit.load_received, group)
+                return {"message": "the bucket is loaded"}
 
-    async def destroy_weights_update_group(self, fields: Fields) -> Json:
-        name = self._take_group_name(fields)
-        fields.finish(_HARMLESS)
-        del self._groups[name]
+            await receive()
+            hold.require_none_open()
+            async with hold.stopped(body.abort_all_requests):
+                (await hold.begin(partial=True)).label = body.weight_version
+                async with hold.writing() as refit:
+                    await self._engine.call(refit.load_received, group)
+                return await hold.commit(more_may_follow=True)
+
+    async def destroy_weights_update_group(self, given: Any) -> Json:
+        name = bodies.InGroup.parse(given).group_name
+        async with self._hold.turn():
+            group = self._group(name)
+            del self._groups[name]
+            await _waiting(group._leave)
         return {"message": "the group is left"}
 
-    async def release_memory_occupation(self, fields: Fields) -> Json:
-        if not (tags := _take_tags(fields)):
+    async def begin_weight_update(self, given: Any) -> Json:
+        bodies.Selection.parse(given)
+        async with self._hold.turn():
+            self._hold.require_none_open()
+            async with self._hold.stopped():
+                opened = await self._hold.begin(partial=False, begun=True)
+        return {"message": "the refit is open", "refit_id": opened.id}
+
+    async def end_weight_update(self, given: Any) -> Json:
+        bodies.Command.parse(given)
+        async with self._hold.turn():
+            if not (self._hold.open and self._hold.open.begun):
+                raise Refusal(f"a refit from /begin_weight_update {_NOT_OPEN}", 409)
+            async with self._hold.stopped():
+                return await self._hold.commit()
+
+    async def update_weight_version(self, given: Any) -> Json:
+        body = bodies.NewVersion.parse(given)
+        if body.abort_all_requests:
+            self._service.abort()
+        async with self._hold.turn():
+            if self._hold.open:
+                self._hold.open.label = body.new_version
+            else:
+                self._service.model.labels[self._llm.weight_version] = body.new_version
+        return {"message": "the version is named", "new_version": body.new_version}
+
+    async def post_process_weights(self, given: Any) -> Json:
+        bodies.PostProcess.parse(given)
+        return {"message": "nothing to do: each refit takes the checkpoint's layout, and repacks it itself"}
+
+    async def release_memory_occupation(self, given: Any) -> Json:
+        hold = self._hold
+        if not (kinds := bodies.Memory.parse(given).kinds()):
             return {"message": "the graphs are kept"}
-        self._require_none_open()
-        async with self._stopped():
-            await self._engine.sleep(weights="weights" in tags)
-            self._released |= tags
-            self._awaits_weights |= "weights" in tags
+        async with hold.turn():
+            hold.require_none_open()
+            async with hold.stopped():
+                await self._engine.sleep(weights="weights" in kinds)
+                hold.released |= kinds
+                hold.awaits_weights |= "weights" in kinds
         return {"message": "the memory is released"}
 
-    async def resume_memory_occupation(self, fields: Fields) -> Json:
-        if tags := _take_tags(fields) & self._released:
-            # The engine takes its weights' memory first, and its cache, which any release gives up, last.
-            await self._engine.wake(kv_cache="kv_cache" in tags or "kv_cache" not in self._released)
-            self._released -= tags
-            await self._settle()
-        return {"message": "the weights must be sent again" if self._awaits_weights else "the memory is back"}
+    async def resume_memory_occupation(self, given: Any) -> Json:
+        asked, hold = bodies.Memory.parse(given).kinds(), self._hold
+        async with hold.turn():
+            if kinds := asked & hold.released:
+                # The engine takes its weights' memory first, and its cache, which any release gives up, last.
+                await self._engine.wake(kv_cache="kv_cache" in kinds or "kv_cache" not in hold.released)
+                hold.released -= kinds
+                await hold.settle()
+        return {"message": "the weights must be sent again" if hold.awaits_weights else "the memory is back"}
 
     def _handler(
-        self, command: Callable[[Fields], Awaitable[Json]]
+        self, command: Callable[[Any], Awaitable[Json]]
     ) -> Callable[[web.Request], Awaitable[web.Response]]:
-        async def in_turn(body: bytes) -> web.Response:
+        async def run(body: bytes) -> web.Response:
             try:
-                fields = Fields(parse_json(body or b"{}"))
-                async with self._turn:
-                    return web.json_response({"success": True} | await command(fields))
+                given = await offload(len(body), parse_json, body or b"{}")
+                return web.json_response({"success": True} | await command(given))
             except Error as error:
                 return error_response(error, success=False, message=str(error)[:1000])
 
         async def handle(request: web.Request) -> web.Response:
             # A command runs to its end even if its sender goes away.
-            return await asyncio.shield(self._detach(in_turn(await read_body(request))))
+            return await asyncio.shield(self._hold.detach(run(await read_body(request))))
 
         return handle
 
-    def _detach(self, work: Coroutine[Any, Any, Value]) -> asyncio.Task[Value]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    async def _join(self, body: bodies.Invitation) -> TrainerGroup:
+        def join() -> TrainerGroup:
+            self._groups.pop(body.group_name, None)  # from before the trainer started again
+            place = (body.master_address, body.master_port, body.rank_offset, body.world_size)
+            timeout = self._service.settings.refit_timeout
+            return self._llm.join_trainer(*place, name=body.group_name, backend=body.backend, timeout=timeout)
 
-    @asynccontextmanager
-    async def _stopped(self, abort: bool = False) -> AsyncIterator[None]:
-        """Unless the engine is paused already, its requests finish first, while new ones wait."""
+        return await _waiting(join)
 
-        def pause_if_idle() -> bool:
-            stats = self._llm.stats()
-            if not self._llm.paused and stats.running + stats.waiting == 0:
-                self._llm.pause("retract")
-            return self._llm.paused
+    def _group(self, name: str) -> TrainerGroup:
+        if name not in self._groups:
+            refuse("group_name", f"is {shown(name)}, which /init_weights_update_group has not joined")
+        return self._groups[name]
 
-        self._service.gate.clear()
+    def _check_shared(self, description: Description) -> None:
+        with open_bucket(description):
+            pass
+
+
+def _only(kind: type[bodies.Command], given: Any) -> Any:
+    """The body without the fields that `kind` does not declare."""
+    if not isinstance(given, dict):
+        return given
+    return {name: given[name] for name in kind.model_fields if name in given}
+
+
+async def _waiting(work: Callable[[], Value]) -> Value:
+    """Waits for the trainer on a daemon thread. A pool's thread would keep the process from ending."""
+    future: Future[Value] = Future()
+
+    def run() -> None:
         try:
-            if abort:
-                self._service.abort()
-            while not await self._engine.call(pause_if_idle):  # once a step
-                pass
-            yield
-        finally:
-            await self._settle()
-            self._service.gate.set()
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
 
-    async def _settle(self) -> None:
-        """Resumes if nothing holds the engine. If its weights are in doubt, requests fail and do not hang."""
-        if self._paused or self._open or self._released or self._awaits_weights:
-            return
-        try:
-            await self._engine.resume()
-            self._service.outage = None
-        except Error as error:
-            self._service.outage = str(error)
-            self._service.abort()
-
-    def _committed(self, label: str | None) -> Json:
-        model, stats = self._service.model, self._engine.stats
-        if label is not None:
-            model.labels[self._llm.weight_version] = label
-        self._awaits_weights, self._service.outage = False, None
-        return {
-            "message": "the weights are replaced",
-            "weight_version": model.label(),
-            "num_paused_requests": stats.running + stats.waiting,
-        }
-
-    def _take_group_name(self, fields: Fields) -> str:
-        if (name := fields.take("group_name", str, _GROUP)) not in self._groups:
-            fields.refuse("group_name", f"is {name!r:.80}, which /init_weights_update_group has not joined")
-        return name
-
-    def _require_none_open(self) -> None:
-        if self._open:
-            raise Refusal("another refit is open: commit or abandon it, or wait until it times out", 409)
-
-    async def _abandon(self, reason: str) -> None:
-        assert self._open is not None
-        refit, self._open = self._open.refit, None
-        await self._engine.call(refit.abandon, reason)
-
-    async def _watch(self, opened: _OpenRefit, buckets: int) -> None:
-        """Abandons a refit that has had no further bucket in time, since its sender may be dead."""
-        timeout = self._service.settings.refit_timeout
-        await asyncio.sleep(timeout)
-        async with self._turn:
-            if self._open is opened and opened.buckets == buckets:
-                with suppress(Error):  # the engine has closed
-                    await self._abandon(f"its sender was silent for {timeout:g} seconds")
-                    await self._settle()
-
-
-def _take_tags(fields: Fields) -> set[str]:
-    tags = fields.take("tags", list, []) or _MEMORY
-    if not all(tag in (*_MEMORY, "cuda_graph") for tag in tags):
-        fields.refuse("tags", f"is {tags!r:.80}, and may hold 'weights', 'kv_cache' and 'cuda_graph'")
-    fields.finish(_HARMLESS)
-    return set(tags).intersection(_MEMORY)
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="expertly-trainer", daemon=True).start()
+    return await asyncio.wrap_future(future)
