@@ -79,9 +79,9 @@ class LLM:
             revision=revision,
             check=lambda config: preflight.check_llm(config, options, spread),
         )
-        self.tokenizer: Tokenizer | None = None if random_weights else load_tokenizer(folder, chat_template)
-        if self.tokenizer and self.tokenizer.eos_token_id is not None:
-            options.end_tokens = [self.tokenizer.eos_token_id]
+        tokenizer = None if random_weights else load_tokenizer(folder, chat_template)
+        if tokenizer and tokenizer.eos_token_id is not None:
+            options.end_tokens = [tokenizer.eos_token_id]
         with byte_progress("Loading", False if random_weights else progress) as update:
             if spread:
                 remote = RemoteLLM(spread, folder, options)
@@ -98,9 +98,17 @@ class LLM:
         self.max_context: int = self._native.max_context
         self.cache_bytes: int = self._native.cache_bytes
         self.scratch_bytes: int = self._native.scratch_bytes
-        self._admission = Admission(self.tokenizer, self.info, self.max_context)
+        self.tokenizer = tokenizer
         for warning in self.info.warnings:
             warnings.warn(warning, stacklevel=2)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._admission.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        self._admission = Admission(tokenizer, self.info, self.max_context)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
         """One result for each prompt. `params` may be a list, with an entry for each.

@@ -91,6 +91,12 @@ def test_a_chat_template_replaces_the_models():
         engine("cpu", chat_template=template, random_weights=True)
 
 
+def test_a_tokenizer_can_be_given_later(llm):
+    bare = engine("cpu", random_weights=True)
+    bare.tokenizer = llm.tokenizer
+    assert bare.generate("Hi", sampled(1))[0].prompt_token_ids == list(b"Hi")
+
+
 def test_large_submissions_never_hold_up_a_small_one(llm, monkeypatch):
     release, encode = threading.Event(), llm.tokenizer.encode
 
