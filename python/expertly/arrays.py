@@ -88,9 +88,9 @@ def named_pairs(tensors: NamedArrays) -> Iterator[tuple[str, Array]]:
 def named_views(tensors: NamedArrays) -> tuple[list[_core.NamedTensor], list[Array]]:
     """Views of a bucket, and the arrays that must outlive them."""
     pairs = list(named_pairs(tensors))
-    views = [_core.NamedTensor(name, view(f"tensor {name}", array)) for name, array in pairs]
-    for device in {array.device for _, array in pairs if is_torch(array) and array.is_cuda}:
-        sys.modules["torch"].cuda.current_stream(device).synchronize()
+    views, gpus = _core.named_views(pairs, lambda name, array: view(f"tensor {name}", array))
+    for gpu in gpus:
+        sys.modules["torch"].cuda.current_stream(gpu).synchronize()
     return views, [array for _, array in pairs]
 
 

@@ -37,7 +37,7 @@ class DiscoveryRoutes:
             "node_rank": 0,
             "base_gpu_id": int(llm.device.partition(":")[2] or 0),
         }
-        return web.json_response(self._model() | info)
+        return web.json_response(self._model() | info | dict(settings.reported))
 
     def _model(self) -> Json:
         model = self._service.model

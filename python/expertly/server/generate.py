@@ -96,6 +96,7 @@ class Generate(Exchange):
         self._n = self.params[0].n
         if any(params.n != self._n for params in self.params):
             refuse("sampling_params", "must give every prompt the same n")
+        model.require_completions(self._n * len(self.prompts))
         self._batch = prompts.batch or self._n > 1
         rids = self._for_each_prompt("rid", body.rid)
         numbered = len(rids) > 1 and isinstance(body.rid, str)
