@@ -24,7 +24,7 @@ for command in (
     checkpoint.inspect,
     checkpoint.quantize,
 ):
-    app.command()(command)
+    app.command(cls=serve.ServeCommand if command is serve.serve else None)(command)
 app.add_typer(bench.app, name="bench")
 
 
