@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "config/model_spec.h"
+#include "moe/backends.h"
 
 namespace expertly::python {
 namespace {
@@ -109,6 +110,11 @@ void bind_moe(nb::module_& module) {
       .def("weigh", &Moe::weigh, WithoutGil())
       .def("experts", &Moe::experts, WithoutGil());
   module.def("create_moe", &create_moe, WithoutGil());
+  module.def("choose_device", [](std::string_view device, std::string_view backend) {
+    const Device chosen = choose_device(device, backend);
+    choose_backend(backend, chosen);  // throws unless it runs there
+    return chosen.name();
+  });
   module.def("layers_with_experts", [](const std::filesystem::path& config) {
     std::vector<bool> found;
     for (const LayerSpec& layer : read_model_spec(config, Scope::moe_blocks).layers)

@@ -41,7 +41,7 @@ def check_moe(config: Path, layer: int, options: _core.MoeOptions, spread: Seati
 def _free_memory(options: _core.LlmOptions | _core.MoeOptions, spread: Seating) -> tuple[str, int]:
     """Of all the ranks. Only starting them shows that Ray, its GPUs and NCCL or Gloo are there."""
     if not spread:
-        device = _core.resolve_device("cpu" if options.backend == "cpu" else options.device)
+        device = _core.choose_device(options.device, options.backend)
         return device, _core.free_memory(device) * (options.collective.size if options.collective else 1)
     device = kind_of_device(spread, options)
     team = start_team(spread, device)

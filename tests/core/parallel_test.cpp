@@ -32,6 +32,21 @@ TEST(Parallel, KeepsToItsThreadsAndGivesTheCallerRankZero) {
   }
 }
 
+TEST(Parallel, ServesSeveralCallersWhoseWorkersSleepAndWake) {
+  std::vector<std::jthread> callers;
+  callers.reserve(3);
+  for (int caller = 0; caller < 3; ++caller) {
+    callers.emplace_back([] {
+      std::vector<int> counts(16);
+      for (int round = 0; round < 2000; ++round) {
+        parallel_for(std::ssize(counts), [&](int64_t i) { ++counts[i]; });
+        if (round % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+      EXPECT_THAT(counts, ::testing::Each(2000));
+    });
+  }
+}
+
 TEST(Parallel, RethrowsFromAnyThread) {
   for (const int64_t failing : {0, 500, 999}) {
     const auto run = [&] { parallel_for(1000, [&](int64_t i) { EX_CHECK(i != failing, "task {}", i); }); };

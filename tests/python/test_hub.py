@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -10,8 +11,10 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
 
+import expertly as ex
 from expertly.errors import Error
 from expertly.hub import resolve
+from expertly.quantize import quantize_checkpoint
 
 COMMIT = "1" * 40
 INDEX = "model.safetensors.index.json"
@@ -34,6 +37,8 @@ class Handler(BaseHTTPRequestHandler):
         path, files = unquote(urlsplit(self.path).path), self.server.files
         if "org/gated/resolve" in path:
             self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif "/absent-branch" in path:
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif "org/unknown" in path:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path:
@@ -164,3 +169,49 @@ def test_no_progress_bars_unless_asked_for_and_downloading(capfd):
     resolve("org/model", progress=True)
     assert capfd.readouterr() == ("", "")
     assert are_progress_bars_disabled() == before
+
+
+def test_an_unknown_revision():
+    with pytest.raises(Error, match="has no revision 'absent-branch'"):
+        ex.LLM("org/model", "cpu", revision="absent-branch")
+
+
+SMALL = {
+    "model_type": "mixtral",
+    **dict.fromkeys(
+        ["num_hidden_layers", "num_attention_heads", "num_local_experts", "num_experts_per_tok"], 2
+    ),
+    **dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"], 64),
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "use", "cause"),
+    [
+        ({"model_type": "gpt2"}, lambda out: ex.LLM("org/model", "cpu"), "unknown model family"),
+        ({"model_type": "gpt2"}, lambda out: ex.load_moe("org/model", 0), "unknown model family"),
+        (
+            {"model_type": "gpt2"},
+            lambda out: quantize_checkpoint("org/model", out, "fp8"),
+            "unknown model family",
+        ),
+        ({"quantization_config": {"quant_method": "awq"}}, lambda out: ex.LLM("org/model", "cpu"), "awq"),
+        (
+            {"hidden_size": 2**16, "intermediate_size": 2**24, "head_dim": 64},
+            lambda out: ex.LLM("org/model", "cpu"),
+            "not enough memory",
+        ),
+        ({}, lambda out: ex.LLM("org/model", "cpu", max_context=65), "max_context"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", backend="hoper"), "unknown backend"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", ranks=2), "need Ray"),
+        ({}, lambda out: ex.load_moe("org/model", 2), "no layer 2"),
+        ({}, lambda out: quantize_checkpoint("org/model", out.parent, "fp8"), "already exists"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_work_is_refused_before_any_weights_come(changes, use, cause, hub, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    hub.files = {"config.json": json.dumps(SMALL | changes).encode(), "model.safetensors": b"weights"}
+    with pytest.raises(Error, match=cause):
+        use(tmp_path / "out")
+    assert not list(tmp_path.rglob("*.safetensors"))
