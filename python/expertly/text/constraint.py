@@ -11,7 +11,7 @@ from expertly.errors import Error
 from expertly.text.schema import MAX_CHARACTERS, schema_rule
 
 # llguidance follows a grammar's rules and brackets by recursion. This many fit a stack of 2 MiB.
-MAX_GRAMMAR_PARTS = 2000
+MAX_GRAMMAR_PARTS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,9 @@ def check_conversation(messages: object, tools: object) -> None:
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise Error(f"messages[{i}] must be a dict with a 'role', not {message!r:.80}")
+        calls = message.get("tool_calls") or ()
+        if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
+            raise Error(f"messages[{i}].tool_calls must be a list of dicts, not {calls!r:.80}")
         for j, part in enumerate(
             content if isinstance(content := message.get("content"), list | tuple) else ()
         ):

@@ -98,9 +98,10 @@ class HuggingFaceVocabulary:
         twin.pre_tokenizer = ours.pre_tokenizer
         twin.encode_special_tokens = ours.encode_special_tokens
         added = ours.get_added_tokens_decoder()
-        for token in (tokens := list(added.values())):
-            token.normalized = token.normalized and token.content not in self.markers
-        twin.add_tokens(tokens)
+        flags = [{key: getattr(token, key) for key in asdict(Token(""))} for token in added.values()]
+        for each in flags:
+            each["normalized"] &= each["content"] not in self.markers
+        twin.add_tokens([tokenizers.AddedToken(**each) for each in flags])
         return twin, {twin.token_to_id(token.content): i for i, token in added.items()}
 
     def _join(self, tokens: list[str]) -> str:
