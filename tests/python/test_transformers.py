@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import inspect
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,6 +35,7 @@ CLASSES = [
 ]
 REFUSED = {
     "aria": "transposed",
+    "ergo": "transposed",
     "gpt_oss": "transposed",
     "muse_spark": "normalises",
     "openai_privacy_filter": "transposed",
@@ -53,8 +55,14 @@ def small_experts(family, name):
         (each for each in vars(configs) if each.endswith("Config") and each in configs.__all__),
         key=lambda each: (not name.startswith(each.removesuffix("Config")), "Text" not in each, -len(each)),
     )
-    defaults = getattr(configs, closest_first[0])().get_text_config().to_dict()
-    return filled(getattr(module, name)(SimpleNamespace(**defaults | SIZES)))
+    config = getattr(configs, closest_first[0])().get_text_config()
+    derived = [key for key, member in vars(type(config)).items() if isinstance(member, property)]
+    defaults = config.to_dict() | {
+        key: getattr(config, key, None) for key in (*config.attribute_map, *derived)
+    }
+    experts = getattr(module, name)
+    layer = {"layer_idx": 0} if "layer_idx" in inspect.signature(experts).parameters else {}
+    return filled(experts(SimpleNamespace(**defaults | SIZES), **layer))
 
 
 def filled(experts):
@@ -114,7 +122,7 @@ def test_the_manual_lists_every_family():
     matching = {family for family, _ in CLASSES} - set(REFUSED)
     assert len(matching) >= 40
     assert {"kimi_linear", "laguna", "minimax_m2"} <= matching
-    if transformers.__version__.startswith("5.17."):
+    if transformers.__version__.startswith(("5.17.", "5.27.")):
         manual = (Path(__file__).parents[2] / "docs/transformers.md").read_text(encoding="utf-8")
         assert not [family for family, _ in CLASSES if f"`{family}`" not in manual]
 
