@@ -4,10 +4,11 @@ import pytest
 import tiktoken
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny_chats import parse, summary, tool, write_k3, xtml
 from tiny_tokenizers import KIMI_MERGES, KIMI_SPECIAL, write_kimi_tokenizer
 
 from expertly.errors import Error
-from expertly.text import load_tokenizer
+from expertly.text import Chat, load_tokenizer
 from expertly.text.kimi import SPLIT_PATTERN
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -91,3 +92,89 @@ def test_damaged_ranks(tmp_path, damage, message):
 def test_another_models_ranks_are_refused(tmp_path):
     with pytest.raises(Error, match="OtherTokenizer"):
         load_tokenizer(write_kimi_tokenizer(tmp_path, tokenizer_class="OtherTokenizer"))
+
+
+def test_k3_conversation(tmp_path):
+    tokenizer = write_k3(tmp_path)
+    calls = [
+        {
+            "id": "x",
+            **tool("f", arguments='{"a&b": "x\\"y", "n": 1.5, "ok": true, "no": null, "o": {"é": [1]}}'),
+        },
+        {"id": "y", **tool("g", arguments="{}")},
+    ]
+    messages = [
+        {"role": "system", "content": "Be"},
+        {"role": "user", "content": "Ask", "name": "Ada"},
+        {"role": "assistant", "content": "So", "reasoning": "Hm", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "y", "content": "two"},
+        {"role": "tool", "tool_call_id": "x", "content": "one"},
+    ]
+    chat = Chat(tokenizer)
+    turn = chat.turn(messages, tools=[tool("f")], tool_choice="required")
+    declared, effort, *conversation, choice, opening = tokenizer.decode(turn.prompt_ids, False).split(
+        xtml("(/message)<|end_of_msg|>")
+    )
+    assert declared.startswith(xtml('(message role="system" type="tool-declare")# Tools\n'))
+    assert declared.endswith('\n\n```json\n[{"function":{"name":"f"},"type":"function"}]\n```')
+    assert effort.endswith("`thinking_effort=max`.")
+    assert conversation == [
+        xtml('(message role="system")Be'),
+        xtml('(message role="user" name="Ada")Ask'),
+        xtml(
+            '(message role="assistant")(think)Hm(/think)(response)So(/response)'
+            '(tools)(call tool="f" index="1")(argument key="a&amp;b" type="string")x"y(/argument)'
+            '(argument key="n" type="number")1.5(/argument)(argument key="ok" type="boolean")true(/argument)'
+            '(argument key="no" type="null")null(/argument)'
+            '(argument key="o" type="object"){"é": [1]}(/argument)(/call)'
+            '(call tool="g" index="2")(/call)(/tools)'
+        ),
+        xtml('(message role="tool" tool="f" index="1")one'),
+        xtml('(message role="tool" tool="g" index="2")two'),
+    ]
+    assert "`tool_choice=required`" in choice
+    assert (opening, turn.expected.reasoning) == (xtml('(message role="assistant")(think)'), "open")
+    assert chat.stop_token_ids == {tokenizer.eos_token_id}
+
+
+@pytest.mark.parametrize(
+    "off", [{"thinking": False}, {"enable_thinking": False}, {"reasoning_effort": "none"}]
+)
+def test_k3_without_reasoning(tmp_path, off):
+    tokenizer = write_k3(tmp_path)
+    turn = Chat(tokenizer).turn([{"role": "user", "content": "<|sep|>"}], template_variables=off)
+    assert tokenizer.decode(turn.prompt_ids, False) == xtml(
+        '(message role="user")<|sep|>(/message)<|end_of_msg|>(message role="assistant")(response)'
+    )
+    assert turn.prompt_ids.count(tokenizer.markers["<|sep|>"]) == 4
+    assert summary(parse(turn, xtml("Hi(/response)(/message)"))) == ("", "Hi", [])
+
+
+def test_k3_encodes_an_attribute_by_itself(tmp_path):
+    pieces = ['<|open|>argument key="', "'s", '"<|sep|>']
+    tokenizer = write_k3(tmp_path)
+    assert tokenizer.encode("".join(pieces)) == [i for piece in pieces for i in tokenizer.encode(piece)]
+
+
+def test_tools_in_typescript(tmp_path):
+    template = "{# <|tool_calls_section_begin|> #}{{ tools_ts_str or tools | tojson }}"
+    tokenizer = load_tokenizer(write_kimi_tokenizer(tmp_path, chat_template=template))
+
+    def shown(parameters):
+        tools = [tool("f", parameters=parameters, description="One.\n\nTwo.")]
+        return tokenizer.decode(
+            Chat(tokenizer).turn([{"role": "user", "content": "a"}], tools=tools).prompt_ids
+        )
+
+    properties = {
+        "z": {"type": "integer", "minimum": 1, "description": "Count"},
+        "b": {"type": "array", "items": {"$ref": "#/$defs/B"}},
+        "a": {"enum": ["x", None], "default": "x"},
+    }
+    definitions = {"B": {"type": "object", "additionalProperties": {"type": ["string", "null"]}}}
+    assert shown({"properties": properties, "required": ["z"], "$defs": definitions}) == (
+        "# Tools\n\n## functions\nnamespace functions {\ninterface B {\n  [k: string]: string | null\n}\n"
+        "// One.\n\n// Two.\ntype f = (_: {\n  // Count\n  // minimum: 1\n  z: number,\n"
+        '  // Default: "x"\n  a?: "x" | None,\n  b?: Array<B>\n}) => any;\n}\n'
+    )
+    assert shown({"properties": {"a": {"const": 1}}}).startswith('[{"function": {"description"')

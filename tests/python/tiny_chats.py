@@ -116,7 +116,8 @@ K3_MARKERS = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
 K3_REPLY = xtml(
     'Hm.(/think)(response)Well.(/response)(tools)(call tool="add" index="1")'
     '(argument key="a" type="number")1(/argument)(argument key="b" type="array")[2.5, {}](/argument)(/call)'
-    f'(call tool="say" index="2")(argument key="text" type="string"){SAID}(/argument)(/call)(/tools)(/message)'
+    f'(call tool="say" index="2")(argument key="text" type="string"){SAID}(/argument)(/call)'
+    "(/tools)(/message)"
 )
 REPLIES = {name: family.reply for name, family in FAMILIES.items()} | {"kimi-k3": K3_REPLY}
 

@@ -87,9 +87,9 @@ class Chat:
         """As `Tokenizer.encode_chat`, but what the template would drop is moved to where it is shown."""
         return self._prompter.encode(messages, tools, options)
 
-    def reasoning(self, prompt_ids: Sequence[int]) -> Reasoning | None:
-        """How a reply to this prompt reasons, if it can."""
-        return self._reasoning(Expected(reasoning=self._stage(prompt_ids)))
+    def reasoning(self, prompt_ids: Sequence[int], continued: bool = False) -> Reasoning | None:
+        """How a reply to this prompt reasons, if it can. `continued` is as `continue_final_message`."""
+        return self._reasoning(Expected(reasoning=self._stage(prompt_ids, continued)))
 
     def turn(
         self,
@@ -127,16 +127,18 @@ class Chat:
         ids = self._prompter.encode(self.dialect.adapt(convert_messages(messages)), offered or None, options)
         expected = replace(
             expected,
-            reasoning=self._stage(ids),
+            reasoning=self._stage(ids, continue_final_message),
             parallel=expected.parallel and parallel_tool_calls,
             answer=constraint if schema is None else Constraint(json=schema),
         )
         return Turn(ids, self.dialect, expected, self._reasoning(expected))
 
-    def _stage(self, ids: Sequence[int]) -> Stage:
-        """By how the prompt ends, or by its last marker if it ends in a message that is to be continued."""
-        last_marker = next((i for i in reversed(range(len(ids))) if ids[i] in self._marker_ids), -1)
-        for end in (len(ids), last_marker + 1):
+    def _stage(self, ids: Sequence[int], continued: bool) -> Stage:
+        """By how the prompt ends, or by the last marker of a message that is continued."""
+        ends = [len(ids)]
+        if continued:
+            ends.append(next((i + 1 for i in reversed(range(len(ids))) if ids[i] in self._marker_ids), 0))
+        for end in ends:
             ending = self._tokenizer.decode(ids[max(0, end - _ENDING_TOKENS) : end], False).rstrip()
             if ending.endswith(self.dialect.think):
                 return "open"

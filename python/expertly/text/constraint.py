@@ -11,7 +11,7 @@ from expertly.errors import Error
 from expertly.text.schema import MAX_CHARACTERS, schema_rule
 
 # llguidance follows a grammar's rules and brackets by recursion. This many fit a stack of 2 MiB.
-MAX_GRAMMAR_PARTS = 1000
+MAX_RULES, MAX_BRACKETS = 250, 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +68,12 @@ def _check_texts(name: str, texts: Sequence[object]) -> None:
 def _lark(grammar: str) -> str:
     from llguidance.gbnf_to_lark import any_to_lark
 
-    if (parts := len(re.findall(r":+|[(\[]", grammar))) > MAX_GRAMMAR_PARTS:
-        raise Error(f"the grammar has {parts} rules and brackets, and the limit is {MAX_GRAMMAR_PARTS}")
+    rules, brackets = len(re.findall(":+", grammar)), grammar.count("(") + grammar.count("[")
+    if rules > MAX_RULES or brackets > MAX_BRACKETS:
+        raise Error(
+            f"the grammar has {rules} rules and {brackets} brackets, "
+            f"and the limits are {MAX_RULES} and {MAX_BRACKETS}"
+        )
     try:
         lark: str = any_to_lark(grammar) if "::=" in grammar else grammar
     except Exception as error:  # The converter raises plain Exception.

@@ -19,6 +19,16 @@ class ControlTokens:
         ]
         self._start = re.compile("|".join(starts) or "(?!)")
 
+    def broken_message(self, message: Mapping[str, Any]) -> Any:
+        """The system and the assistant may use markers, but a call's arguments often quote a tool's text."""
+        if message["role"] not in ("system", "developer", "assistant"):
+            return self.broken(message)
+        return (
+            {**message, "tool_calls": self.broken(message["tool_calls"])}
+            if "tool_calls" in message
+            else message
+        )
+
     def broken(self, value: Any) -> Any:
         """`value`, with a BREAK in each control token that its strings spell."""
         if isinstance(value, str):

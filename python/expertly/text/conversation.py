@@ -49,6 +49,11 @@ def check_variables(variables: Mapping[str, Any]) -> None:
             raise Error(f"{name} is {variables[name]!r:.80}, which a conversation does not take: {instead}")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise Error(f"{name} is {value!r:.80}, and must be true or false")
+
+
 def render_unfinished(source: str, variables: dict[str, Any]) -> str:
     """The conversation, up to the last character of its last message."""
     from expertly.text.template import render

@@ -35,6 +35,11 @@ def check_tools(tools: object) -> list[Message]:
     return list(checked.values())
 
 
+def function_of(holder: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a tool or a call. In transformers' conversations, either may be the bare function."""
+    return function if isinstance(function := holder.get("function"), Mapping) else holder
+
+
 def plain_text(content: object) -> str:
     return _text(content or "", "a message's content")
 

@@ -14,7 +14,7 @@ from typing import Any
 from expertly.errors import Error
 from expertly.text.conversation import check_conversation
 from expertly.text.dialects import Dialect
-from expertly.text.messages import Message, one_call_each, one_system_message, plain_text
+from expertly.text.messages import Message, function_of, one_call_each, one_system_message, plain_text
 from expertly.text.tokenizer import Tokenizer
 
 _PROBE = "a-probe"
@@ -165,6 +165,7 @@ def _styled(message: Message, null_content: bool, text_arguments: bool) -> Messa
 
 
 def _with_text_arguments(call: Message) -> Message:
-    if not isinstance(arguments := call["function"].get("arguments", {}), str):
+    function = function_of(call)
+    if not isinstance(arguments := function.get("arguments", {}), str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    return {**call, "function": {**function, "arguments": arguments}}

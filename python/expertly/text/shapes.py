@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -80,11 +81,22 @@ class Shapes:
         self._root = root
         self._work = 0
 
+    @property
+    def exhausted(self) -> bool:
+        return self._work > _MAX_WORK
+
+    @cached_property
+    def _anchors(self) -> dict[str, Any]:
+        parts = [self._root]
+        for part in parts:
+            parts += part.values() if isinstance(part, Mapping) else _items(part)
+        return {f"#{part['$anchor']}": part for part in parts if "$anchor" in _mapping(part)}
+
     def cases(self, schema: Any, depth: int = 0) -> list[Case]:
         if not isinstance(schema, Mapping):
             return [] if schema is False else [Case(())]
         self._work += 1
-        if self._work > _MAX_WORK or depth > _MAX_DEPTH:
+        if self.exhausted or depth > _MAX_DEPTH:
             return [Case((_UNKNOWN,))]
         unions = [[part] for part in _items(schema.get("allOf"))]
         unions += [_items(schema[key]) for key in ("anyOf", "oneOf") if key in schema]
@@ -93,7 +105,7 @@ class Shapes:
         for union in unions:
             others = [case for branch in union for case in self.cases(branch, depth + 1)]
             self._work += len(cases) * len(others)
-            if self._work > _MAX_WORK:
+            if self.exhausted:
                 return [Case((_UNKNOWN,))]
             cases = [Case(case.parts + other.parts) for case in cases for other in others]
         return cases
@@ -101,10 +113,10 @@ class Shapes:
     def target(self, reference: object) -> Any:
         """What a reference points at, or None."""
         first, *steps = unquote(str(reference)).split("/")
-        found = self._root if first == "#" else None
+        found = self._root if first == "#" else self._anchors.get(first)
         for step in steps:
             if isinstance(found, list | tuple):
-                found = dict(zip(map(str, range(len(found))), found, strict=True))
+                found = {str(i): item for i, item in enumerate(found)}
             found = _mapping(found).get(step.replace("~1", "/").replace("~0", "~"))
         return found
 

@@ -14,13 +14,12 @@ from typing import Any, Protocol
 from expertly.errors import Error
 from expertly.text.config import TokenizerConfig, read_config
 from expertly.text.controls import ControlTokens
-from expertly.text.conversation import check_conversation, check_variables, render_unfinished
+from expertly.text.conversation import check_conversation, check_flag, check_variables, render_unfinished
 from expertly.text.files import present, read_text
 from expertly.text.length import EXACT_CHARACTERS, LongestTokens, check_length
 
 _UNSUPPORTED = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt")
 _BARRED = re.compile("<[|\uff5c].*[|\uff5c]>")
-_TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
 class Vocabulary(Protocol):
@@ -108,13 +107,11 @@ class Tokenizer:
         What users, tools and documents say stays text even if it spells a control token. With
         `parse_special` it becomes that token, as in transformers.
         """
-        if not isinstance(parse_special, bool):
-            raise Error(f"parse_special is {parse_special!r:.80}, and must be true or false")
+        check_flag("parse_special", parse_special)
         self._check(text := self.render_chat(messages, **options), limit)
         if not parse_special:
-            broken = self._controls.broken
-            safe = [message if message["role"] in _TRUSTED_ROLES else broken(message) for message in messages]
-            documents = broken(options.get("documents"))
+            safe = list(map(self._controls.broken_message, messages))
+            documents = self._controls.broken(options.get("documents"))
             if safe != list(messages) or documents != options.get("documents"):
                 text = self.render_chat(safe, **options | {"documents": documents})
                 self._check(text, None)
@@ -138,6 +135,7 @@ class Tokenizer:
 
         check_conversation(messages, tools)
         check_variables(template_variables)
+        check_flag("continue_final_message", continue_final_message)
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
         variables = {
@@ -159,6 +157,7 @@ class Tokenizer:
             marker
             for marker, i in self.markers.items()
             if i in special or _BARRED.fullmatch(marker) or (marker[0] in "<[" and marker in template)
+            if marker != "/nothink"  # GLM's users are meant to type it.
         )
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from expertly.errors import Error
@@ -10,6 +11,7 @@ from expertly.text.messages import Message
 from expertly.text.reply import Trimmed, Writer
 from expertly.text.rules import Rules
 from expertly.text.scanner import Scanner, Steps
+from expertly.text.schema import checked_schema
 
 THINK, END_THINK = "<think>", "</think>"
 Schema = Mapping[str, Any]
@@ -32,6 +34,11 @@ class Expected:
     def constrained(self) -> bool:
         limited = self.restricted or not self.parallel
         return self.answer is not None or bool(self.enforced_tools) or (bool(self.tools) and limited)
+
+    @cached_property
+    def enforced_schemas(self) -> dict[str, Schema]:
+        """As the grammar reads them."""
+        return {name: checked_schema(self.tools[name]) for name in self.enforced_tools}
 
     @property
     def json_answer(self) -> bool:

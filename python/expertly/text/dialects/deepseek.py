@@ -4,7 +4,7 @@ import json
 from typing import ClassVar
 
 from expertly.text.dialects.base import Dialect, Expected, Schema, read_arguments
-from expertly.text.messages import TOOL_NAME, Message
+from expertly.text.messages import TOOL_NAME, Message, function_of
 from expertly.text.reply import Writer
 from expertly.text.rules import Rules
 from expertly.text.scanner import Scanner, Steps
@@ -56,9 +56,9 @@ class DeepSeekV31(Dialect):
     def describe_tools(self, tools: list[Message]) -> str:
         """DeepSeek's templates show calls and their results, but not the tools."""
         functions = "".join(
-            f"\n### {function['name']}\nDescription: {function.get('description', '')}\n\n"
+            f"\n### {function.get('name')}\nDescription: {function.get('description', '')}\n\n"
             f"Parameters: {json.dumps(function.get('parameters', {}), ensure_ascii=False)}\n"
-            for function in (tool["function"] for tool in tools)
+            for function in map(function_of, tools)
         )
         call = "".join((BEGIN, *self._before, "NAME", self._between, "ARGUMENTS", *self._after, END))
         return (

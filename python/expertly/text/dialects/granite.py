@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from expertly.text.dialects.base import Dialect, Expected, Schema
 from expertly.text.dialects.hermes import json_call_grammar, read_json_call
-from expertly.text.messages import Message
+from expertly.text.messages import Message, function_of
 from expertly.text.reply import Writer
 from expertly.text.rules import Rules
 from expertly.text.scanner import Scanner, Steps
@@ -34,4 +34,4 @@ class Granite(Dialect):
         return f'"[" {call} (", " {call})* "]"' if parallel else f'"[" {call} "]"'
 
     def write_calls(self, calls: list[Message]) -> str:
-        return BEGIN + json.dumps([call["function"] for call in calls], ensure_ascii=False)
+        return BEGIN + json.dumps(list(map(function_of, calls)), ensure_ascii=False)

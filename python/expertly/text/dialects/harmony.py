@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from expertly.text.dialects.base import Dialect, Expected, Schema, read_arguments
-from expertly.text.messages import Message, one_call_each, one_system_message
+from expertly.text.messages import Message, function_of, one_call_each, one_system_message
 from expertly.text.reply import Writer
 from expertly.text.rules import Rules
 from expertly.text.scanner import Scanner, Steps
@@ -82,17 +82,11 @@ class Harmony(Dialect):
         return one_call_each(one_system_message(messages))
 
     def tool_variables(self, tools: list[Message], reads: Callable[[str], bool]) -> dict[str, Any]:
-        return {"tools": [tool | {"function": _printable(tool.get("function"))} for tool in tools]}
-
-
-def _printable(function: Any) -> Any:
-    """The template adds descriptions, and the defaults of choices, to strings as they are."""
-    if not isinstance(function, Mapping):
-        return function
-    return _with_text({"description": "", **function})
+        return {"tools": [t | {"function": _with_text({"description": "", **function_of(t)})} for t in tools]}
 
 
 def _with_text(schema: Any) -> Any:
+    """The template adds descriptions, and the defaults of choices, to strings as they are."""
     if not isinstance(schema, Mapping):
         return schema
     result = dict(schema)

@@ -34,8 +34,10 @@ class Tagged(Dialect):
 
     def read_parameters(self, scanner: Scanner, writer: Writer, expected: Expected, name: str) -> Steps[None]:
         """Read a call from its first parameter to its own end. One that is cut off never looks whole."""
-        shapes = Shapes(schema := expected.tools.get(name, {}))
-        objects = shapes.cases(schema)
+        enforced = name in expected.enforced_tools
+        schema = expected.enforced_schemas[name] if enforced else expected.tools.get(name, {})
+        shapes = Shapes(schema)
+        objects = [case for case in shapes.cases(schema) if "object" in case.types]
         awaited = {key for case in objects for key in case.properties}
         writer.arguments("{")
         separator = ""
@@ -46,7 +48,6 @@ class Tagged(Dialect):
             value = Value(shapes, objects, key.name, self.end_value)
             if self.padding:
                 yield from scanner.skip_newline()
-            enforced = name in expected.enforced_tools
             lenient = None if expected.constrained else awaited
             if not (yield from self._read_value(scanner, writer, value, key, enforced, lenient)):
                 return
@@ -122,7 +123,10 @@ class Tagged(Dialect):
         rules.check(schema)
         shapes = Shapes(checked := checked_schema(schema))
         objects = [case for case in shapes.cases(checked) if "object" in case.types]
-        return rules.either(self._object_grammar(rules, name, shapes, objects, case) for case in objects)
+        choices = [self._object_grammar(rules, name, shapes, objects, case) for case in objects]
+        if shapes.exhausted or not choices:
+            raise Error(f"tool {name!r} has too many alternative sets of parameters, or none")
+        return rules.either(choices)
 
     def key_end_grammar(self, rules: Rules) -> str:
         return rules.literal(*self.key_ends, self.padding)
