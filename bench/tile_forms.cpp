@@ -7,7 +7,7 @@
 #include <numeric>
 #include <random>
 
-#include "backends/mega/backend.h"
+#include "backends/gpu/backend.h"
 #include "core/check.h"
 #include "core/memory.h"
 #include "ops/encode.h"
@@ -50,8 +50,9 @@ class Bench {
     fmt::print("{:16} {:9} {:5}", shape_.name, name_of(op_.up.format), tokens);
     std::vector<std::function<void()>> graphs;
     for (const hopper::Form form : hopper::kForms)
-      graphs.push_back(capture(hopper::HopperBackend(form), routings));
-    for (const hopper::Form form : kMegaForms) graphs.push_back(capture(mega::MegaBackend(form), routings));
+      graphs.push_back(capture(gpu::GpuBackend(gpu::Kernels::of_hopper(form)), routings));
+    for (const hopper::Form form : kMegaForms)
+      graphs.push_back(capture(gpu::GpuBackend(gpu::Kernels::of_mega(form)), routings));
     graphs.push_back(capture(fastest_gpu_backend(), routings));
     graphs.push_back(capture(mega_backend(), routings, group_of_one(max(tokens, 2))));
     for (const double time : microseconds(graphs))

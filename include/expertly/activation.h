@@ -37,6 +37,7 @@ struct Activation {
 
   constexpr bool gated() const { return kind != Kind::identity && kind != Kind::relu2; }
   void validate() const;
+  bool operator==(const Activation&) const = default;
 };
 
 }  // namespace expertly

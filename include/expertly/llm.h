@@ -29,6 +29,11 @@ struct LlmOptions {
   std::optional<int> step_tokens{};    // that one step reads: 8192 and 512
   std::optional<int> cache_tokens{};   // rounded up to whole pages; by default what memory_fraction leaves
   std::vector<int> end_tokens{};       // besides those of the checkpoint's configs, such as the tokenizer's
+
+  // With "lookup", each decode step also verifies draft_tokens guesses from the request's own text, and so
+  // may give several tokens. They are the tokens that it would have drawn without drafts.
+  std::string draft{};
+  std::optional<int> draft_tokens{};
 };
 
 // The distribution that log-probabilities and ranks describe. It never changes which token is drawn.
@@ -118,6 +123,7 @@ struct EngineStats {
   // Totals since the start.
   int64_t steps = 0, preemptions = 0;
   int64_t prompt_tokens = 0, cached_tokens = 0, generated_tokens = 0;
+  int64_t drafted_tokens = 0, accepted_tokens = 0;
 };
 
 struct ModelInfo {
@@ -167,8 +173,8 @@ class LLM {
   std::vector<std::vector<Generated>> generate(const std::vector<std::vector<int>>& prompts,
                                                const SamplingParams& params);
 
-  // The same, a step at a time. step() gives at most one event for each request, and leaves the device
-  // working on the next step. If it throws, every request is gone.
+  // The same, a step at a time. Without drafts, step() gives at most one event for each request. It leaves
+  // the device working on the next step. If it throws, every request is gone.
   int64_t submit(std::vector<int> prompt, const SamplingParams& params);
   std::vector<Generated> step();
   void cancel(int64_t request);  // with no further event

@@ -31,6 +31,8 @@ struct MoeSpec {
   // How fused float tensors arrive. Shape cannot tell: the matrices may be square.
   bool fused_transposed = false;   // [experts, in, out]
   bool fused_interleaved = false;  // gate and up alternate
+
+  bool operator==(const MoeSpec&) const = default;
 };
 
 struct MoeOptions {

@@ -25,6 +25,7 @@ struct Routing {
   float jitter = 0;  // SparseMixer's: logits within twice this share of a winner's dilute its weight
 
   void validate(int num_experts) const;
+  bool operator==(const Routing&) const = default;
 };
 
 }  // namespace expertly

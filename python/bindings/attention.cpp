@@ -77,15 +77,17 @@ class AttentionCall {
       page_starts.push_back(s * pages_each);
     }
     const bool decodes = tokens == 1;
-    return {.tokens = sequences * tokens,
-            .sequences = sequences,
-            .positions = upload(positions),
-            .token_starts = upload(token_starts),
-            .page_starts = upload(page_starts),
-            .pages = upload(pages),
-            .decoding = decodes ? sequences : 0,
-            .has_long_context = decodes && length > Batch::kLongContext,
-            .prompt_pages = decodes ? 0 : sequences * pages_each};
+    Batch batch{.tokens = sequences * tokens,
+                .sequences = sequences,
+                .positions = upload(positions),
+                .token_starts = upload(token_starts),
+                .page_starts = upload(page_starts),
+                .pages = upload(pages),
+                .decoding = decodes ? sequences : 0,
+                .prompt_pages = decodes ? 0 : sequences * pages_each,
+                .max_length = length};
+    if (decodes) batch.note_decoding_lengths(length, int64_t{sequences} * length);
+    return batch;
   }
 
   Device device_;

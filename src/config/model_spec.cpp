@@ -4,11 +4,15 @@
 #include <cmath>
 
 #include "checkpoint/file.h"
-#include "config/families.h"
+#include "config/readers.h"
 #include "core/check.h"
 
 namespace expertly {
 namespace {
+
+using readers::norm_eps;
+using readers::read_layer_list;
+using readers::real;
 
 constexpr int kMaxLayers = 512;
 
@@ -28,32 +32,25 @@ void read_decoder(const Json& config, const Family& family, ModelSpec& spec) {
   spec.max_positions = config.count("max_position_embeddings");
   spec.prediction_layers =
       config.count({"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"}, 0, 0);
-  spec.eps = real(config.positive("rms_norm_eps", family.default_eps));
-  spec.tied_embeddings = config.flag("tie_word_embeddings", false);
-  spec.dense_bias = config.flag("mlp_bias", false);
-  if (!std::ranges::all_of(spec.layers, &LayerSpec::has_experts))
-    spec.dense_size = config.count("intermediate_size");
-  family.decoder(config, spec);
-
-  const AttentionSpec& attention = spec.attention;
-  const int64_t widest = attention.head_width +
-                         (attention.latent ? attention.latent->kv_rank + attention.latent->value_width : 0);
-  if (attention.heads * widest > Json::kMaxCount) config.reject("num_attention_heads", "smaller");
-  // These are worked out from several keys, each of which may be in range.
-  EX_CHECK(std::isfinite(attention.scale) && std::isfinite(attention.rope.amplitude),
-           "{}: the RoPE scaling's mscale keys give attention a scale that is not finite", config.origin());
-  if (!std::isfinite(spec.logit_scale)) config.reject("logits_scaling", "larger");
+  for (LayerSpec& layer : spec.layers) {
+    layer.residual = PreNormSpec{.eps = norm_eps(config, family)};
+    layer.dense_bias = config.flag("mlp_bias", false);
+    if (!layer.has_experts) layer.dense_size = config.count("intermediate_size");
+  }
+  family.mixers(config, family, spec);
 }
 
+// Either file may name an end token that the other leaves out.
 void read_end_tokens(const Json& config, const std::filesystem::path& folder, ModelSpec& spec) {
-  std::vector<int64_t> end_tokens = config.integers("eos_token_id");
-  if (is_listed(folder / "generation_config.json")) {
-    const Json generation = Json::read(folder / "generation_config.json");
-    if (generation.has("eos_token_id")) end_tokens = generation.integers("eos_token_id");
-  }
-  for (const int64_t token : end_tokens) {
-    if (token >= 0 && token < spec.vocab_size) spec.end_tokens.push_back(static_cast<int>(token));
-  }
+  const auto add_those_of = [&](const Json& file) {
+    for (const int64_t token : file.integers("eos_token_id")) {
+      if (token >= 0 && token < spec.vocab_size && std::ranges::count(spec.end_tokens, token) == 0)
+        spec.end_tokens.push_back(static_cast<int>(token));
+    }
+  };
+  if (is_listed(folder / "generation_config.json"))
+    add_those_of(Json::read(folder / "generation_config.json"));
+  add_those_of(config);
 }
 
 }  // namespace
@@ -62,9 +59,12 @@ ModelSpec read_model_spec(const std::filesystem::path& folder_or_config, Scope s
   std::error_code ignored;
   const bool is_file = std::filesystem::is_regular_file(folder_or_config, ignored);
   const std::filesystem::path folder = is_file ? folder_or_config.parent_path() : folder_or_config;
-  const Json outer = Json::read(is_file ? folder_or_config : folder / "config.json");
+  return read_model_spec(Json::read(is_file ? folder_or_config : folder / "config.json"), folder, scope);
+}
+
+ModelSpec read_model_spec(const Json& outer, const std::filesystem::path& folder, Scope scope) {
   const Json config = outer.has("text_config") ? outer.object("text_config") : outer;
-  const Family& family = find_family(config, scope);
+  const Family& family = find_family(outer, config, scope);
 
   ModelSpec spec;
   spec.family = family.model_type;
@@ -74,9 +74,9 @@ ModelSpec read_model_spec(const std::filesystem::path& folder_or_config, Scope s
     config.reject("num_hidden_layers", fmt::format("at most {}", kMaxLayers));
   spec.layers.resize(config.count("num_hidden_layers"));
   spec.moe.activation = read_activation(config);
-  family.experts(config, spec);
-  // transformers 4 saved this family's experts the other way round.
-  if (spec.family == "qwen3_vl_moe_text")
+  spec.names = family.names;
+  if (family.experts) family.experts(config, family, spec);
+  if (family.fixed.transposed_by_transformers_4)
     spec.moe.fused_transposed = outer.text("transformers_version", "").starts_with("4.");
   read_layer_list(config, "mlp_layer_types", spec, [](LayerSpec& layer, const std::string& kind) {
     layer.has_experts = kind != "dense";
@@ -85,6 +85,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder_or_config, Scope s
   if (scope == Scope::moe_blocks) return spec;
 
   read_decoder(config, family, spec);
+  spec.tied_embeddings = outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", false));
   read_end_tokens(config, folder, spec);
   return spec;
 }

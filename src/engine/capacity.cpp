@@ -1,6 +1,7 @@
 #include "engine/capacity.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "core/check.h"
 #include "engine/runner.h"
@@ -11,16 +12,38 @@ namespace {
 constexpr int kMaxStepTokens = 1 << 16;
 constexpr int kMaxSequences = 1 << 13;
 constexpr int kMaxCacheTokens = 1 << 30;
+constexpr int kMaxSnapshots = 256;  // beyond the pages that idle sequences leave
 
 int checked(const char* name, int value, int most) {
   EX_CHECK(value >= 1 && value <= most, "{} is {}, and must be 1 to {}", name, value, most);
   return value;
 }
 
-int pages_for(int tokens) { return ceil_div(tokens, kPageTokens) + 1; }
+int drafts_of(const LlmOptions& options) {
+  constexpr int kUsualDrafts = 4;
+  EX_CHECK(options.draft.empty() || options.draft == "lookup", "unknown draft '{}': use lookup",
+           options.draft);
+  EX_CHECK(!options.draft.empty() || !options.draft_tokens, "draft_tokens needs a draft");
+  return options.draft.empty()
+             ? 0
+             : checked("draft_tokens", options.draft_tokens.value_or(kUsualDrafts), kMaxDrafts);
+}
+
+// The largest value in [least, most] that fits, or `least`. Larger values never fit better.
+template <class Fits>
+int largest(int least, int most, const Fits& fits) {
+  const auto rest = std::views::iota(least + 1, max(most, least) + 1);
+  return least + static_cast<int>(std::ranges::partition_point(rest, fits) - rest.begin());
+}
+
+int longest_context(const CacheLayout& cache, const Limits& limits) {
+  return largest(1, limits.context,
+                 [&](int length) { return cache.pages_for(length, limits.drafts) <= limits.pages; });
+}
 
 // With the most pages that could be wanted.
-Limits wanted_limits(const ModelSpec& spec, bool on_gpu, const LlmOptions& options) {
+Limits wanted_limits(const ModelSpec& spec, const CacheLayout& cache, bool on_gpu,
+                     const LlmOptions& options) {
   const int context = options.max_context.value_or(spec.max_positions);
   EX_CHECK(context >= 1 && context <= spec.max_positions,
            "max_context is {}, and for this model must be 1 to {}", context, spec.max_positions);
@@ -33,10 +56,27 @@ Limits wanted_limits(const ModelSpec& spec, bool on_gpu, const LlmOptions& optio
   const int cache_tokens =
       checked("cache_tokens", options.cache_tokens.value_or(std::min<int64_t>(fillable, kMaxCacheTokens)),
               kMaxCacheTokens);
-  const int pages = pages_for(cache_tokens);
-  EX_CHECK(pages_for(options.max_context.value_or(1)) <= pages,
-           "max_context is {}, which is more than cache_tokens ({})", context, cache_tokens);
-  return {step_tokens, sequences, pages, std::min(context, (pages - 1) * kPageTokens)};
+  // A slot's number must fit in 32 bits, however many groups share a pool.
+  const int most_pages = kMaxCacheTokens / kPageTokens / static_cast<int>(cache.groups().size());
+  Limits limits{.step_tokens = step_tokens,
+                .sequences = sequences,
+                .pages = min(ceil_div(cache_tokens, kPageTokens), most_pages) + 1,
+                .context = context,
+                .state_pages = cache.has_state() ? sequences + min(2 * sequences, kMaxSnapshots) : 0,
+                .drafts = drafts_of(options)};
+  limits.context = longest_context(cache, limits);
+  EX_CHECK(limits.context >= options.max_context.value_or(1),
+           "max_context is {}, which is more than cache_tokens ({}) can hold", context, cache_tokens);
+  return limits;
+}
+
+// States may take half of the cache's memory. A quarter of those are left for snapshots.
+void fit_states(Limits& limits, const CacheLayout& cache, size_t cache_budget, const LlmOptions& options) {
+  if (!cache.has_state()) return;
+  const auto affordable =
+      static_cast<int>(min<size_t>(cache_budget / 2 / cache.state_bytes(), limits.state_pages));
+  if (!options.max_sequences) limits.sequences = std::clamp(affordable * 3 / 4, 1, limits.sequences);
+  limits.state_pages = max(affordable, limits.sequences + 1);
 }
 
 }  // namespace
@@ -44,24 +84,37 @@ Limits wanted_limits(const ModelSpec& spec, bool on_gpu, const LlmOptions& optio
 Limits plan_capacity(const Decoder& decoder, size_t weight_bytes, Device device, const LlmOptions& options) {
   EX_CHECK(options.memory_fraction > 0 && options.memory_fraction <= 1,
            "memory_fraction is {}, and must be above 0 and at most 1", options.memory_fraction);
-  Limits limits = wanted_limits(decoder.spec(), device.is_gpu(), options);
+  const CacheLayout cache(decoder.caches());
+  Limits limits = wanted_limits(decoder.spec(), cache, device.is_gpu(), options);
   const size_t free = Runtime::of(device).memory().free;
   const auto budget = static_cast<size_t>(options.memory_fraction * static_cast<double>(free));
   const size_t fixed = weight_bytes + Runner::work_bytes(decoder, limits);
-  const size_t page_bytes = Runner::page_bytes(decoder);
-  const size_t least_cache =
-      pages_for(options.cache_tokens.value_or(options.max_context.value_or(1))) * page_bytes;
-  const std::string reason = options.cache_tokens ? fmt::format(" for cache_tokens {}", *options.cache_tokens)
-                             : options.max_context ? fmt::format(" for max_context {}", *options.max_context)
-                                                   : "";
+  fit_states(limits, cache, budget - min(fixed, budget), options);
+
+  const auto cache_bytes = [&](int pages) {
+    Limits with_those = limits;
+    with_those.pages = pages;
+    return cache.bytes(with_those);
+  };
+  const int least_pages =
+      options.cache_tokens ? limits.pages : cache.pages_for(options.max_context.value_or(1), limits.drafts);
+  std::string reason = options.cache_tokens  ? fmt::format(" for cache_tokens {}", *options.cache_tokens)
+                       : options.max_context ? fmt::format(" for max_context {}", *options.max_context)
+                                             : "";
+  if (cache.has_state())
+    reason += fmt::format(", with a state of {} for each of max_sequences {}",
+                          human_bytes(cache.state_bytes()), limits.sequences);
+  const size_t least_cache = cache_bytes(least_pages);
   EX_CHECK(fixed + least_cache <= budget,
            "not enough memory on {}: the model needs {} (weights {}, scratch {}, KV cache {}{}), and "
            "memory_fraction {} of the free {} is {}",
            device.name(), human_bytes(fixed + least_cache), human_bytes(weight_bytes),
            human_bytes(fixed - weight_bytes), human_bytes(least_cache), reason, options.memory_fraction,
            human_bytes(free), human_bytes(budget));
-  limits.pages = static_cast<int>(std::min<size_t>(limits.pages, (budget - fixed) / page_bytes));
-  limits.context = std::min(limits.context, (limits.pages - 1) * kPageTokens);
+
+  limits.pages =
+      largest(least_pages, limits.pages, [&](int pages) { return fixed + cache_bytes(pages) <= budget; });
+  limits.context = longest_context(cache, limits);
   return limits;
 }
 

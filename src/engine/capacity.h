@@ -1,6 +1,7 @@
 #pragma once
 
-#include "engine/sequence.h"
+#include "engine/cache_layout.h"
+#include "expertly/llm.h"
 #include "model/decoder.h"
 
 namespace expertly {

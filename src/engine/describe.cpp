@@ -10,12 +10,14 @@
 namespace expertly {
 namespace {
 
-std::string describe_attention(const AttentionSpec& attention) {
-  if (!attention.latent)
-    return fmt::format("GQA, {} heads and {} KV heads of {}", attention.heads, attention.kv_heads,
-                       attention.head_width);
-  return fmt::format("MLA, {} heads, latent {} + rotary {}", attention.heads, attention.latent->kv_rank,
-                     attention.latent->rope_width);
+// Each kind once, in the order of the layers.
+std::string describe_mixers(const Decoder& decoder) {
+  std::vector<std::string> kinds;
+  for (const Layer& layer : decoder.layers()) {
+    if (const std::string kind = layer.mixer().describe(); std::ranges::count(kinds, kind) == 0)
+      kinds.push_back(kind);
+  }
+  return fmt::format("{}", fmt::join(kinds, "; "));
 }
 
 std::string why_not_on_gpu(const ModelSpec& spec, const FormatChooser& formats) {
@@ -38,11 +40,13 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
                  .hidden_size = spec.hidden_size,
                  .vocab_size = spec.vocab_size,
                  .max_positions = spec.max_positions,
-                 .attention = describe_attention(spec.attention),
+                 .attention = describe_mixers(decoder),
                  .end_tokens = spec.end_tokens,
                  .weight_bytes = layout.weight_bytes(),
-                 .kv_bytes_per_token = decoder.page_bytes() / kPageTokens,
                  .has_weights = !tensors.empty()};
+  for (const CacheSpec& cache : decoder.caches()) {
+    if (cache.keep != CacheSpec::Keep::state) info.kv_bytes_per_token += cache.page_bytes() / kPageTokens;
+  }
   if (info.moe_layers > 0) info.moe = spec.moe;
   for (int layer = 0; layer < info.layers; ++layer) {
     if (spec.layers[layer].has_experts) info.moe_layer_ids.push_back(layer);

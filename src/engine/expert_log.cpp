@@ -21,6 +21,7 @@ void ExpertLog::count(const uint16_t* ids) {
 }
 
 std::span<const uint16_t> ExpertLog::at(int slot) const {
+  if (ids_per_token() == 0) return {};
   return std::span(pages_[slot / kPageTokens]).subspan(slot % kPageTokens * ids_per_token(), ids_per_token());
 }
 

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/attention_op.h"
+#include "ops/cache.h"
 
 namespace expertly {
 

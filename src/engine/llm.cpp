@@ -65,6 +65,10 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   ranks.all_or_none([&] {
     spec = read_model_spec(folder, Scope::whole_model);
     spec.moe.fp8_activations = options.fp8_activations;
+    for (const int token : options.end_tokens) {
+      if (token >= 0 && token < spec.vocab_size && std::ranges::count(spec.end_tokens, token) == 0)
+        spec.end_tokens.push_back(token);
+    }
     if (!options.random_weights) tensors = read_checkpoint(folder);
   });
   if (std::ranges::any_of(spec.layers, &LayerSpec::has_experts)) MoeBlock::connect(ranks, backend, spec.moe);
@@ -73,7 +77,8 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
     state.store = std::make_shared<WeightStore>(state.device, backend, formats, build, ranks);
   });
   // Every rank runs the scheduler, and they must decide alike.
-  for (int* limit : {&state.limits.pages, &state.limits.context})
+  for (int* limit :
+       {&state.limits.pages, &state.limits.context, &state.limits.sequences, &state.limits.state_pages})
     *limit = static_cast<int>(ranks.all_min(*limit));
   state.next_seed = ranks.all_min(static_cast<int64_t>(random_seed()));
 
@@ -87,7 +92,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
         std::make_unique<Runner>(state.device, *state.decoder, state.limits, options.batch_invariant);
   });
   state.pipeline = std::make_unique<Pipeline>(
-      *state.runner, state.limits,
+      *state.runner, CacheLayout(state.decoder->caches()), state.limits,
       ExpertLog(state.info.moe_layers, spec.moe.num_experts, spec.moe.routing.top_k));
 }
 
@@ -187,7 +192,7 @@ Trace LLM::trace(const std::vector<int>& tokens, std::vector<int> step_tokens) {
   const Handle recording(nullptr, [&](void*) { state.runner->record_blocks(nullptr); });
   state.pipeline->read_alone(
       "trace", tokens, step_tokens, [&](const Chunk& chunk, const StepResults& results) {
-        const size_t size = chunk.tokens() * hidden;
+        const size_t size = chunk.tokens * hidden;
         const bf16* from = blocks.data();
         for (int layer = 0; layer < info().layers; ++layer) {
           for (std::vector<float>* array : arrays) {
@@ -197,7 +202,7 @@ Trace LLM::trace(const std::vector<int>& tokens, std::vector<int> step_tokens) {
           }
         }
         trace.experts.insert(trace.experts.end(), results.experts,
-                             results.experts + int64_t{chunk.tokens()} * state.decoder->experts_per_token());
+                             results.experts + int64_t{chunk.tokens} * state.decoder->experts_per_token());
       });
   return trace;
 }

@@ -8,11 +8,8 @@
 namespace expertly {
 namespace {
 
-TopLogprobs top_logprobs(const StepResults& results, int row, int count) {
-  TopLogprobs top;
-  for (const Sample& sample : std::span(results.likeliest + row * SampleOp::kMaxLikeliest, count))
-    top.emplace_back(sample.token, sample.logprob);
-  return top;
+int kept_drafts_of(std::span<const Chunk> chunks, size_t index, const StepResults& results) {
+  return chunks[index].drafts() > 0 ? results.kept_drafts[index] : 0;
 }
 
 Finish finish_of(const Sequence& sequence) {
@@ -47,11 +44,11 @@ std::vector<Generated> Pipeline::step(int64_t weight_version) {
   const Lock turn(stepping_);
   Lock lock(state_);
   try {
-    while (!paused_ && flights_.size() < 2) {
-      std::vector<Chunk> chunks = scheduler_.plan(limits_.step_tokens);
+    while (!paused_ && in_flight_.size() < 2) {
+      std::vector<Chunk> chunks = scheduler_.plan(limits_.step_tokens, limits_.drafts);
       if (chunks.empty()) break;
       std::function<StepResults()> wait = executor_.launch(chunks);
-      flights_.push_back({std::move(chunks), std::move(wait), weight_version});
+      in_flight_.push_back({std::move(chunks), std::move(wait), weight_version});
       ++totals_.steps;
     }
   } catch (...) {
@@ -59,27 +56,26 @@ std::vector<Generated> Pipeline::step(int64_t weight_version) {
     throw;
   }
   std::vector<Generated> events;
-  if (!flights_.empty()) land(lock, events);
+  if (!in_flight_.empty()) collect(lock, events);
   return events;
 }
 
 // Waits for the oldest step, and takes its results.
-void Pipeline::land(Lock& lock, std::vector<Generated>& events) {
-  const Flight flight = std::move(flights_.front());
-  flights_.pop_front();
+void Pipeline::collect(Lock& lock, std::vector<Generated>& events) {
+  const InFlightStep step = std::move(in_flight_.front());
+  in_flight_.pop_front();
   try {
     lock.unlock();
-    const StepResults results = flight.wait();
+    const StepResults results = step.wait();
     lock.lock();
-    log_experts(flight.chunks, results);
-    events.reserve(events.size() + flight.chunks.size());
-    for (const Chunk& chunk : flight.chunks) {
-      std::optional<Generated> event = chunk.stale() ? std::nullopt : receive(chunk, results);
-      if (!event) continue;
-      event->weight_version = flight.weight_version;
-      if (event->finish != Finish::running) scheduler_.remove(event->request);
-      events.push_back(std::move(*event));
+    log_experts(step.chunks, results);
+    events.reserve(events.size() + step.chunks.size());
+    const size_t first = events.size();
+    for (size_t i = 0; i < step.chunks.size(); ++i) {
+      if (!step.chunks[i].stale())
+        receive(step.chunks[i], kept_drafts_of(step.chunks, i, results), results.rows, events);
     }
+    for (Generated& event : std::span(events).subspan(first)) event.weight_version = step.weight_version;
   } catch (...) {
     if (!lock) lock.lock();
     drop_everything();
@@ -87,58 +83,63 @@ void Pipeline::land(Lock& lock, std::vector<Generated>& events) {
   }
 }
 
-std::vector<Generated> Pipeline::land_all(Lock& lock) {
+std::vector<Generated> Pipeline::collect_all(Lock& lock) {
   std::vector<Generated> events;
-  while (!flights_.empty()) land(lock, events);
+  while (!in_flight_.empty()) collect(lock, events);
   return events;
 }
 
 // A stale chunk's pages may be in the prefix cache, so its experts are stored too.
 void Pipeline::log_experts(std::span<const Chunk> chunks, const StepResults& results) {
-  size_t token = 0;
-  for (const Chunk& chunk : chunks) {
-    for (const size_t end = token + chunk.tokens(); token < end; ++token) {
+  if (experts_.ids_per_token() == 0) return;
+  size_t first = 0;
+  for (size_t i = 0; i < chunks.size(); first += chunks[i++].tokens) {
+    const size_t kept = chunks[i].tokens - chunks[i].drafts() + kept_drafts_of(chunks, i, results);
+    for (size_t token = first; token < first + kept; ++token) {
       const uint16_t* ids = results.experts + token * experts_.ids_per_token();
       experts_.store(results.cache_slots[token], ids);
-      if (!chunk.stale()) experts_.count(ids);
+      if (!chunks[i].stale()) experts_.count(ids);
     }
   }
 }
 
-std::optional<Generated> Pipeline::receive(const Chunk& chunk, const StepResults& results) {
+void Pipeline::receive(const Chunk& chunk, int kept_drafts, const SampledRows& rows,
+                       std::vector<Generated>& events) {
   Sequence& sequence = *chunk.sequence;
-  Sequence::Run& run = sequence.run;
-  const SamplingParams& params = sequence.params;
-  const int last_row = chunk.first_row + chunk.rows - 1;
-  for (int row = chunk.first_row; row <= last_row && chunk.end > sequence.first_output(); ++row) {
-    const float logprob = results.samples[row].logprob;
-    if (!std::isfinite(logprob)) return fail_request(chunk, logprob);
-    if (row == last_row && chunk.samples) break;
-    run.prompt_logprobs.push_back(logprob);
-    if (*params.prompt_logprobs > 0)
-      run.prompt_top_logprobs.push_back(top_logprobs(results, row, *params.prompt_logprobs));
+  const int first_drawn = chunk.first_row + chunk.rows - (chunk.samples ? chunk.drafts() + 1 : 0);
+  const int end = first_drawn + (chunk.samples ? kept_drafts + 1 : 0);
+  Finish finish = Finish::running;
+  for (int row = chunk.first_row;
+       row < end && finish == Finish::running && chunk.end > sequence.first_output(); ++row) {
+    if (const float logprob = rows.samples[row].logprob; !std::isfinite(logprob))
+      return fail_request(sequence, chunk.samples ? sequence.length() : chunk.end, logprob, events);
+    if (row < first_drawn) {
+      rows.add_score(row, sequence);
+    } else {
+      finish = events.emplace_back(take_token(sequence, rows, row)).finish;
+    }
   }
-  const Sample sample = results.samples[last_row];
-  scheduler_.complete(chunk, sample.token);
-  if (!chunk.samples) return {};
+  totals_.drafted_tokens += chunk.max_kept;
+  totals_.accepted_tokens += kept_drafts;
+  scheduler_.complete(chunk, kept_drafts);
+  if (finish != Finish::running) scheduler_.remove(sequence.id);
+}
 
-  Generated event{.request = sequence.id,
-                  .token = sample.token,
-                  .logprob = sample.logprob,
-                  .finish = finish_of(sequence),
-                  .top_logprobs = top_logprobs(results, last_row, params.top_logprobs)};
-  for (; params.return_experts && sequence.reported < chunk.end; ++sequence.reported) {
+Generated Pipeline::take_token(Sequence& sequence, const SampledRows& rows, int row) {
+  Generated event = rows.event(row, sequence);
+  for (; sequence.params.return_experts && sequence.reported < sequence.length(); ++sequence.reported) {
     const std::span<const uint16_t> ids = experts_.at(sequence.slot(sequence.reported));
     event.experts.insert(event.experts.end(), ids.begin(), ids.end());
   }
-  if (chunk.end == sequence.prompt_tokens) {
-    event.cached_tokens = run.borrowed;
-    event.prompt_logprobs = std::move(run.prompt_logprobs);
-    event.prompt_top_logprobs = std::move(run.prompt_top_logprobs);
+  if (sequence.length() == sequence.prompt_tokens) {
+    event.cached_tokens = sequence.run.cached_tokens;
+    event.queue_seconds = sequence.queued.count();
     totals_.prompt_tokens += sequence.prompt_tokens;
-    totals_.cached_tokens += run.borrowed;
+    totals_.cached_tokens += event.cached_tokens;
   }
-  if (params.max_tokens == 0) {  // only the prompt was wanted
+  sequence.tokens.push_back(event.token);
+  event.finish = finish_of(sequence);
+  if (sequence.params.max_tokens == 0) {  // only the prompt was wanted
     event.token = -1;
     event.finish = Finish::length;
   } else {
@@ -148,23 +149,24 @@ std::optional<Generated> Pipeline::receive(const Chunk& chunk, const StepResults
 }
 
 // A NaN can spread backwards within an attention tile, so the sequence's pages leave the prefix cache, and
-// one that borrowed pages is tried again on its own before it is blamed.
-std::optional<Generated> Pipeline::fail_request(const Chunk& chunk, float logprob) {
-  Sequence& sequence = *chunk.sequence;
-  Generated event{.request = sequence.id, .finish = Finish::error};
-  if (!std::isnan(logprob)) {
-    event.error = fmt::format(
-        "no token has a finite logit after {} tokens, given the mask, bias and penalties", chunk.end);
-    return event;
+// one that started from cached pages is tried again on its own before it is blamed.
+void Pipeline::fail_request(Sequence& sequence, int length, float logprob, std::vector<Generated>& events) {
+  if (std::isnan(logprob)) {
+    scheduler_.forget_pages_of(sequence);
+    if (sequence.run.cached_tokens > 0) {
+      sequence.uses_prefix_cache = false;
+      return scheduler_.retract(sequence);
+    }
   }
-  scheduler_.forget_pages_of(sequence);
-  if (sequence.run.borrowed > 0) {
-    sequence.uses_prefix_cache = false;
-    scheduler_.retract(sequence);
-    return {};
-  }
-  event.error = fmt::format("the model's logits are not finite after {} tokens", chunk.end);
-  return event;
+  events.push_back(
+      {.request = sequence.id,
+       .finish = Finish::error,
+       .error = std::isnan(logprob)
+                    ? fmt::format("the model's logits are not finite after {} tokens", length)
+                    : fmt::format(
+                          "no token has a finite logit after {} tokens, given the mask, bias and penalties",
+                          length)});
+  scheduler_.remove(sequence.id);
 }
 
 // After a failed step, no page can be trusted.
@@ -176,7 +178,7 @@ void Pipeline::drop_everything() {
 std::vector<Generated> Pipeline::pause(Pause mode, int64_t weight_version) {
   const Lock turn(stepping_);
   Lock lock(state_);
-  std::vector<Generated> events = land_all(lock);
+  std::vector<Generated> events = collect_all(lock);
   paused_ = true;
   if (mode == Pause::retract) scheduler_.retract_all();
   if (mode == Pause::abort) {
@@ -213,7 +215,7 @@ void Pipeline::quiesce(const char* action, bool keeps_kv) {
   Lock lock(state_);
   EX_CHECK(paused_ || !scheduler_.busy(),
            "cannot {} while requests are unfinished: pause the engine, or finish or cancel them", action);
-  land_all(lock);  // only stale chunks are left, and they give no events
+  collect_all(lock);  // only stale chunks are left, and they give no events
   if (!keeps_kv) scheduler_.retract_all();
   scheduler_.flush();
 }
@@ -225,7 +227,7 @@ void Pipeline::read_alone(const char* action, const std::vector<int>& tokens,
   Lock lock(state_);
   EX_CHECK(!scheduler_.busy(), "cannot {} while requests are unfinished: finish or cancel them first",
            action);
-  land_all(lock);
+  collect_all(lock);
   const int length = static_cast<int>(tokens.size());
   const int64_t id = next_id_++;
   scheduler_.add({.id = id,

@@ -6,15 +6,15 @@
 #include <mutex>
 
 #include "engine/expert_log.h"
+#include "engine/sample_rules.h"
 #include "engine/scheduler.h"
-#include "ops/sample_op.h"
 
 namespace expertly {
 
 struct StepResults {
-  const Sample* samples;    // [rows]
-  const Sample* likeliest;  // [rows, SampleOp::kMaxLikeliest]
-  const int* cache_slots;   // [tokens]
+  SampledRows rows;
+  const int* kept_drafts;   // [chunks], for those that have drafts
+  const int* cache_slots;   // [tokens], in group 0
   const uint16_t* experts;  // [tokens, MoE layers, top_k]
 };
 
@@ -31,8 +31,8 @@ class Executor {
 // Threads may share it. The calls are those of LLM.
 class Pipeline {
  public:
-  Pipeline(Executor& executor, const Limits& limits, ExpertLog experts)
-      : executor_(executor), limits_(limits), scheduler_(limits), experts_(std::move(experts)) {}
+  Pipeline(Executor& executor, const CacheLayout& cache, const Limits& limits, ExpertLog experts)
+      : executor_(executor), limits_(limits), scheduler_(cache, limits), experts_(std::move(experts)) {}
 
   int64_t submit(Sequence sequence);
   void allow_tokens(int64_t request, std::vector<int32_t> mask);
@@ -59,27 +59,28 @@ class Pipeline {
   std::vector<int64_t> expert_load(bool reset);
 
  private:
-  struct Flight {
+  struct InFlightStep {
     std::vector<Chunk> chunks;
     std::function<StepResults()> wait;
     int64_t weight_version;
   };
   using Lock = std::unique_lock<std::mutex>;
 
-  void land(Lock& lock, std::vector<Generated>& events);
-  std::vector<Generated> land_all(Lock& lock);
+  void collect(Lock& lock, std::vector<Generated>& events);
+  std::vector<Generated> collect_all(Lock& lock);
   void log_experts(std::span<const Chunk> chunks, const StepResults& results);
-  std::optional<Generated> receive(const Chunk& chunk, const StepResults& results);
-  std::optional<Generated> fail_request(const Chunk& chunk, float logprob);
+  void receive(const Chunk& chunk, int kept_drafts, const SampledRows& rows, std::vector<Generated>& events);
+  Generated take_token(Sequence& sequence, const SampledRows& rows, int row);
+  void fail_request(Sequence& sequence, int length, float logprob, std::vector<Generated>& events);
   void drop_everything();
 
   Executor& executor_;
   Limits limits_;
-  std::mutex stepping_;       // taken first, by whoever launches or lands steps
+  std::mutex stepping_;       // taken first, by whoever launches or collects steps
   mutable std::mutex state_;  // guards the rest, and is let go while waiting for the device
   Scheduler scheduler_;
   ExpertLog experts_;
-  std::deque<Flight> flights_;
+  std::deque<InFlightStep> in_flight_;
   EngineStats totals_;
   int64_t next_id_ = 0;
   bool paused_ = false;

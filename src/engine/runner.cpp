@@ -1,127 +1,151 @@
 #include "engine/runner.h"
 
+#include "engine/sampler.h"
+
 namespace expertly {
 
 // Host memory. Each array has two halves, of step_tokens places each.
 struct Runner::Pinned {
   std::byte* inputs[2];
-  Sample* samples;
-  Sample* likeliest;
+  SamplerResults sampled;
+  int* kept_drafts;
+  int* cache_slots;
   uint16_t* experts;
 
-  Pinned(Carver& memory, const Decoder& decoder, const Limits& limits) {
+  Pinned(Carver& memory, const Decoder& decoder, const Limits& limits, int groups)
+      : sampled(memory, size_t{2} * limits.step_tokens) {
     const size_t places = size_t{2} * limits.step_tokens;
     for (std::byte*& half : inputs)
-      half = memory.take<std::byte>(StepInputs::most_bytes(limits, decoder.spec().vocab_size));
-    samples = memory.take<Sample>(places);
-    likeliest = memory.take<Sample>(places * SampleOp::kMaxLikeliest);
+      half = memory.take<std::byte>(StepInputs::max_bytes(limits, groups, decoder.spec().vocab_size));
+    kept_drafts = memory.take<int>(places);
+    cache_slots = memory.take<int>(places);
     experts = memory.take<uint16_t>(places * decoder.experts_per_token());
   }
 };
 
 struct Runner::Work {
   std::byte* inputs;
+  StepState state;
   bf16* hidden;
   int* experts;
-  float* logits;
-  float* adjusted;
-  Slice* slices;
-  int* sampled;  // by row, for the next step
+  SamplerScratch sampler;
   std::byte* scratch;
 
-  Work(Carver& memory, const Decoder& decoder, const Limits& limits) {
-    const size_t tokens = limits.step_tokens;
-    const size_t rows = head_rows(limits);
-    const int vocab = decoder.spec().vocab_size;
-    inputs = memory.take<std::byte>(StepInputs::most_bytes(limits, vocab));
-    hidden = memory.take<bf16>(tokens * decoder.spec().hidden_size);
-    experts = memory.take<int>(tokens * decoder.experts_per_token());
-    logits = memory.take<float>(rows * vocab);
-    adjusted = memory.take<float>(rows * vocab);
-    slices = memory.take<Slice>(rows * 2 * slices_of(vocab));
-    sampled = memory.take<int>(tokens);
-    scratch = memory.rest();
-  }
+  Work(Carver& memory, const Decoder& decoder, const Limits& limits, int groups)
+      : inputs(memory.take<std::byte>(StepInputs::max_bytes(limits, groups, decoder.spec().vocab_size))),
+        state(memory, limits, groups),
+        hidden(memory.take<bf16>(size_t{1} * limits.step_tokens * decoder.spec().hidden_size)),
+        experts(memory.take<int>(size_t{1} * limits.step_tokens * decoder.experts_per_token())),
+        sampler(memory, head_rows(limits), decoder.spec().vocab_size),
+        scratch(memory.rest()) {}
 };
 
-size_t Runner::page_bytes(const Decoder& decoder) { return decoder.page_bytes() + sizeof(int) * kPageTokens; }
-
+// The largest step is listed with no memory behind it, which measures it.
 size_t Runner::work_bytes(const Decoder& decoder, const Limits& limits) {
-  return carved_size<Work>(decoder, limits) + decoder.scratch_bytes(limits.step_tokens, head_rows(limits));
+  const int tokens = limits.step_tokens;
+  Carver memory;
+  const Work work(memory, decoder, limits, static_cast<int>(CacheLayout(decoder.caches()).groups().size()));
+  const Batch batch{.tokens = tokens, .sequences = tokens, .decoding = tokens, .max_length = limits.context};
+  const Step step{.tokens = tokens,
+                  .sequence_count = limits.sequences,
+                  .caches = std::vector(decoder.caches().size(), CacheView{.batch = batch}),
+                  .hidden = work.hidden,
+                  .experts = work.experts};
+  Program program;
+  decoder.emit(program, step);
+  program.add(decoder.head(step, nullptr, head_rows(limits), work.sampler.logits));
+  return memory.used() + decoder.backend().scratch_bytes(program);
 }
 
 Runner::Runner(Device device, const Decoder& decoder, const Limits& limits, bool batch_invariant)
     : runtime_(Runtime::of(device)),
       decoder_(decoder),
+      layout_(decoder.caches()),
       limits_(limits),
       batch_invariant_(batch_invariant),
       stream_(runtime_.create_stream()),
-      pinned_(runtime_.allocate_host(carved_size<Pinned>(decoder, limits))),
-      cache_(device, page_bytes(decoder) * limits.pages),
-      work_(device, work_bytes(decoder, limits)) {}
+      pinned_(runtime_.allocate_host(carved_size<Pinned>(decoder, limits, groups()))),
+      cache_(device, layout_.bytes(limits)),
+      work_(device, work_bytes(decoder, limits)) {
+  Carver memory(cache_.data());
+  for (const CacheLayout::Pool& pool : layout_.pools()) {
+    const int pages = layout_.pages_of(static_cast<int>(arrays_.size()), limits);
+    std::vector<std::byte*>& arrays = arrays_.emplace_back();
+    for (const size_t page_bytes : pool.arrays) arrays.push_back(memory.take<std::byte>(page_bytes * pages));
+  }
+}
 
 Runner::Pinned Runner::pinned() const {
   Carver memory(pinned_.get());
-  return {memory, decoder_, limits_};
+  return {memory, decoder_, limits_, groups()};
 }
 
 Runner::Work Runner::work() const {
   Carver memory(work_.data());
-  return {memory, decoder_, limits_};
+  return {memory, decoder_, limits_, groups()};
 }
 
-BlockObserver Runner::recorder(int tokens) const {
-  if (!blocks_) return {};
-  const size_t size = size_t{1} * tokens * decoder_.spec().hidden_size;
+void Runner::record(Program& program, Step& step) const {
+  const size_t size = size_t{1} * step.tokens * decoder_.spec().hidden_size;
   blocks_->resize(4 * decoder_.spec().layers.size() * size);
-  return [this, size, to = blocks_->data()](const bf16* x, const bf16* y) mutable {
+  step.observer = [this, &program, size, to = blocks_->data()](const bf16* x, const bf16* y) mutable {
     for (const bf16* from : {x, y}) {
-      runtime_.copy(to, from, sizeof(bf16) * size, stream_.get());
+      program.add(HostOp{[=, this](Stream stream) { runtime_.copy(to, from, sizeof(bf16) * size, stream); }});
       to += size;
     }
   };
 }
 
-void Runner::enqueue(const StepShape& shape) const {
-  const Backend& backend = decoder_.backend();
+Program Runner::program_of(const StepShape& shape) const {
   const Pinned results = pinned();
   const Work work = this->work();
-  const Context context{stream_.get(), work.scratch};
   Carver memory(work.inputs);
-  const StepInputs inputs(memory, shape);
-  auto* history = reinterpret_cast<int*>(cache_.data() + decoder_.page_bytes() * limits_.pages);
+  const StepInputs inputs(memory, shape, groups());
+  const auto array_at = [&](const CacheLayout::Place& place) { return arrays_[place.pool][place.array]; };
+  auto* history = reinterpret_cast<int*>(array_at(layout_.token_ids()));
 
-  backend.run(FeedTokens{shape.tokens, inputs.token_ids, work.sampled, inputs.cache_slots, history},
-              context.stream);
-  const Pass pass{.batch = inputs.batch(shape),
-                  .token_ids = inputs.token_ids,
-                  .cache = reinterpret_cast<bf16*>(cache_.data()),
-                  .cache_pages = limits_.pages,
-                  .batch_invariant = batch_invariant_,
-                  .hidden = work.hidden,
-                  .experts = work.experts,
-                  .observer = recorder(shape.tokens)};
-  decoder_.forward(pass, context);
+  Step step{.tokens = shape.tokens,
+            .token_ids = inputs.token_ids,
+            .sequence_count = shape.sequences,
+            .sequences = inputs.sequences,
+            .batch_invariant = batch_invariant_,
+            .hidden = work.hidden,
+            .experts = work.experts};
+  for (const CacheLayout::Place& place : layout_.places()) {
+    Batch batch = work.state.batch(inputs, shape, max(place.group, 0));
+    batch.max_length = limits_.context;
+    step.caches.push_back({array_at(place), layout_.pages_of(place.pool, limits_), batch});
+  }
+
+  Program program(work.scratch);
+  if (blocks_) record(program, step);
+  program.add(work.state.begin(inputs, shape, history));
+  decoder_.emit(program, step);
   for (int first = 0; first < shape.rows; first += head_rows(limits_)) {
     const int rows = min(shape.rows - first, head_rows(limits_));
-    decoder_.head(pass, inputs.row_tokens + first, rows, work.logits, context);
-    backend.run(SampleOp{.rows = rows,
+    program.add(decoder_.head(step, inputs.row_tokens + first, rows, work.sampler.logits));
+    program.add(SampleOp{.rows = rows,
                          .vocab = decoder_.spec().vocab_size,
-                         .logits = work.logits,
+                         .logits = work.sampler.logits,
                          .rules = inputs.rules + first,
-                         .slices = work.slices,
-                         .samples = results.samples,
-                         .likeliest = results.likeliest,
-                         .tokens = work.sampled + first,
-                         .adjusted = shape.adjusts ? work.adjusted : nullptr,
+                         .slices = work.sampler.slices,
+                         .samples = results.sampled.samples,
+                         .likeliest = results.sampled.likeliest,
+                         .tokens = work.state.sampled + first,
+                         .adjusted = shape.adjusts ? work.sampler.adjusted : nullptr,
                          .words = inputs.words,
-                         .history = history},
-                context);
+                         .history = history});
+  }
+  program.add(work.state.accept(inputs, shape, results.kept_drafts));
+  if (limits_.drafts > 0) {
+    program.add(LookUpDrafts{shape.sequences, limits_.drafts, inputs.sequences, work.state.cursors,
+                             inputs.page_starts, inputs.words, history});
   }
   const int top_k = decoder_.spec().moe.routing.top_k;
-  backend.run(ReportExperts{shape.tokens, decoder_.experts_per_token() / top_k, top_k, work.experts,
-                            results.experts, inputs.first_place},
-              context.stream);
+  program.add(ReportExperts{shape.tokens, decoder_.experts_per_token() / top_k, top_k, work.experts,
+                            work.state.cache_slots, results.experts, results.cache_slots,
+                            inputs.first_place});
+  return program;
 }
 
 std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
@@ -131,21 +155,22 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   const int half = 1 - half_;
   const int place = half * limits_.step_tokens;
   Carver memory(host.inputs[half]);
-  const StepInputs inputs(memory, shape);
-  const auto* end = static_cast<const std::byte*>(inputs.write(chunks, shape, place));
+  const auto* end =
+      static_cast<const std::byte*>(StepInputs(memory, shape, groups()).write(chunks, shape, place));
   runtime_.copy(work().inputs, host.inputs[half], end - host.inputs[half], stream_.get());
 
-  if (shape.decodes() && !blocks_ && decoder_.ranks().capturable()) {
+  const auto enqueue = [this, shape] { decoder_.backend().run(program_of(shape), stream_.get()); };
+  if (shape.is_uniform() && !blocks_ && decoder_.ranks().capturable()) {
     std::function<void()>& graph = graphs_[shape];
-    if (!graph) graph = runtime_.capture(stream_.get(), [this, shape] { enqueue(shape); });
+    if (!graph) graph = runtime_.capture(stream_.get(), enqueue);
     graph();
   } else {
-    enqueue(shape);
+    enqueue();
   }
-  half_ = half;
 
-  const StepResults results{host.samples + place, host.likeliest + place * SampleOp::kMaxLikeliest,
-                            inputs.cache_slots, host.experts + int64_t{place} * decoder_.experts_per_token()};
+  half_ = half;
+  const StepResults results{host.sampled.from(place), host.kept_drafts + place, host.cache_slots + place,
+                            host.experts + int64_t{place} * decoder_.experts_per_token()};
   return [this, results, wait = runtime_.mark(stream_.get())] {
     const Handle entered = runtime_.enter();
     wait();
@@ -156,7 +181,7 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
 
 void Runner::copy_logits(int rows, float* to) const {
   const Handle entered = runtime_.enter();
-  runtime_.copy(to, work().logits, sizeof(float) * rows * decoder_.spec().vocab_size, stream_.get());
+  runtime_.copy(to, work().sampler.logits, sizeof(float) * rows * decoder_.spec().vocab_size, stream_.get());
   runtime_.synchronize(stream_.get());
 }
 

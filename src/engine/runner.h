@@ -9,12 +9,11 @@
 
 namespace expertly {
 
-// Runs steps on the device. It owns the KV cache, the scratch and the graphs. A decode step is one copy and
-// one graph, which writes its results straight into pinned memory. Steps use its two halves in turn.
+// Runs steps on the device. It owns the cache, the scratch and the graphs. A decode step is one copy and one
+// graph, which writes its results straight into pinned memory. Steps use the two halves of that in turn.
 class Runner final : public Executor {
  public:
-  // Device memory: of one page with its token ids, and of all beyond the weights and the cache.
-  static size_t page_bytes(const Decoder& decoder);
+  // The device memory beyond the weights and the cache.
   static size_t work_bytes(const Decoder& decoder, const Limits& limits);
 
   Runner(Device device, const Decoder& decoder, const Limits& limits, bool batch_invariant);
@@ -24,7 +23,7 @@ class Runner final : public Executor {
   // The output head takes this many rows at a time, which bounds the logits' memory.
   static int head_rows(const Limits& limits) { return min(limits.step_tokens, 256); }
 
-  // Of the last step, if it had no more rows than that.
+  // Copies the logits of the last step, which must have had at most head_rows() rows.
   void copy_logits(int rows, float* to) const;
 
   // While `blocks` is set, a step leaves there each block's input and output, [2 * layers, 2, tokens,
@@ -34,6 +33,7 @@ class Runner final : public Executor {
   void sleep();
   void wake();
   bool awake() const { return cache_.resident() && work_.resident(); }
+
   size_t cache_bytes() const { return cache_.size(); }
   size_t scratch_bytes() const { return work_.size(); }
 
@@ -41,18 +41,21 @@ class Runner final : public Executor {
   struct Pinned;
   struct Work;
 
+  int groups() const { return static_cast<int>(layout_.groups().size()); }
   Pinned pinned() const;
   Work work() const;
-  BlockObserver recorder(int tokens) const;
-  void enqueue(const StepShape& shape) const;
+  void record(Program& program, Step& step) const;
+  Program program_of(const StepShape& shape) const;
 
   const Runtime& runtime_;
   const Decoder& decoder_;
+  CacheLayout layout_;
   Limits limits_;
   bool batch_invariant_;
   Handle stream_, pinned_;
   std::map<StepShape, std::function<void()>> graphs_;
-  Memory cache_, work_;  // last, because giving them back waits for the device
+  Memory cache_, work_;  // after the rest, because giving them back waits for the device
+  std::vector<std::vector<std::byte*>> arrays_;  // of each pool, in cache_
   int half_ = 0;
   std::vector<bf16>* blocks_ = nullptr;
 };

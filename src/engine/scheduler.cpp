@@ -1,18 +1,16 @@
 #include "engine/scheduler.h"
 
-#include <ranges>
+#include <algorithm>
+#include <numeric>
 
 namespace expertly {
-namespace {
 
-// How far the sequence can be read now. Reading its last token draws the next, which may need a mask.
-int readable(const Sequence& sequence) {
-  const int length = sequence.length() + sequence.run.pending;
-  const bool lacks_mask = sequence.params.masked && (sequence.run.pending > 0 || sequence.mask.empty());
-  return lacks_mask || length >= sequence.max_length ? length - 1 : length;
+using Admission = CacheManager::Admission;
+
+Scheduler::Scheduler(const CacheLayout& layout, const Limits& limits)
+    : limits_(limits), cache_(layout, limits), free_cursors_(limits.sequences) {
+  std::iota(free_cursors_.rbegin(), free_cursors_.rend(), 0);
 }
-
-}  // namespace
 
 void Scheduler::add(Sequence sequence) {
   const int64_t id = sequence.id;
@@ -41,94 +39,137 @@ std::vector<int64_t> Scheduler::ids() const {
   return ids;
 }
 
-// A sequence is admitted only when those before it have nothing left to read, so only the newest can be
-// part-way through its prompt, and those that decode come first.
-std::vector<Chunk> Scheduler::plan(int budget) {
+// Sequences are served from the oldest, so one that is preempted has no chunk in this step.
+std::vector<Chunk> Scheduler::plan(int budget, int drafts) {
+  cache_.begin_step();
+  int decoding = 0;
+  for (const auto& sequence : running_) {
+    cache_.slide_windows(*sequence);
+    decoding += sequence->run.decoding;
+  }
+  // Decoding has the first claim on the budget, and a prefill can always read one token.
+  const int prefilling = static_cast<int>(running_.size()) - decoding;
+  drafts = std::clamp((budget - prefilling) / max(decoding, 1) - 1, 0, drafts);
+
   std::vector<Chunk> chunks;
   chunks.reserve(running_.size());
-  int rows = 0;
-  const auto take = [&](const std::shared_ptr<Sequence>& sequence) {
-    Sequence::Run& run = sequence->run;
-    const int begin = run.read;
-    const int end = begin + min(readable(*sequence) - begin, budget);
-    if (end <= begin) return true;
-    if (!make_room(*sequence, end)) return false;
-    const int own_rows = max(end - max(begin, sequence->first_output()), 1);
-    const bool samples = end == sequence->length() + run.pending;
-    chunks.push_back({sequence, sequence->runs_ended, begin, end, rows, own_rows,
-                      run.pending > 0 ? run.pending_row : -1, samples});
-    rows += own_rows;
-    budget -= end - begin;
-    run.read = end;
-    run.pending += samples;
-    run.pending_row = rows - 1;
-    // At once, so that others with this prompt can follow even in this step.
-    if (end - begin > 1) publish(*sequence, end);
-    return true;
+  const auto serve = [&](const std::shared_ptr<Sequence>& sequence) {
+    decoding -= sequence->run.decoding;
+    std::optional<Chunk> chunk = sequence->run.decoding
+                                     ? plan_decode(sequence, drafts)
+                                     : plan_prefill(sequence, budget - decoding * (drafts + 1));
+    if (!chunk) return;
+    budget -= chunk->tokens;
+    chunks.push_back(std::move(*chunk));
   };
-
   const int64_t preempted = preemptions_;
-  for (auto next = running_.begin(); next != running_.end() && take(*next);) ++next;
-  while (preemptions_ == preempted && budget > 0 && admit()) take(running_.back());
+  for (auto next = running_.begin(); next != running_.end(); ++next) {
+    serve(*next);
+    if (!(*next)->run.active) break;  // it gave way itself, as all after it had
+  }
+  while (preemptions_ == preempted && budget > 0) {
+    const Admission admission = admit();
+    if (admission == Admission::no_room) break;
+    if (admission == Admission::now) serve(running_.back());
+  }
+
+  std::ranges::stable_partition(chunks, &Chunk::decodes);
+  for (int rows = 0; Chunk& chunk : chunks) {
+    chunk.first_row = rows;
+    rows += chunk.rows;
+  }
   return chunks;
 }
 
-bool Scheduler::admit() {
-  if (waiting_.empty() || std::ssize(running_) >= limits_.sequences) return false;
-  Sequence& sequence = *waiting_.front();
-  const int skippable = sequence.uses_prefix_cache ? sequence.first_output() : 0;
-  PagePool::Match match = pool_.match(std::span(sequence.tokens).first(skippable));
-  const int shared = static_cast<int>(match.pages.size());
-  const int fresh = ceil_div(sequence.length(), kPageTokens) - shared;
-  // Without room for the others to grow, the newcomer would soon be preempted.
-  const int headroom = ceil_div(static_cast<int>(running_.size()), 4);
-  if (match.idle + fresh + headroom > pool_.available()) return false;
+std::optional<Chunk> Scheduler::plan_decode(const std::shared_ptr<Sequence>& sequence, int drafts) {
+  Sequence::Run& run = sequence->run;
+  const int begin = run.computed_tokens;
+  // The last token is never read, since nothing follows it.
+  const int end = min(begin + run.pending_drafts + drafts + 1, sequence->max_length - 1);
+  if (end <= begin || sequence->awaits_mask() || !make_room(*sequence, end)) return {};
 
-  for (const int page : match.pages) pool_.hold(page);
-  for (int i = 0; i < fresh; ++i) match.pages.push_back(pool_.take());
-  sequence.run = {.active = true,
-                  .pages = std::move(match.pages),
-                  .read = shared * kPageTokens,
-                  .borrowed = shared * kPageTokens,
-                  .publishes = sequence.uses_prefix_cache,
-                  .published = shared,
-                  .prefix = match.prefix};
+  // A mask or an early bias holds for one position only.
+  const bool keeps_drafts = !sequence->params.masked && !sequence->is_early(begin + 1);
+  Chunk chunk{.sequence = sequence,
+              .run = sequence->runs_ended,
+              .kind = Chunk::Kind::decode,
+              .begin = begin,
+              .end = end,
+              .tokens = drafts + 1,
+              .rows = drafts + 1,
+              .samples = true,
+              .max_kept = keeps_drafts ? drafts : 0};
+  chunk.state = cache_.plan_state(chunk);
+  ++run.computed_tokens;
+  ++run.pending_samples;
+  run.pending_drafts += chunk.max_kept;
+  return chunk;
+}
+
+std::optional<Chunk> Scheduler::plan_prefill(const std::shared_ptr<Sequence>& sequence, int budget) {
+  Sequence::Run& run = sequence->run;
+  const int begin = run.computed_tokens;
+  // Reading the last token draws the next.
+  const int readable =
+      sequence->length() - (sequence->awaits_mask() || sequence->length() >= sequence->max_length);
+  const int wanted = cache_.end_of_prefill(*sequence, begin + min(readable - begin, budget));
+  if (wanted <= begin || !make_room(*sequence, begin + 1)) return {};
+
+  const int end = cache_.reserve(*sequence, wanted);
+  Chunk chunk{.sequence = sequence,
+              .run = sequence->runs_ended,
+              .begin = begin,
+              .end = end,
+              .tokens = end - begin,
+              .rows = max(end - max(begin, sequence->first_output()), 1),
+              .samples = end == sequence->length()};
+  chunk.state = cache_.plan_state(chunk);
+  run.computed_tokens = end;
+  run.decoding = chunk.samples;
+  run.pending_samples += chunk.samples;
+  // Publishing now lets others with this prompt follow even in this step. A step of single tokens is the
+  // exception: its fused kernel writes and reads entries together.
+  if (chunk.tokens > 1) cache_.publish(*sequence, end);
+  return chunk;
+}
+
+Admission Scheduler::admit() {
+  if (waiting_.empty() || free_cursors_.empty()) return Admission::no_room;
+  Sequence& sequence = *waiting_.front();
+  // Without room for the others to grow, the newcomer would soon be preempted.
+  const Admission admission = cache_.admit(sequence, ceil_div(static_cast<int>(running_.size()), 4));
+  if (admission == Admission::no_room) return admission;
+  sequence.run.active = true;
+  sequence.run.cursor = free_cursors_.back();
+  free_cursors_.pop_back();
+  if (sequence.runs_ended == 0) sequence.queued = std::chrono::steady_clock::now() - sequence.submitted;
   running_.splice(running_.end(), waiting_, waiting_.begin());
-  return true;
+  return admission;
 }
 
 // False if the sequence had to give way itself.
-bool Scheduler::make_room(Sequence& sequence, int length) {
-  if (std::ssize(sequence.run.pages) * kPageTokens >= length) return true;
-  while (pool_.available() == 0) {
+bool Scheduler::make_room(Sequence& sequence, int end) {
+  while (cache_.reserve(sequence, end) < end) {
     retract(*running_.back());
     ++preemptions_;
     if (!sequence.run.active) return false;
   }
-  sequence.run.pages.push_back(pool_.take());
   return true;
 }
 
-void Scheduler::publish(Sequence& sequence, int length) {
-  Sequence::Run& run = sequence.run;
-  for (; run.publishes && run.published < length / kPageTokens; ++run.published) {
-    run.prefix = pool_.publish(run.pages[run.published], run.prefix,
-                               std::span(sequence.tokens).subspan(run.published * kPageTokens));
-  }
-}
-
-void Scheduler::complete(const Chunk& chunk, int token) {
+void Scheduler::complete(const Chunk& chunk, int kept_drafts) {
   Sequence& sequence = *chunk.sequence;
-  publish(sequence, chunk.end);
+  cache_.publish(sequence, chunk.samples ? sequence.length() - 1 : chunk.end);
   if (!chunk.samples) return;
-  sequence.tokens.push_back(token);
   sequence.mask.clear();
-  --sequence.run.pending;
+  sequence.run.computed_tokens += kept_drafts;
+  sequence.run.pending_drafts -= chunk.max_kept;
+  --sequence.run.pending_samples;
 }
 
-// The last pages go first, so that eviction shortens a prefix from its end.
 void Scheduler::end_run(Sequence& sequence) {
-  for (const int page : std::views::reverse(sequence.run.pages)) pool_.release(page);
+  if (sequence.run.active) free_cursors_.push_back(sequence.run.cursor);
+  cache_.release(sequence);
   sequence.run = {};
   ++sequence.runs_ended;
 }
@@ -143,21 +184,15 @@ void Scheduler::retract_all() {
 }
 
 void Scheduler::flush() {
-  pool_.forget_all();
-  for (const auto& sequence : running_) sequence->run.publishes = false;
-}
-
-void Scheduler::forget_pages_of(const Sequence& sequence) {
-  for (const int page : sequence.run.pages) pool_.forget(page);
+  cache_.forget_all();
+  for (const auto& sequence : running_) sequence->run.cache.publishes = false;
 }
 
 void Scheduler::report(EngineStats& stats) const {
   stats.running = static_cast<int>(running_.size());
   stats.waiting = static_cast<int>(waiting_.size());
-  stats.pages = limits_.pages - 1;
-  stats.free_pages = pool_.free();
-  stats.cached_pages = pool_.idle();
   stats.preemptions = preemptions_;
+  cache_.report(stats);
 }
 
 }  // namespace expertly

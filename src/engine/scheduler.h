@@ -1,18 +1,16 @@
-// Decides which tokens each step reads, and which pages hold them. It knows nothing of models or devices.
+// Decides which tokens each step reads. It knows nothing of models or devices.
 #pragma once
 
-#include "engine/sequence.h"
+#include "engine/cache_manager.h"
 
 namespace expertly {
 
-// First come, first served. When pages run out, the newest sequence gives up its own and starts again later;
-// the oldest fits alone, so it always advances.
-//
-// Steps run in the order of their planning, so a page may be given away, or shared, while a step that writes
-// it is still under way. At most one step may be unfinished when the next is planned.
+// First come, first served. When pages run out, the newest sequence is preempted: it gives up its own, and
+// starts again later. The oldest fits alone, so it always advances. At most one step may be unfinished when
+// the next is planned.
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages) {}
+  Scheduler(const CacheLayout& layout, const Limits& limits);
 
   void add(Sequence sequence);
   Sequence* find(int64_t id) const;
@@ -20,11 +18,12 @@ class Scheduler {
   std::vector<int64_t> ids() const;  // the oldest first
   bool busy() const { return !places_.empty(); }
 
-  // The next step, of at most `budget` tokens. The caller must run it.
-  std::vector<Chunk> plan(int budget);
+  // The next step, of at most `budget` tokens, with its decode chunks first. Those all have the same number
+  // of drafts, which is at most `drafts`. The caller must run the step.
+  std::vector<Chunk> plan(int budget, int drafts = 0);
 
-  // Notes that a chunk, which is not stale, has run and gave this token if it samples.
-  void complete(const Chunk& chunk, int token);
+  // Notes that a chunk, which is not stale, has run, and that the tokens it drew have joined its sequence.
+  void complete(const Chunk& chunk, int kept_drafts);
 
   // Sends running sequences back to wait, without their pages.
   void retract(Sequence& sequence);
@@ -32,22 +31,24 @@ class Scheduler {
 
   // Empties the prefix cache, and keeps out of it whatever the running sequences go on to write.
   void flush();
-  void forget_pages_of(const Sequence& sequence);
+  void forget_pages_of(const Sequence& sequence) { cache_.forget(sequence); }
 
   void report(EngineStats& stats) const;
 
  private:
   using Queue = std::list<std::shared_ptr<Sequence>>;
 
-  bool admit();
-  bool make_room(Sequence& sequence, int length);
-  void publish(Sequence& sequence, int length);
+  std::optional<Chunk> plan_decode(const std::shared_ptr<Sequence>& sequence, int drafts);
+  std::optional<Chunk> plan_prefill(const std::shared_ptr<Sequence>& sequence, int budget);
+  CacheManager::Admission admit();
+  bool make_room(Sequence& sequence, int end);
   void end_run(Sequence& sequence);
 
   Limits limits_;
-  PagePool pool_;
+  CacheManager cache_;
   Queue running_, waiting_;
   std::unordered_map<int64_t, Queue::iterator> places_;
+  std::vector<int> free_cursors_;
   int64_t preemptions_ = 0;
 };
 

@@ -1,16 +1,38 @@
 // A request inside the engine, and its share of a step.
 #pragma once
 
-#include "engine/pages.h"
+#include <chrono>
+
+#include "core/common.h"
+#include "engine/prefix_index.h"
 #include "expertly/llm.h"
 
 namespace expertly {
 
-struct Limits {
-  int step_tokens;
-  int sequences;  // at most step_tokens
-  int pages;      // with page 0
-  int context;    // at most what the other pages hold
+// A running sequence's share of the cache. Only CacheManager changes it.
+struct Holding {
+  struct Table {
+    std::vector<int> pages;  // the block table: one for each kPageTokens positions
+    int first_held = 0;      // those before it have slid out of the window, and are 0
+  };
+  struct Snapshot {
+    int page = 0;
+    int position = 0;
+  };
+
+  std::vector<Table> tables{};  // for each group
+
+  bool publishes = false;  // it offers its full pages to the prefix cache
+  int published = 0;
+  Prefix prefix = kEmptyPrefix;  // of the published pages
+
+  // Only for a model with recurrent state.
+  int state = 0;
+  int state_source = StateSlots::kZero;  // what its next step starts from
+  int branch = 0;                        // where it leaves a cached prefix that had no snapshot there
+  Snapshot pending{};                    // which a step will fill, or may have filled
+  int last_snapshot = 0;                 // the latest from decoding, which the next one replaces
+  Prefix last_snapshot_prefix = kEmptyPrefix;
 };
 
 struct Sequence {
@@ -26,23 +48,27 @@ struct Sequence {
   // A run lasts from admission to preemption or the end.
   struct Run {
     bool active = false;
-    std::vector<int> pages;
-    int read = 0;         // tokens whose KV the steps launched so far will have written
-    int pending = 0;      // tokens that those steps sample, and that the host has yet to receive
-    int pending_row = 0;  // of the last of them
-    int borrowed = 0;     // tokens that came from the prefix cache
-    bool publishes = false;
-    int published = 0;  // pages
-    PagePool::Prefix prefix = PagePool::kEmptyPrefix;
-    std::vector<float> prompt_logprobs;
-    std::vector<TopLogprobs> prompt_top_logprobs;
+    bool decoding = false;  // the device has its next token, in its cursor
+    int cursor = 0;
+    Holding cache{};
+    int cached_tokens = 0;  // that came from the prefix cache
+    int computed_tokens =
+        0;  // that the cache will hold after the steps launched so far, if they keep no draft
+    int pending_drafts = 0;   // that those steps may yet keep
+    int pending_samples = 0;  // those of the steps that sample for it, and whose results the host lacks
+    std::vector<float> prompt_logprobs{};
+    std::vector<TopLogprobs> prompt_top_logprobs{};
   } run{};
   int runs_ended = 0;
   int reported = 0;  // tokens whose experts have been handed out
+  std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
+  std::chrono::duration<double> queued{};  // until its first run
 
   int length() const { return static_cast<int>(tokens.size()); }
+
+  // In group 0, which keeps every position.
   int slot(int position) const {
-    return run.pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+    return run.cache.tables[0].pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
   }
 
   // The first position whose logits are needed.
@@ -50,18 +76,33 @@ struct Sequence {
     if (!params.prompt_logprobs || length() > prompt_tokens) return length() - 1;
     return min(max(params.prompt_logprobs_start, 1), prompt_tokens) - 1;
   }
+
+  // The token at this position is among the first min_tokens of the output.
+  bool is_early(int position) const { return position - prompt_tokens < params.min_tokens; }
+
+  // Its next token cannot be drawn until its caller has sent a mask.
+  bool awaits_mask() const { return params.masked && (run.pending_samples > 0 || mask.empty()); }
 };
 
-// Positions [begin, end) of a sequence. The last `rows` of them, always at least one, get logits.
+// A sequence's tokens in one step. The last `rows` of them, always at least one, get logits.
 struct Chunk {
-  std::shared_ptr<Sequence> sequence;
-  int run;
-  int begin, end;
-  int first_row, rows;
-  int fed_row;   // if not negative, the one token is what this row of the step before samples
-  bool samples;  // its last row draws the next token
+  enum class Kind : uint8_t {
+    prefill,  // positions [begin, end), whose tokens the host knows
+    decode,   // the token and the drafts in its cursor. They begin no sooner than `begin`, and end by `end`
+  };
 
-  int tokens() const { return end - begin; }
+  std::shared_ptr<Sequence> sequence;
+  int run = 0;
+  Kind kind = Kind::prefill;
+  int begin = 0, end = 0;
+  int tokens = 0;
+  int first_row = 0, rows = 0;
+  bool samples = false;  // it draws the next token; in decoding, every row draws one
+  int max_kept = 0;      // of its drafts
+  StateSlots state{};
+
+  bool decodes() const { return kind == Kind::decode; }
+  int drafts() const { return decodes() ? tokens - 1 : 0; }
 
   // The sequence was preempted or ended after this was planned, so the results are not wanted.
   bool stale() const { return run != sequence->runs_ended; }

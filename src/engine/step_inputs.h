@@ -1,44 +1,70 @@
+// From a step's chunks to the one block of memory that the device gets.
 #pragma once
 
 #include "core/carver.h"
+#include "engine/cache_layout.h"
 #include "engine/sequence.h"
 #include "ops/attention_op.h"
-#include "ops/sample_op.h"
+#include "ops/step_jobs.h"
 
 namespace expertly {
 
-// All that a step's launches depend on, and so what a graph is kept by.
+// All that a step's list of operations depends on. Steps of equal shape can share a CUDA graph.
 struct StepShape {
   int tokens = 0, sequences = 0, rows = 0;  // with padding
+  int verifying = 0;                        // the leading sequences that have drafts
+  int drafts = 0;                           // of each of those
   bool adjusts = false;                     // some row has a bias, a penalty or a mask
-  int decoding = 0;                         // this and the rest as in Batch
+
+  // As in Batch.
+  int decoding = 0;
   bool has_long_context = false, skewed = false;
   int prompt_pages = 0;
   int64_t prompt_pairs = 0;
 
-  // A step of one token for each sequence is padded to one of a few sizes, so that a few graphs serve all.
+  // A uniform step is padded to one of a few sizes, so that a few graphs serve all.
   static StepShape of(std::span<const Chunk> chunks, const Limits& limits);
 
-  bool decodes() const { return tokens == sequences; }
+  // Every sequence has one token, or every sequence verifies drafts.
+  bool is_uniform() const { return tokens == sequences || verifying == sequences; }
+
+  // Batch::sequences, in which each draft counts as one more.
+  int tables() const { return sequences + verifying * drafts; }
+
   auto operator<=>(const StepShape&) const = default;
 };
 
-// What the host sends for a step, in one block. The layout depends only on the shape.
+// A step's arrays. Their layout depends only on the shape, so the host's copy and the device's agree.
 struct StepInputs {
+  int groups;
   int* first_place;  // of the results
-  int *token_ids, *positions, *cache_slots, *token_starts, *page_starts;
+  StepSequence* sequences;
+  int* token_ids;  // BeginStep fills in those that the host does not know
+  int* token_starts;
+  int* page_starts;  // [groups, tables]
   int* row_tokens;
   SampleRule* rules;
-  int* words;  // lists of any length: pages, biases and masks
+  int* words;  // lists of any length: block tables, biases and masks
 
-  StepInputs(Carver& memory, const StepShape& shape);
-
-  static size_t most_bytes(const Limits& limits, int vocab);
-
-  Batch batch(const StepShape& shape) const;
+  StepInputs(Carver& memory, const StepShape& shape, int group_count);
+  static size_t max_bytes(const Limits& limits, int groups, int vocab);
 
   // Returns the end of what it wrote.
   const void* write(std::span<const Chunk> chunks, const StepShape& shape, int place) const;
+};
+
+// The device's own arrays, which the first and last jobs of each step keep.
+struct StepState {
+  Cursor* cursors;
+  int* positions;
+  int* cache_slots;  // [groups, tokens]
+  int* sampled;      // by row
+
+  StepState(Carver& memory, const Limits& limits, int groups);
+
+  Batch batch(const StepInputs& inputs, const StepShape& shape, int group) const;
+  BeginStep begin(const StepInputs& inputs, const StepShape& shape, int* history) const;
+  AcceptTokens accept(const StepInputs& inputs, const StepShape& shape, int* report) const;
 };
 
 }  // namespace expertly

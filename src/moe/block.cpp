@@ -8,14 +8,15 @@
 namespace expertly {
 namespace {
 
+constexpr int kMaxSize = 1 << 24;
 constexpr int kRoundTokens = 8192;  // of all ranks, where they divide the same tokens among them
 
 void validate(const MoeSpec& spec) {
   spec.routing.validate(spec.num_experts);
   spec.activation.validate();
   const auto require_size = [](const char* name, int size, int least) {
-    EX_CHECK(size >= least && size <= Json::kMaxCount, "{} is {}, and must be {} to {}", name, size, least,
-             Json::kMaxCount);
+    EX_CHECK(size >= least && size <= kMaxSize, "{} is {}, and must be {} to {}", name, size, least,
+             kMaxSize);
   };
   require_size("hidden_size", spec.hidden_size, 1);
   require_size("intermediate_size", spec.intermediate_size, 1);
@@ -58,24 +59,19 @@ MoeOp slice_of(MoeOp op, int64_t first, int tokens) {
 }  // namespace
 
 struct MoeBlock::Buffers {
+  Program::Scope scope;
   Choices choices;
   float* shared_gate;
   bf16* shared;
   bf16* latent;
-  Context rest;
 
-  Buffers(Carver& scratch, const MoeSpec& spec, size_t tokens, Stream stream = nullptr)
-      : choices{scratch.take<int>(tokens * spec.routing.top_k),
-                scratch.take<float>(tokens * spec.routing.top_k)},
-        shared_gate(spec.shared_gate ? scratch.take<float>(tokens) : nullptr),
-        shared(spec.shared_size > 0 ? scratch.take<bf16>(tokens * spec.hidden_size) : nullptr),
-        latent(scratch.take<bf16>(tokens * spec.latent_size)),
-        rest{stream, scratch.rest()} {}
-
-  static Buffers in(Context context, const MoeSpec& spec, size_t tokens) {
-    Carver scratch(context.scratch);
-    return {scratch, spec, tokens, context.stream};
-  }
+  Buffers(Program& program, const MoeSpec& spec, size_t tokens)
+      : scope(program),
+        choices{program.buffers().take<int>(tokens * spec.routing.top_k),
+                program.buffers().take<float>(tokens * spec.routing.top_k)},
+        shared_gate(spec.shared_gate ? program.buffers().take<float>(tokens) : nullptr),
+        shared(spec.shared_size > 0 ? program.buffers().take<bf16>(tokens * spec.hidden_size) : nullptr),
+        latent(program.buffers().take<bf16>(tokens * spec.latent_size)) {}
 };
 
 void MoeBlock::connect(const Ranks& ranks, const Backend& backend, const MoeSpec& spec, int own_tokens) {
@@ -166,55 +162,56 @@ Peers MoeBlock::peers_for(int tokens) const {
 }
 
 size_t MoeBlock::scratch_bytes(int tokens) const {
-  Carver scratch;
-  MoeOp op = with_shared(experts_op(tokens, nullptr, {}, nullptr), Buffers(scratch, spec_, tokens));
+  Program program;
+  const Buffers buffers(program, spec_, tokens);
+  MoeOp op = with_shared(experts_op(tokens, nullptr, {}, nullptr), buffers);
   if (spec_.has_router) op.route = route_op(tokens, nullptr, {}, nullptr);
   if (ranks_.mailboxes()) op.peers = peers_for(tokens);
-  return scratch.used() +
-         std::max({backend_->scratch_bytes(op), ranks_.scratch_bytes(int64_t{tokens} * down_.rows),
-                   latent_ ? backend_->scratch_bytes(LinearOp{latent_->down, tokens}) : 0,
-                   latent_ ? backend_->scratch_bytes(LinearOp{latent_->up, tokens}) : 0});
+  program.add(op);
+  ranks_.all_reduce(program, nullptr, int64_t{tokens} * down_.rows, own_.parts);
+  if (latent_) {
+    for (const Weights& weights : {latent_->down, latent_->up}) program.add(LinearOp{weights, tokens});
+  }
+  return backend_->scratch_bytes(program);
 }
 
-void MoeBlock::run_over_ranks(MoeOp op, const Buffers& buffers) const {
-  if (own_.parts == 1) return backend_->run(op, buffers.rest);
-  if (ranks_.mailboxes()) return run_with_peers(op, buffers.rest);
+void MoeBlock::emit_over_ranks(Program& program, MoeOp op, const Buffers& buffers) const {
+  if (own_.parts == 1) return program.add(op);
+  if (ranks_.mailboxes()) return emit_with_peers(program, op);
   ExpertsOp& experts = op.experts;
   int* own_ids = buffers.choices.ids;  // the caller's, if it gave any, must stay as they are
-  if (const auto route = std::exchange(op.route, std::nullopt)) backend_->run(*route, buffers.rest);
-  backend_->run(OwnExperts{experts.ids, static_cast<int>(experts.pairs()), own_.first, own_.count, own_ids},
-                buffers.rest.stream);
+  if (const auto route = std::exchange(op.route, std::nullopt)) program.add(*route);
+  program.add(OwnExperts{experts.ids, static_cast<int>(experts.pairs()), own_.first, own_.count, own_ids});
   experts.ids = own_ids;
-  backend_->run(op, buffers.rest);
-  ranks_.all_reduce(experts.y, int64_t{experts.tokens} * down_.rows, own_.parts, buffers.rest);
+  program.add(op);
+  ranks_.all_reduce(program, experts.y, int64_t{experts.tokens} * down_.rows, own_.parts);
 }
 
-void MoeBlock::run_with_peers(MoeOp op, Context context) const {
+void MoeBlock::emit_with_peers(Program& program, MoeOp op) const {
   ranks_.require_peers();
   const ExpertsOp& all = op.experts;
   if (!ranks_.mailboxes()->shape().gathers) {
     op.peers = peers_for(all.tokens);
     EX_CHECK(all.tokens <= op.peers->most_tokens, "x has {} tokens, and own_tokens is {}", all.tokens,
              op.peers->most_tokens);
-    return backend_->run(op, context);
+    return program.add(op);
   }
-
   // Every rank has all the tokens, and needs all their ids and results. Each owns a slice.
-  if (const auto route = std::exchange(op.route, std::nullopt)) backend_->run(*route, context);
-  if (latent_ && op.shared) backend_->run(*std::exchange(op.shared, std::nullopt), context);
+  if (const auto route = std::exchange(op.route, std::nullopt)) program.add(*route);
+  if (latent_ && op.shared) program.add(*std::exchange(op.shared, std::nullopt));
   for (int done = 0; done < all.tokens;) {
     const Peers peers = peers_for(all.tokens - done);
     const int first = min(peers.most_tokens * peers.rank, peers.gathered);
     MoeOp slice = slice_of(op, done + first, min(peers.most_tokens, peers.gathered - first));
     slice.experts.y += int64_t{done} * down_.rows;
     slice.peers = peers;
-    backend_->run(slice, context);
+    program.add(slice);
     done += peers.gathered;
   }
 }
 
-void MoeBlock::run(const MoeOp& op, const Buffers& buffers) const {
-  if (!latent_) return run_over_ranks(op, buffers);
+void MoeBlock::emit(Program& program, const MoeOp& op, const Buffers& buffers) const {
+  if (!latent_) return emit_over_ranks(program, op, buffers);
   const ExpertsOp& whole = op.experts;
   const int tokens = whole.tokens;
   const int width = spec_.latent_size;
@@ -222,53 +219,45 @@ void MoeBlock::run(const MoeOp& op, const Buffers& buffers) const {
   MoeOp narrow = op;
   narrow.experts.x = narrow.experts.y = latent;
   narrow.experts.shared = nullptr;
-  backend_->run(product(latent_->down, tokens, whole.x, latent), buffers.rest);
-  run_over_ranks(narrow, buffers);
-  if (latent_->norm) {
-    backend_->run(NormOp{latent_->norm, spec_.latent_norm_eps, tokens, width, latent, width, latent, width},
-                  buffers.rest);
-  }
-  backend_->run(product(latent_->up, tokens, latent, whole.y), buffers.rest);
-  if (whole.shared)
-    backend_->run(AddRows{whole.shared, whole.shared_gate, tokens, spec_.hidden_size, whole.y},
-                  buffers.rest.stream);
+
+  program.add(product(latent_->down, tokens, whole.x, latent));
+  emit_over_ranks(program, narrow, buffers);
+  if (latent_->norm)
+    program.add(NormOp{latent_->norm, spec_.latent_norm_eps, tokens, width, latent, width, latent, width});
+  program.add(product(latent_->up, tokens, latent, whole.y));
+  if (whole.shared) program.add(AddRows{whole.shared, whole.shared_gate, tokens, spec_.hidden_size, whole.y});
 }
 
-void MoeBlock::forward(int tokens, const bf16* x, bf16* y, Context context, int* ids,
-                       const std::optional<NormOp>& norm) const {
+void MoeBlock::forward(Program& program, int tokens, const bf16* x, bf16* y, int* ids) const {
   require_router();
-  const Buffers buffers = Buffers::in(context, spec_, tokens);
+  const Buffers buffers(program, spec_, tokens);
   const Choices choices{ids ? ids : buffers.choices.ids, buffers.choices.weights};
   MoeOp op = with_shared(experts_op(tokens, x, choices, y), buffers);
   op.route = route_op(tokens, x, choices, buffers.shared_gate);
-  if (latent_ || own_.parts > 1) {
-    if (norm) backend_->run(*norm, context);
-  } else {
-    op.norm = norm;
-  }
-  run(op, buffers);
+  emit(program, op, buffers);
 }
 
-void MoeBlock::forward(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const {
-  const Buffers buffers = Buffers::in(context, spec_, tokens);
-  if (spec_.shared_gate) route(tokens, x, buffers.choices, context);  // that gate is a row of the router
-  run(with_shared(experts_op(tokens, x, choices, y), buffers), buffers);
+void MoeBlock::forward(Program& program, int tokens, const bf16* x, Choices choices, bf16* y) const {
+  const Buffers buffers(program, spec_, tokens);
+  // The shared expert's gate is a row of the router.
+  if (spec_.shared_gate) program.add(route_op(tokens, x, buffers.choices, buffers.shared_gate));
+  emit(program, with_shared(experts_op(tokens, x, choices, y), buffers), buffers);
 }
 
 void MoeBlock::require_router() const {
   EX_CHECK(spec_.has_router, "this layer has no router of its own: pass ids and weights");
 }
 
-void MoeBlock::route(int tokens, const bf16* x, Choices choices, Context context, bool ids_given) const {
+void MoeBlock::route(Program& program, int tokens, const bf16* x, Choices choices, bool ids_given) const {
   require_router();
-  const Buffers buffers = Buffers::in(context, spec_, tokens);
+  const Buffers buffers(program, spec_, tokens);
   RouteOp op = route_op(tokens, x, choices, buffers.shared_gate);
   op.ids_given = ids_given;
-  backend_->run(op, buffers.rest);
+  program.add(op);
 }
 
-void MoeBlock::experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const {
-  run({.experts = experts_op(tokens, x, choices, y)}, Buffers::in(context, spec_, tokens));
+void MoeBlock::experts(Program& program, int tokens, const bf16* x, Choices choices, bf16* y) const {
+  emit(program, {.experts = experts_op(tokens, x, choices, y)}, Buffers(program, spec_, tokens));
 }
 
 }  // namespace expertly

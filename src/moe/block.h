@@ -24,13 +24,14 @@ class MoeBlock {
 
   const MoeSpec& spec() const { return spec_; }
 
-  // Enough for any of these calls. y may be x.
+  // Enough for any of these calls.
   size_t scratch_bytes(int tokens) const;
-  void forward(int tokens, const bf16* x, bf16* y, Context context, int* ids = nullptr,
-               const std::optional<NormOp>& norm = {}) const;  // the norm comes first, and makes x
-  void forward(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;
-  void route(int tokens, const bf16* x, Choices choices, Context context, bool ids_given = false) const;
-  void experts(int tokens, const bf16* x, Choices choices, bf16* y, Context context) const;
+
+  // Each adds its operations to the program. y may be x.
+  void forward(Program& program, int tokens, const bf16* x, bf16* y, int* ids = nullptr) const;
+  void forward(Program& program, int tokens, const bf16* x, Choices choices, bf16* y) const;
+  void route(Program& program, int tokens, const bf16* x, Choices choices, bool ids_given = false) const;
+  void experts(Program& program, int tokens, const bf16* x, Choices choices, bf16* y) const;
 
  private:
   struct Buffers;
@@ -44,9 +45,9 @@ class MoeBlock {
   ExpertsOp experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const;
   MoeOp with_shared(ExpertsOp experts, const Buffers& buffers) const;
   Peers peers_for(int tokens) const;
-  void run(const MoeOp& op, const Buffers& buffers) const;
-  void run_with_peers(MoeOp op, Context context) const;
-  void run_over_ranks(MoeOp op, const Buffers& buffers) const;
+  void emit(Program& program, const MoeOp& op, const Buffers& buffers) const;
+  void emit_over_ranks(Program& program, MoeOp op, const Buffers& buffers) const;
+  void emit_with_peers(Program& program, MoeOp op) const;
 
   const Backend* backend_;
   Ranks ranks_;

@@ -69,12 +69,12 @@ void BorrowedExperts::run(const Tensor& x, const Tensor& ids, const Tensor& weig
   const Call call(backend, device, x, op.up.cols);
   const Choices choices = call.choices(ids, weights, op.top_k);
   call.run(&y, workspace, scratch_bytes(op.tokens, op.top_k),
-           [&](const bf16* in, bf16* out, Context context) {
+           [&](Program& program, const bf16* in, bf16* out) {
              op.x = in;
              op.y = out;
              op.ids = choices.ids;
              op.weights = choices.weights;
-             backend.run(op, context);
+             program.add(op);
            });
 }
 

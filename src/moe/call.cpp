@@ -47,7 +47,7 @@ Choices Call::choices(const Tensor& ids, const Tensor& weights, int top_k) const
 }
 
 void Call::run(const Tensor* y, Workspace workspace, size_t needed,
-               const std::function<void(const bf16*, bf16*, Context)>& work) const {
+               const std::function<void(Program&, const bf16*, bf16*)>& emit) const {
   if (y) check("out", *y, width_, x_.dtype);
   EX_CHECK(!y || y->contiguous(), "out must be contiguous");
   if (tokens_ == 0 && !even_if_empty_) return;
@@ -56,18 +56,16 @@ void Call::run(const Tensor* y, Workspace workspace, size_t needed,
   EX_CHECK(reinterpret_cast<uintptr_t>(workspace.data) % Carver::kAlignment == 0,
            "the scratch must be aligned to {} bytes", Carver::kAlignment);
 
-  const Handle entered = Runtime::of(device_).enter();
-  Carver scratch(workspace.data);
-  bf16* rows = scratch.take<bf16>(static_cast<size_t>(tokens_) * width_);
-  if (!is_native(x_)) {
-    backend_.run(Convert{{x_.data, x_.dtype, x_.stride(0), x_.stride(1)}, tokens_, width_, rows, DType::bf16},
-                 workspace.stream);
-  }
+  Program program(static_cast<std::byte*>(workspace.data));
+  bf16* rows = program.buffers().take<bf16>(static_cast<size_t>(tokens_) * width_);
+  if (!is_native(x_))
+    program.add(Convert{{x_.data, x_.dtype, x_.stride(0), x_.stride(1)}, tokens_, width_, rows, DType::bf16});
   const bool direct = !y || is_native(*y);
-  work(is_native(x_) ? static_cast<const bf16*>(x_.data) : rows,
-       y && direct ? static_cast<bf16*>(y->data) : rows, {workspace.stream, scratch.rest()});
-  if (!direct)
-    backend_.run(Convert{{rows, DType::bf16, width_}, tokens_, width_, y->data, y->dtype}, workspace.stream);
+  emit(program, is_native(x_) ? static_cast<const bf16*>(x_.data) : rows,
+       y && direct ? static_cast<bf16*>(y->data) : rows);
+  if (!direct) program.add(Convert{{rows, DType::bf16, width_}, tokens_, width_, y->data, y->dtype});
+  const Handle entered = Runtime::of(device_).enter();
+  backend_.run(program, workspace.stream);
 }
 
 }  // namespace expertly

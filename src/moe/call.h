@@ -19,9 +19,9 @@ class Call {
   int tokens() const { return tokens_; }
   Choices choices(const Tensor& ids, const Tensor& weights, int top_k) const;
 
-  // Calls work(x, y, context) on BF16 rows. `needed` includes scratch_bytes().
+  // Runs the operations that emit(program, x, y) lists for BF16 rows. `needed` includes scratch_bytes().
   void run(const Tensor* y, Workspace workspace, size_t needed,
-           const std::function<void(const bf16*, bf16*, Context)>& work) const;
+           const std::function<void(Program&, const bf16*, bf16*)>& emit) const;
 
  private:
   void check(const char* name, const Tensor& tensor, int width, std::optional<DType> dtype) const;

@@ -19,11 +19,9 @@ class Mlp {
     return {up_, down_, activation_, tokens, x, y};
   }
 
-  size_t scratch_bytes(int tokens) const;
-  void forward(int tokens, const bf16* x, bf16* y, Context context) const;
+  void emit(Program& program, int tokens, const bf16* x, bf16* y) const;
 
  private:
-  const Backend* backend_;
   Ranks ranks_;
   bool whole_;
   Share share_;

@@ -106,8 +106,8 @@ struct Moe::State {
     const Call checked = call(x);
     const Choices choices = checked.choices(ids, weights, block->spec().routing.top_k);
     checked.run(nullptr, workspace, scratch_bytes(checked.tokens()),
-                [&](const bf16* in, bf16*, Context context) {
-                  block->route(checked.tokens(), in, choices, context, ids_given);
+                [&](Program& program, const bf16* in, bf16*) {
+                  block->route(program, checked.tokens(), in, choices, ids_given);
                 });
   }
 
@@ -137,8 +137,8 @@ size_t Moe::scratch_bytes(int64_t max_tokens) const { return state_->scratch_byt
 void Moe::forward(const Tensor& x, const Tensor& y, Workspace workspace) const {
   state_->require_own_choice();
   const Call call = state_->call(x);
-  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16* out, Context context) {
-    state_->block->forward(call.tokens(), in, out, context);
+  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](Program& program, const bf16* in, bf16* out) {
+    state_->block->forward(program, call.tokens(), in, out);
   });
 }
 
@@ -146,8 +146,8 @@ void Moe::forward(const Tensor& x, const Tensor& ids, const Tensor& weights, con
                   Workspace workspace) const {
   const Call call = state_->call(x);
   const Choices choices = call.choices(ids, weights, spec().routing.top_k);
-  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16* out, Context context) {
-    state_->block->forward(call.tokens(), in, choices, out, context);
+  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](Program& program, const bf16* in, bf16* out) {
+    state_->block->forward(program, call.tokens(), in, choices, out);
   });
 }
 
@@ -164,8 +164,8 @@ void Moe::experts(const Tensor& x, const Tensor& ids, const Tensor& weights, con
                   Workspace workspace) const {
   const Call call = state_->call(x);
   const Choices choices = call.choices(ids, weights, spec().routing.top_k);
-  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](const bf16* in, bf16* out, Context context) {
-    state_->block->experts(call.tokens(), in, choices, out, context);
+  call.run(&y, workspace, scratch_bytes(call.tokens()), [&](Program& program, const bf16* in, bf16* out) {
+    state_->block->experts(program, call.tokens(), in, choices, out);
   });
 }
 

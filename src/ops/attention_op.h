@@ -1,29 +1,38 @@
 // Attention over a paged cache.
 #pragma once
 
+#include "ops/cache.h"
 #include "ops/ops.h"
 
 namespace expertly {
 
-constexpr int kPageTokens = 64;
-
-// The tokens of one step: a run of consecutive positions from each of several sequences.
+// The tokens of one step, as attention sees them: a run of consecutive positions from each of several
+// sequences, and their block tables. A sequence that verifies drafts counts once for each of its tokens.
 struct Batch {
-  static constexpr int kLongContext = 6144;
-
   int tokens = 0;
   int sequences = 0;
   const int* positions = nullptr;     // [tokens]
   const int* cache_slots = nullptr;   // [tokens]: page * kPageTokens + the place in the page
   const int* token_starts = nullptr;  // [sequences + 1]
-  const int* page_starts = nullptr;   // [sequences]: where each one's list begins in `pages`
+  const int* page_starts = nullptr;   // [sequences]: where each one's block table begins in `pages`
   const int* pages = nullptr;
 
-  int decoding = 0;               // the leading sequences that have one token each; the others are prompts
-  bool has_long_context = false;  // one of those has more than kLongContext tokens
-  bool skewed = false;            // one of those is far longer than most
-  int prompt_pages = 0;           // in the prompts' lists, which follow each other with no gaps
-  int64_t prompt_pairs = 0;       // of a prompt's token and a key that is not after it
+  int decoding = 0;               // the leading sequences that have one token each; the others prefill
+  bool has_long_context = false;  // a decoding sequence is long enough to be split over the whole GPU
+  bool skewed = false;            // a decoding sequence is far longer than most
+  bool verifies = false;          // some decoding tokens see each other's entries
+  int prompt_pages = 0;           // in the prefills' block tables, which follow each other with no gaps
+  int max_length = 0;             // no sequence is longer; it sizes the CPU's scratch
+  int64_t prompt_pairs = 0;       // of a prefill's token and a key that is not after it
+
+  // Kernels choose their split of the keys by these two flags and not by the lengths, so that a few graphs
+  // serve all lengths.
+  void note_decoding_lengths(int longest, int64_t total) {
+    constexpr int kLongContext = 6144;
+    constexpr int kWorthSplitting = 3072;
+    has_long_context = longest > kLongContext;
+    skewed = longest > kWorthSplitting && int64_t{longest} * decoding > 3 * total;
+  }
 
   bool decodes() const { return decoding == sequences; }
 
@@ -54,7 +63,7 @@ struct Rope {
   float amplitude = 1;
 };
 
-// Takes heads out of a projection's output, and normalises, clips, rotates and stores them.
+// Takes heads out of a projection's output, and normalises, clips, rotates and stores them in the cache.
 struct RopeOp {
   struct Part {
     const bf16* x = nullptr;
@@ -72,7 +81,7 @@ struct RopeOp {
   Part query, key, value;
   float eps = 0;
   float clip = Activation::kUnbounded;
-  bf16* queries = nullptr;  // [tokens, query.heads, query_width]
+  bf16* queries = nullptr;  // [tokens, query.heads, query_width], for attention alone to read
   int query_width = 0;
   KvCache cache;
 };
@@ -95,9 +104,8 @@ struct AttentionOp {
   EX_HD int group() const { return heads / cache.heads; }
 };
 
-// These in turn, for one batch and cache. If the batch only decodes, a backend may leave unwritten what they
-// pass to each other, and may read older entries early: no operation since the last Job or copy may have
-// written them.
+// Neighbours in a Program that a backend may fuse. The fused kernel leaves unwritten what they pass to each
+// other, so a product by heads that directly follows attention must be the only reader of its y.
 struct RopeAttentionOp {
   RopeOp rope;
   AttentionOp attention;

@@ -5,15 +5,16 @@
 
 #include "expertly/activation.h"
 #include "formats/numbers.h"
+#ifdef __CUDACC__
+#include "backends/ptx/registers.cuh"
+#endif
 
 namespace expertly {
 
 // These two are approximations, whose error is far below BF16's rounding.
 EX_HD float quick_sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  x *= -1.44269504F;
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+  return ptx::rcp_one_plus_exp2_approx(x * -1.44269504F);
 #else
   // 2^power, as a whole power of two times a polynomial in the rest: unlike expf, this vectorises.
   const float power = max(min(x * -1.44269504F, 126.0F), -126.0F);
@@ -28,8 +29,7 @@ EX_HD float quick_sigmoid(float x) {
 
 EX_HD float quick_tanh(float x) {
 #ifdef __CUDA_ARCH__
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
+  return ptx::tanh_approx(x);
 #else
   return tanhf(x);
 #endif
@@ -38,8 +38,7 @@ EX_HD float quick_tanh(float x) {
 // Unlike fminf, it lets a NaN through.
 EX_HD float at_most(float x, float limit) {
 #ifdef __CUDA_ARCH__
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
+  return ptx::min_nan(x, limit);
 #else
   return min(x, limit);
 #endif

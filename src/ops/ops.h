@@ -1,4 +1,4 @@
-// The products and norms of a decoder, each described by one value. Activations are BF16, a row for each
+// The GEMMs and norms of a decoder, each described by one value. Activations are BF16, a row for each
 // token; strides are in elements; sums are in float32.
 #pragma once
 
@@ -95,18 +95,11 @@ struct NormOp {
   EX_HD const float* stream_before() const { return earlier_residual ? earlier_residual : residual; }
 };
 
-// A norm, and a product of its y.
-struct NormedLinearOp {
-  NormOp norm;
-  LinearOp linear;
-};
-
-// For the same tokens. The router writes the experts' ids and weights, and the shared expert their `shared`.
+// A whole MoE block. The router writes the experts' ids and weights, and the shared expert their `shared`.
 struct MoeOp {
   std::optional<RouteOp> route;
   std::optional<MlpOp> shared;
   ExpertsOp experts;
-  std::optional<NormOp> norm{};  // comes first, and makes x
   std::optional<Peers> peers{};  // the tokens are this rank's own, and the ids count all ranks' experts
 };
 

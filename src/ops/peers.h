@@ -2,11 +2,11 @@
 // others have mapped:
 //
 //   1. An owner lays its tokens in its own mailbox, and each pair's expert in that of the expert's rank.
-//   2. The ranks meet. Each then fetches the tokens that chose its experts, and multiplies them.
-//   3. It writes each result into the owner's mailbox. The ranks meet again, and the owners sum.
-//   4. If every rank needs all the sums, they meet a third time, and fetch them from each other.
+//   2. The ranks pass a barrier. Each then fetches the tokens that chose its experts, and multiplies them.
+//   3. It writes each result into the owner's mailbox. After a second barrier, the owners sum.
+//   4. If every rank needs all the sums, they pass a third, and fetch them from each other.
 //
-// Whatever one step writes, every rank has finished reading a meeting earlier, so one mailbox is enough.
+// Whatever one step writes, every rank has finished reading a barrier earlier, so one mailbox is enough.
 #pragma once
 
 #include "core/carver.h"
@@ -15,7 +15,7 @@
 namespace expertly {
 
 constexpr int kMaxPeers = 16;
-constexpr int kMeetingBits = 2;  // a rank is never more than one meeting ahead of another
+constexpr int kBarrierBits = 2;  // a rank is never more than one barrier ahead of another
 
 // Where things lie in every rank's mailbox. A pair is a token and one of its slots.
 struct Mailbox {
@@ -29,9 +29,9 @@ struct Mailbox {
   };
 
   struct Header {
-    uint32_t meetings[kMaxPeers];  // the last that each rank has come to: a tag, and a count in the low bits
+    uint32_t barriers[kMaxPeers];  // the last that each rank has come to: a tag, and a count in the low bits
     int tokens[kMaxPeers];         // that each owns in this call
-    int broken;                    // a peer failed to come, so this rank meets nobody again
+    int broken;                    // a peer failed to come, so this rank waits for nobody again
   };
 
   // In bytes, after the header.
@@ -60,7 +60,7 @@ struct Peers {
   int experts = 0;      // of all ranks, which divide them as Share does
   int most_tokens = 0;  // that any rank owns
   int gathered = 0;     // if positive, y gets so many tokens' sums: `most_tokens` from each rank in turn
-  uint32_t tag = 0;     // only ranks that agree on it meet
+  uint32_t tag = 0;     // only ranks that agree on it pass a barrier together
   int sharers = 1;      // ranks whose kernels must fit on this GPU at once
   int64_t timeout_ns = 0;
   int* missing = nullptr;  // in host memory: becomes the rank that failed to come in time

@@ -38,29 +38,30 @@ Ranks::Ranks(std::shared_ptr<Collective> collective, Device device, const Backen
                                       Memory(device, sizeof(Complaint) * (size + 1))});
 }
 
-size_t Ranks::scratch_bytes(int64_t count) const {
-  if (!link_) return 0;
-  const int64_t gathered = size() * min(count, max<int64_t>(kShortSum, 8 * size()));
-  return round_up(sizeof(bf16) * max(gathered, count + count / size()), Carver::kAlignment);
-}
-
-void Ranks::all_reduce(bf16* y, int64_t count, int parts, Context context) const {
+void Ranks::all_reduce(Program& program, bf16* y, int64_t count, int parts) const {
   if (parts == 1) return;
-  Collective& collective = *link_->collective;
-  auto* received = reinterpret_cast<bf16*>(context.scratch);
+  const Program::Scope scope(program);
+  // Enough for any smaller count too, which may be gathered whole.
+  const int64_t gathered = size() * min(count, max<int64_t>(kShortSum, 8 * size()));
+  bf16* received = program.buffers().take<bf16>(max(gathered, count + count / size()));
+  const auto exchange = [&](auto call, const bf16* from, bf16* to, int64_t each) {
+    program.add(HostOp{[=, collective = link_->collective.get()](Stream stream) {
+      (collective->*call)(from, to, sizeof(bf16) * each, stream);
+    }});
+  };
 
   // Each rank sums one piece of a long array, and hands it round.
   const int64_t piece = count > kShortSum ? count / size() / 8 * 8 : 0;
   if (piece > 0) {
     bf16* summed = received + piece * size();
-    collective.all_to_all(y, received, sizeof(bf16) * piece, context.stream);
-    link_->backend->run(SumRows{received, parts, piece, summed}, context.stream);
-    collective.all_gather(summed, y, sizeof(bf16) * piece, context.stream);
+    exchange(&Collective::all_to_all, y, received, piece);
+    program.add(SumRows{received, parts, piece, summed});
+    exchange(&Collective::all_gather, summed, y, piece);
   }
   // Every rank sums all of what is left.
   if (const int64_t left = count - piece * size(); left > 0) {
-    collective.all_gather(y + count - left, received, sizeof(bf16) * left, context.stream);
-    link_->backend->run(SumRows{received, parts, left, y + count - left}, context.stream);
+    exchange(&Collective::all_gather, y + count - left, received, left);
+    program.add(SumRows{received, parts, left, y + count - left});
   }
 }
 

@@ -23,8 +23,7 @@ class Ranks {
 
   // Every rank's y becomes the sum of those of the first `parts` ranks. Each element is summed in their
   // order, so its bits depend on neither `count` nor its place.
-  void all_reduce(bf16* y, int64_t count, int parts, Context context) const;
-  size_t scratch_bytes(int64_t count) const;
+  void all_reduce(Program& program, bf16* y, int64_t count, int parts) const;
 
   // Null unless they were opened.
   const Mailboxes* mailboxes() const { return link_ ? link_->mailboxes : nullptr; }

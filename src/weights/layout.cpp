@@ -1,9 +1,22 @@
 #include "weights/layout.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "ops/encode.h"
 
 namespace expertly {
+namespace {
+
+std::optional<Cut> cut_of(const Shard& shard, const Weights& own) {
+  switch (shard.axis) {
+    case Shard::Axis::rows: return Cut{.rows = shard.total, .cols = own.cols, .first_row = shard.first};
+    case Shard::Axis::cols: return Cut{.rows = own.rows, .cols = shard.total, .first_col = shard.first};
+    default: return {};
+  }
+}
+
+}  // namespace
 
 void Layout::require(const std::string& what, const std::string& why_not) const {
   EX_CHECK(why_not.empty(), "the {} backend cannot run {}: {}", backend_.name(), what, why_not);
@@ -22,19 +35,27 @@ Weights Layout::place(const std::string& name, const Weights& shape, bool with_b
 
 void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {
   if (!module.bias) weights.bias = nullptr;
-  table_.add({module.name, weights, kind});
+  table_.add({module.name, weights, kind, false, cut_of(module.shard, weights)});
 }
 
-const float* Layout::vector(const std::string& name, int size, Slot::Kind kind) {
+const float* Layout::vector(const std::string& name, int size, Slot::Kind kind, Shard shard) {
   if (kind == Slot::Kind::gain) require(name, backend_.why_not(NormOp{.width = size}));
   const Weights row = Weights{.format = Format::f32, .rows = 1, .cols = size}.place(
       kind == Slot::Kind::optional ? kept_ : weights_);
-  table_.add({name, row, kind, kind != Slot::Kind::gain});
+  table_.add({name, row, kind, kind != Slot::Kind::gain, cut_of(shard, row)});
   return reinterpret_cast<const float*>(row.codes);
 }
 
 const float* Layout::constant(const std::vector<float>& values) {
+  for (const auto& [address, known] : constants_) {
+    if (known == values) return address;
+  }
   return constants_.emplace_back(kept_.take<float>(values.size()), values).first;
+}
+
+Rope Layout::rope(const RopeSpec& spec) {
+  return {constant(spec.frequencies), 2 * static_cast<int>(spec.frequencies.size()), spec.interleaved,
+          spec.amplitude};
 }
 
 Weights Layout::derived(const Weights& shape) { return place("a derived matrix", shape, false); }
@@ -108,16 +129,25 @@ Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fuse
   for (int i = 0; i < std::ssize(modules); ++i) {
     const int index = i - own.first * fused.parts;
     const bool here = index >= 0 && index < own.count * fused.parts;
-    add_slot(modules[i], here ? weights.matrix(0, index) : weights.slice(0, 0), Slot::Kind::linear);
-    if (!here) table_.cut_rows(modules[i].name, 0, first.rows);
+    Module module = modules[i];
+    if (!here) module.shard = {Shard::Axis::rows, 0, first.rows};
+    add_slot(module, here ? weights.matrix(0, index) : weights.slice(0, 0), Slot::Kind::linear);
   }
   if (!fused.module.empty()) table_.add_fused(fused);
   return multiplied;
 }
 
 // Whole blocks keep the scales of weights, and of FP8 activations, what they are on one rank.
-int Layout::granule(const std::string& module) const {
-  return is_quantized(formats_.choose(module, {}, false)) ? kScaleBlock : Atom::kRows;
+int Layout::granule(const std::string& prefix, std::initializer_list<std::string_view> modules) const {
+  const auto quantized = [&](std::string_view module) {
+    return is_quantized(formats_.choose(prefix + std::string(module), {}, false));
+  };
+  return ranks_.size() > 1 && std::ranges::any_of(modules, quantized) ? kScaleBlock : Atom::kRows;
+}
+
+int Layout::cache(const CacheSpec& spec) {
+  caches_.push_back(spec);
+  return static_cast<int>(caches_.size()) - 1;
 }
 
 }  // namespace expertly

@@ -1,15 +1,34 @@
 #pragma once
 
+#include "config/model_spec.h"
 #include "ranks/ranks.h"
 #include "weights/format_chooser.h"
 #include "weights/slots.h"
 
 namespace expertly {
 
+// The rows or the columns of a checkpoint's matrix that one rank holds. By default that is all of it.
+struct Shard {
+  enum class Axis : uint8_t { none, rows, cols };
+
+  Axis axis = Axis::none;
+  int first = 0, total = 0;
+
+  // `own` is the rank's share of `items`, such as heads, that each take `width` rows or columns.
+  static Shard of(Axis axis, const Share& own, int items, int width = 1) {
+    return own.parts == 1 ? Shard{} : Shard{axis, own.first * width, items * width};
+  }
+};
+
 struct Module {
   std::string name;
-  int rows;
+  int rows;  // that this rank holds
   bool bias = false;
+  Shard shard{};
+
+  static Module by_rows(std::string name, const Share& own, int items, int width, bool bias = false) {
+    return {std::move(name), own.count * width, bias, Shard::of(Shard::Axis::rows, own, items, width)};
+  }
 };
 
 // Modules with one input, whose outputs lie side by side. Neighbours of one format share a product.
@@ -17,17 +36,25 @@ struct SideBySide {
   std::vector<std::pair<Weights, int>> products;  // each with its first column
   std::vector<int> columns;                       // of each module
   int width = 0;
+
+  // y is [tokens, width].
+  void emit(Program& program, int tokens, const bf16* x, bf16* y) const {
+    for (const auto& [weights, column] : products)
+      program.add(LinearOp{weights, tokens, x, weights.cols, y + column, width});
+  }
 };
 
-// What a model's constructor asks for its weights. It runs twice: once with no memory, to measure.
+// What a model's constructor asks for its weights and caches. It runs twice: once with no memory, to measure.
 class Layout {
  public:
   Layout(const FormatChooser& formats, const Backend& backend, Ranks ranks = {}, void* weights = nullptr,
          void* kept = nullptr)
       : formats_(formats), backend_(backend), ranks_(std::move(ranks)), weights_(weights), kept_(kept) {}
 
-  const float* vector(const std::string& name, int size, Slot::Kind kind = Slot::Kind::gain);
-  const float* constant(const std::vector<float>& values);
+  const float* vector(const std::string& name, int size, Slot::Kind kind = Slot::Kind::gain,
+                      Shard shard = {});
+  const float* constant(const std::vector<float>& values);  // equal ones share their memory
+  Rope rope(const RopeSpec& spec);
 
   Weights linear(const Module& module, int cols, Slot::Kind kind = Slot::Kind::linear);
   Weights fixed(Format format, const std::vector<Module>& modules, int cols);
@@ -38,8 +65,11 @@ class Layout {
   Weights stack(const std::vector<Module>& modules, int cols, SlotRun fused, std::optional<Share> held = {},
                 bool fp8_tokens = false);
 
-  // Ranks may cut the module's matrix only at multiples of this.
-  int granule(const std::string& module) const;
+  // Ranks may cut these modules' matrices only at multiples of this.
+  int granule(const std::string& prefix, std::initializer_list<std::string_view> modules) const;
+
+  // Returns the cache's index in caches().
+  int cache(const CacheSpec& spec);
 
   // BF16 memory with no tensor of its own, which `job` fills after each load.
   Weights derived(const Weights& shape);
@@ -54,6 +84,7 @@ class Layout {
   const SlotTable& table() const { return table_; }
   const std::vector<Job>& derivations() const { return derivations_; }
   const std::vector<std::pair<float*, std::vector<float>>>& constants() const { return constants_; }
+  const std::vector<CacheSpec>& caches() const { return caches_; }
   size_t weight_bytes() const { return weights_.used(); }
   size_t kept_bytes() const { return kept_.used(); }
 
@@ -68,6 +99,7 @@ class Layout {
   Carver kept_;  // survives sleep
   SlotTable table_;
   std::vector<Job> derivations_;
+  std::vector<CacheSpec> caches_;
   std::vector<std::pair<float*, std::vector<float>>> constants_;
 };
 

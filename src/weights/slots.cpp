@@ -212,16 +212,6 @@ void SlotTable::add_alias(const std::string& tensor_name, int slot) {
   aliases_.emplace(canonical_module(tensor_name), slots_[slot].tensor_name(kCodes));
 }
 
-void SlotTable::cut_rows(const std::string& module, int first, int total) {
-  Slot& slot = slots_[runs_.at(canonical_module(module)).first];
-  slot.cut = {total, slot.weights.cols, first, 0};
-}
-
-void SlotTable::cut_cols(const std::string& module, int first, int total) {
-  Slot& slot = slots_[runs_.at(canonical_module(module)).first];
-  slot.cut = {slot.weights.rows, total, 0, first};
-}
-
 std::vector<Write> SlotTable::plan(const Incoming& tensor) const {
   const auto alias = aliases_.empty() ? aliases_.end() : aliases_.find(canonical_module(tensor.name));
   const TensorName name = parse_name(alias == aliases_.end() ? tensor.name : alias->second);

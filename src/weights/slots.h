@@ -70,10 +70,6 @@ class SlotTable {
   void add_fused(const SlotRun& run);
   void add_alias(const std::string& tensor_name, int slot);
 
-  // The module's slot holds only some of `total` rows, or columns, from `first` on.
-  void cut_rows(const std::string& module, int first, int total);
-  void cut_cols(const std::string& module, int first, int total);
-
   // Modules, in canonical spelling, that are left out on purpose.
   void skip(std::function<bool(std::string_view)> rule) { skip_rules_.push_back(std::move(rule)); }
 

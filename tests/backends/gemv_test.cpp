@@ -3,7 +3,7 @@
 #include "support/backend_test.h"
 
 #if EX_HAS_CUDA
-#include "backends/hopper/backend.h"
+#include "backends/gpu/backend.h"
 #include "backends/hopper/gemv/plan.h"
 #include "core/cuda_api.h"
 
@@ -15,17 +15,15 @@ constexpr Format kFormats[] = {Format::bf16,  Format::fp8,   Format::fp8_channel
 
 class Gemv : public BackendTest {
  protected:
-  // Each call of `make` gives the operation fresh outputs, and `outputs` reads them.
+  // Each call of `make` gives a norm and the operation after it fresh outputs, and `outputs` reads them.
   template <class Make, class Outputs>
   void expect_the_same_bits(const Make& make, const Outputs& outputs) {
-    const hopper::HopperBackend tiled(hopper::Form::streaming);
+    const gpu::GpuBackend tiled(gpu::Kernels::of_hopper(hopper::Form::streaming));
     std::vector<Vector> results;
     for (const Backend* used : {&backend(), static_cast<const Backend*>(&tiled)}) {
-      const auto op = make();
-      size_t bytes = 1 << 20;
-      if constexpr (requires { used->scratch_bytes(op); }) bytes = used->scratch_bytes(op);
-      used->run(op, {nullptr, allocate(bytes)});
-      results.push_back(outputs(op));
+      const auto [norm, op] = make();
+      run_together({norm, op}, used);
+      results.push_back(outputs(norm, op));
     }
     EXPECT_TRUE(results[0] == results[1])
         << "they differ by " << reference::relative_error(results[0], results[1]);
@@ -74,13 +72,12 @@ class Gemv : public BackendTest {
           route,
           shared,
           {routed.up, routed.down, routed.activation, top_k, false, 1, own.y, route.ids, route.weights,
-           unwritten<bf16>(hidden), shared ? shared->y : nullptr, route.shared_gate},
-          own};
+           unwritten<bf16>(hidden), shared ? shared->y : nullptr, route.shared_gate}};
       Carver scratch;
       EXPECT_TRUE(hopper::gemv::LayerPlan::of(scratch, op));
-      return op;
+      return std::pair(own, op);
     };
-    expect_the_same_bits(make, [&](const MoeOp& op) {
+    expect_the_same_bits(make, [&](const NormOp& /*norm*/, const MoeOp& op) {
       Vector all = read(op.experts.y, hidden);
       append(all, read(op.experts.ids, top_k));
       append(all, read(op.experts.weights, top_k));
@@ -99,14 +96,14 @@ TEST_P(Gemv, NormalisesAndMultiplies) {
       const NormOp norm = random_norm(cols);
       const auto make = [&] {
         const NormOp own = with_outputs(norm);
-        const NormedLinearOp op{own, {weights, 1, own.y, cols, unwritten<float>(rows), rows, DType::f32}};
-        EXPECT_TRUE(hopper::gemv::plan_product(op.linear));
-        return op;
+        const LinearOp op{weights, 1, own.y, cols, unwritten<float>(rows), rows, DType::f32};
+        EXPECT_TRUE(hopper::gemv::plan_product(op));
+        return std::pair(own, op);
       };
-      expect_the_same_bits(make, [&](const NormedLinearOp& op) {
-        Vector all = read(static_cast<const float*>(op.linear.y), rows);
-        append(all, read(op.norm.y, cols));
-        append(all, read(op.norm.residual, cols));
+      expect_the_same_bits(make, [&](const NormOp& own, const LinearOp& op) {
+        Vector all = read(static_cast<const float*>(op.y), rows);
+        append(all, read(own.y, cols));
+        append(all, read(own.residual, cols));
         return all;
       });
     }

@@ -3,7 +3,7 @@
 #include "support/backend_test.h"
 
 #if EX_HAS_CUDA
-#include "backends/mega/backend.h"
+#include "backends/gpu/backend.h"
 #include "backends/mega/counters.h"
 
 namespace expertly::testing {
@@ -85,7 +85,7 @@ TEST_P(Mega, FinishesOnAnyNumberOfBlocks) {
     const MoeOp op = layer_of(routed, shared, tokens);
     const Vector expected = output(hopper_backend(), op);
     for (const int blocks : {1, 3, 2000})
-      ASSERT_TRUE(output(mega::MegaBackend({}, blocks), op) == expected) << blocks;
+      ASSERT_TRUE(output(gpu::GpuBackend(gpu::Kernels::of_mega({}, blocks)), op) == expected) << blocks;
   }
 }
 

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <span>
 
+#include "core/runtime.h"
 #include "expertly/error.h"
 
 namespace expertly {
@@ -35,11 +36,8 @@ std::vector<int> tokens_of(const std::vector<Generated>& output) {
 class LlmTest : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    try {
-      Device::parse(device());
-    } catch (const Error& error) {
-      GTEST_SKIP() << error.what();
-    }
+    if (const std::string reason = why_no_gpu(0); GetParam() != "cpu" && !reason.empty())
+      GTEST_SKIP() << reason;
     std::filesystem::create_directories(folder_);
     std::ofstream(folder_ / "config.json") << kConfig;
   }

@@ -1,139 +1,11 @@
-// The scheduler, the pages and the pipeline together, under a simulated model.
+// The scheduler, the cache and the pipeline together, under a simulated model.
 #include <random>
 #include <thread>
 
-#include "engine/request.h"
-#include "engine/simulated_model.h"
+#include "engine/simulated_engine.h"
 
 namespace expertly::simulated {
 namespace {
-
-using Tokens = std::vector<int>;
-
-Tokens text(int length, uint64_t seed = 0) {
-  Tokens tokens(length);
-  for (int i = 0; i < length; ++i) tokens[i] = static_cast<int>(mix_bits(seed << 20 | i) % kPoison);
-  return tokens;
-}
-
-Tokens operator+(Tokens a, const Tokens& b) {
-  a.insert(a.end(), b.begin(), b.end());
-  return a;
-}
-
-uint32_t mask_at(size_t length) { return static_cast<uint32_t>(mix_bits(length)) | 1U; }
-
-// A request as its sender sees it. It checks each event against the model, computed with no cache.
-struct Client {
-  Tokens tokens;
-  SamplingParams params;
-  int prompt_tokens = static_cast<int>(tokens.size());
-  std::vector<int64_t> kept{};  // the versions of the KV that an in-place refit left it
-  bool unknown_kv = false;      // it may or may not have kept some
-  int reported = 0, cached_tokens = 0;
-  Finish finish = Finish::running;
-
-  int generated() const { return static_cast<int>(tokens.size()) - prompt_tokens; }
-
-  void receive(const Generated& event) {
-    EXPECT_EQ(std::exchange(finish, event.finish), Finish::running);
-    if (finish == Finish::abort) return;
-    ASSERT_EQ(finish == Finish::error, std::ranges::count(tokens, kPoison) > 0) << event.error;
-    if (finish == Finish::error) return;
-    if (!unknown_kv) check_values(event);
-    if (generated() == 0) cached_tokens = event.cached_tokens;
-    reported += static_cast<int>(event.experts.size());
-    tokens.push_back(event.token);
-    const bool stops = std::ranges::count(params.stop_token_ids, event.token) > 0;
-    EXPECT_EQ(finish, stops                              ? Finish::stop
-                      : generated() == params.max_tokens ? Finish::length
-                                                         : Finish::running);
-  }
-
-  void check_values(const Generated& event) const {
-    uint64_t entry = 0;
-    uint64_t context = 0;
-    std::vector<float> scores;
-    std::vector<uint16_t> experts;
-    for (int i = 0; i < std::ssize(tokens); ++i) {
-      if (params.prompt_logprobs && generated() == 0 && i >= std::max(params.prompt_logprobs_start, 1))
-        scores.push_back(logprob_of(context, tokens[i]));
-      context += entry = next_entry(entry, tokens[i], i < std::ssize(kept) ? kept[i] : event.weight_version);
-      if (params.return_experts && i >= reported) experts.push_back(expert_of(entry));
-    }
-    const auto mask = params.masked ? std::optional(mask_at(tokens.size())) : std::nullopt;
-    EXPECT_EQ(event.token, token_of(context, *params.seed, mask));
-    EXPECT_EQ(event.logprob, logprob_of(context, event.token));
-    EXPECT_EQ(event.prompt_logprobs, scores);
-    EXPECT_EQ(event.experts, experts);
-  }
-};
-
-class Engine {
- public:
-  Engine(int step_tokens, int sequences, int pages, std::launch policy = std::launch::deferred)
-      : limits{step_tokens, sequences, pages + 1, pages * kPageTokens},
-        device(limits, policy),
-        pipeline(device, limits, ExpertLog(1, kExperts, 1)) {}
-
-  Client& submit(const Tokens& prompt, SamplingParams params) {
-    const std::scoped_lock lock(mutex_);
-    params.seed = clients.size();
-    const int64_t id = pipeline.submit(make_sequence(prompt, params, {.vocab_size = kVocab}, limits.context));
-    Client& client = clients.emplace(id, Client{prompt, params}).first->second;
-    give_mask(id, client);
-    return client;
-  }
-
-  // A step that another thread has just finished may still hold an event for it.
-  void cancel(int64_t id) {
-    pipeline.cancel(id);
-    const std::scoped_lock lock(mutex_);
-    cancelled_.insert(id);
-  }
-
-  size_t step() { return deliver(pipeline.step(device.version)); }
-  void pause(Pause mode) { deliver(pipeline.pause(mode, device.version)); }
-
-  void refit() {
-    pipeline.quiesce("refit", true);
-    ++device.version;
-  }
-
-  // The oldest request always advances, so an event is never further off than one reading of a context.
-  void finish() {
-    for (int quiet = 0; pipeline.busy(); quiet = step() > 0 ? 0 : quiet + 1)
-      ASSERT_LE(quiet, 2 * (limits.context / (limits.step_tokens - limits.sequences + 1) + 3));
-    const EngineStats stats = pipeline.stats();
-    EXPECT_EQ(stats.free_pages + stats.cached_pages, stats.pages);
-    for (const auto& [id, client] : clients)
-      EXPECT_TRUE(client.finish != Finish::running || cancelled_.contains(id)) << "request " << id;
-  }
-
-  Limits limits;
-  Device device;
-  Pipeline pipeline;
-  std::map<int64_t, Client> clients;
-
- private:
-  size_t deliver(const std::vector<Generated>& events) {
-    const std::scoped_lock lock(mutex_);
-    for (const Generated& event : events) {
-      Client& client = clients.at(event.request);
-      client.receive(event);
-      give_mask(event.request, client);
-    }
-    return events.size();
-  }
-
-  void give_mask(int64_t id, const Client& client) {
-    if (client.params.masked)
-      pipeline.allow_tokens(id, {static_cast<int32_t>(mask_at(client.tokens.size())), 0});
-  }
-
-  std::mutex mutex_;
-  std::set<int64_t> cancelled_;
-};
 
 class Dice {
  public:
@@ -180,14 +52,27 @@ void pause_and_meddle(Engine& engine, Dice& dice) {
   engine.pipeline.resume();
 }
 
+// Any mix of histories, windows, a state and drafts.
+Model random_model(Dice& dice) {
+  Model model{.windows = {}, .has_state = dice.one_in(2), .drafts = dice.one_in(2) ? dice.between(1, 7) : 0};
+  const int windows[] = {0, 0, dice.between(1, 70), dice.one_in(2) ? 65 : 128};
+  for (int layers = dice.between(!model.has_state, 4); layers > 0; --layers)
+    model.windows.push_back(windows[dice.between(0, 3)]);
+  return model;
+}
+
 TEST(Scheduler, AnyTrafficGetsTheRightAnswersAndReturnsEveryPage) {
-  EngineStats all;
-  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+  EngineStats plain, with_all;
+  for (int seed = 0; seed < 240 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
+    const Model model = seed % 3 == 0   ? Model{}
+                        : seed % 3 == 1 ? Model{{0, 40, 40}, true, 3}
+                                        : random_model(dice);
     const int sequences = dice.one_in(4) ? 40 : dice.between(1, 8);
-    Engine engine(sequences + dice.between(0, dice.one_in(3) ? 5 : 300), sequences,
-                  dice.between(1, dice.one_in(2) ? 10 : 60));
+    const int step_tokens = sequences + dice.between(0, dice.one_in(3) ? 5 : 300);
+    const int pages = dice.between(1, dice.one_in(2) ? 10 : 60);
+    Engine engine(step_tokens, sequences, pages, model, dice.between(1, 12));
     for (int turn = 0; turn < 300; ++turn) {
       if (dice.one_in(10)) dice.submit_to(engine);
       if (dice.one_in(25)) engine.cancel(std::ssize(engine.clients) - dice.between(1, 6));
@@ -196,15 +81,24 @@ TEST(Scheduler, AnyTrafficGetsTheRightAnswersAndReturnsEveryPage) {
       engine.step();
     }
     engine.finish();
-    all.preemptions += engine.pipeline.stats().preemptions;
-    all.cached_tokens += engine.pipeline.stats().cached_tokens;
+    if (seed % 3 == 2) continue;
+    const EngineStats stats = engine.pipeline.stats();
+    EngineStats& all = seed % 3 == 0 ? plain : with_all;
+    all.preemptions += stats.preemptions;
+    all.cached_tokens += stats.cached_tokens;
+    all.drafted_tokens += stats.drafted_tokens;
+    all.accepted_tokens += stats.accepted_tokens;
   }
-  EXPECT_GT(all.preemptions, 100);
-  EXPECT_GT(all.cached_tokens, 10000);
+  for (const EngineStats& all : {plain, with_all}) {
+    EXPECT_GT(all.preemptions, 30);
+    EXPECT_GT(all.cached_tokens, 10000);
+  }
+  EXPECT_GT(with_all.accepted_tokens, 10000);
+  EXPECT_GT(with_all.drafted_tokens - with_all.accepted_tokens, 10000);
 }
 
 TEST(Scheduler, ThreadsMaySubmitCancelAndFlushWhileAnotherSteps) {
-  Engine engine(100, 12, 20, std::launch::async);
+  Engine engine(100, 12, 20, {{0, 40}, true, 2}, 8, std::launch::async);
   {
     const std::jthread stepper([&](const std::stop_token& stop) {
       while (!stop.stop_requested()) {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "core/check.h"
-#include "model/expansion.h"
+#include "model/mixers/expansion.h"
 #include "support/backend_test.h"
 
 namespace expertly::testing {
@@ -75,6 +75,7 @@ class Attention : public BackendTest {
       token_starts.push_back(static_cast<int>(positions.size()));
     }
     batch.tokens = token_starts.back();
+    batch.max_length = std::ranges::max(spans, {}, &Span::length).length;
     batch.positions = upload(positions);
     batch.cache_slots = upload(slots);
     batch.token_starts = upload(token_starts);
@@ -262,7 +263,7 @@ TEST_P(Attention, GivesTheSameBitsWithRopeFoldedIn) {
           append(all, read(op.cache.entry(slot, heads.kv - 1), op.cache.width));
         return all;
       };
-      backend().run(RopeAttentionOp{rope, op}, {nullptr, allocate(backend().scratch_bytes(op))});
+      run_together({rope, op});
       const Vector folded = results();
       run(rope);
       run(op);
@@ -291,8 +292,7 @@ TEST_P(Attention, ProjectsLatentValues) {
                               .y_stride = heads * kWidth,
                               .x_step = kLatent.value_width,
                               .y_step = kWidth};
-    const size_t bytes = std::max(backend().scratch_bytes(op), backend().scratch_bytes(projection));
-    backend().run(RopeAttentionOp{rope, op, projection}, {nullptr, allocate(bytes)});
+    run_together({rope, op, projection});
     run(rope);
     run(op);
     expect_rows(y, kLatent.query, kWidth, 0, [&](int token, int head) {
@@ -326,8 +326,9 @@ TEST_P(Attention, ExpandsLatentsByGroupsOfHeads) {
     const Expansion expansion(backend(), {.absorbed = op, .key_width = kWidth, .value_width = kWidth},
                               up.weights, 4096, heads_at_once * head_bytes);
     bf16* y = unwritten<bf16>(tokens_.size() * kHeads.query * kWidth);
-    expansion.attend(op, upload(cast_to<bf16>(queries)), kQueryStride, y,
-                     {nullptr, allocate(expansion.scratch_bytes())});
+    Program program(allocate(expansion.scratch_bytes(op.batch.max_length)));
+    expansion.emit(program, op, upload(cast_to<bf16>(queries)), kQueryStride, y);
+    backend().run(program, nullptr);
     expect_rows(y, kHeads.query, kWidth, op.batch.decoding, [&](int64_t token, int64_t head) {
       const auto [sequence, position] = tokens_[token];
       Vector query = slice(queries, token * kQueryStride + head * (kWidth + kRotary), kWidth);

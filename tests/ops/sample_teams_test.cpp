@@ -33,7 +33,7 @@ struct ThreadTeam {
 
   template <class T>
   static T max(T value) {
-    return reduce(value, max<T>);
+    return reduce(value, expertly::max<T>);
   }
   template <class T>
   static T sum(T value) {

@@ -12,6 +12,7 @@
 
 #include "expertly/llm.h"
 #include "model/decoder.h"
+#include "model/mixers/heads.h"
 #include "moe/backends.h"
 #include "support/thread_ranks.h"
 
@@ -144,10 +145,14 @@ TEST_P(Ranks, SumsAreInTheOrderOfTheRanksWhateverTheirLength) {
       const Runtime& runtime = Runtime::of(device_);
       std::vector<bf16> values(count);
       for (int64_t i = 0; i < count; ++i) values[i] = term(ranks.rank(), i);
-      const Memory y(device_, count * sizeof(bf16)), scratch(device_, ranks.scratch_bytes(count));
+      const Backend& backend = choose_backend("auto", device_);
+      Program measured;
+      ranks.all_reduce(measured, nullptr, count, parts);
+      const Memory y(device_, count * sizeof(bf16)), scratch(device_, backend.scratch_bytes(measured));
       runtime.copy(y.data(), values.data(), count * sizeof(bf16), nullptr);
-      std::byte* at_the_end = scratch.data() + scratch.size() - ranks.scratch_bytes(count);
-      ranks.all_reduce(reinterpret_cast<bf16*>(y.data()), count, parts, {nullptr, at_the_end});
+      Program program(scratch.data() + scratch.size() - backend.scratch_bytes(measured));
+      ranks.all_reduce(program, reinterpret_cast<bf16*>(y.data()), count, parts);
+      backend.run(program, nullptr);
       runtime.copy(values.data(), y.data(), count * sizeof(bf16), nullptr);
       runtime.synchronize(nullptr);
       int differences = 0;
@@ -291,7 +296,7 @@ TEST(Heads, EveryQueryHeadIsSummedOnceBesideItsKeys) {
   for (int trial = 0; trial < 2000; ++trial) {
     const int kv_heads = pick(9), group = pick(9), width = 16 * pick(16), ranks = pick(20);
     const int granule = pick(2) == 1 ? 8 : kScaleBlock;
-    const AttentionSpec spec{.heads = kv_heads * group, .kv_heads = kv_heads, .head_width = width};
+    const GqaSpec spec{.heads = kv_heads * group, .kv_heads = kv_heads, .head_width = width};
     int next = 0;
     for (int rank = 0; rank < ranks; ++rank) {
       const auto [queries, keys] = Heads::of(spec, granule, rank, ranks);

@@ -6,8 +6,7 @@
 #include "ops/encode.h"
 
 #if EX_HAS_CUDA
-#include "backends/cuda/backend.h"
-#include "backends/mega/backend.h"
+#include "backends/gpu/backend.h"
 #include "core/cuda_api.h"
 #endif
 
@@ -26,13 +25,13 @@ void BackendTest::SetUp() {
     return form == std::end(forms) ? std::nullopt : std::optional(*form);
   };
   if (name.starts_with("cuda")) {
-    forced_ = std::make_unique<portable::CudaBackend>(forced_form(portable::kForms));
+    forced_ = std::make_unique<gpu::GpuBackend>(gpu::Kernels::of_cuda(forced_form(portable::kForms)));
   } else if (!is_hopper(device_)) {
     GTEST_SKIP() << "the GPU is not a Hopper";
   } else if (name.starts_with("mega")) {
-    forced_ = std::make_unique<mega::MegaBackend>(forced_form(hopper::kForms));
+    forced_ = std::make_unique<gpu::GpuBackend>(gpu::Kernels::of_mega(forced_form(hopper::kForms)));
   } else {
-    forced_ = std::make_unique<hopper::HopperBackend>(forced_form(hopper::kForms));
+    forced_ = std::make_unique<gpu::GpuBackend>(gpu::Kernels::of_hopper(forced_form(hopper::kForms)));
   }
   backend_ = forced_.get();
 #endif

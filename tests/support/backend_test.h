@@ -89,11 +89,18 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
   // Rows and blocks of rows differ in size, so that a scale in the wrong place shows.
   TestWeights random_weights(const Weights& shape, bool with_bias = false);
 
-  template <class Op>
   void run(const Op& op, int scratch_fill = 0xFF) {
+    backend().run(op, Context{nullptr, allocate(backend().scratch_bytes(op), scratch_fill)});
+  }
+
+  // As neighbours in one program, which the backend may fuse.
+  void run_together(const std::vector<Op>& ops, const Backend* other = nullptr) {
+    const Backend& used = other ? *other : backend();
     size_t bytes = 0;
-    if constexpr (requires { backend().scratch_bytes(op); }) bytes = backend().scratch_bytes(op);
-    backend().run(op, Context{nullptr, allocate(bytes, scratch_fill)});
+    for (const Op& op : ops) bytes = max(bytes, used.scratch_bytes(op));
+    Program program(allocate(bytes));
+    for (const Op& op : ops) program.add(op);
+    used.run(program, nullptr);
   }
   void run_job(const Job& job) { backend().run(job, nullptr); }
 

@@ -2,9 +2,9 @@
 // take the same order whatever its company.
 #include <algorithm>
 #include <array>
-#include <vector>
 
 #include "backends/cpu/kernels.h"
+#include "core/check.h"
 #include "core/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -157,7 +157,8 @@ struct View {
   bf16* y;  // of head 0
 };
 
-View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head) {
+View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head,
+             const bf16** cached) {
   const Batch& batch = op.batch;
   const auto sequence = std::upper_bound(batch.token_starts, batch.token_starts + batch.sequences, token) -
                         batch.token_starts - 1;
@@ -165,10 +166,8 @@ View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int tok
   const int end = batch.positions[token] + 1;
   const int first = op.window > 0 ? max(end - op.window, 0) : 0;
   const int count = end - first;
+  EX_ASSERT(end <= batch.max_length);
 
-  thread_local std::vector<const bf16*> entries;
-  entries.resize(size_t{2} * count);
-  const bf16** cached = entries.data();
   const int cache_head = head / op.group();
   for (unsigned key = first; key < static_cast<unsigned>(end); ++key)
     cached[key - first] = op.cache.entry(pages[key / kPageTokens] * kPageTokens, cache_head) +
@@ -199,14 +198,13 @@ View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int tok
 }
 
 template <int kHeads>
-void attend_tiles(const AttentionOp& op, const View& view, int head, int end) {
+void attend_tiles(const AttentionOp& op, const View& view, int head, int end, float* memory) {
   for (; head + kHeads <= end; head += kHeads) {
     const int64_t keys = round_up(view.count, kMaxLanes);
     const int64_t width =
         std::max({view.parts[0].keys.padded(), view.parts[1].keys.padded(), view.values.padded()});
-    thread_local std::vector<float> memory;
-    memory.assign(kHeads * (keys + width) + kMaxLanes, 0);
-    const HeadRows scores{align_to_line(memory.data()), keys};
+    std::fill_n(memory, kHeads * (keys + width), 0.0F);
+    const HeadRows scores{memory, keys};
     const HeadRows rows{scores[kHeads], width};  // the queries, and then the outputs
 
     for (const auto& [queries, step, columns] : view.parts) {
@@ -227,14 +225,16 @@ void attend_tiles(const AttentionOp& op, const View& view, int head, int end) {
       for (int i = 0; i < view.values.count; ++i) y[i] = bf16(rows[h][i] / totals[h]);
     }
   }
-  if constexpr (kHeads > 1) attend_tiles<kHeads / 2>(op, view, head, end);
+  if constexpr (kHeads > 1) attend_tiles<kHeads / 2>(op, view, head, end, memory);
 }
 
 }  // namespace
 
-void attend_heads(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head,
-                  int count) {
-  attend_tiles<kTileHeads>(op, view_of(op, expanded, token, head), head, head + count);
+void attend_heads(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head, int count,
+                  const AttentionBuffers& buffers) {
+  static_assert(kTileHeads <= AttentionBuffers::kMaxHeads);
+  attend_tiles<kTileHeads>(op, view_of(op, expanded, token, head, buffers.entries), head, head + count,
+                           buffers.rows);
 }
 
 }  // namespace expertly::cpu::HWY_NAMESPACE
@@ -245,27 +245,65 @@ namespace expertly::cpu {
 
 HWY_EXPORT(attend_heads);
 
-void attend(const AttentionOp& op) {
+namespace {
+
+// The scratch is sized once, so this must never grow.
+int attention_threads() {
+  static const int threads = thread_count();
+  return threads;
+}
+
+size_t bytes_per_thread(const AttentionOp& op, const ExpandedAttentionOp* expanded) {
+  return carved_size<AttentionBuffers>(op, expanded);
+}
+
+struct HeadsOfToken {
+  int token, first, count;
+};
+
+template <class HeadsOf>
+void attend_tasks(const AttentionOp& op, const ExpandedAttentionOp* expanded, std::byte* scratch,
+                  int64_t tasks, const HeadsOf& heads_of) {
+  const size_t each = bytes_per_thread(op, expanded);
+  share_out(tasks, min(thread_count(), attention_threads()), [&](int64_t task, int thread) {
+    Carver own(scratch + thread * each);
+    const auto [token, first, count] = heads_of(task);
+    HWY_DYNAMIC_DISPATCH(attend_heads)(op, expanded, token, first, count,
+                                       AttentionBuffers(own, op, expanded));
+  });
+}
+
+}  // namespace
+
+size_t attention_scratch_bytes(const AttentionOp& op) {
+  return attention_threads() * bytes_per_thread(op, nullptr);
+}
+
+size_t attention_scratch_bytes(const ExpandedAttentionOp& op) {
+  return attention_threads() * bytes_per_thread(op.absorbed, &op);
+}
+
+void attend(const AttentionOp& op, std::byte* scratch) {
   const int tokens = op.batch.tokens;
   const int group = op.group();
   // A task takes as much of a group as leaves every thread some work.
   const int64_t fair = int64_t{tokens} * op.heads / thread_count();
   const auto heads = static_cast<int>(std::clamp<int64_t>(fair, 1, group));
   const int pieces = ceil_div(group, heads);
-  parallel_for(int64_t{op.cache.heads} * pieces * tokens, [&](int64_t task) {
+  attend_tasks(op, nullptr, scratch, int64_t{op.cache.heads} * pieces * tokens, [&](int64_t task) {
     const auto piece = static_cast<int>(task / tokens);
     const int first = piece % pieces * heads;
-    HWY_DYNAMIC_DISPATCH(attend_heads)(op, nullptr, static_cast<int>(task % tokens),
-                                       piece / pieces * group + first, min(heads, group - first));
+    return HeadsOfToken{static_cast<int>(task % tokens), piece / pieces * group + first,
+                        min(heads, group - first)};
   });
 }
 
-void attend(const ExpandedAttentionOp& op) {
+void attend(const ExpandedAttentionOp& op, std::byte* scratch) {
   const Batch& batch = op.absorbed.batch;
   const int tokens = batch.tokens - batch.decoding;
-  parallel_for(int64_t{op.heads} * tokens, [&](int64_t task) {
-    HWY_DYNAMIC_DISPATCH(attend_heads)(op.absorbed, &op, batch.decoding + static_cast<int>(task % tokens),
-                                       op.first_head + static_cast<int>(task / tokens), 1);
+  attend_tasks(op.absorbed, &op, scratch, int64_t{op.heads} * tokens, [&](int64_t task) {
+    return HeadsOfToken{batch.decoding + static_cast<int>(task % tokens),
+                        op.first_head + static_cast<int>(task / tokens), 1};
   });
 }
 

@@ -8,12 +8,11 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/products.h"
 #include "backends/cpu/vectorise.h"
+#include "core/overloaded.h"
 #include "core/parallel.h"
 #include "core/team.h"
-#include "ops/adjust.h"
 #include "ops/rope.h"
 #include "ops/route.h"
-#include "ops/sample.h"
 
 namespace expertly {
 namespace {
@@ -48,66 +47,76 @@ void normalize_token(const NormOp& op, int64_t token) {
   normalize(op, stream, y);
 }
 
+void route(const RouteOp& op, std::byte* memory) {
+  Carver scratch(memory);
+  const LinearOp product = router_product(op, scratch);
+  cpu::linear(product, scratch.rest());
+  parallel_for(op.tokens, [&](int64_t token) {
+    std::array<uint32_t, size_t{3} * Routing::kMaxExperts> words;
+    route_token(SoloTeam{}, op, static_cast<const float*>(product.y), token, words.data());
+  });
+}
+
+void normalize(const NormOp& op) {
+  parallel_for(op.tokens, [&](int64_t token) { cpu::vectorise([&] { normalize_token(op, token); }); });
+}
+
+void rotate(const RopeOp& op) {
+  const int heads = rope_heads(op);
+  parallel_for(int64_t{op.batch.tokens} * heads, [&](int64_t task) {
+    cpu::vectorise([&] { rope_head(SoloTeam{}, op, task / heads, static_cast<int>(task % heads)); });
+  });
+}
+
 class CpuBackend final : public Backend {
  public:
+  using Backend::scratch_bytes;
+
   std::string_view name() const override { return "cpu"; }
 
-  std::string why_not(const Weights& weights) const override {
-    return weights.format == Format::mxfp4_fp8 ? "it does not round activations to FP8" : "";
-  }
-  std::string why_not(const AttentionOp& /*op*/) const override { return {}; }
-  std::string why_not(const ExpandedAttentionOp& /*op*/) const override { return {}; }
-
-  size_t scratch_bytes(const LinearOp& op) const override { return cpu::linear_scratch_bytes(op); }
-  size_t scratch_bytes(const ExpertsOp& op) const override { return cpu::experts_scratch_bytes(op); }
-  size_t scratch_bytes(const AttentionOp& /*op*/) const override { return 0; }
-
-  size_t scratch_bytes(const RouteOp& op) const override {
-    Carver scratch;
-    const LinearOp product = router_product(op, scratch);
-    return scratch.used() + scratch_bytes(product);
+  std::string why_not(const Op& op) const override {
+    const auto* linear = std::get_if<LinearOp>(&op);
+    return linear && linear->weights.format == Format::mxfp4_fp8 ? "it does not round activations to FP8"
+                                                                 : "";
   }
 
-  void run(const LinearOp& op, Context context) const override { cpu::linear(op, context.scratch); }
-  void run(const ExpertsOp& op, Context context) const override { cpu::experts(op, context.scratch); }
-
-  void run(const RouteOp& op, Context context) const override {
-    Carver scratch(context.scratch);
-    const LinearOp product = router_product(op, scratch);
-    cpu::linear(product, scratch.rest());
-    parallel_for(op.tokens, [&](int64_t token) {
-      std::array<uint32_t, size_t{3} * Routing::kMaxExperts> words;
-      route_token(SoloTeam{}, op, static_cast<const float*>(product.y), token, words.data());
-    });
+  size_t scratch_bytes(const Op& any) const override {
+    return std::visit(Overloaded{
+                          [](const LinearOp& op) { return cpu::linear_scratch_bytes(op); },
+                          [](const ExpertsOp& op) { return cpu::experts_scratch_bytes(op); },
+                          [](const AttentionOp& op) { return cpu::attention_scratch_bytes(op); },
+                          [](const ExpandedAttentionOp& op) { return cpu::attention_scratch_bytes(op); },
+                          [](const RouteOp& op) {
+                            Carver scratch;
+                            const LinearOp product = router_product(op, scratch);
+                            return scratch.used() + cpu::linear_scratch_bytes(product);
+                          },
+                          [&](const MlpOp& op) { return scratch_bytes(parts_of(op)); },
+                          [&](const MoeOp& op) { return scratch_bytes(parts_of(op)); },
+                          [](const auto& /*op*/) { return size_t{0}; },
+                      },
+                      any);
   }
 
-  void run(const NormOp& op, Context /*context*/) const override {
-    parallel_for(op.tokens, [&](int64_t token) { cpu::vectorise([&] { normalize_token(op, token); }); });
+  void launch(std::span<const Instruction> instructions, Stream stream) const override {
+    for (const Instruction& next : instructions) {
+      std::visit(Overloaded{
+                     [&](const LinearOp& op) { cpu::linear(op, next.scratch); },
+                     [&](const NormOp& op) { normalize(op); },
+                     [&](const MlpOp& op) { run(parts_of(op, next.scratch), stream); },
+                     [&](const RouteOp& op) { route(op, next.scratch); },
+                     [&](const ExpertsOp& op) { cpu::experts(op, next.scratch); },
+                     [&](const MoeOp& op) { run(parts_of(op, next.scratch), stream); },
+                     [&](const RopeOp& op) { rotate(op); },
+                     [&](const AttentionOp& op) { cpu::attend(op, next.scratch); },
+                     [&](const ExpandedAttentionOp& op) { cpu::attend(op, next.scratch); },
+                     [&](const SampleOp& op) { cpu::sample(op); },
+                     [&](const Job& job) { cpu::run_job(job); },
+                     [&](const HostOp& op) { op.enqueue(stream); },
+                 },
+                 next.op);
+    }
   }
-
-  void run(const RopeOp& op, Context /*context*/) const override {
-    const int heads = rope_heads(op);
-    parallel_for(int64_t{op.batch.tokens} * heads, [&](int64_t task) {
-      cpu::vectorise([&] { rope_head(SoloTeam{}, op, task / heads, static_cast<int>(task % heads)); });
-    });
-  }
-
-  void run(const AttentionOp& op, Context /*context*/) const override { cpu::attend(op); }
-  void run(const ExpandedAttentionOp& op, Context /*context*/) const override { cpu::attend(op); }
-
-  void run(const SampleOp& op, Context /*context*/) const override {
-    const int parts = adjustment_parts(op);
-    parallel_for(op.rows * parts, [&](int64_t task) {
-      std::array<uint32_t, kAdjustmentTokens> counts;
-      adjust_logits(SoloTeam{}, op, task / parts, task % parts, counts.data());
-    });
-    const int slices = slices_of(op.vocab);
-    parallel_for(op.rows * slices,
-                 [&](int64_t task) { survey_slice<SoloTeam, 1>(op, task / slices, task % slices); });
-    parallel_for(op.rows, [&](int64_t row) { RowSampler<SoloTeam, SoloTeam, 1>(op, row).run(); });
-  }
-
-  void run(const Job& job, Stream /*stream*/) const override { cpu::run_job(job); }
 };
 
 }  // namespace

@@ -80,7 +80,7 @@ __device__ void run_task(const JobBatch<Work>& batch, int64_t task) {
   run_task(work, index % batch.tasks_each);
 }
 
-// Jobs write weights, which a product fetches early, so they do not admit their successor.
+// Jobs write weights, which a GEMM fetches early, so they do not call launch_dependents().
 template <class Work>
 __global__ void __launch_bounds__(kThreads) job_kernel(const __grid_constant__ Work work) {
   grid_dependency_wait();

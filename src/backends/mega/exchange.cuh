@@ -46,16 +46,16 @@ __device__ __forceinline__ void rank_barrier(const Exchange& exchange) {
   const int peer = ::min(gpu::WarpTeam::rank(), peers.size - 1);
   Mailbox::Header& own = peers.header(peers.rank);
   Mailbox::Header& other = peers.header(peer);
-  constexpr uint32_t kCount = (1 << kMeetingBits) - 1;
-  const uint32_t last = __shfl_sync(gpu::kAllLanes, __ldcg(own.meetings + peers.rank), 0);
-  const uint32_t barrier = peers.tag << kMeetingBits | ((last + 1) & kCount);
+  constexpr uint32_t kCount = (1 << kBarrierBits) - 1;
+  const uint32_t last = __shfl_sync(gpu::kAllLanes, __ldcg(own.barriers + peers.rank), 0);
+  const uint32_t barrier = peers.tag << kBarrierBits | ((last + 1) & kCount);
   other.tokens[peers.rank] = exchange.own_tokens;
-  Counter(other.meetings[peers.rank]).store(barrier, cuda::memory_order_release);
+  Counter(other.barriers[peers.rank]).store(barrier, cuda::memory_order_release);
 
   const uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + peers.timeout_ns;
   for (uint32_t absent = 1; absent != 0;) {
     const bool late = __any_sync(gpu::kAllLanes, cuda::ptx::get_sreg_globaltimer() > deadline);
-    const uint32_t reached = Counter(own.meetings[peer]).load(cuda::memory_order_acquire);
+    const uint32_t reached = Counter(own.barriers[peer]).load(cuda::memory_order_acquire);
     // A peer that is a barrier ahead has already found the tags alike.
     absent = __ballot_sync(gpu::kAllLanes, reached != barrier && ((reached - barrier) & kCount) != 1);
     if (absent == 0 || !late) continue;

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "backends/hopper/backend.h"
+#include "backends/hopper/tiling.h"
 #include "backends/mega/tasks.h"
 #include "ops/route.h"
 

@@ -1,4 +1,4 @@
-#include "model/expansion.h"
+#include "model/mixers/expansion.h"
 
 #include <algorithm>
 
@@ -28,12 +28,13 @@ Expansion::Expansion(const Backend& backend, const ExpandedAttentionOp& shape, c
                        static_cast<int64_t>(most_bytes / (sizeof(bf16) * head_width())));
 }
 
-size_t Expansion::scratch_bytes() const {
-  AttentionOp absorbed = shape_.absorbed;
-  absorbed.batch.tokens = 1;  // only decoding needs more for more
+size_t Expansion::scratch_bytes(int max_length) const {
+  if (capacity_ == 0) return 0;
+  ExpandedAttentionOp attention = shape_;
+  attention.absorbed.batch.max_length = max_length;
   const LinearOp product{up_, static_cast<int>(std::min<int64_t>(capacity_, kProductKeys))};
   return carved_size<Buffers>(*this) +
-         std::max(backend_->scratch_bytes(product), backend_->scratch_bytes(absorbed));
+         std::max(backend_->scratch_bytes(product), backend_->scratch_bytes(attention));
 }
 
 bool Expansion::pays(const Batch& batch) const {
@@ -44,15 +45,14 @@ bool Expansion::pays(const Batch& batch) const {
   return keys <= capacity_ && cost < batch.prompt_pairs * (2 * rank - head_width());
 }
 
-void Expansion::attend(const AttentionOp& absorbed, const bf16* queries, int64_t query_stride, bf16* y,
-                       Context context) const {
+void Expansion::emit(Program& program, const AttentionOp& absorbed, const bf16* queries, int64_t query_stride,
+                     bf16* y) const {
   const int64_t keys = int64_t{absorbed.batch.prompt_pages} * kPageTokens;
   EX_CHECK(keys > 0 && keys <= capacity_, "cannot expand {} keys: there is room for 1 to {}", keys,
            capacity_);
-  Carver scratch(context.scratch);
-  const Buffers buffers(scratch, *this);
-  context.scratch = scratch.rest();
-  backend_->run(ListPromptSlots{absorbed.batch, buffers.slots}, context.stream);
+  const Program::Scope scope(program);
+  const Buffers buffers(program.buffers(), *this);
+  program.add(ListPromptSlots{absorbed.batch, buffers.slots});
 
   ExpandedAttentionOp op{absorbed,        0, 0, shape_.key_width, shape_.value_width, queries, query_stride,
                          buffers.entries, y};
@@ -60,16 +60,15 @@ void Expansion::attend(const AttentionOp& absorbed, const bf16* queries, int64_t
     op.heads = static_cast<int>((absorbed.heads - op.first_head) / groups);
     const Weights weights = up_.slice(op.first_head * head_width(), op.heads * head_width());
     for (int64_t first = 0; first < keys; first += kProductKeys) {
-      backend_->run(LinearOp{.weights = weights,
-                             .tokens = static_cast<int>(std::min<int64_t>(keys - first, kProductKeys)),
-                             .x = absorbed.cache.data,
-                             .x_stride = absorbed.cache.width,
-                             .y = buffers.entries + first * weights.rows,
-                             .y_stride = weights.rows,
-                             .x_rows = buffers.slots + first},
-                    context);
+      program.add(LinearOp{.weights = weights,
+                           .tokens = static_cast<int>(std::min<int64_t>(keys - first, kProductKeys)),
+                           .x = absorbed.cache.data,
+                           .x_stride = absorbed.cache.width,
+                           .y = buffers.entries + first * weights.rows,
+                           .y_stride = weights.rows,
+                           .x_rows = buffers.slots + first});
     }
-    backend_->run(op, context);
+    program.add(op);
     op.first_head += op.heads;
   }
 }

@@ -4,31 +4,34 @@
 
 namespace expertly {
 
-// MLA prompts in the expanded form: the cached latents become each head's keys and values, which costs a
+// MLA prefill in the expanded form: the cached latents become each head's keys and values, which costs a
 // product for each key but less for each pair. It goes by groups of heads, so that its scratch is bounded.
 class Expansion {
  public:
   static constexpr size_t kMaxBytes = size_t{512} << 20;
 
+  Expansion() = default;
+
   // Only the shape's sizes are read. `up` is kv_b_proj, and `context` the longest that a sequence can be.
   Expansion(const Backend& backend, const ExpandedAttentionOp& shape, const Weights& up, int context,
             size_t most_bytes = kMaxBytes);
 
-  size_t scratch_bytes() const;
+  // For any batch that fits, and whose sequences are no longer than this.
+  size_t scratch_bytes(int max_length) const;
 
   // Whether the batch's prompts fit, and take less arithmetic than in the absorbed form.
   bool pays(const Batch& batch) const;
 
   // For a batch that fits. The arguments are as in ExpandedAttentionOp.
-  void attend(const AttentionOp& absorbed, const bf16* queries, int64_t query_stride, bf16* y,
-              Context context) const;
+  void emit(Program& program, const AttentionOp& absorbed, const bf16* queries, int64_t query_stride,
+            bf16* y) const;
 
  private:
   struct Buffers;
 
   int head_width() const { return shape_.key_width + shape_.value_width; }
 
-  const Backend* backend_;
+  const Backend* backend_ = nullptr;
   ExpandedAttentionOp shape_;
   Weights up_;
   int64_t capacity_ = 0;  // keys times heads

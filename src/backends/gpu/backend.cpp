@@ -1,0 +1,136 @@
+// What the GPU kernels can run, and the scratch that they need.
+#include "backends/gpu/backend.h"
+
+#include "backends/cuda/kernels.h"
+#include "backends/gpu/launcher.h"
+#include "backends/hopper/attention.h"
+#include "backends/hopper/gemv/plan.h"
+#include "backends/mega/plan.h"
+#include "core/check.h"
+#include "core/cuda_api.h"
+#include "core/overloaded.h"
+#include "ops/route.h"
+
+namespace expertly {
+namespace gpu {
+namespace {
+
+std::string why_not_weights(const Kernels& kernels, const Weights& weights) {
+  if (weights.format == Format::mxfp4_fp8 && !kernels.hopper)
+    return "it multiplies MXFP4 weights only by BF16 activations";
+  if (weights.format == Format::f16 || weights.format == Format::f32)
+    return fmt::format("it does not multiply {} weights", name_of(weights.format));
+  const int multiple = is_fp8(weights.format) ? 16 : 8;
+  if (weights.cols % multiple != 0) {
+    return fmt::format("a {} matrix has {} columns, which is not a multiple of {}", name_of(weights.format),
+                       weights.cols, multiple);
+  }
+  if (weights.experts * weights.parts > 1 && weights.rows % 8 != 0)
+    return fmt::format("a stack of matrices has {} rows in each, which is not a multiple of 8", weights.rows);
+  return {};
+}
+
+std::string why_not_attention(const AttentionOp& op) {
+  const bool latent = op.value_column == 0;
+  const bool fits =
+      latent ? op.key_width <= 576 && op.value_width <= 512 : max(op.key_width, op.value_width) <= 256;
+  if (fits && op.key_width % 8 == 0 && op.value_width % 8 == 0) return {};
+  return fmt::format(
+      "attention has keys of width {} and values of width {}; both must be multiples of 8, up to {}",
+      op.key_width, op.value_width, latent ? "576 and 512" : "256");
+}
+
+std::string why_not_expanded(const Kernels& kernels, const ExpandedAttentionOp& op) {
+  if (!kernels.hopper) return "it reads MLA only in the absorbed form";
+  if (hopper::has_prompt_kernel(op)) return {};
+  return fmt::format("expanded heads have widths {} + {} and {}, and must have 128 + 64 and 128",
+                     op.key_width, op.rotary_width(), op.value_width);
+}
+
+std::string why_not_norm(const NormOp& op) {
+  if (op.width % 8 == 0 && op.width <= kMaxNormWidth) return {};
+  return fmt::format("a norm has width {}; it must be a multiple of 8, up to {}", op.width, kMaxNormWidth);
+}
+
+}  // namespace
+
+std::string GpuBackend::why_not(const Op& any) const {
+  return std::visit(
+      Overloaded{
+          [&](const LinearOp& op) { return why_not_weights(kernels_, op.weights); },
+          [&](const NormOp& op) { return why_not_norm(op); },
+          [&](const ExpertsOp& op) { return kernels_.mega == Kernels::Mega::always ? why_not_mega(op) : ""; },
+          [&](const AttentionOp& op) { return why_not_attention(op); },
+          [&](const ExpandedAttentionOp& op) { return why_not_expanded(kernels_, op); },
+          [](const auto& /*op*/) { return std::string(); },
+      },
+      any);
+}
+
+size_t GpuBackend::scratch_bytes(const Op& any) const {
+  const auto of_gemv = [&](const MoeOp& op) {
+    return kernels_.gemv ? carved_size<hopper::gemv::LayerPlan>(op) : 0;
+  };
+  const auto of_mega = [&](const MoeOp& op) {
+    return kernels_.mega != Kernels::Mega::never ? carved_size<mega::Plan>(op) : 0;
+  };
+  return std::visit(
+      Overloaded{
+          [](const LinearOp& op) { return carved_size<LinearPlan>(op); },
+          [&](const MlpOp& op) {
+            return max(carved_size<MlpPlan>(op, op.tokens), scratch_bytes(parts_of(op)));
+          },
+          [](const RouteOp& op) {
+            Carver scratch;
+            router_product(op, scratch);
+            return scratch.used();
+          },
+          [&](const ExpertsOp& op) {
+            const MoeOp alone{.experts = op};
+            return max(carved_size<ExpertsPlan>(op), max(of_gemv(alone), of_mega(alone)));
+          },
+          [&](const MoeOp& op) { return max(of_gemv(op) + scratch_bytes(parts_of(op)), of_mega(op)); },
+          [](const AttentionOp& op) { return attention_scratch_bytes(op); },
+          [](const ExpandedAttentionOp& op) {
+            AttentionOp absorbed = op.absorbed;
+            absorbed.batch.tokens = 1;  // only decoding needs more for more
+            return attention_scratch_bytes(absorbed);
+          },
+          [](const auto& /*op*/) { return size_t{0}; },
+      },
+      any);
+}
+
+void GpuBackend::launch(std::span<const Instruction> instructions, Stream stream) const {
+  launch_all(kernels_, instructions, stream);
+}
+
+}  // namespace gpu
+
+bool is_hopper(Device device) {
+  int major = 0;
+  EX_CUDA(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device.gpu));
+  return major == 9;
+}
+
+const Backend& cuda_backend() {
+  static const gpu::GpuBackend backend(gpu::Kernels::of_cuda());
+  return backend;
+}
+
+const Backend& hopper_backend() {
+  static const gpu::GpuBackend backend(gpu::Kernels::of_hopper());
+  return backend;
+}
+
+const Backend& mega_backend() {
+  static const gpu::GpuBackend backend(gpu::Kernels::of_mega());
+  return backend;
+}
+
+const Backend& fastest_gpu_backend() {
+  static const gpu::GpuBackend backend(gpu::Kernels::fastest());
+  return backend;
+}
+
+}  // namespace expertly

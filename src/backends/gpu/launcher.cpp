@@ -1,0 +1,235 @@
+#include "backends/gpu/launcher.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "backends/cuda/kernels.h"
+#include "backends/hopper/attention.h"
+#include "backends/hopper/gemm.h"
+#include "backends/hopper/gemv/plan.h"
+#include "backends/mega/plan.h"
+#include "core/check.h"
+#include "ops/route.h"
+
+namespace expertly::gpu {
+namespace {
+
+namespace gemv = hopper::gemv;
+using Instructions = std::span<const Instruction>;
+
+template <class T>
+const T* op_at(Instructions list, size_t index) {
+  return index < list.size() ? std::get_if<T>(&list[index].op) : nullptr;
+}
+
+// Whether mega's ring, and its one quantised copy of the tokens, can serve the shared expert too.
+bool fits_beside(const MlpOp& shared, const ExpertsOp& experts) {
+  const Format format = shared.up.format;
+  const bool same_tokens = shared.x == experts.x && !experts.weight_on_input;
+  return shared.down.format == format &&
+         (format == Format::bf16 ||
+          (format == experts.up.format && (same_tokens || !takes_fp8_tokens(format))));
+}
+
+// The fused decode kernel reads old entries before its predecessors have finished. A Job or a HostOp ends
+// that overlap, so a cache must not have been written since the last of those.
+bool was_just_written(const KvCache& cache, Instructions before) {
+  for (size_t i = before.size(); i-- > 0 && !op_at<Job>(before, i) && !op_at<HostOp>(before, i);) {
+    if (const auto* rope = op_at<RopeOp>(before, i); rope && rope->cache.data == cache.data) return true;
+  }
+  return false;
+}
+
+// A function named try_ launches nothing, and returns false or 0, if its kernel does not suit.
+class Launcher {
+ public:
+  Launcher(const Kernels& kernels, Stream stream) : kernels_(kernels), stream_(stream) {}
+
+  void run(Instructions list) const {
+    for (size_t i = 0; i < list.size();) {
+      size_t fused = try_norm_and_gemv(list.subspan(i));
+      if (fused == 0) fused = try_rope_and_attention(list.subspan(i), list.first(i));
+      if (fused == 0) std::visit([&](const auto& op) { run(op, list[i].scratch); }, list[i].op);
+      i += max<size_t>(fused, 1);
+    }
+  }
+
+ private:
+  // ---- Neighbours in one kernel. Each returns how many instructions it took.
+
+  size_t try_norm_and_gemv(Instructions list) const {
+    const auto* norm = op_at<NormOp>(list, 0);
+    if (!norm) return 0;
+    const auto* linear = op_at<LinearOp>(list, 1);
+    const auto* moe = op_at<MoeOp>(list, 1);
+    return (linear && try_gemv(*linear, norm)) || (moe && try_gemv(*moe, list[1].scratch, norm)) ? 2 : 0;
+  }
+
+  size_t try_rope_and_attention(Instructions list, Instructions before) const {
+    const auto* rope = op_at<RopeOp>(list, 0);
+    const auto* attention = op_at<AttentionOp>(list, 1);
+    if (!rope || !attention || attention->queries != rope->queries || attention->batch.verifies ||
+        attention->batch.tokens != rope->batch.tokens)
+      return 0;
+    RopeAttentionOp op{*rope, *attention};
+    if (!fuses(op) || was_just_written(rope->cache, before)) return 0;
+    if (const auto* linear = op_at<LinearOp>(list, 2);
+        linear && linear->x_step > 0 && linear->x == attention->y)
+      op.projection = *linear;
+    return rotate_and_attend(op, {stream_, list[1].scratch}) ? 3 : 2;
+  }
+
+  // ---- One operation
+
+  void run(const LinearOp& op, std::byte* memory) const {
+    if (op.tokens == 0 || try_gemv(op)) return;
+    Carver scratch(memory);
+    const LinearPlan plan(scratch, op);
+    EX_CHECK(plan.quantize.rows == 0 || op.x_step == 0, "a product by heads needs weights that are not FP8");
+    gemm(plan.quantize, plan.gemm, tiling({&op.weights, 1}, op.tokens, false));
+  }
+
+  void run(const MlpOp& op, std::byte* memory) const {
+    if (op.tokens == 0) return;
+    if (op.tokens == 1 && kernels_.hopper) return run(parts_of(op, memory).instructions());  // as two GEMVs
+    Carver scratch(memory);
+    gemms(MlpPlan(scratch, op, op.tokens, tiling(std::array{op.up, op.down}, op.tokens, false)));
+  }
+
+  void run(const RouteOp& op, std::byte* memory) const {
+    Carver scratch(memory);
+    const LinearOp product = router_product(op, scratch);
+    run(product, scratch.rest());
+    choose_experts(op, static_cast<const float*>(product.y), stream_);
+  }
+
+  void run(const ExpertsOp& op, std::byte* memory) const {
+    const MoeOp alone{.experts = op};
+    if (op.tokens == 0 || try_gemv(alone, memory) || try_mega(alone, memory)) return;
+    Carver scratch(memory);
+    ExpertsPlan plan(scratch, op, tiling(std::array{op.up, op.down}, static_cast<int>(op.pairs()), true));
+    run_job(plan.weigh, stream_);
+    if (plan.sort.pairs > 0) sort_by_expert(plan.sort, std::exchange(plan.mlp.quantize, {}), stream_);
+    gemms(plan.mlp);
+    combine_experts(plan.combine, stream_);
+  }
+
+  void run(const MoeOp& op, std::byte* memory) const {
+    if (!try_gemv(op, memory) && !try_mega(op, memory)) run(parts_of(op, memory).instructions());
+  }
+
+  void run(const AttentionOp& op, std::byte* scratch) const {
+    attend_decoding(op, {stream_, scratch});
+    if (kernels_.hopper && !op.batch_invariant && hopper::has_prompt_kernel(op))
+      return hopper::attend_prompts(op, {stream_, scratch});
+    attend_prompts(op, stream_);
+  }
+
+  void run(const ExpandedAttentionOp& op, std::byte* scratch) const {
+    const std::string reason = GpuBackend(kernels_).why_not(op);
+    EX_CHECK(reason.empty(), "the {} backend cannot run this attention: {}", kernels_.name, reason);
+    hopper::attend_prompts(op, {stream_, scratch});
+  }
+
+  void run(const NormOp& op, std::byte* /*scratch*/) const { normalize(op, stream_); }
+  void run(const RopeOp& op, std::byte* /*scratch*/) const { rotate(op, stream_); }
+  void run(const SampleOp& op, std::byte* /*scratch*/) const { sample(op, stream_); }
+  void run(const Job& job, std::byte* /*scratch*/) const { run_job(job, stream_); }
+  void run(const HostOp& op, std::byte* /*scratch*/) const { op.enqueue(stream_); }
+
+  // ---- A single token
+
+  bool try_gemv(const LinearOp& op, const NormOp* norm = nullptr) const {
+    auto pass = kernels_.gemv ? gemv::plan_product(op) : std::nullopt;
+    if (!pass || (norm && !gemv::take_in(*pass, *norm))) return false;
+    gemv::launch(*pass, stream_);
+    return true;
+  }
+
+  bool try_gemv(const MoeOp& op, std::byte* memory, const NormOp* norm = nullptr) const {
+    if (!kernels_.gemv || kernels_.mega == Kernels::Mega::always) return false;
+    Carver scratch(memory);
+    auto plan = gemv::LayerPlan::of(scratch, op);
+    if (!plan || (norm && !(plan->router && gemv::take_in(*plan->router, *norm)))) return false;
+    if (plan->router) gemv::launch(*plan->router, stream_);
+    if (op.route && !plan->up.logits) choose_experts(*op.route, plan->logits, stream_);
+    if (op.shared && !plan->holds_shared) run(*op.shared, scratch.rest());
+    gemv::launch(plan->up, stream_);
+    gemv::launch(plan->down, stream_);
+    return true;
+  }
+
+  // ---- The MoE block in one kernel
+
+  bool try_mega(const MoeOp& op, std::byte* memory) const {
+    if (kernels_.mega == Kernels::Mega::never) return false;
+    if (op.experts.tokens == 0 && !op.peers) return true;
+    // Across ranks, this takes the others to have as many tokens. Large tiles leave no registers to spare.
+    const int pairs = max(static_cast<int>(op.experts.pairs()), 1);
+    const auto form =
+        min(static_cast<hopper::Form>(tiling(std::array{op.experts.up, op.experts.down}, pairs, true).id),
+            hopper::Form::medium);
+    const std::string reason = why_not_mega(op.experts);
+    if (kernels_.mega != Kernels::Mega::always && (!reason.empty() || form != hopper::Form::streaming))
+      return false;
+    EX_CHECK(reason.empty(), "the mega backend cannot run these experts: {}", reason);
+
+    // With no tokens of its own, a rank still serves the others' with its experts.
+    MoeOp fused = op.experts.tokens > 0 ? op : MoeOp{.experts = op.experts, .peers = op.peers};
+    if (fused.route && op.experts.weight_on_input) run(*std::exchange(fused.route, std::nullopt), memory);
+    if (fused.shared && !fits_beside(*fused.shared, op.experts))
+      run(*std::exchange(fused.shared, std::nullopt), memory);
+    Carver scratch(memory);
+    const mega::Plan plan(scratch, fused, form);
+    run_job(plan.experts.weigh, stream_);
+    hopper::with_kernel_format(op.experts.up.format, [&]<Format kFormat> {
+      mega::launch_layer<kFormat>(plan, kernels_.mega_blocks, stream_);
+    });
+    return true;
+  }
+
+  // ---- Tiled GEMMs
+
+  Tiling tiling(std::span<const Weights> products, int tokens, bool routed) const {
+    return kernels_.hopper ? hopper::choose_tiling(products, tokens, routed, kernels_.hopper_form)
+                           : portable::choose_tiling(products, tokens, routed, kernels_.portable_form);
+  }
+
+  void gemm(const QuantizeOp& quantize, Gemm product, const Tiling& tiles) const {
+    if (quantize.groups() <= tiles.own_groups) {
+      product.quantize = quantize;
+    } else {
+      quantize_rows(quantize, stream_);
+    }
+    const Format format = product.weights.format;
+    if (kernels_.hopper)
+      return hopper::with_kernel_format(
+          format, [&]<Format kFormat> { hopper::launch_gemm<kFormat>(product, tiles, stream_); });
+    EX_CHECK(format != Format::mxfp4_fp8, "the cuda backend cannot run this product: {}",
+             GpuBackend(kernels_).why_not(product.weights));
+    portable::launch_gemm(product, tiles, stream_);
+  }
+
+  void gemms(const MlpPlan& plan) const {
+    gemm(plan.quantize, plan.up, plan.tiling);
+    gemm(plan.requantize, plan.down, plan.tiling);
+  }
+
+  const Kernels& kernels_;
+  Stream stream_;
+};
+
+}  // namespace
+
+std::string why_not_mega(const ExpertsOp& op) {
+  if (op.up.format == op.down.format) return {};
+  return fmt::format("the two products need one format, and are {} and {}", name_of(op.up.format),
+                     name_of(op.down.format));
+}
+
+void launch_all(const Kernels& kernels, Instructions instructions, Stream stream) {
+  Launcher(kernels, stream).run(instructions);
+}
+
+}  // namespace expertly::gpu

@@ -1,0 +1,32 @@
+// The functions that the family table names. Each reads one kind of config, and tests no family's name.
+#pragma once
+
+#include <algorithm>
+
+#include "config/families.h"
+
+namespace expertly::readers {
+
+using Reader = std::remove_pointer_t<Family::Reader>;
+
+Reader plain_experts, phi_experts, minimax_experts, qwen_experts, deepseek_experts, deepseek_v4_experts,
+    kimi_linear_experts, gpt_oss_experts, laguna_experts, llama4_experts;
+Reader llama_mixers, mixtral_mixers, granite_mixers, olmoe_mixers, qwen2_mixers, qwen3_mixers, gpt_oss_mixers,
+    glm_mixers, minimax_mixers, deepseek_mixers;
+
+inline float real(double value) { return static_cast<float>(value); }
+
+inline float norm_eps(const Json& config, const Family& family) {
+  return real(config.positive("rms_norm_eps", family.defaults.eps));
+}
+
+// Calls set(layer, its entry) if the config has this list.
+template <class Set>
+void read_layer_list(const Json& config, const char* key, ModelSpec& spec, const Set& set) {
+  const std::vector<std::string> kinds = config.texts(key);
+  if (!kinds.empty() && kinds.size() < spec.layers.size())
+    config.reject(key, "as long as the model has layers");
+  for (size_t i = 0; i < std::min(kinds.size(), spec.layers.size()); ++i) set(spec.layers[i], kinds[i]);
+}
+
+}  // namespace expertly::readers

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <variant>
+
+#include "model/mixer.h"
+#include "model/residual.h"
+#include "moe/block.h"
+
+namespace expertly {
+
+// A mixer and then a feed-forward block, each inside the layer's residual scheme.
+class Layer {
+ public:
+  // `prefix` begins the names of its tensors, such as "model.layers.3." or a draft head's "mtp.layers.0.".
+  Layer(Layout& layout, const std::string& prefix, const ModelSpec& model, const LayerSpec& spec);
+
+  // `y` has room for a block's output, and must last until the stream's next read. A layer with experts
+  // leaves their ids, [tokens, top_k], in `experts`.
+  void emit(Program& program, const Step& step, ResidualStream& stream, bf16* y, int* experts) const;
+
+  const Mixer& mixer() const { return *mixer_; }
+
+ private:
+  std::unique_ptr<Residual> mixer_residual_;
+  std::unique_ptr<Mixer> mixer_;
+  std::unique_ptr<Residual> ffn_residual_;
+  std::variant<Mlp, MoeBlock> ffn_;
+};
+
+}  // namespace expertly

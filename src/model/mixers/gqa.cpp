@@ -1,0 +1,118 @@
+// Grouped-query attention, over the whole history or a sliding window.
+#include "core/check.h"
+#include "model/mixer.h"
+#include "model/mixers/heads.h"
+
+namespace expertly {
+namespace {
+
+using QkNorm = GqaSpec::QkNorm;
+
+class Gqa final : public Mixer {
+ public:
+  Gqa(Layout& layout, const std::string& prefix, int hidden, const GqaSpec& spec)
+      : spec_(spec), ranks_(layout.ranks()), rope_(layout.rope(spec.rope)) {
+    const int width = spec.head_width;
+    const int granule = layout.granule(prefix, {"q_proj", "k_proj", "v_proj", "o_proj"});
+    const auto heads_of = [&](int rank) { return Heads::of(spec, granule, rank, ranks_.size()); };
+    heads_ = heads_of(ranks_.rank());
+    const auto& [queries, keys] = heads_;
+
+    inputs_ =
+        layout.side_by_side({Module::by_rows(prefix + "q_proj", queries, spec.heads, width, spec.qkv_bias),
+                             Module::by_rows(prefix + "k_proj", keys, spec.kv_heads, width, spec.qkv_bias),
+                             Module::by_rows(prefix + "v_proj", keys, spec.kv_heads, width, spec.qkv_bias)},
+                            hidden);
+    if (spec.qk_norm != QkNorm::none) {
+      const bool each = spec.qk_norm == QkNorm::each_head;
+      query_norm_ = layout.vector(prefix + "q_norm", each ? width : spec.heads * width);
+      key_norm_ = layout.vector(prefix + "k_norm", each ? width : spec.kv_heads * width);
+    }
+    const auto by_cols = [&](int each) { return Shard::of(Shard::Axis::cols, queries, spec.heads, each); };
+    output_ =
+        layout.linear({prefix + "o_proj", hidden, spec.output_bias, by_cols(width)}, queries.count * width);
+
+    attention_ = {.cache = {.heads = keys.count, .width = 2 * width},
+                  .heads = queries.count,
+                  .key_width = width,
+                  .value_column = width,
+                  .value_width = width,
+                  .scale = spec.scale,
+                  .window = spec.window};
+    if (spec.sinks)
+      attention_.sinks = layout.vector(prefix + "sinks", queries.count, Slot::Kind::offset, by_cols(1));
+    layout.require("this model", layout.backend().why_not(attention_));
+
+    CacheSpec cache{.keep = spec.window > 0 ? CacheSpec::Keep::window : CacheSpec::Keep::history,
+                    .window = spec.window,
+                    .heads = keys.count,
+                    .width = 2 * width};
+    for (int rank = 0; rank < ranks_.size(); ++rank) cache.heads_by_rank.push_back(heads_of(rank).keys.count);
+    cache_ = layout.cache(cache);
+  }
+
+  void emit(Program& program, const Step& step, const bf16* x, bf16* y) const override {
+    const Program::Scope scope(program);
+    const size_t tokens = step.tokens;
+    const int width = spec_.head_width;
+    bf16* inputs = program.buffers().take<bf16>(tokens * inputs_.width);
+    bf16* queries = program.buffers().take<bf16>(tokens * output_.cols);
+    bf16* mixed = program.buffers().take<bf16>(tokens * output_.cols);
+    inputs_.emit(program, step.tokens, x, inputs);
+
+    const auto part = [&](int index, int heads, const float* norm) {
+      bf16* own = inputs + inputs_.columns[index];
+      if (norm && spec_.qk_norm == QkNorm::all_heads)
+        program.add(NormOp{std::exchange(norm, nullptr), spec_.eps, step.tokens, heads * width, own,
+                           inputs_.width, own, inputs_.width});
+      const bool is_value = index == 2;
+      return RopeOp::Part{.x = own,
+                          .x_stride = inputs_.width,
+                          .head_step = width,
+                          .heads = heads,
+                          .width = width,
+                          .norm = norm,
+                          .rotate = !is_value,
+                          .column = is_value ? width : 0};
+    };
+    const AttentionOp attention = step.attention(attention_, cache_, queries, mixed);
+    program.add(RopeOp{.batch = attention.batch,
+                       .rope = rope_,
+                       .query = part(0, heads_.queries.count, query_norm_),
+                       .key = part(1, heads_.keys.count, key_norm_),
+                       .value = part(2, heads_.keys.count, nullptr),
+                       .eps = spec_.eps,
+                       .clip = spec_.clip,
+                       .queries = queries,
+                       .query_width = width,
+                       .cache = attention.cache});
+    program.add(attention);
+    program.add(product(output_, step.tokens, mixed, y));
+    ranks_.all_reduce(program, y, int64_t{step.tokens} * output_.rows, heads_.queries.parts);
+  }
+
+  std::string describe() const override {
+    return fmt::format("GQA, {} heads and {} KV heads of {}", spec_.heads, spec_.kv_heads, spec_.head_width);
+  }
+
+ private:
+  GqaSpec spec_;
+  Ranks ranks_;
+  Rope rope_;
+  Heads heads_;
+  SideBySide inputs_;
+  Weights output_;
+  const float* query_norm_ = nullptr;
+  const float* key_norm_ = nullptr;
+  AttentionOp attention_;  // without a step's batch and buffers
+  int cache_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
+                                  const GqaSpec& spec) {
+  return std::make_unique<Gqa>(layout, layer + "self_attn.", model.hidden_size, spec);
+}
+
+}  // namespace expertly

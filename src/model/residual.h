@@ -1,0 +1,41 @@
+// The residual stream, and the schemes by which blocks read it and add to it.
+#pragma once
+
+#include <memory>
+
+#include "config/model_spec.h"
+#include "weights/layout.h"
+
+namespace expertly {
+
+// One pass's stream, in float32. An addition waits for the next read, so that the two are one operation.
+class ResidualStream {
+ public:
+  // The stream starts as `scale` times each token's row of the embedding.
+  ResidualStream(Program& program, int tokens, const int* token_ids, const Weights& embedding, float scale);
+
+  // The rows must last until the next read.
+  void add(const bf16* rows, float scale);
+
+  // x = rms_norm(stream) * weight.
+  void read(Program& program, const float* weight, float eps, bf16* x);
+
+ private:
+  NormOp next_;
+  float* spare_row_;
+};
+
+class Residual {
+ public:
+  virtual ~Residual() = default;
+
+  // `norm` names the module of the block's norm.
+  static std::unique_ptr<Residual> make(Layout& layout, const std::string& norm, int width,
+                                        const ResidualSpec& spec);
+
+  // Makes the block's input, and takes its output.
+  virtual void read(Program& program, ResidualStream& stream, bf16* x) const = 0;
+  virtual void write(Program& program, ResidualStream& stream, const bf16* y) const = 0;
+};
+
+}  // namespace expertly

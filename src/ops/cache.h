@@ -1,0 +1,44 @@
+// What a mixer keeps between steps. It declares that, and the engine finds the memory.
+#pragma once
+
+#include <vector>
+
+#include "expertly/tensor.h"
+
+namespace expertly {
+
+constexpr int kPageTokens = 64;
+
+// One array of a mixer. Its pages are [heads, kPageTokens, width], or for a state [heads, width].
+struct CacheSpec {
+  enum class Keep : uint8_t {
+    history,  // an entry for every token
+    window,   // an entry for each of the last `window` tokens
+    state,    // one entry for the whole sequence, which every token rewrites
+  };
+
+  Keep keep = Keep::history;
+  int window = 0;
+  int heads = 0;
+  int width = 0;
+  DType dtype = DType::bf16;
+
+  // Every rank must group the caches alike, so they are compared by this and not by the rank's own `heads`.
+  std::vector<int> heads_by_rank{};
+
+  size_t page_bytes() const {
+    return size_of(dtype) * heads * width * (keep == Keep::state ? 1 : kPageTokens);
+  }
+};
+
+// Where a sequence's recurrent state lies during one step, as pages of the state arrays. Padding has page 0.
+struct StateSlots {
+  static constexpr int kZero = -1;
+
+  int from = kZero;  // the state before the step: `to`, a snapshot in the prefix cache, or zeros
+  int to = 0;        // gets the state after the tokens that the step keeps
+  int snapshot = 0;  // gets the state of the first `snapshot_at` tokens, if the step keeps the last of those
+  int snapshot_at = 0;  // 0 for no snapshot
+};
+
+}  // namespace expertly
