@@ -13,7 +13,7 @@ from expertly import Error
 from expertly.bench.serve_client import Server, Trace
 
 # Each is one token in most vocabularies.
-_WORDS = "the of and to in is that it was for on are as with they at be this from have or by one had not but"
+WORDS = "the of and to in is that it was for on are as with they at be this from have or by one had not but"
 _ROUTES = {
     "ids": "completions",
     "text": "completions",
@@ -44,7 +44,7 @@ class Load:
 
     def bodies(self, model: str) -> Iterator[dict[str, Any]]:
         """Unseeded, so that a second run finds nothing in the server's prefix cache either."""
-        random, words = np.random.default_rng(), _WORDS.split()
+        random, words = np.random.default_rng(), WORDS.split()
         usage = {"stream_options": {"include_usage": True}} if self.route.endswith("completions") else {}
         common = {"model": model, "stream": True} | usage | self.fields
         if self.prompts == "responses":

@@ -10,6 +10,8 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from expertly.server.wire import Refusal
 
 Typed = TypeVar("Typed", bound="Body")
+Hints = Collection[str]
+Neutral = Mapping[str, object]
 
 # What a value must be, by the type of pydantic's error.
 _WANTED = {
@@ -43,8 +45,8 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid", protected_namespaces=(), defer_build=True)
 
-    HINTS: ClassVar[Collection[str]] = ()  # fields that cannot change the answer
-    NEUTRAL: ClassVar[Mapping[str, object]] = {}  # unsupported fields, and the value that asks for nothing
+    HINTS: ClassVar[Hints] = ()  # fields that cannot change the answer
+    NEUTRAL: ClassVar[Neutral] = {}  # unsupported fields, and the value that asks for nothing
     NULLABLE: ClassVar[Mapping[str, bool]] = {}  # for each field, by its name in JSON
 
     @classmethod

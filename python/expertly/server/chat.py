@@ -4,7 +4,7 @@ import base64
 
 from expertly.outputs import Piece
 from expertly.server.chat_request import ChatRequest
-from expertly.server.exchange import Score, output_scores
+from expertly.server.exchange import output_scores
 from expertly.server.model import Model
 from expertly.server.openai import OpenAiExchange, Template
 from expertly.server.wire import Json, event
@@ -116,10 +116,6 @@ class ChatCompletions(OpenAiExchange):
 
     def _meta_info(self, pieces: list[Piece]) -> Json:
         """What SGLang's /generate would say of the completion."""
-
-        def entries(scores: list[Score]) -> list[object]:
-            return [(score.logprob, score.token, None) for score in scores]
-
         completion = self.results[0].outputs[pieces[0].choice]
         spans = self.model.spans(completion.weight_versions)
         meta: Json = {
@@ -131,7 +127,9 @@ class ChatCompletions(OpenAiExchange):
             "weight_versions": spans,
         }
         if self.request.logprobs:
-            meta["output_token_logprobs"] = entries(output_scores(pieces))
+            meta["output_token_logprobs"] = [
+                (each.logprob, each.token, None) for each in output_scores(pieces)
+            ]
         if completion.experts is not None and len(completion.experts):
             experts = completion.experts[self.request.routed_experts_start_len :]
             meta["routed_experts"] = base64.b64encode(self.model.with_dense_layers(experts).data).decode()

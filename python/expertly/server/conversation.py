@@ -30,12 +30,13 @@ class Conversation:
     parallel_tool_calls: bool = True
     response_format: object = None
     continue_final_message: bool = False
-    variables: Json = field(default_factory=dict)  # for the template; they win over the next two
+    variables: Json = field(default_factory=dict)  # for the template
     effort: str | None = None
     thinking: bool | None = None  # None leaves it to the effort, and then to the template
 
     def turn(self, model: Model, constraint: Constraint | None = None, limit: int | None = None) -> Turn:
-        wishes = {"reasoning_effort": self.effort, **dict.fromkeys(THINKING_SWITCHES, self._thinks)}
+        switches = {name: self._thinks for name in THINKING_SWITCHES if name not in self.variables}
+        wishes = {"reasoning_effort": self.effort, **switches}
         heard = {name: wish for name, wish in wishes.items() if wish is not None and model.chat.reads(name)}
         return model.chat.turn(
             self.messages,
@@ -43,7 +44,7 @@ class Conversation:
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.response_format,
-            template_variables=heard | self.variables,
+            template_variables=self.variables | heard,
             constraint=constraint,
             continue_final_message=self.continue_final_message,
             limit=limit,

@@ -45,9 +45,9 @@ class Messages(BlockExchange):
         return self.frame(error_body(error))
 
     def began(self) -> Events:
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = self._usage() | {"output_tokens": 0}
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        yield {"type": "message_start", "message": message}
+        yield {"type": "message_start", "message": self._head | empty | {"usage": usage}}
 
     def opened(self, block: Block) -> Events:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}

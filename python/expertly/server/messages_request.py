@@ -1,11 +1,11 @@
 """The body of Anthropic's /v1/messages, and its translation."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from expertly.server.body import Body, Echoed, refuse, text_as
+from expertly.server.body import Body, Echoed, Neutral, refuse, text_as
 from expertly.server.conversation import Conversation
 from expertly.server.fields import Stops
 from expertly.server.vllm_fields import GenerationFields
@@ -117,7 +117,7 @@ class OutputConfig(Body):
 class CountRequest(GenerationFields):
     # context_management lets a server drop old turns, and none has to.
     HINTS = ("cache_control", "context_management", "diagnostics", "inference_geo", "speed")
-    NEUTRAL = {"mcp_servers": []}
+    NEUTRAL: ClassVar[Neutral] = {"mcp_servers": []}
 
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     system: _Texts = []

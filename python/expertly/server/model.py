@@ -69,7 +69,7 @@ class Model:
                 refuse(name, f"is {count}, and may be at most {settings.max_logprobs}: see --max-logprobs")
         if not settings.prefix_caching:
             arguments["cache_salt"] = secrets.token_hex(16)
-        params = SamplingParams(**arguments | {"max_logprobs": settings.max_logprobs})
+        params = SamplingParams(**arguments, max_logprobs=settings.max_logprobs)
         if "logprobs_mode" not in arguments and params.logprobs is not None:
             self._warn_of_raw(params.temperature)
         return params

@@ -12,7 +12,7 @@ import numpy as np
 
 from expertly.outputs import Piece, Result
 from expertly.sampling import SamplingParams
-from expertly.server.body import Body, refuse
+from expertly.server.body import Body, Hints, Neutral, refuse
 from expertly.server.exchange import Exchange, Score, by_completion, prompt_scores
 from expertly.server.model import Model
 from expertly.server.vllm_fields import GenerationFields
@@ -27,8 +27,8 @@ class StreamOptions(Body):
 
 
 class OpenAiRequest(GenerationFields):
-    HINTS = ("prediction", "usage", "return_weight_versions")  # The last two ask for what every reply has.
-    NEUTRAL = {"return_hidden_states": False, "routed_experts_prompt_start": 0}
+    HINTS: ClassVar[Hints] = ("prediction", "usage", "return_weight_versions")
+    NEUTRAL: ClassVar[Neutral] = {"return_hidden_states": False, "routed_experts_prompt_start": 0}
 
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from aiohttp import web
 
@@ -15,12 +15,11 @@ from expertly.outputs import Piece
 from expertly.server.exchange import Exchange, Route
 from expertly.server.metrics import Metrics
 from expertly.server.model import Model
+from expertly.server.oversize import require_room
 from expertly.server.replies import send_json, send_stream, send_whole
 from expertly.server.settings import Settings
 from expertly.server.timeline import Timeline
 from expertly.server.wire import Json, Refusal, parse_json, read_body
-
-Value = TypeVar("Value")
 
 
 @dataclass(eq=False)
@@ -79,7 +78,7 @@ class Service:
     async def answer(self, route: Route, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
         with self._admitted() as job:
-            exchange = await offload(len(body), self._read, route, body)
+            exchange = await offload(len(body), self._exchange, route, body)
             del body  # It may be large, and the reply may take long.
             self.model.require_completions(places := exchange.params[0].n * len(exchange.prompts))
             self._reserve(job, places)
@@ -98,9 +97,10 @@ class Service:
         """For a route that needs the tokenizer and not the engine. It has the same limits."""
         body = await read_body(request)
         with self._admitted():
-            return await send_json(request, len(body), lambda: self._read(route, body))
+            return await send_json(request, len(body), lambda: route(self.model, parse_json(body)))
 
-    def _read(self, route: Callable[[Model, Any], Value], body: bytes) -> Value:
+    def _exchange(self, route: Route, body: bytes) -> Exchange:
+        require_room(body, self.model.llm.max_context)
         return route(self.model, parse_json(body))
 
     @contextmanager

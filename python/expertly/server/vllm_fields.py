@@ -1,11 +1,11 @@
 """The fields that vLLM adds to every generating route."""
 
 import secrets
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from expertly.server.body import Body, must_be, refuse
+from expertly.server.body import Body, Hints, Neutral, must_be, refuse
 from expertly.server.fields import SamplingFields, TokenIds
 from expertly.server.model import Model
 from expertly.server.settings import MAX_BAD_WORDS, MAX_STOP_LENGTH
@@ -23,7 +23,7 @@ class StructuredOutputs(Body):
     NEUTRAL = {"disable_any_whitespace": False, "disable_additional_properties": False}
     HINTS = ("disable_fallback",)
 
-    json_schema: _Schema = Field(None, alias="json")
+    json_schema: _Schema = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: _Choices | None = None
@@ -31,8 +31,8 @@ class StructuredOutputs(Body):
 
 
 class VllmSampling(SamplingFields):
-    HINTS = ("spaces_between_special_tokens", "guided_decoding_backend")
-    NEUTRAL = {"use_beam_search": False, "length_penalty": 1}
+    HINTS: ClassVar[Hints] = ("spaces_between_special_tokens", "guided_decoding_backend")
+    NEUTRAL: ClassVar[Neutral] = {"use_beam_search": False, "length_penalty": 1}
 
     seed: int | None = None
     min_tokens: int | None = None
@@ -91,7 +91,7 @@ class VllmSampling(SamplingFields):
 class GenerationFields(VllmSampling):
     """What a request may say on any of OpenAI's and Anthropic's generating routes."""
 
-    HINTS = (
+    HINTS: ClassVar[Hints] = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "priority", "session_id"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_interval"),
     )

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from aiohttp import web
 
 from expertly.errors import DeviceError, Error
+from expertly.offload import MEDIUM
 from expertly.server.settings import MAX_JSON_DEPTH
 from expertly.text import ContextOverflow
 
@@ -17,6 +18,8 @@ Json = dict[str, Any]
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 _SLICE = 64  # items of a list that are encoded at once
+# The parser holds the GIL throughout, unless it calls back into Python.
+_YIELDING: Json = {"parse_int": lambda digits: int(digits), "object_hook": lambda value: value}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -104,7 +107,7 @@ def parse_json(data: bytes | str, name: str = "the body") -> Any:
     too_deep = Error(f"{name} is nested more than {MAX_JSON_DEPTH} deep")
     try:
         text = data.decode("utf-8-sig") if isinstance(data, bytes) else data
-        value = json.loads(text, parse_constant=_refuse_constant)
+        value = json.loads(text, parse_constant=_refuse_constant, **_YIELDING if len(text) > MEDIUM else {})
     except ValueError as error:
         raise Error(f"{name} is not JSON: {error}") from None
     except RecursionError:
