@@ -39,6 +39,7 @@ class Timeline:
                 tokens.latest = now
             else:
                 self._begin(place, now)
+                self._metrics.observe("between_tokens_seconds", 0, count - 1)
         for piece in pieces:
             if piece.finish_reason:
                 self._finish(piece, now)
@@ -54,8 +55,9 @@ class Timeline:
             observe("first_token_seconds", now - self._arrived)
         self._tokens[place] = _Tokens(now, now)
         in_engine = self._results[place[0]].outputs[place[1]].queue_seconds
-        observe("queue_seconds", self._submitted - self._arrived + in_engine)
-        observe("prefill_seconds", max(now - self._submitted - in_engine, 0))
+        queued = min(self._submitted + in_engine, now) - self._arrived
+        observe("queue_seconds", queued)
+        observe("prefill_seconds", now - self._arrived - queued)
 
     def _finish(self, piece: Piece, now: float) -> None:
         assert piece.finish_reason is not None
