@@ -159,6 +159,16 @@ def test_many_optional_models(tmp_path, grammar):
     assert fits(turn.matcher(JsonGrammar(tokenizer, 300, [EOS])), [*tokenizer.encode(text), EOS])
 
 
+def test_alternatives_that_multiply(tmp_path):
+    """2**40 of them: arguments are still typed, by their own spelling."""
+    schema = {
+        "allOf": [{"anyOf": [{"properties": {f"{i}{side}": TEXT}} for side in "ab"]} for i in range(40)]
+    }
+    turn = Chat(write_chat(tmp_path, "glm")).turn(ASK, tools=[tool("f", parameters=schema)])
+    text = "<tool_call>f<arg_key>0a</arg_key><arg_value>x</arg_value></tool_call>"
+    assert parse(turn, text).tool_calls[0].arguments == '{"0a": "x"}'
+
+
 def test_a_long_cycle_of_references(grammar):
     ring = {str(i): {"items": {"$ref": f"#/$defs/{(i + 1) % 200}"}} for i in range(200)}
     with pytest.raises(Error, match="references could nest"):

@@ -178,10 +178,10 @@ def work(turn, pieces):
         nonlocal total
         total += 1
         owner = frame.f_locals.get("self")
-        for name, value in (*frame.f_locals.items(), *getattr(owner, "__dict__", {}).items()):
+        for value in (*frame.f_locals.values(), *getattr(owner, "__dict__", {}).values()):
             if isinstance(value, str) and len(value) > 64 and id(value) not in seen:
                 seen[id(value)] = value
-                total += len(value) * (name != "self")
+                total += len(value)
         return trace
 
     parser, before = turn.parser(), sys.gettrace()

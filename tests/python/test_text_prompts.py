@@ -167,6 +167,21 @@ def test_a_template_that_shows_no_system_message(plain):
         Chat(ours).prompt([*ASK, {"role": "tool", "content": "lost"}])
 
 
+def test_a_template_as_strict_as_mixtrals(plain):
+    ours = plain.with_chat_template(
+        "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+        "{{ raise_exception('roles must alternate') if (m.role == 'user') != (loop.index is odd) }}"
+        "{% endfor %}{% for m in messages if m.role != 'system' %}"
+        "{{ m.tool_calls | tojson if m.tool_calls else m.content }}"
+        "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+        "{% endfor %}"
+    )
+    called = {"role": "assistant", "content": "So", "tool_calls": [tool("f", arguments={})]}
+    messages = [{"role": "system", "content": "Be"}, *ASK, called, {"role": "tool", "content": "b"}]
+    for more in ([], [{"role": "assistant", "content": "Done"}, *ASK]):
+        assert ours.decode(Chat(ours).turn(messages + more).prompt_ids).count("Be") == 1
+
+
 def test_allowed_tools(tmp_path):
     chat, tools = Chat(write_chat(tmp_path, "hermes")), [tool("one"), tool("two")]
 

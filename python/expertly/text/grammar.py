@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # The model spells even a forced text as it likes, so llguidance never needs to encode.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # llguidance's defaults would end a reply midway at some 500 optional properties. Each needs four items.
-_LIMITS = {"max_items_in_row": 16 * MAX_SUBSCHEMAS, "step_max_items": 250 * MAX_SUBSCHEMAS}
+_LIMITS: dict[str, Any] = {"max_items_in_row": 16 * MAX_SUBSCHEMAS, "step_max_items": 250 * MAX_SUBSCHEMAS}
 _MARKER = re.compile(r"(<[^<>]*>|\[\w+\])")
 
 

@@ -102,7 +102,8 @@ class HuggingFaceVocabulary:
         for each in flags:
             each["normalized"] &= each["content"] not in self.markers
         twin.add_tokens([tokenizers.AddedToken(**each) for each in flags])
-        return twin, {twin.token_to_id(token.content): i for i, token in added.items()}
+        own_ids = {token.content: i for i, token in added.items()}
+        return twin, {i: own_ids[token.content] for i, token in twin.get_added_tokens_decoder().items()}
 
     def _join(self, tokens: list[str]) -> str:
         decoder = self._backend.decoder

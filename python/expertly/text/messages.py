@@ -37,7 +37,8 @@ def check_tools(tools: object) -> list[Message]:
 
 def function_of(holder: Mapping[str, Any]) -> Mapping[str, Any]:
     """Of a tool or a call. In transformers' conversations, either may be the bare function."""
-    return function if isinstance(function := holder.get("function"), Mapping) else holder
+    inner = holder.get("function")
+    return inner if isinstance(inner, Mapping) else holder
 
 
 def plain_text(content: object) -> str:

@@ -60,7 +60,7 @@ class Prompter:
     def _with_system_shown(self, messages: list[Message]) -> list[Message]:
         if any(message["role"] == "system" for message in messages[1:]) and not self._shows_late_system:
             messages = one_system_message(messages)
-        if messages[0]["role"] == "system" and not self._shows_system:
+        if messages[0]["role"] == "system" and not self._shows_system[messages[-1]["role"] == "user"]:
             joined = messages[: 2 if messages[1:] and messages[1]["role"] == "user" else 1]
             content = "\n\n".join(plain_text(message.get("content")) for message in joined)
             messages[: len(joined)] = [{"role": "user", "content": content}]
@@ -82,7 +82,8 @@ class Prompter:
             yield message | {"content": plain_text(message.get("content")) + calls}
         else:
             if message.get("content") and not self._shows_words_with_calls:
-                yield {"role": "assistant", "content": message["content"]}
+                if self._shows_words_before_calls:  # If not, they have no place at all.
+                    yield {"role": "assistant", "content": message["content"]}
                 message["content"] = ""
             yield _styled(message, *self._call_style)
 
@@ -115,8 +116,9 @@ class Prompter:
         return self._shows(_said("developer"), _ASK, _ANSWER, _said("developer"), _ASK, count=2)
 
     @cached_property
-    def _shows_system(self) -> bool:
-        return self._shows(_said("system"), _ASK)
+    def _shows_system(self) -> dict[bool, bool]:
+        """By whether a user speaks last: Mixtral's shows it only then."""
+        return {True: self._shows(_said("system"), _ASK), False: self._shows(_said("system"), _ASK, _ANSWER)}
 
     @cached_property
     def _shows_late_system(self) -> bool:
@@ -129,6 +131,12 @@ class Prompter:
     @cached_property
     def _shows_words_with_calls(self) -> bool:
         return self._shows_turn(_PROBE, ["a"])
+
+    @cached_property
+    def _shows_words_before_calls(self) -> bool:
+        message, result = _turn("", ["a"], "b")
+        styled = _styled(message, *self._call_style or (False, False))
+        return self._shows(_ASK, _said("assistant"), styled, result, _ANSWER, _ASK)
 
     @cached_property
     def _one_call_only(self) -> bool:

@@ -4,9 +4,12 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from expertly.errors import Error
 from expertly.text.constraint import Constraint
 from expertly.text.grammar import JsonGrammar, Matcher
-from expertly.text.schema import schema_rule
+from expertly.text.schema import MAX_CHARACTERS, schema_rule
+
+_MAX_WRITTEN = 10 * MAX_CHARACTERS  # with repeats, which cost time though the grammar holds each once
 
 
 class Rules:
@@ -17,6 +20,7 @@ class Rules:
     def __init__(self, grammar: JsonGrammar) -> None:
         self._grammar = grammar
         self._names: dict[tuple[str, str], str] = {}  # of each rule, by its options and expression
+        self._written = 0
 
     def literal(self, *texts: str) -> str:
         return self._grammar.literal("".join(texts))
@@ -46,4 +50,7 @@ class Rules:
         return self._grammar.compile("\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *rules]))
 
     def _define(self, expression: str, options: str = "") -> str:
+        self._written += len(expression)
+        if self._written > _MAX_WRITTEN:
+            raise Error("the tools' schemas are too large, once each parameter has its own definitions")
         return self._names.setdefault((options, expression), f"rule_{len(self._names)}")

@@ -1,6 +1,6 @@
 """What a JSON schema allows, however it is spelt: through references, `allOf`, `anyOf` and `oneOf`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,8 @@ from urllib.parse import unquote
 COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 ALL_TYPES = frozenset(("null", "boolean", "integer", "number", "string", "array", "object"))
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", dict: "object"}
-# A schema that multiplies out past these is partly unknown, which errs towards allowing more.
-_MAX_WORK, _MAX_DEPTH = 100_000, 64
+_SCALARS = (str, int, float, type(None))
+_MAX_DEPTH = 64
 _UNKNOWN = {"too many alternatives": True}
 
 
@@ -23,6 +23,7 @@ class Case:
     """One of a schema's alternatives: the values that fit all of `parts`, less their combiners."""
 
     parts: tuple[Mapping[str, Any], ...]
+    weight: int = 1  # the cost of reading it
 
     @property
     def keywords(self) -> list[str]:
@@ -34,15 +35,16 @@ class Case:
             return frozenset(map(json_type, values))
         return self._named_types
 
-    @property
+    @cached_property
     def values(self) -> list[Any] | None:
-        """All that it allows, if it lists them."""
+        """At least all that it allows, if it lists them."""
         lists = [[part["const"]] for part in self.parts if "const" in part]
         lists += [part["enum"] for part in self.parts if isinstance(part.get("enum"), list | tuple)]
         if not lists:
             return None
         types = self._named_types
-        return [v for v in lists[0] if json_type(v) in types and all(v in other for other in lists[1:])]
+        shared = set.intersection(*({v for v in values if isinstance(v, _SCALARS)} for values in lists))
+        return [v for v in lists[0] if json_type(v) in types and (not isinstance(v, _SCALARS) or v in shared)]
 
     @property
     def properties(self) -> list[str]:
@@ -75,15 +77,18 @@ class Case:
 
 
 class Shapes:
-    """Reads the parts of one schema. It never fails: what is malformed allows anything."""
+    """Reads the parts of one schema. It never fails: what is malformed allows anything.
 
-    def __init__(self, root: Any) -> None:
+    So does what is read once `work` is spent, since alternatives can multiply without bound.
+    """
+
+    def __init__(self, root: Any, work: int = 400_000) -> None:
         self._root = root
-        self._work = 0
+        self._work = work
 
     @property
     def exhausted(self) -> bool:
-        return self._work > _MAX_WORK
+        return self._work < 0
 
     @cached_property
     def _anchors(self) -> dict[str, Any]:
@@ -95,19 +100,19 @@ class Shapes:
     def cases(self, schema: Any, depth: int = 0) -> list[Case]:
         if not isinstance(schema, Mapping):
             return [] if schema is False else [Case(())]
-        self._work += 1
+        self._work -= (weight := _own_weight(schema))
         if self.exhausted or depth > _MAX_DEPTH:
             return [Case((_UNKNOWN,))]
-        unions = [[part] for part in _items(schema.get("allOf"))]
+        unions: list[Sequence[Any]] = [[part] for part in _items(schema.get("allOf"))]
         unions += [_items(schema[key]) for key in ("anyOf", "oneOf") if key in schema]
         unions += [[self.target(schema["$ref"])]] if "$ref" in schema else []
-        cases = [Case((schema,))]
+        cases = [Case((schema,), weight)]
         for union in unions:
             others = [case for branch in union for case in self.cases(branch, depth + 1)]
-            self._work += len(cases) * len(others)
+            self._work -= _weight(cases) * len(others) + _weight(others) * len(cases)
             if self.exhausted:
                 return [Case((_UNKNOWN,))]
-            cases = [Case(case.parts + other.parts) for case in cases for other in others]
+            cases = [Case(a.parts + b.parts, a.weight + b.weight) for a in cases for b in others]
         return cases
 
     def target(self, reference: object) -> Any:
@@ -116,6 +121,7 @@ class Shapes:
         found = self._root if first == "#" else self._anchors.get(first)
         for step in steps:
             if isinstance(found, list | tuple):
+                self._work -= len(found)
                 found = {str(i): item for i, item in enumerate(found)}
             found = _mapping(found).get(step.replace("~1", "/").replace("~0", "~"))
         return found
@@ -150,13 +156,16 @@ class Shapes:
         """
         branches = [self.cases(branch) for branch in _items(union["oneOf"])]
         cases = [(i, Case((union, *case.parts))) for i, branch in enumerate(branches) for case in branch]
-        if not _disjoint((i, case, kind) for i, case in cases for kind in case.types - {"object"}):
+        self._work -= len(cases) * _own_weight(union)
+        if self.exhausted or not _disjoint(
+            (i, case, kind) for i, case in cases for kind in case.types - {"object"}
+        ):
             return None
         objects = [(i, case) for i, case in cases if "object" in case.types]
         if len({i for i, _ in objects}) < 2:
             return []
         for tag in objects[0][1].properties:
-            if all(case.names(tag) for _, case in objects):
+            if not self.exhausted and all(case.names(tag) for _, case in objects):
                 schemas = [(i, {"allOf": case.property_schemas(tag)}) for i, case in objects]
                 tags = [(i, case) for i, schema in schemas for case in self.cases(schema)]
                 if _disjoint((i, case, kind) for i, case in tags for kind in case.types):
@@ -181,9 +190,17 @@ def _disjoint(claims: Iterable[tuple[int, Case, str]]) -> bool:
     return all(len(some) == 1 for key, some in owners.items() if isinstance(key, tuple) or key in unlisted)
 
 
+def _own_weight(schema: Mapping[str, Any]) -> int:
+    return 1 + (len(_items(schema.get("enum"))) + len(_mapping(schema.get("properties")))) // 16
+
+
+def _weight(cases: list[Case]) -> int:
+    return sum(case.weight for case in cases)
+
+
 def _mapping(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _items(value: object) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else []
+def _items(value: object) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else ()

@@ -126,6 +126,6 @@ def _read_message(scanner: Scanner, writer: Writer, expected: Expected, header: 
         yield from scanner.json(ENDS, text.write)
     # Left to itself, a model may begin the next message without ending this one.
     starts = () if expected.constrained else (START, CHANNEL)
-    if (marker := (yield from scanner.until((*ENDS, *starts), text.write))) in starts:
+    if (marker := (yield from scanner.until((*ENDS, *starts), text.write))) and marker in starts:
         scanner.unread(marker)
     writer.thinking = False

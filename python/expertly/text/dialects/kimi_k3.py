@@ -63,7 +63,7 @@ class KimiK3(Tagged):
             choices.append(f"{rules.answer(expected.answer)} {rules.literal(END_RESPONSE, END_MESSAGE)}")
         elif not expected.must_call:
             choices.append(f"{rules.until(END_RESPONSE)} {rules.literal(END_MESSAGE)}")
-            choices.append(f"{rules.until(TOOLS)} {calls[TOOLS]}")
+            choices += [f"{rules.until(opener)} {rest}" for opener, rest in calls.items()]
         return f"{opening} {rules.either(choices)}"
 
     def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:

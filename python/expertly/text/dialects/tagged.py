@@ -14,6 +14,7 @@ from expertly.text.schema import checked_schema
 from expertly.text.shapes import Case, Shapes
 
 _AROUND_PARAMETERS = ("type", "properties", "required", "additionalProperties", "$defs", "definitions")
+_WORK_FOR_A_CALL = 30_000  # on a schema that no limit has been checked against
 
 
 class Key(NamedTuple):
@@ -36,7 +37,7 @@ class Tagged(Dialect):
         """Read a call from its first parameter to its own end. One that is cut off never looks whole."""
         enforced = name in expected.enforced_tools
         schema = expected.enforced_schemas[name] if enforced else expected.tools.get(name, {})
-        shapes = Shapes(schema)
+        shapes = Shapes(schema) if enforced else Shapes(schema, _WORK_FOR_A_CALL)
         objects = [case for case in shapes.cases(schema) if "object" in case.types]
         awaited = {key for case in objects for key in case.properties}
         writer.arguments("{")
@@ -123,10 +124,7 @@ class Tagged(Dialect):
         rules.check(schema)
         shapes = Shapes(checked := checked_schema(schema))
         objects = [case for case in shapes.cases(checked) if "object" in case.types]
-        choices = [self._object_grammar(rules, name, shapes, objects, case) for case in objects]
-        if shapes.exhausted or not choices:
-            raise Error(f"tool {name!r} has too many alternative sets of parameters, or none")
-        return rules.either(choices)
+        return rules.either(self._object_grammar(rules, name, shapes, objects, case) for case in objects)
 
     def key_end_grammar(self, rules: Rules) -> str:
         return rules.literal(*self.key_ends, self.padding)
@@ -138,13 +136,15 @@ class Tagged(Dialect):
             raise Error(f"tool {tool!r} has {other!r} around its parameters, which this model cannot enforce")
         required, parameters = set(case.required), []
         for key in dict.fromkeys([*case.properties, *case.required]):
-            own = Value(shapes, [case], key, self.end_value)
+            own, parsed = (Value(shapes, among, key, self.end_value) for among in ([case], objects))
+            if shapes.exhausted:
+                raise Error(f"tool {tool!r} has too many alternatives among its parameters")
             if not key or set(key) & set('<>"&\n') or '"$ref": "#"' in dump(own.schema):
                 raise Error(f"tool {tool!r} has a parameter, {key!r:.80}, which this model cannot enforce")
             if not own.types and key not in required:
                 continue
             ending = self.padding + self.end_value
-            if not Value(shapes, objects, key, self.end_value).bare:  # as the parser sees it
+            if not parsed.bare:
                 body = f"{rules.json(shapes.standalone(own.schema))} {rules.literal(ending)}"
             elif own.choices is None:
                 body = rules.until(self.end_value)
