@@ -192,6 +192,7 @@ void bind_llm(nb::module_& module) {
       .def("refit_from", &LLM::refit_from, WithoutGil())
       .def("checksums", &LLM::checksums, WithoutGil())
       .def("sleep", &LLM::sleep, WithoutGil())
+      .def("park", &LLM::park, WithoutGil())
       .def("wake", &LLM::wake, WithoutGil());
 }
 

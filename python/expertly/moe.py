@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import sys
@@ -31,6 +30,8 @@ class MoE:
     def __init__(self, native: _core.Moe) -> None:
         self._native = native
         self._lock = threading.RLock()
+        self._table: NDArray[np.int32] | None = None
+        self._table_version: int | None = None
         self.device: str = native.device
         self.backend: str = native.backend
         self.num_experts: int = native.spec.num_experts
@@ -40,11 +41,15 @@ class MoE:
         self.weight_bytes: int = native.weight_bytes
         self.ranks = native.ranks if isinstance(native, RemoteMoe) else [describe(native)]
 
-    @functools.cached_property
+    @property
     def experts_by_token(self) -> NDArray[np.int32] | None:
         """A hash layer's experts for each token id, as [vocabulary, top_k]. None for other layers."""
-        table = self._native.experts_by_token
-        return np.array(table, np.int32).reshape(-1, self.top_k) if table else None
+        with self._lock:
+            if self._table_version != self.weight_version:
+                table = self._native.experts_by_token
+                self._table = np.array(table, np.int32).reshape(-1, self.top_k) if table else None
+                self._table_version = self.weight_version
+            return self._table
 
     def load_weights(self, tensors: NamedArrays, allow_partial_loading: bool = False) -> None:
         """Copies tensors in, converting floats to the layer's format. Nothing is written if one is wrong."""

@@ -5,6 +5,7 @@
 #include "checkpoint/safetensors.h"
 #include "core/check.h"
 #include "weights/coverage.h"
+#include "weights/tie.h"
 #include "weights/warnings.h"
 
 namespace expertly {
@@ -83,9 +84,9 @@ std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem:
 }
 
 ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize) {
-  const ModelSpec spec = read_model_spec(folder_or_config, Scope::whole_model);
+  ModelSpec spec = read_model_spec(folder_or_config, Scope::whole_model);
   const std::vector<Incoming> tensors =
-      has_checkpoint(folder_or_config) ? read_checkpoint(folder_or_config) : std::vector<Incoming>();
+      has_checkpoint(folder_or_config) ? read_weights(folder_or_config, spec) : std::vector<Incoming>();
   const FormatChooser formats(spec.quantization, quantize, tensors);
   Layout layout(formats, cpu_backend());
   const Decoder decoder(layout, spec);

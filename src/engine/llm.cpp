@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 
+#include "config/loaded_config.h"
 #include "core/check.h"
 #include "engine/capacity.h"
 #include "engine/describe.h"
@@ -27,6 +28,7 @@ struct LLM::State {
   Device device;
   Ranks ranks;
   std::atomic<uint64_t> next_seed = 0;  // with several ranks, which must all draw alike
+  std::optional<LoadedConfig> config;
   ModelInfo info;
   Limits limits{};
   std::unique_ptr<Decoder> decoder;
@@ -69,7 +71,8 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
       if (token >= 0 && token < spec.vocab_size && std::ranges::count(spec.end_tokens, token) == 0)
         spec.end_tokens.push_back(token);
     }
-    if (!options.random_weights) tensors = read_checkpoint(folder);
+    if (!options.random_weights) tensors = read_weights(folder, spec);
+    state.config.emplace(folder);
   });
   if (std::ranges::any_of(spec.layers, &LayerSpec::has_experts)) MoeBlock::connect(ranks, backend, spec.moe);
   ranks.all_or_none([&] {
@@ -213,15 +216,24 @@ Refit LLM::refit(bool partial) {
 }
 
 void LLM::refit_from(const std::filesystem::path& folder, bool partial, const Progress& progress) {
-  state_->pipeline->quiesce("refit", true);
   std::vector<Incoming> tensors;
-  state_->ranks.all_or_none([&] { tensors = read_checkpoint(folder); });
+  state_->ranks.all_or_none([&] {
+    state_->config->require_same_maths(folder);
+    tensors = read_checkpoint(folder);
+  });
+  state_->pipeline->quiesce("refit", true);
   state_->store->replace(tensors, partial, progress);
 }
 
 void LLM::sleep(bool drop_weights) {
   state_->pipeline->quiesce("sleep", false);
   if (drop_weights) state_->store->sleep();
+  state_->runner->sleep();
+}
+
+void LLM::park() {
+  state_->pipeline->quiesce("sleep", false);
+  state_->store->park();
   state_->runner->sleep();
 }
 

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "checkpoint/names.h"
-#include "checkpoint/safetensors.h"
 #include "core/check.h"
 #include "core/parallel.h"
 #include "model/decoder.h"
 #include "ops/encode.h"
 #include "weights/coverage.h"
+#include "weights/tie.h"
 
 namespace expertly {
 namespace {
@@ -63,8 +63,8 @@ std::optional<DType> dtype_of(const std::vector<Write>& writes, Pieces piece) {
 }  // namespace
 
 Exporter::Exporter(const std::filesystem::path& folder) : writer_(Device{}, cpu_backend()) {
-  const ModelSpec spec = read_model_spec(folder, Scope::whole_model);
-  tensors_ = read_checkpoint(folder);
+  ModelSpec spec = read_model_spec(folder, Scope::whole_model);
+  tensors_ = read_weights(folder, spec);
   EX_CHECK(!tensors_.empty(), "{} holds no tensors", folder.string());
   const FormatChooser formats(spec.quantization, std::nullopt, tensors_);
   Layout layout(formats, cpu_backend());

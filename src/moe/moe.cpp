@@ -32,27 +32,14 @@ std::vector<Incoming> read_block(const std::filesystem::path& folder, int layer)
   return tensors;
 }
 
-// Removes a hash layer's table from its tensors, and reads it.
-std::vector<int> take_hash_table(std::vector<Incoming>& tensors, const MoeSpec& spec) {
+// The size of the vocabulary, which a block's config does not give.
+int hash_table_rows(std::span<const Incoming> tensors, const MoeSpec& spec) {
   const auto found = std::ranges::find(tensors, kHashTable, &Incoming::name);
   EX_CHECK(found != tensors.end(), "missing tensors: {}", kHashTable);
-  const Tensor& table = found->tensor;
-  EX_CHECK((table.dtype == DType::i32 || table.dtype == DType::i64) && table.shape.size() == 2 &&
-               table.shape[0] > 0 && table.shape[1] == spec.routing.top_k,
-           "tensor {} is {} of shape {}, and must be int32 or int64 of shape [vocabulary, {}]", kHashTable,
-           name_of(table.dtype), table.shape, spec.routing.top_k);
-  const auto read_as = [&](auto integer) {
-    std::vector<decltype(integer)> ids(table.size());
-    found->file->read(found->offset, found->bytes(), ids.data());
-    for (const int64_t id : ids) {
-      EX_CHECK(id >= 0 && id < spec.num_experts, "tensor {} names expert {}, and there are {}", kHashTable,
-               id, spec.num_experts);
-    }
-    return std::vector<int>(ids.begin(), ids.end());
-  };
-  std::vector<int> ids = table.dtype == DType::i32 ? read_as(int32_t{}) : read_as(int64_t{});
-  tensors.erase(found);
-  return ids;
+  const Shape& shape = found->tensor.shape;
+  EX_CHECK(shape.size() == 2 && shape[0] > 0 && shape[0] <= Json::kMaxCount && shape[1] == spec.routing.top_k,
+           "tensor {} has shape {}, and must be [vocabulary, {}]", kHashTable, shape, spec.routing.top_k);
+  return static_cast<int>(shape[0]);
 }
 
 // Only mega serves ranks with tokens of their own.
@@ -71,7 +58,10 @@ struct Moe::State {
   bool own_tokens;
   std::unique_ptr<MoeBlock> block;
   std::shared_ptr<WeightStore> store;
-  std::vector<int> experts_by_token;
+  int hashed_tokens = 0;             // the rows of a hash layer's table
+  const void* hash_table = nullptr;  // on the device
+  std::vector<int> hash_table_copy;  // on the host, as of that version of the weights
+  int64_t copied_version = -1;
   std::vector<std::string> warnings;
 
   explicit State(const MoeOptions& options)
@@ -84,6 +74,11 @@ struct Moe::State {
     spec.fp8_activations |= options.fp8_activations;
     const auto build = [&](Layout& layout) {
       block = std::make_unique<MoeBlock>(layout, "", spec, names);
+      if (hashed_tokens > 0) {
+        const std::string name(kHashTable);
+        hash_table = layout.vector(name, hashed_tokens * spec.routing.top_k, Slot::Kind::optional);
+        layout.table().hold_ids(name, spec.routing.top_k, spec.num_experts);
+      }
       if (!spec.has_router)
         layout.table().skip([](std::string_view module) { return module == "gate" || module == kHashTable; });
     };
@@ -96,8 +91,20 @@ struct Moe::State {
     return {backend, device, x, block->spec().hidden_size, own_tokens};
   }
 
+  const std::vector<int>& experts_by_token() {
+    if (hashed_tokens == 0 || copied_version == store->version()) return hash_table_copy;
+    store->require_ready();
+    const Runtime& runtime = Runtime::of(device);
+    const Handle entered = runtime.enter();
+    hash_table_copy.resize(size_t{1} * hashed_tokens * block->spec().routing.top_k);
+    runtime.copy(hash_table_copy.data(), hash_table, hash_table_copy.size() * sizeof(int), nullptr);
+    runtime.synchronize(nullptr);
+    copied_version = store->version();
+    return hash_table_copy;
+  }
+
   void require_own_choice() const {
-    EX_CHECK(experts_by_token.empty(),
+    EX_CHECK(hashed_tokens == 0,
              "this is a hash layer, whose experts depend on the token: pass ids from experts_by_token");
   }
 
@@ -121,7 +128,7 @@ const MoeSpec& Moe::spec() const { return state_->block->spec(); }
 Device Moe::device() const { return state_->device; }
 std::string_view Moe::backend() const { return state_->backend.name(); }
 size_t Moe::weight_bytes() const { return state_->store->bytes(); }
-const std::vector<int>& Moe::experts_by_token() const { return state_->experts_by_token; }
+const std::vector<int>& Moe::experts_by_token() const { return state_->experts_by_token(); }
 const std::vector<std::string>& Moe::warnings() const { return state_->warnings; }
 std::string Moe::failure() const { return state_->ranks.failure(); }
 int64_t Moe::weight_version() const { return state_->store->version(); }
@@ -192,12 +199,13 @@ Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& o
   const Quantization declared{model.quantization.format, {}, {}};
   try {
     const bool hashed = model.layers[layer].hashed;
-    if (hashed)
-      state->ranks.all_or_none([&] { state->experts_by_token = take_hash_table(tensors, model.moe); });
+    if (hashed) state->ranks.all_or_none([&] { state->hashed_tokens = hash_table_rows(tensors, model.moe); });
     state->lay_out(model.moe, model.names, FormatChooser(declared, options.weight_format, tensors), options);
     state->store->replace(tensors, false);
     if (!hashed) state->warnings = router_warnings(model, state->store->table(), tensors);
     return Moe(std::move(state));
+  } catch (const DeviceError&) {
+    throw;
   } catch (const Error& error) {
     fail("in model.layers.{}.{}: {}", layer, model.names.block, error.what());
   }

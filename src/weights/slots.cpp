@@ -157,6 +157,27 @@ std::vector<Write> spread(Write write, const SlotRun& run) {
   return writes;
 }
 
+// The host checks the ids. The writer then moves each as it would a float32, which keeps its bits; of an
+// int64 it takes the low half.
+Write plan_ids(const Incoming& incoming, const Slot& slot, int index) {
+  const Tensor& table = incoming.tensor;
+  const Shape shape = {slot.weights.rows, slot.weights.cols};
+  EX_CHECK((table.dtype == DType::i32 || table.dtype == DType::i64) && table.shape == shape,
+           "tensor {} is {} of shape {}, and must be int32 or int64 of shape {}", incoming.name,
+           name_of(table.dtype), table.shape, shape);
+  const std::vector<uint8_t> bytes = incoming.read();
+  const int64_t words = size_of(table.dtype) / size_of(DType::f32);
+  for (size_t at = 0; at < bytes.size(); at += size_of(table.dtype)) {
+    int64_t id = 0;
+    std::memcpy(&id, &bytes[at], size_of(table.dtype));
+    if (words == 1) id = static_cast<int32_t>(id);
+    EX_CHECK(id >= 0 && id < slot.id_limit, "tensor {} names expert {}, and there are {}", incoming.name, id,
+             slot.id_limit);
+  }
+  return {&incoming,         index, kCodes,           DType::f32, slot.weights.rows,
+          slot.weights.cols, 0,     words * shape[1], words};
+}
+
 // From a piece of the whole matrix to the part of it that the slot holds.
 void narrow(Write& write, const Slot& slot) {
   const Cut& cut = *slot.cut;
@@ -212,6 +233,13 @@ void SlotTable::add_alias(const std::string& tensor_name, int slot) {
   aliases_.emplace(canonical_module(tensor_name), slots_[slot].tensor_name(kCodes));
 }
 
+void SlotTable::hold_ids(const std::string& module, int cols, int limit) {
+  Slot& slot = slots_[runs_.at(canonical_module(module)).first];
+  slot.weights.rows = slot.weights.cols / cols;
+  slot.weights.cols = cols;
+  slot.id_limit = limit;
+}
+
 std::vector<Write> SlotTable::plan(const Incoming& tensor) const {
   const auto alias = aliases_.empty() ? aliases_.end() : aliases_.find(canonical_module(tensor.name));
   const TensorName name = parse_name(alias == aliases_.end() ? tensor.name : alias->second);
@@ -223,7 +251,11 @@ std::vector<Write> SlotTable::plan(const Incoming& tensor) const {
     return {};
   }
   const SlotRun& run = found->second;
-  std::vector<Write> writes = spread(PieceFinder(tensor, slots_[run.first], run).find(name.role), run);
+  const Slot& first = slots_[run.first];
+  if (first.id_limit > 0) return {plan_ids(tensor, first, run.first)};
+  // AutoGPTQ gives every module a bias.
+  if (name.role == Role::bias && !first.weights.bias && tensor.is_all_zero()) return {};
+  std::vector<Write> writes = spread(PieceFinder(tensor, first, run).find(name.role), run);
   for (Write& write : writes) {
     if (slots_[write.slot].cut) narrow(write, slots_[write.slot]);
   }

@@ -36,6 +36,7 @@ struct Slot {
   Kind kind = Kind::linear;
   bool bare = false;  // the tensor's name has no ".weight"
   std::optional<Cut> cut{};
+  int id_limit = 0;  // if not 0, its elements are int32 ids below this, and not floats
 
   // Another rank's expert has a slot with no rows, so that every rank checks a refit alike.
   bool is_held() const { return weights.rows > 0; }
@@ -69,6 +70,9 @@ class SlotTable {
   int add(Slot slot);
   void add_fused(const SlotRun& run);
   void add_alias(const std::string& tensor_name, int slot);
+
+  // Makes a vector into a table of ids below `limit`, with `cols` in each row.
+  void hold_ids(const std::string& module, int cols, int limit);
 
   // Modules, in canonical spelling, that are left out on purpose.
   void skip(std::function<bool(std::string_view)> rule) { skip_rules_.push_back(std::move(rule)); }

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -195,6 +196,19 @@ def test_kimi_k3_as_published(device, tmp_path):
     write(tmp_path, {"model_type": "kimi_k3", "text_config": text}, prefix, reference.tensors)
     x = reference.inputs(23, device)
     assert relative_error(ex.load_moe(tmp_path, 1, device=device)(x), reference(x)) <= 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_refit_may_replace_a_hash_table(dtype, device, tmp_path):
+    moe = ex.load_moe(save(other_model("deepseek_v4"), tmp_path), 0, device=device)
+    before, table = moe.checksums(), (torch.arange(64 * 3).reshape(64, 3) % 8).to(dtype)
+    assert not np.array_equal(moe.experts_by_token, table)
+    moe.load_weights({"gate.tid2eid": table.to(device)}, allow_partial_loading=True)
+    assert {name for name, value in moe.checksums().items() if value != before[name]} == {"gate.tid2eid"}
+    for wrong, cause in [(table - 1, "expert -1"), (table[1:], "shape"), (table.float(), "int32 or int64")]:
+        with pytest.raises(ex.Error, match=cause):
+            moe.load_weights({"gate.tid2eid": wrong}, allow_partial_loading=True)
+    assert np.array_equal(moe.experts_by_token, table)
 
 
 def test_deepseek_v4_as_published(device, tmp_path):

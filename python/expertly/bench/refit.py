@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
@@ -30,7 +31,7 @@ def measure(model: str, formats: Sequence[str], repeats: int, soak: int, device:
     link_rate = None
     if device != "cpu":
         sources["pinned"] = _converted(buckets, lambda tensor: tensor.cpu().pin_memory())
-        link_rate = _host_to_device_rate(device)
+        link_rate = _link_rates(device)[0]
         yield "host to device", f"{link_rate / 1e9:.1f} GB/s"
 
     for weight_format in formats:
@@ -48,6 +49,7 @@ def measure(model: str, formats: Sequence[str], repeats: int, soak: int, device:
                 f"{time:.3f} s, {rate}, peak extra {human_bytes(memory.peak)}",
             )
         if device != "cpu":
+            yield f"parking in {weight_format}", _park(llm, repeats)
             yield f"sleep in {weight_format}", _sleep(llm)
         del llm, refit
 
@@ -103,10 +105,30 @@ def _converted(buckets: Sequence[Bucket], convert: Callable[[torch.Tensor], torc
     return [{name: once(tensor) for name, tensor in bucket.items()} for bucket in buckets]
 
 
-def _host_to_device_rate(device: str) -> float:
-    source = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
-    target = torch.empty_like(source, device=device)
+def _copy_rate(source: torch.Tensor, target: torch.Tensor) -> float:
     return source.nbytes / warm_median(partial(seconds, lambda: target.copy_(source)), 5)
+
+
+@cache
+def _link_rates(device: str) -> tuple[float, float]:
+    """Of a plain copy of pinned memory: to the device, and back."""
+    on_host = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+    on_device = torch.empty_like(on_host, device=device)
+    return _copy_rate(on_host, on_device), _copy_rate(on_device, on_host)
+
+
+def _park(llm: LLM, repeats: int) -> str:
+    """The first time also pins the host's memory, so it is shown apart."""
+    sums, size = llm.checksums(), llm.info.weight_bytes
+    rounds = [(seconds(partial(llm.sleep, weights="host")), seconds(llm.wake)) for _ in range(1 + repeats)]
+    if llm.checksums() != sums:
+        raise Error("parking changed the weights")
+    park, wake = map(statistics.median, zip(*rounds[1:], strict=True))
+    to_device, to_host = _link_rates(llm.device)
+    return (
+        f"{park:.3f} s ({size / park / to_host:.0%} of device to host; {rounds[0][0]:.2f} s the first time), "
+        f"and {wake:.3f} s to wake ({size / wake / to_device:.0%} of host to device)"
+    )
 
 
 def _sleep(llm: LLM) -> str:

@@ -206,6 +206,11 @@ def _writable(result: Any) -> Any:
 
 
 class RemoteMoe(RemoteOwner):
+    @property
+    def experts_by_token(self) -> Any:
+        """Too large to come with the state after each call."""
+        return self.begin(Order(getattr, (self.held, "experts_by_token"))).result()
+
     def scratch_bytes(self, tokens: int) -> int:
         return int(self.call("scratch_bytes", tokens))
 
