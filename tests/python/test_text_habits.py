@@ -119,6 +119,12 @@ def test_calls_that_are_not_quite_right(chats, name, text, arguments):
     assert whole(chats[name].turn(ASK, tools=TOOLS), text) == ("", "", [("ship", arguments)])
 
 
+def test_a_call_that_the_next_one_ends(chats):
+    text = f"<tool_call><function=ship>{N}</parameter>\n<tool_call><function=say>{N}{NOTE}</function>"
+    calls = whole(chats["qwen3-coder"].turn(ASK, tools=TOOLS), text)[2]
+    assert calls == [("ship", {"n": 3}), ("say", {"n": "3", "note": "fragile"})]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -27,7 +27,7 @@ class KimiK3(Tagged):
     other_markers = (OPEN, CLOSE, SEP)
     end_markers = ("<|end_of_msg|>",)
     begin_call, call_ends = BEGIN, (END, END_TOOLS)
-    begin_key, end_value = f'{OPEN}argument key="', f"{CLOSE}argument{SEP}"
+    begin_key, key_ends, end_value = f'{OPEN}argument key="', ('"',), f"{CLOSE}argument{SEP}"
     gap = ""
 
     def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
@@ -45,7 +45,7 @@ class KimiK3(Tagged):
         return called
 
     def read_key(self, scanner: Scanner) -> Steps[Key | None]:
-        if not (name := (yield from read_word(scanner, self.begin_key, '"'))):
+        if not (name := (yield from read_word(scanner, self.begin_key, *self.key_ends))):
             return None
         kind = yield from read_word(scanner, 'type="', f'"{SEP}')
         if not (kind and kind.isascii() and kind.isalpha()):

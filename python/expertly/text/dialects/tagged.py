@@ -1,6 +1,6 @@
 """Calls that give each argument its own tag. A string is written bare, and anything else as JSON."""
 
-from collections.abc import Container
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 from expertly.errors import Error
@@ -15,6 +15,7 @@ from expertly.text.shapes import Case, Shapes
 
 _AROUND_PARAMETERS = ("type", "properties", "required", "additionalProperties", "$defs", "definitions")
 _WORK_FOR_A_CALL = 30_000  # on a schema that no limit has been checked against
+_KeyTest = Callable[[str], bool]
 
 
 class Key(NamedTuple):
@@ -31,6 +32,10 @@ class Tagged(Dialect):
     padding: ClassVar[str] = ""  # on each side of a value
     gap: ClassVar[str] = r'"\n"'  # between tags, in Lark
 
+    @property
+    def _after_call(self) -> tuple[str, ...]:
+        return (*self.call_ends[1:], self.begin_call, *self.openers)
+
     # Reading
 
     def read_parameters(self, scanner: Scanner, writer: Writer, expected: Expected, name: str) -> Steps[None]:
@@ -39,20 +44,22 @@ class Tagged(Dialect):
         schema = expected.enforced_schemas[name] if enforced else expected.tools.get(name, {})
         shapes = Shapes(schema) if enforced else Shapes(schema, _WORK_FOR_A_CALL)
         objects = [case for case in shapes.cases(schema) if "object" in case.types]
-        awaited = {key for case in objects for key in case.properties}
+        named, given = {key for case in objects for key in case.properties}, set[str]()
+
+        def awaits(key: str) -> bool:
+            return key not in given and (key in named or not named)
+
         writer.arguments("{")
-        separator = ""
         while key := (yield from scanner.attempt(self.read_key(scanner))):
-            writer.arguments(f"{separator}{dump(key.name)}: ")
-            separator = ", "
-            awaited.discard(key.name)
+            writer.arguments(f"{', ' if given else ''}{dump(key.name)}: ")
+            given.add(key.name)
             value = Value(shapes, objects, key.name, self.end_value)
             if self.padding:
                 yield from scanner.skip_newline()
-            lenient = None if expected.constrained else awaited
+            lenient = None if expected.constrained else awaits
             if not (yield from self._read_value(scanner, writer, value, key, enforced, lenient)):
                 return
-        if (yield from scanner.skip(self.call_ends[0])) or (yield from scanner.peek(*self.call_ends)):
+        if (yield from scanner.skip(self.call_ends[0])) or (yield from scanner.peek(*self._after_call)):
             writer.arguments("}")
 
     def read_key(self, scanner: Scanner) -> Steps[Key | None]:
@@ -66,54 +73,53 @@ class Tagged(Dialect):
         value: Value,
         key: Key,
         enforced: bool,
-        awaited: Container[str] | None,
+        awaits: _KeyTest | None,
     ) -> Steps[bool]:
         """Returns whether the value is whole."""
         quoted = enforced and not value.bare
         is_string = value.types == {"string"} if enforced or key.is_string is None else key.is_string
         if is_string and not quoted:
             writer.arguments('"')
-            whole = yield from self._read_text(scanner, lambda t: writer.arguments(dump(t)[1:-1]), awaited)
+            whole = yield from self._read_text(scanner, lambda t: writer.arguments(dump(t)[1:-1]), awaits)
             writer.arguments('"' * whole)
             return whole
         parts: list[str] = []
         if quoted:
             yield from scanner.json((self.end_value,), parts.append)
-        whole = yield from self._read_text(scanner, parts.append, awaited)
+        whole = yield from self._read_text(scanner, parts.append, awaits)
         text = "".join(parts)
         writer.arguments(
             text.strip() if quoted else value.as_json(text, key.is_string is False and not enforced)
         )
         return whole
 
-    def _read_text(self, scanner: Scanner, sink: Sink, awaited: Container[str] | None) -> Steps[bool]:
+    def _read_text(self, scanner: Scanner, sink: Sink, awaits: _KeyTest | None) -> Steps[bool]:
         """Under a grammar, a value ends at its closing tag. Otherwise it ends where the call goes on.
 
-        For models leave that tag out before an `awaited` key or the call's end, and write it inside strings.
+        For models leave that tag out before a key that the call `awaits` or its end, and write it in strings.
         """
         ends = (self.padding + self.end_value, self.end_value)
-        if awaited is None:
+        if awaits is None:
             return bool((yield from scanner.until(ends, sink)))
         others = (self.begin_key, *self.call_ends)
         while marker := (yield from scanner.until((*ends, *others, *(f"\n{tag}" for tag in others)), sink)):
             if marker in ends:
-                if (yield from scanner.peek(*others)) or (yield from scanner.at_end()):
+                if (yield from scanner.peek(*others, *self._after_call)) or (yield from scanner.at_end()):
                     return True
             else:
                 scanner.unread(marker)
-                if (yield from scanner.look(self._goes_on(scanner, marker.lstrip(), awaited))):
+                if (yield from scanner.look(self._goes_on(scanner, marker.lstrip(), awaits))):
                     return True
                 yield from scanner.skip(marker.lstrip())
             sink(marker)
         return False
 
-    def _goes_on(self, scanner: Scanner, tag: str, awaited: Container[str]) -> Steps[bool]:
+    def _goes_on(self, scanner: Scanner, tag: str, awaits: _KeyTest) -> Steps[bool]:
         if tag == self.begin_key:
             key = yield from self.read_key(scanner)
-            return key is not None and key.name in awaited
+            return key is not None and awaits(key.name)
         yield from scanner.skip(tag)
-        following = (*self.call_ends[1:], self.begin_call, *self.openers)
-        return (yield from scanner.peek(*following)) or (yield from scanner.at_end())
+        return (yield from scanner.peek(*self._after_call)) or (yield from scanner.at_end())
 
     # Constraining
 
@@ -139,7 +145,7 @@ class Tagged(Dialect):
             own, parsed = (Value(shapes, among, key, self.end_value) for among in ([case], objects))
             if shapes.exhausted:
                 raise Error(f"tool {tool!r} has too many alternatives among its parameters")
-            if not key or set(key) & set('<>"&\n') or '"$ref": "#"' in dump(own.schema):
+            if not key or set(key) & {*"<>\n", self.key_ends[0][0]} or '"$ref": "#"' in dump(own.schema):
                 raise Error(f"tool {tool!r} has a parameter, {key!r:.80}, which this model cannot enforce")
             if not own.types and key not in required:
                 continue
