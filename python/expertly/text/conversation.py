@@ -30,11 +30,9 @@ def check_conversation(messages: object, tools: object) -> None:
         calls = message.get("tool_calls") or ()
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise Error(f"messages[{i}].tool_calls must be a list of dicts, not {calls!r:.80}")
-        for j, part in enumerate(
-            content if isinstance(content := message.get("content"), list | tuple) else ()
-        ):
-            kinds = [part.get("type"), *part] if isinstance(part, Mapping) else []
-            if kind := next((kind for kind in kinds if kind in _MEDIA), None):
+        content = message.get("content")
+        for j, part in enumerate(content if isinstance(content, list | tuple) else ()):
+            if kind := _medium(part):
                 raise Error(f"messages[{i}].content[{j}] has type {kind!r}, and the model takes only text")
     if tools is not None and not (
         isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
@@ -73,3 +71,10 @@ def render_unfinished(source: str, variables: dict[str, Any]) -> str:
     if not found:
         raise Error("continue_final_message needs a last message whose text the chat template shows")
     return before if after.startswith(" ") else before.rstrip()  # The second is a template that trims.
+
+
+def _medium(part: object) -> str | None:
+    """A part may name its type, or only have a field of that name. Data sets fill absent fields with None."""
+    if not isinstance(part, Mapping):
+        return None
+    return next((kind for kind in _MEDIA if part.get("type") == kind or part.get(kind) is not None), None)

@@ -59,6 +59,10 @@ class Tokenizer:
         self._check(text, limit)
         return self._vocabulary.encode(text, add_special_tokens)
 
+    def prepare(self) -> None:
+        """Build now what the first long text with a `limit` would wait for."""
+        _ = self._longest_tokens
+
     def with_chat_template(self, template: str | os.PathLike[str]) -> Tokenizer:
         """A copy that uses this template, given as its source or as a file."""
         from expertly.text.template import check
