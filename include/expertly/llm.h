@@ -209,6 +209,9 @@ class LLM {
 
   Refit refit(bool partial = false);
   void refit_from(const std::filesystem::path& folder, bool partial = false, const Progress& progress = {});
+  // Dry runs of refit_from and Refit::load, which write nothing and so need no pause.
+  void check_refit(const std::filesystem::path& folder) const;
+  void check_bucket(std::span<const NamedTensor> bucket) const;
   int64_t weight_version() const;
   std::map<std::string, uint64_t> checksums() const;
 

@@ -190,6 +190,11 @@ void bind_llm(nb::module_& module) {
       .def("trace", &trace)
       .def("refit", &LLM::refit, WithoutGil())
       .def("refit_from", &LLM::refit_from, WithoutGil())
+      .def("check_refit", &LLM::check_refit, WithoutGil())
+      .def(
+          "check_bucket",
+          [](const LLM& llm, const std::vector<NamedTensor>& bucket) { llm.check_bucket(bucket); },
+          WithoutGil())
       .def("checksums", &LLM::checksums, WithoutGil())
       .def("sleep", &LLM::sleep, WithoutGil())
       .def("park", &LLM::park, WithoutGil())

@@ -46,6 +46,15 @@ struct LLM::State {
     require_running();
     EX_CHECK(!store->refitting(), "cannot generate while a refit is open");
   }
+
+  std::vector<Incoming> read_refit(const std::filesystem::path& folder) const {
+    std::vector<Incoming> tensors;
+    ranks.all_or_none([&] {
+      config->require_same_maths(folder);
+      tensors = read_checkpoint(folder);
+    });
+    return tensors;
+  }
 };
 
 LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state_(std::make_unique<State>()) {
@@ -216,13 +225,17 @@ Refit LLM::refit(bool partial) {
 }
 
 void LLM::refit_from(const std::filesystem::path& folder, bool partial, const Progress& progress) {
-  std::vector<Incoming> tensors;
-  state_->ranks.all_or_none([&] {
-    state_->config->require_same_maths(folder);
-    tensors = read_checkpoint(folder);
-  });
+  const std::vector<Incoming> tensors = state_->read_refit(folder);
   state_->pipeline->quiesce("refit", true);
   state_->store->replace(tensors, partial, progress);
+}
+
+void LLM::check_refit(const std::filesystem::path& folder) const {
+  state_->store->check(state_->read_refit(folder), true);
+}
+
+void LLM::check_bucket(std::span<const NamedTensor> bucket) const {
+  state_->store->check(as_incoming(bucket), false);
 }
 
 void LLM::sleep(bool drop_weights) {

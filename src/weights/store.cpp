@@ -1,5 +1,6 @@
 #include "weights/store.h"
 
+#include "checkpoint/names.h"
 #include "core/check.h"
 
 namespace expertly {
@@ -144,6 +145,19 @@ void WeightStore::replace(std::span<const Incoming> tensors, bool partial, const
   }
   write(writes, progress);
   commit();
+}
+
+void WeightStore::check(std::span<const Incoming> tensors, bool whole) const {
+  ranks_.all_or_none([&] {
+    std::vector<Write> writes;
+    bool tied_head = false;  // which may stand in for the embedding
+    for (const Incoming& tensor : tensors) {
+      const std::vector<Write> own = table_.plan(tensor);
+      writes.insert(writes.end(), own.begin(), own.end());
+      tied_head |= own.empty() && parse_name(tensor.name).module == "lm_head";
+    }
+    if (whole) coverage_->rehearse(writes, tied_head);
+  });
 }
 
 void WeightStore::fill_randomly() {

@@ -25,6 +25,9 @@ class WeightStore {
   void replace(std::span<const Incoming> tensors, bool partial, const Progress& progress = {});
   void fill_randomly();
 
+  // Throws what a refit would for these tensors' names and shapes, and if they are `whole`, for their gaps.
+  void check(std::span<const Incoming> tensors, bool whole) const;
+
   // The steps of a refit; see Refit.
   void begin(bool partial);
   void load(std::span<const Incoming> bucket);

@@ -189,6 +189,9 @@ class RemoteLLM(RemoteOwner):
     def refit_from(self, folder: Path, partial: bool, _progress: object) -> None:
         self.call("refit_from", Path(folder).absolute(), partial, _unwatched)
 
+    def check_bucket(self, tensors: list[_core.NamedTensor]) -> None:
+        self.call("check_bucket", _bucket(tensors))
+
     def _note(self, events: list[_core.Generated]) -> list[_core.Generated]:
         self._unfinished -= {event.request for event in events if event.finish != _core.Finish.running}
         return events

@@ -107,6 +107,23 @@ class Hold:
         except Error as error:
             self._service.fail(str(error))
 
+    async def release(self, kinds: set[str], park: bool = False) -> None:
+        """Of "weights" and "kv_cache". Weights that are parked on the host need not be sent again."""
+        async with self.turn():
+            self.require_none_open()
+            async with self.stopped():
+                await self._engine.sleep("host" if park else "weights" in kinds)
+                self.released |= kinds
+                self.awaits_weights |= "weights" in kinds and not park
+
+    async def restore(self, kinds: set[str]) -> None:
+        async with self.turn():
+            if kinds := kinds & self.released:
+                # The engine takes its weights' memory first, and its cache, which any release gives up, last.
+                await self._engine.wake(kv_cache="kv_cache" in kinds or "kv_cache" not in self.released)
+                self.released -= kinds
+                await self.settle()
+
     def require_none_open(self) -> None:
         if self.open:
             raise Refusal("another refit is open: commit or abandon it, or wait until it times out", 409)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -33,7 +34,7 @@ class RefitRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._engine, self._llm = service.engine, service.engine.llm
-        self._hold = Hold(service)
+        self.hold = Hold(service)
         self._groups: dict[str, TrainerGroup] = {}
 
     def routes(self) -> list[web.RouteDef]:
@@ -65,13 +66,13 @@ class RefitRoutes:
     async def pause_generation(self, given: Any) -> Json:
         mode = bodies.Pause.parse(given).mode
         choice("pause mode", mode, _core.Pause)
-        await self._hold.pause(mode)
+        await self.hold.pause(mode)
         return {"status": "ok", "message": "paused"}
 
     async def continue_generation(self, given: Any) -> Json:
         bodies.Command.parse(given)
-        async with self._hold.turn():
-            await self._hold.resume()
+        async with self.hold.turn():
+            await self.hold.resume()
         if self._service.outage:
             raise Refusal(self._service.outage, 409)
         return {"status": "ok", "message": "waiting for memory or weights" if self._llm.paused else "running"}
@@ -82,10 +83,11 @@ class RefitRoutes:
         return {"message": "the prefix cache is empty"}
 
     async def update_weights_from_disk(self, given: Any) -> Json:
-        body, hold = bodies.FromDisk.parse(given), self._hold
+        body, hold = bodies.FromDisk.parse(given), self.hold
         folder = body.model_path
         if not (folder.isprintable() and os.path.isdir(folder)):
             refuse("model_path", f"is {folder!r:.200}, and must be a folder on the server's machine")
+        await self._rehearse(self._llm._native.check_refit, Path(folder).absolute())
         async with hold.turn():
             hold.require_none_open()
             async with hold.stopped(body.abort_all_requests):
@@ -95,7 +97,7 @@ class RefitRoutes:
                 return hold.committed(body.weight_version)
 
     async def update_weights_from_bucket(self, given: Any) -> Json:
-        body, hold = bodies.FromBucket.parse(given), self._hold
+        body, hold = bodies.FromBucket.parse(given), self.hold
         if body.bucket is None and (body.refit_id is None or not (body.commit or body.abandon)):
             refuse("bucket", "is required, except to commit or abandon a refit_id")
         if body.abandon and (body.commit or body.bucket is not None):
@@ -106,7 +108,7 @@ class RefitRoutes:
                     raise Refusal(f"refit {shown(body.refit_id)} {_NOT_OPEN}", 409)
             elif not (hold.open and hold.open.begun):
                 hold.require_none_open()
-                await self._engine.call(self._check_shared, body.bucket or {})
+                await self._rehearse(self._check_shared, body.bucket or {})
             if body.abandon:
                 await hold.abandon("its sender abandoned it")
                 return {"message": "the refit is abandoned"}
@@ -132,7 +134,7 @@ class RefitRoutes:
 
     async def update_weights_from_distributed(self, given: Any) -> Json:
         """Between /begin_weight_update and its end, a bucket of that refit; otherwise a partial refit."""
-        hold = self._hold
+        hold = self.hold
         async with hold.turn():
             group = self._group(bodies.InGroup.parse(_only(bodies.InGroup, given)).group_name)
             try:
@@ -154,6 +156,7 @@ class RefitRoutes:
 
             await receive()
             hold.require_none_open()
+            await self._rehearse(group._check_for, self._llm._native)
             async with hold.stopped(body.abort_all_requests):
                 (await hold.begin(partial=True)).label = body.weight_version
                 async with hold.writing() as refit:
@@ -162,7 +165,7 @@ class RefitRoutes:
 
     async def destroy_weights_update_group(self, given: Any) -> Json:
         name = bodies.InGroup.parse(given).group_name
-        async with self._hold.turn():
+        async with self.hold.turn():
             group = self._group(name)
             del self._groups[name]
             await _waiting(group._leave)
@@ -170,27 +173,27 @@ class RefitRoutes:
 
     async def begin_weight_update(self, given: Any) -> Json:
         bodies.Selection.parse(given)
-        async with self._hold.turn():
-            self._hold.require_none_open()
-            async with self._hold.stopped():
-                opened = await self._hold.begin(partial=False, begun=True)
+        async with self.hold.turn():
+            self.hold.require_none_open()
+            async with self.hold.stopped():
+                opened = await self.hold.begin(partial=False, begun=True)
         return {"message": "the refit is open", "refit_id": opened.id}
 
     async def end_weight_update(self, given: Any) -> Json:
         bodies.Command.parse(given)
-        async with self._hold.turn():
-            if not (self._hold.open and self._hold.open.begun):
+        async with self.hold.turn():
+            if not (self.hold.open and self.hold.open.begun):
                 raise Refusal(f"a refit from /begin_weight_update {_NOT_OPEN}", 409)
-            async with self._hold.stopped():
-                return await self._hold.commit()
+            async with self.hold.stopped():
+                return await self.hold.commit()
 
     async def update_weight_version(self, given: Any) -> Json:
         body = bodies.NewVersion.parse(given)
         if body.abort_all_requests:
             self._service.abort()
-        async with self._hold.turn():
-            if self._hold.open:
-                self._hold.open.label = body.new_version
+        async with self.hold.turn():
+            if self.hold.open:
+                self.hold.open.label = body.new_version
             else:
                 self._service.model.labels[self._llm.weight_version] = body.new_version
         return {"message": "the version is named", "new_version": body.new_version}
@@ -200,26 +203,15 @@ class RefitRoutes:
         return {"message": "nothing to do: each refit takes the checkpoint's layout, and repacks it itself"}
 
     async def release_memory_occupation(self, given: Any) -> Json:
-        hold = self._hold
         if not (kinds := bodies.Memory.parse(given).kinds()):
             return {"message": "the graphs are kept"}
-        async with hold.turn():
-            hold.require_none_open()
-            async with hold.stopped():
-                await self._engine.sleep(weights="weights" in kinds)
-                hold.released |= kinds
-                hold.awaits_weights |= "weights" in kinds
+        await self.hold.release(kinds)
         return {"message": "the memory is released"}
 
     async def resume_memory_occupation(self, given: Any) -> Json:
-        asked, hold = bodies.Memory.parse(given).kinds(), self._hold
-        async with hold.turn():
-            if kinds := asked & hold.released:
-                # The engine takes its weights' memory first, and its cache, which any release gives up, last.
-                await self._engine.wake(kv_cache="kv_cache" in kinds or "kv_cache" not in hold.released)
-                hold.released -= kinds
-                await hold.settle()
-        return {"message": "the weights must be sent again" if hold.awaits_weights else "the memory is back"}
+        await self.hold.restore(bodies.Memory.parse(given).kinds())
+        awaited = self.hold.awaits_weights
+        return {"message": "the weights must be sent again" if awaited else "the memory is back"}
 
     def _handler(
         self, command: Callable[[Any], Awaitable[Json]]
@@ -233,7 +225,7 @@ class RefitRoutes:
 
         async def handle(request: web.Request) -> web.Response:
             # A command runs to its end even if its sender goes away.
-            return await asyncio.shield(self._hold.detach(run(await read_body(request))))
+            return await asyncio.shield(self.hold.detach(run(await read_body(request))))
 
         return handle
 
@@ -251,9 +243,14 @@ class RefitRoutes:
             refuse("group_name", f"is {shown(name)}, which /init_weights_update_group has not joined")
         return self._groups[name]
 
+    async def _rehearse(self, check: Callable[[Value], None], source: Value) -> None:
+        """A paused engine holds nobody up, so there the refit's own check is soon enough."""
+        if not self._llm.paused:
+            await self._engine.call(check, source)
+
     def _check_shared(self, description: Description) -> None:
-        with open_bucket(description):
-            pass
+        with open_bucket(description) as bucket:
+            self._llm._native.check_bucket(bucket.tensors)
 
 
 def _only(kind: type[bodies.Command], given: Any) -> Any:

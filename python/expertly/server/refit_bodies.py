@@ -1,15 +1,15 @@
 """The bodies of the routes that control the engine, with SGLang's fields."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from expertly.server.body import Body, must_be
+from expertly.server.body import Body, Hints, must_be
 
 DEFAULT_GROUP = "weight_update_group"
 
 
 class Command(Body):
     # Every refit empties the prefix cache and keeps the graphs valid, and there is no PyTorch here.
-    HINTS = (
+    HINTS: ClassVar[Hints] = (
         *("flush_cache", "torch_empty_cache", "recapture_cuda_graph", "token_step", "is_async"),
         *("rid", "control_id"),
     )
