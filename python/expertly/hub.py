@@ -74,7 +74,9 @@ def _weight_files(folder: Path, needed: Callable[[str], bool]) -> list[str]:
 def _require(repo: str, folder: Path, files: Sequence[str]) -> None:
     for file in files:
         if not (folder / file).is_file():
-            raise Error(f"model {repo!r} has no {file}")
+            raise Error(
+                f"model {repo!r} has no {file}; in place of GGUF or .bin weights, use a safetensors release"
+            )
 
 
 def _download(

@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -73,6 +74,36 @@ def test_nccl_is_told_not_to_register_graph_buffers(monkeypatch):
     with pytest.raises(ex.Error, match="NCCL needs a GPU"):
         _core.connect_nccl(_core.Rendezvous(0, 1, print, print), "cpu")
     assert getenv(b"NCCL_GRAPH_REGISTER") == b"0"
+
+
+OLD_DRIVER = """
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+int cuDriverGetVersion(int* version) { *version = 11080; return 0; }
+int cuInit(unsigned flags) { return 0; }
+int access(const char* path, int mode) {
+  return strcmp(path, "/dev/nvidiactl") ? faccessat(AT_FDCWD, path, mode, 0) : 0;
+}
+"""
+
+
+def test_auto_says_why_it_passes_over_a_gpu(tmp_path):
+    """A stand-in for a driver that is too old. A build without CUDA sees only its device file."""
+    driver = tmp_path / "libcuda.so.1"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", f"-Wl,-soname,{driver.name}", "-o", driver]
+    subprocess.run(command, input=OLD_DRIVER, text=True, check=True)
+    script = """
+import sys, expertly as ex
+print(ex.LLM(sys.argv[1], "cpu").device, file=sys.stderr)
+print(ex.LLM(sys.argv[1]).device, file=sys.stderr)
+print(ex.load_moe(sys.argv[1], 0).device, file=sys.stderr)
+"""
+    said = python(script, folder(), LD_PRELOAD=f"{os.environ.get('LD_PRELOAD', '')} {driver}").stderr
+    reason = r"(built without CUDA|supports CUDA 11\.8, and Expertly was built with CUDA \d+\.\d)"
+    assert re.fullmatch(
+        rf"cpu\n(.*RuntimeWarning: running on the CPU.*{reason}.*\n(  .*\n)?cpu\n){{2}}", said
+    ), said
 
 
 def layer(**changes):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from published import transformers_logits, write_tensors
+from published import read_config, transformers_logits, write_tensors
 from refit_support import refit, without
 from tiny_models import edit_config, relative_error, save, tiny_model
 
@@ -57,6 +57,7 @@ def test_each_way_to_store_the_pair_gives_transformers_logits(write, device, tmp
 
     quantize_checkpoint(folder, tmp_path / "export", "bf16")
     assert engine(tmp_path / "export", device).checksums() == llm.checksums()
+    assert read_config(tmp_path / "export")["tie_word_embeddings"] == (write is not with_a_trained_head)
     before = llm.checksums()
     llm.refit_from(folder)
     assert llm.checksums() == before

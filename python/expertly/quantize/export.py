@@ -23,7 +23,13 @@ from expertly.quantize.shards import Entry, Shards
 
 _COPY_BYTES = 16 << 20
 _SIDE_FILES = ("*.json", "*.jinja", "*/*.jinja", "*.model", "*.py", "*.txt", "LICENSE*", "NOTICE*")
-_STALE_FILES = ("config.json", "hf_quant_config.json", "*.index.json")
+_STALE_FILES = (
+    "config.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quantization_config.json",
+    "*.index.json",
+)
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,8 @@ def _config(config: dict[str, Any], plan: Plan, format: str) -> dict[str, Any]:
         section.pop("quantization_config", None)
         for key in section.keys() & {"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"}:
             section[key] = 0
+        if plan.has_head and section.get("tie_word_embeddings"):
+            section["tie_word_embeddings"] = False  # other engines would believe it, and drop the head
         if format == "bf16":
             section.update(dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, "bfloat16"))
     if format != "bf16":

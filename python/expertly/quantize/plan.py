@@ -70,6 +70,7 @@ class Plan:
     def __init__(self, exporter: _core.Exporter, config: dict[str, Any], format: str) -> None:
         text_config = config.get("text_config") or config
         self.family: str = text_config["model_type"]
+        self.has_head = any(matrix.module == "lm_head" for matrix in exporter.matrices)
         self._format = format
         stored = exporter.stored
         self._prefix = "language_model." if any(t.name.startswith("language_model.") for t in stored) else ""
