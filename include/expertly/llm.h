@@ -28,7 +28,7 @@ struct LlmOptions {
   std::optional<int> max_sequences{};  // that run at once: by default 1024 on a GPU and 256 on the CPU
   std::optional<int> step_tokens{};    // that one step reads: 8192 and 512
   std::optional<int> cache_tokens{};   // rounded up to whole pages; by default what memory_fraction leaves
-  std::vector<int> end_tokens{};       // besides those of the checkpoint's configs, such as the tokenizer's
+  std::vector<int> end_tokens{};       // such as the tokenizer's; they join the configs', if those name any
 
   // With "lookup", each decode step also verifies draft_tokens guesses from the request's own text, and so
   // may give several tokens. They are the tokens that it would have drawn without drafts.

@@ -21,7 +21,9 @@ void bind_options(nb::module_& module) {
       .def_rw("max_sequences", &LlmOptions::max_sequences, nb::arg().none())
       .def_rw("step_tokens", &LlmOptions::step_tokens, nb::arg().none())
       .def_rw("cache_tokens", &LlmOptions::cache_tokens, nb::arg().none())
-      .def_rw("end_tokens", &LlmOptions::end_tokens);
+      .def_rw("end_tokens", &LlmOptions::end_tokens)
+      .def_rw("draft", &LlmOptions::draft)
+      .def_rw("draft_tokens", &LlmOptions::draft_tokens, nb::arg().none());
   nb::enum_<LogprobsMode>(module, "LogprobsMode")
       .value("raw", LogprobsMode::raw)
       .value("tempered", LogprobsMode::tempered)
@@ -66,6 +68,14 @@ nb::bytes bytes_of(const std::vector<T>& values) {
   return nb::bytes(values.data(), values.size() * sizeof(T));
 }
 
+// Each token's pairs of an int32 and a float. Making millions of tuples here would hold the GIL throughout.
+std::vector<nb::bytes> packed_prompt_top_logprobs(const Generated& event) {
+  std::vector<nb::bytes> rows;
+  rows.reserve(event.prompt_top_logprobs.size());
+  for (const TopLogprobs& top : event.prompt_top_logprobs) rows.push_back(bytes_of(top));
+  return rows;
+}
+
 void bind_reports(nb::module_& module) {
   nb::enum_<Finish>(module, "Finish")
       .value("running", Finish::running)
@@ -84,7 +94,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("error", &Generated::error)
       .def_ro("cached_tokens", &Generated::cached_tokens)
       .def_ro("prompt_logprobs", &Generated::prompt_logprobs)
-      .def_ro("prompt_top_logprobs", &Generated::prompt_top_logprobs)
+      .def_prop_ro("prompt_top_logprobs", &packed_prompt_top_logprobs)
       .def_ro("prompt_ranks", &Generated::prompt_ranks)
       .def_ro("queue_seconds", &Generated::queue_seconds)
       .def_ro("rank", &Generated::rank)
@@ -100,7 +110,9 @@ void bind_reports(nb::module_& module) {
       .def_ro("preemptions", &EngineStats::preemptions)
       .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
       .def_ro("cached_tokens", &EngineStats::cached_tokens)
-      .def_ro("generated_tokens", &EngineStats::generated_tokens);
+      .def_ro("generated_tokens", &EngineStats::generated_tokens)
+      .def_ro("drafted_tokens", &EngineStats::drafted_tokens)
+      .def_ro("accepted_tokens", &EngineStats::accepted_tokens);
 
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def("__repr__", list_properties)
@@ -181,6 +193,7 @@ void bind_llm(nb::module_& module) {
       .def("step", &LLM::step, WithoutGil())
       .def("cancel", &LLM::cancel)
       .def("allow_tokens", &allow_tokens)
+      .def("defer_masks", &LLM::defer_masks)
       .def("pause", &LLM::pause, WithoutGil())
       .def("resume", &LLM::resume)
       .def("flush_cache", &LLM::flush_cache)

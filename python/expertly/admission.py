@@ -39,6 +39,12 @@ class Admission:
         """Compiles constraints. The first use indexes the vocabulary."""
         return JsonGrammar(self.require_tokenizer(), self.info.vocab_size, self.info.end_tokens)
 
+    @cached_property
+    def turn_ends(self) -> list[int]:
+        """The tokens that end a chat reply besides `info.end_tokens`, even if the configs name no end."""
+        tokens = self.chat.stop_token_ids | {self.require_tokenizer().eos_token_id}
+        return sorted(token for token in tokens if token is not None and token not in self.info.end_tokens)
+
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise Error(
@@ -76,15 +82,15 @@ class Admission:
             raise Error("one matcher cannot serve several completions: pass a function that makes one")
         return requests
 
-    def chat_params(self, prompts: list[list[int]], params: Params) -> list[SamplingParams]:
+    def chat_params(self, prompts: list[list[int]], params: Params, continued: bool) -> list[SamplingParams]:
         """A reply ends at its dialect's own markers too, and its stop strings pass over its reasoning."""
         adapted = []
         for prompt, own in zip(prompts, _one_for_each(params, len(prompts)), strict=True):
             own._validate()
-            if self.chat.stop_token_ids and not own.ignore_eos:
-                own = replace(own, stop_token_ids=[*own.stop_token_ids, *self.chat.stop_token_ids])
-            if own.reasoning is None and own._stop_strings():
-                own = replace(own, reasoning=self.chat.reasoning(prompt))
+            if self.turn_ends and not own.ignore_eos:
+                own = replace(own, stop_token_ids=[*own.stop_token_ids, *self.turn_ends])
+            if own.reasoning is None and (own._stop_strings() or own._thinking_budget() is not None):
+                own = replace(own, reasoning=self.chat.reasoning(prompt, continued))
             adapted.append(own)
         return adapted
 

@@ -131,12 +131,23 @@ class Dispatcher:
         try:
             if token is not None:
                 request.matcher.accept(token)
+            if self._defer_masks(request, request.ticket):
+                return
             mask = np.ascontiguousarray(request.matcher.mask())
             if mask.dtype not in (np.int32, np.uint32):
                 raise Error(f"its mask is {mask.dtype}, and must be int32")
             self._engine.allow_tokens(request.ticket, mask.view(np.int32).reshape(-1))
         except Exception as error:
             self._end(request, "error", f"the matcher failed: {error}")
+
+    def _defer_masks(self, request: Request, ticket: int) -> bool:
+        """Tells the engine how far it may draw without masks. True if that covers the next token."""
+        drawn = len(request.completion.token_ids)
+        until = min(drawn + getattr(request.matcher, "free_tokens", 0), request.params.max_tokens)
+        if until > max(drawn, request.unmasked_tokens):
+            self._engine.defer_masks(ticket, until)
+            request.unmasked_tokens = until
+        return drawn < request.unmasked_tokens
 
     def _end(self, request: Request, reason: str, error: str | None = None) -> None:
         if deliver := self._drop(request):

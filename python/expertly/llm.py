@@ -52,6 +52,8 @@ class LLM:
         cache_tokens: int | None = None,
         revision: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        draft: str | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         require_progress(progress)
         options = filled(
@@ -67,6 +69,8 @@ class LLM:
             max_sequences=max_sequences,
             step_tokens=step_tokens,
             cache_tokens=cache_tokens,
+            draft="" if draft is None else draft,
+            draft_tokens=draft_tokens,
         )
         if not (spread := ranks_to_start(ranks, options)) and options.backend == "auto":
             options.device = _core.resolve_device(options.device)
@@ -144,7 +148,8 @@ class LLM:
         prompts = [
             self._chat.prompt(each, limit=self.max_context, **template_variables) for each in conversations
         ]
-        return self.generate(prompts, self._admission.chat_params(prompts, params))
+        continued = bool(template_variables.get("continue_final_message"))
+        return self.generate(prompts, self._admission.chat_params(prompts, params, continued))
 
     def chat_prompt(self, messages: Conversation, **template_variables: Any) -> list[int]:
         """The token ids that the model's chat template makes of a conversation."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import TypeVar
 
 import numpy as np
@@ -102,7 +103,8 @@ class Request:
             if self.params.return_ranks:
                 self.result.prompt_ranks = aligned(event.prompt_ranks)
         if self.params.prompt_logprobs:
-            self.result.prompt_top_logprobs = aligned([dict(top) for top in event.prompt_top_logprobs])
+            tops = [dict(struct.iter_unpack("if", packed)) for packed in event.prompt_top_logprobs]
+            self.result.prompt_top_logprobs = aligned(tops)
 
     def _finish(self, reason: str) -> str:
         completion, stream = self.completion, self._stream

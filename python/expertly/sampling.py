@@ -165,7 +165,7 @@ class SamplingParams:
         if self.allowed_token_ids is not None:
             values["allowed_token_ids"] = _token_ids("allowed_token_ids", self.allowed_token_ids)
         if self.cache_salt is not None:
-            raise Error("cache_salt is not supported yet")
+            values["cache_salt"] = self.cache_salt
         if choice == 0:
             values["prompt_logprobs"] = self.prompt_logprobs
         return filled(_core.SamplingParams(), **values)

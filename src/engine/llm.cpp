@@ -77,6 +77,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
     spec = read_model_spec(folder, Scope::whole_model);
     spec.moe.fp8_activations = options.fp8_activations;
     for (const int token : options.end_tokens) {
+      if (spec.end_tokens.empty()) break;  // the configs say that the model's text has no end
       if (token >= 0 && token < spec.vocab_size && std::ranges::count(spec.end_tokens, token) == 0)
         spec.end_tokens.push_back(token);
     }
@@ -141,6 +142,8 @@ void LLM::allow_tokens(int64_t request, std::span<const int32_t> mask) {
   words.resize(ceil_div(info().vocab_size, 32));
   state_->pipeline->allow_tokens(request, std::move(words));
 }
+
+void LLM::defer_masks(int64_t request, int tokens) { state_->pipeline->defer_masks(request, tokens); }
 
 void LLM::resume() {
   state_->require_generating();

@@ -32,7 +32,15 @@ void Pipeline::allow_tokens(int64_t request, std::vector<int32_t> mask) {
   if (!sequence) return;  // it has just ended
   EX_CHECK(sequence->params.masked, "request {} was not submitted as masked", request);
   EX_CHECK(sequence->mask.empty(), "request {} already has a mask for its next token", request);
+  EX_CHECK(sequence->needs_mask(sequence->length()),
+           "request {} takes no mask until its output has {} tokens", request, sequence->unmasked_tokens);
   sequence->mask = std::move(mask);
+}
+
+void Pipeline::defer_masks(int64_t request, int tokens) {
+  const Lock lock(state_);
+  if (Sequence* sequence = scheduler_.find(request))
+    sequence->unmasked_tokens = max(sequence->unmasked_tokens, tokens);
 }
 
 void Pipeline::cancel(int64_t request) {

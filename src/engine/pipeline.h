@@ -36,6 +36,7 @@ class Pipeline {
 
   int64_t submit(Sequence sequence);
   void allow_tokens(int64_t request, std::vector<int32_t> mask);
+  void defer_masks(int64_t request, int tokens);
   void cancel(int64_t request);
   std::vector<Generated> step(int64_t weight_version);
 

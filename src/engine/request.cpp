@@ -3,18 +3,53 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <set>
+#include <utility>
 
 #include "core/check.h"
-#include "ops/sample_op.h"
 
 namespace expertly {
 namespace {
 
-static_assert(SamplingParams::kMaxTopLogprobs == SampleOp::kMaxLikeliest);
-
 void check_token(const char* name, int token, int vocab) {
   EX_CHECK(token >= 0 && token < vocab, "{} {} is out of range: the vocabulary has {} tokens", name, token,
            vocab);
+}
+
+// In the form of Adjustment::bad_words.
+std::vector<int> flatten_bad_words(const std::vector<std::vector<int>>& words, int vocab) {
+  std::vector<int> tokens;
+  for (const std::vector<int>& word : words) {
+    for (const int token : word) {
+      check_token("bad_words token", token, vocab);
+      tokens.push_back(token);
+    }
+    tokens.back() = ~tokens.back();
+  }
+  return tokens;
+}
+
+std::vector<int32_t> mask_of(const std::vector<int>& allowed, int vocab) {
+  std::vector<int32_t> mask(ceil_div(vocab, 32));
+  for (const int token : allowed) {
+    check_token("allowed_token_ids token", token, vocab);
+    mask[token / 32] |= static_cast<int32_t>(1U << token % 32);
+  }
+  return mask;
+}
+
+// A mask outranks the options that bar tokens, so one that they contradict outright would cancel them.
+void require_a_first_token(const Sequence& sequence, const std::vector<int>& allowed) {
+  std::set<int> barred;
+  for (const auto& [token, bias] :
+       sequence.params.min_tokens > 0 ? sequence.early_bias : sequence.params.logit_bias) {
+    if (bias == -INFINITY) barred.insert(token);
+  }
+  for (const std::vector<int>& word : sequence.params.bad_words) {
+    if (word.size() == 1) barred.insert(word.front());
+  }
+  EX_CHECK(std::ranges::any_of(allowed, [&](int token) { return !barred.contains(token); }),
+           "min_tokens, bad_words and logit_bias bar every one of allowed_token_ids");
 }
 
 }  // namespace
@@ -75,10 +110,6 @@ void check_prompt(std::span<const int> prompt, int vocab, int context) {
 Sequence make_sequence(std::vector<int> prompt, const SamplingParams& params, const ModelInfo& model,
                        int context) {
   params.validate();
-  EX_CHECK(params.logprobs_mode == LogprobsMode::raw && !params.return_ranks && !params.return_candidates &&
-               !params.allowed_token_ids && params.bad_words.empty() &&
-               max(params.top_logprobs, params.prompt_logprobs.value_or(0)) <= SampleOp::kMaxLikeliest,
-           "this sampling option is not supported yet");
   for (const auto& [token, bias] : params.logit_bias)
     check_token("logit_bias token", token, model.vocab_size);
   check_prompt(prompt, model.vocab_size, context);
@@ -103,6 +134,11 @@ Sequence make_sequence(std::vector<int> prompt, const SamplingParams& params, co
     EX_CHECK(sequence.early_bias.size() <= SamplingParams::kMaxBiases,
              "with min_tokens, logit_bias and the stop tokens may name {} tokens in all, and they name {}",
              SamplingParams::kMaxBiases, sequence.early_bias.size());
+  }
+  sequence.bad_words = flatten_bad_words(own.bad_words, model.vocab_size);
+  if (const auto allowed = std::exchange(own.allowed_token_ids, std::nullopt)) {  // the mask is far smaller
+    sequence.fixed_mask = mask_of(*allowed, model.vocab_size);
+    require_a_first_token(sequence, *allowed);
   }
   return sequence;
 }

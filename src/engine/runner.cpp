@@ -1,22 +1,20 @@
 #include "engine/runner.h"
 
-#include "engine/sampler.h"
-
 namespace expertly {
 
 // Host memory. Each array has two halves, of step_tokens places each.
 struct Runner::Pinned {
   std::byte* inputs[2];
-  SamplerResults sampled;
+  Sample* samples;
   int* kept_drafts;
   int* cache_slots;
   uint16_t* experts;
 
-  Pinned(Carver& memory, const Decoder& decoder, const Limits& limits, int groups)
-      : sampled(memory, size_t{2} * limits.step_tokens) {
+  Pinned(Carver& memory, const Decoder& decoder, const Limits& limits, int groups) {
     const size_t places = size_t{2} * limits.step_tokens;
     for (std::byte*& half : inputs)
       half = memory.take<std::byte>(StepInputs::max_bytes(limits, groups, decoder.spec().vocab_size));
+    samples = memory.take<Sample>(places);
     kept_drafts = memory.take<int>(places);
     cache_slots = memory.take<int>(places);
     experts = memory.take<uint16_t>(places * decoder.experts_per_token());
@@ -65,6 +63,8 @@ Runner::Runner(Device device, const Decoder& decoder, const Limits& limits, bool
       batch_invariant_(batch_invariant),
       stream_(runtime_.create_stream()),
       pinned_(runtime_.allocate_host(carved_size<Pinned>(decoder, limits, groups()))),
+      reports_{{runtime_, limits.step_tokens, decoder.spec().vocab_size},
+               {runtime_, limits.step_tokens, decoder.spec().vocab_size}},
       cache_(device, layout_.bytes(limits)),
       work_(device, work_bytes(decoder, limits)) {
   Carver memory(cache_.data());
@@ -129,8 +129,7 @@ Program Runner::program_of(const StepShape& shape) const {
                          .logits = work.sampler.logits,
                          .rules = inputs.rules + first,
                          .slices = work.sampler.slices,
-                         .samples = results.sampled.samples,
-                         .likeliest = results.sampled.likeliest,
+                         .samples = results.samples,
                          .tokens = work.state.sampled + first,
                          .adjusted = shape.adjusts ? work.sampler.adjusted : nullptr,
                          .words = inputs.words,
@@ -155,8 +154,9 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   const int half = 1 - half_;
   const int place = half * limits_.step_tokens;
   Carver memory(host.inputs[half]);
-  const auto* end =
-      static_cast<const std::byte*>(StepInputs(memory, shape, groups()).write(chunks, shape, place));
+  const StepInputs inputs(memory, shape, groups());
+  const auto* end = static_cast<const std::byte*>(inputs.write(chunks, shape, place));
+  reports_[half].assign(std::span(inputs.rules, shape.rows));
   runtime_.copy(work().inputs, host.inputs[half], end - host.inputs[half], stream_.get());
 
   const auto enqueue = [this, shape] { decoder_.backend().run(program_of(shape), stream_.get()); };
@@ -169,7 +169,9 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   }
 
   half_ = half;
-  const StepResults results{host.sampled.from(place), host.kept_drafts + place, host.cache_slots + place,
+  const StepResults results{{host.samples + place, inputs.rules, decoder_.spec().vocab_size},
+                            host.kept_drafts + place,
+                            host.cache_slots + place,
                             host.experts + int64_t{place} * decoder_.experts_per_token()};
   return [this, results, wait = runtime_.mark(stream_.get())] {
     const Handle entered = runtime_.enter();

@@ -4,6 +4,7 @@
 
 #include "core/memory.h"
 #include "engine/pipeline.h"
+#include "engine/sampler.h"
 #include "engine/step_inputs.h"
 #include "model/decoder.h"
 
@@ -53,6 +54,7 @@ class Runner final : public Executor {
   Limits limits_;
   bool batch_invariant_;
   Handle stream_, pinned_;
+  ReportMemory reports_[2];
   std::map<StepShape, std::function<void()>> graphs_;
   Memory cache_, work_;  // after the rest, because giving them back waits for the device
   std::vector<std::vector<std::byte*>> arrays_;  // of each pool, in cache_

@@ -28,7 +28,7 @@ class WordWriter {
   int* end_;
 };
 
-// Whether a bias, a penalty or a mask applies to the chunk.
+// Whether a bias, a penalty, a bad word or a mask applies to the chunk.
 bool adjusts_logits(const Chunk& chunk);
 
 // The most words that one chunk's rules append.
@@ -41,7 +41,8 @@ void write_rules(const Chunk& chunk, int history, WordWriter& writer, SampleRule
 // What the sampler gave for a step, by row.
 struct SampledRows {
   const Sample* samples;
-  const Sample* likeliest;  // [rows, SampleOp::kMaxLikeliest]
+  const SampleRule* rules;  // the host's copies, whose reports have been filled
+  int vocab;
 
   // Adds a row that scored a token of the prompt to the sequence's run.
   void add_score(int row, Sequence& sequence) const;

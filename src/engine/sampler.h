@@ -1,8 +1,11 @@
 // The sampler's memory: its scratch on the device, and its results in the host's pinned memory.
 #pragma once
 
+#include <span>
+
 #include "core/carver.h"
-#include "engine/sample_rules.h"
+#include "core/runtime.h"
+#include "ops/sample_op.h"
 
 namespace expertly {
 
@@ -17,15 +20,21 @@ struct SamplerScratch {
         slices(memory.take<Slice>(rows * 2 * slices_of(vocab))) {}
 };
 
-struct SamplerResults {
-  Sample* samples;
-  Sample* likeliest;
+// Holds the results of one step's SampleReports. Few steps want many, so it grows when one does. The rules
+// carry its address, which is therefore no part of a graph.
+class ReportMemory {
+ public:
+  // It starts with room for this many rows under the default cap on top logprobs.
+  ReportMemory(const Runtime& runtime, int rows, int vocab);
 
-  SamplerResults(Carver& memory, size_t places)
-      : samples(memory.take<Sample>(places)),
-        likeliest(memory.take<Sample>(places * SampleOp::kMaxLikeliest)) {}
+  // Points each rule's report at a part of its own. No step that used this memory may still be running.
+  void assign(std::span<SampleRule> rules);
 
-  SampledRows from(int place) const { return {samples + place, likeliest + place * SampleOp::kMaxLikeliest}; }
+ private:
+  const Runtime& runtime_;
+  int vocab_;
+  size_t capacity_;
+  Handle memory_;
 };
 
 }  // namespace expertly

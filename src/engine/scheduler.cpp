@@ -89,7 +89,8 @@ std::optional<Chunk> Scheduler::plan_decode(const std::shared_ptr<Sequence>& seq
   if (end <= begin || sequence->awaits_mask() || !make_room(*sequence, end)) return {};
 
   // A mask or an early bias holds for one position only.
-  const bool keeps_drafts = !sequence->params.masked && !sequence->is_early(begin + 1);
+  const bool keeps_drafts = sequence->mask.empty() && !sequence->needs_mask(sequence->next_draw() + drafts) &&
+                            !sequence->is_early(begin + 1);
   Chunk chunk{.sequence = sequence,
               .run = sequence->runs_ended,
               .kind = Chunk::Kind::decode,

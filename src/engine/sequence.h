@@ -43,6 +43,9 @@ struct Sequence {
   SamplingParams params;              // with a seed, and with the end tokens among the stop tokens
   std::map<int, float> early_bias{};  // logit_bias with the stop tokens barred, for the first min_tokens
   std::vector<int32_t> mask{};        // for the next token; empty until it is given
+  int unmasked_tokens = 0;            // of a masked request's output, that need no mask
+  std::vector<int32_t> fixed_mask{};  // of allowed_token_ids
+  std::vector<int> bad_words{};       // as Adjustment holds them
   bool uses_prefix_cache = true;
 
   // A run lasts from admission to preemption or the end.
@@ -58,6 +61,7 @@ struct Sequence {
     int pending_samples = 0;  // those of the steps that sample for it, and whose results the host lacks
     std::vector<float> prompt_logprobs{};
     std::vector<TopLogprobs> prompt_top_logprobs{};
+    std::vector<int> prompt_ranks{};
   } run{};
   int runs_ended = 0;
   int reported = 0;  // tokens whose experts have been handed out
@@ -80,8 +84,14 @@ struct Sequence {
   // The token at this position is among the first min_tokens of the output.
   bool is_early(int position) const { return position - prompt_tokens < params.min_tokens; }
 
-  // Its next token cannot be drawn until its caller has sent a mask.
-  bool awaits_mask() const { return params.masked && (run.pending_samples > 0 || mask.empty()); }
+  // The token at this position cannot be drawn until the caller has sent a mask for it.
+  bool needs_mask(int position) const { return params.masked && position - prompt_tokens >= unmasked_tokens; }
+
+  // The furthest position at which the next step can draw its first token.
+  int next_draw() const { return run.decoding ? run.computed_tokens + run.pending_drafts + 1 : length(); }
+
+  // A mask serves one step, and is cleared when that step's token arrives.
+  bool awaits_mask() const { return mask.empty() ? needs_mask(next_draw()) : run.pending_samples > 0; }
 };
 
 // A sequence's tokens in one step. The last `rows` of them, always at least one, get logits.

@@ -3,200 +3,71 @@
 // (kLanes is 32) and a crew is a block. The order of every sum depends on the vocabulary alone.
 #pragma once
 
-#include <cfloat>
-
-#include "ops/formulas.h"
-#include "ops/sample_op.h"
+#include "ops/sample_row.h"
 
 namespace expertly {
 
-// The inverse of sort_key.
-EX_HD float value_of_key(uint32_t key) { return bits_as<float>(key >> 31 ? key & 0x7FFFFFFFU : ~key); }
-EX_HD float value_of(uint64_t candidate) { return value_of_key(static_cast<uint32_t>(candidate >> 32)); }
-
-// One slice of a row, spread over a team's registers.
-template <class Team, int kLanes>
-class SliceLogits {
- public:
-  EX_HD SliceLogits(const float* row, int vocab, int slice) : first_(slice * Slice::kTokens + Team::rank()) {
-    EX_UNROLL for (int i = 0; i < kEach; ++i) logits_[i] = token(i) < vocab ? row[token(i)] : -INFINITY;
-  }
-
-  // With no mass yet.
-  EX_HD Slice peak() const {
-    float top = -INFINITY;
-    int at = 0;
-    EX_UNROLL for (int i = 0; i < kEach; ++i) {
-      at = logits_[i] > top ? i : at;
-      top = max(top, logits_[i]);
-    }
-    const uint64_t best = Team::max(candidate(sort_key(top), token(at)));
-    return {best, value_of(best), 0};
-  }
-
-  EX_HD uint64_t best_after(uint64_t taken) const {
-    uint64_t best = 0;
-    EX_UNROLL for (int i = 0; i < kEach; ++i) {
-      const uint64_t own = candidate(sort_key(logits_[i]), token(i));
-      if (own < taken) best = max(best, own);
-    }
-    return Team::max(best);
-  }
-
-  // Of the logits that reach the floor. A NaN or +infinity makes it NaN.
-  EX_HD float mass(float top, float coldness, float floor = -INFINITY) const {
-    constexpr int kRun = 32;  // a single thread's sum would lose its smallest terms without this step
-    const float origin = max(top, -FLT_MAX);
-    float total = 0;
-    EX_UNROLL for (int first = 0; first < kEach; first += kRun) {
-      float sum = 0;
-      EX_UNROLL for (int i = first; i < first + kRun; ++i) {
-        sum += logits_[i] < floor ? 0 : expf((logits_[i] - origin) * coldness);
-      }
-      total += sum;
-    }
-    return Team::sum(total);
-  }
-
-  // This member's share.
-  EX_HD int count(float floor) const {
-    int count = 0;
-    EX_UNROLL for (int i = 0; i < kEach; ++i) count += logits_[i] >= floor;
-    return count;
-  }
-
- private:
-  static constexpr int kEach = Slice::kTokens / kLanes;
-
-  EX_HD int token(int i) const { return first_ + i * kLanes; }
-
-  int first_;
-  float logits_[kEach];
-};
-
-// The inverse of the temperature.
-EX_HD float coldness_of(const SampleRule& rule) {
-  return rule.temperature > 0 ? min(1 / rule.temperature, FLT_MAX) : 1;
-}
-
-// Surveys the slice twice over: as the model gave it, and as it is drawn from.
-template <class Team, int kLanes>
-EX_HD void survey_slice(const SampleOp& op, int64_t row, int index) {
-  const SampleRule& rule = op.rules[row];
-  const float coldness = coldness_of(rule);
-  const bool adjusted = rule.adjustment.active();
-  SliceLogits<Team, kLanes> logits(op.logits + row * op.vocab, op.vocab, index);
-  Slice own = logits.peak();
-  own.mass = logits.mass(own.top, 1);
-  Slice drawn = own;
-  if (adjusted) {
-    logits = {op.adjusted + row * op.vocab, op.vocab, index};
-    drawn = logits.peak();
-  }
-  if (adjusted || coldness != 1) drawn.mass = logits.mass(drawn.top, coldness);
-  if (Team::rank() != 0) return;
-  op.slices[2 * row * slices_of(op.vocab) + index] = own;
-  op.slices[(2 * row + 1) * slices_of(op.vocab) + index] = drawn;
-}
-
+// The second phase: draws one row's token, and scores it. What is reported never changes what is drawn.
 template <class Crew, class Team, int kLanes>
 class RowSampler {
  public:
-  EX_HD RowSampler(const SampleOp& op, int64_t row)
+  // `bins` is the crew's own, with room for kNucleusBins.
+  EX_HD RowSampler(const SampleOp& op, int64_t row, uint32_t* bins)
       : op_(op),
         rule_(op.rules[row]),
         row_(row),
-        slices_(slices_of(op.vocab)),
-        own_(op.slices + 2 * row * slices_),
-        drawn_(own_ + slices_),
-        logits_((rule_.adjustment.active() ? op.adjusted : op.logits) + row * op.vocab),
-        coldness_(coldness_of(rule_)) {}
+        bins_(bins),
+        tempered_{(rule_.adjustment.active() ? op.adjusted : op.logits) + row * op.vocab, op.vocab,
+                  op.slices + (2 * row + 1) * slices_of(op.vocab), inverse_temperature_of(rule_)} {}
 
   EX_HD void run() {
-    const float* model = op_.logits + row_ * op_.vocab;
-    const uint64_t own_best = best_of<Crew>(own_);
-    const float own_top = value_of(own_best);
-    const float log_total = logf(total_mass(own_, own_top, 1));
-    const auto scored = [&](int token) { return Sample{token, model[token] - own_top - log_total}; };
+    const SampleReport& report = rule_.report;
+    const uint64_t raw_best = raw_row(0).best();
+    Support scored{-FLT_MAX, raw_row(value_of(raw_best)).sum_exp()};
+    const uint64_t best = rule_.adjustment.active() ? tempered_.best() : raw_best;
+    tempered_.top = value_of(best);
+    if (!is_finite(logf(scored.sum_exp))) return write({0, NAN});
+    if (!is_finite(tempered_.top)) return write({0, -INFINITY});
 
-    const uint64_t best = rule_.adjustment.active() ? best_of<Crew>(drawn_) : own_best;
-    top_ = value_of(best);
-    Sample sample{0, is_finite(log_total) ? -INFINITY : NAN};
-    if (is_finite(log_total) && is_finite(top_))
-      sample = scored(rule_.given >= 0 ? rule_.given : rule_.temperature > 0 ? draw() : index_of(best));
-    if (Crew::rank() == 0) {
-      op_.samples[rule_.place] = sample;
-      op_.tokens[row_] = sample.token;
-    }
-
-    // The first team lists the likeliest, replacing each by the next best of its slice.
-    if (Crew::rank() >= kLanes || !is_finite(log_total)) return;
-    for (int i = 0; i < rule_.likeliest; ++i) {
-      const uint64_t taken = best_of<Team>(own_);
-      const int slice = index_of(taken) / Slice::kTokens;
-      const uint64_t next = Logits(model, op_.vocab, slice).best_after(taken);
-      if (Team::rank() == 0) {
-        op_.likeliest[int64_t{rule_.place} * SampleOp::kMaxLikeliest + i] = scored(index_of(taken));
-        own_[slice].best = next;
+    if (report.tempered) scored = {lowest_candidate(), tempered_.sum_exp()};
+    int token = rule_.given >= 0 ? rule_.given : index_of(best);
+    if (rule_.given < 0 && rule_.temperature > 0) {
+      const Cuts cuts = cut();
+      token = draw(cuts);
+      if (report.truncated || report.with_candidates) {
+        const Support kept = candidates(cuts, token);
+        if (report.truncated) scored = kept;
+        if (report.with_candidates) tempered_.write_bitmap(kept.floor, report.candidates());
       }
-      Team::sync();
     }
+    score(report.tempered ? tempered_ : raw_row(value_of(raw_best)), scored, token);
   }
 
  private:
-  using Logits = SliceLogits<Team, kLanes>;
+  using Row = SurveyedRow<Crew, Team, kLanes>;
 
-  template <class Group>
-  EX_HD uint64_t best_of(const Slice* slices) const {
-    uint64_t best = 0;
-    for (int s = Group::rank(); s < slices_; s += Group::size()) best = max(best, slices[s].best);
-    return Group::max(best);
+  struct Cuts {
+    Support kept;   // by top-k and min-p
+    float nucleus;  // the weight that top-p keeps
+  };
+
+  EX_HD Row raw_row(float top) const {
+    return {op_.logits + row_ * op_.vocab, op_.vocab, op_.slices + 2 * row_ * slices_of(op_.vocab), 1, top};
   }
 
-  EX_HD float total_mass(const Slice* slices, float top, float coldness) const {
-    float total = 0;
-    for (int s = Crew::rank(); s < slices_; s += Crew::size())
-      total += slices[s].mass * expf((slices[s].top - top) * coldness);
-    return Crew::sum(total);
-  }
+  // A floor that leaves out masked tokens, and last resorts unless there is nothing else.
+  EX_HD float lowest_candidate() const { return min(tempered_.top, Adjustment::kLastResort / 2); }
 
-  // Leaves in each slice the mass of the logits that reach the floor, and returns the row's.
-  EX_HD float weigh(float floor) {
-    Crew::sync();
-    for (int s = Crew::rank() / kLanes; s < slices_; s += Crew::size() / kLanes) {
-      const float top = drawn_[s].top;
-      const float mass = top < floor ? 0 : Logits(logits_, op_.vocab, s).mass(top, coldness_, floor);
-      if (Team::rank() == 0) drawn_[s].mass = mass;
+  EX_HD Cuts cut() const {
+    const bool by_top_k = rule_.top_k > 0 && rule_.top_k < op_.vocab;
+    Support kept{by_top_k ? tempered_.top_k_floor(rule_.top_k) : -INFINITY, 0};
+    kept.sum_exp = by_top_k ? tempered_.truncate(kept.floor) : tempered_.sum_exp();
+    const float nucleus = rule_.top_p * kept.sum_exp;
+    if (rule_.min_p > 0) {
+      kept.floor = max(kept.floor, tempered_.top + rule_.temperature * logf(rule_.min_p));
+      kept.sum_exp = tempered_.truncate(kept.floor);
     }
-    Crew::sync();
-    return total_mass(drawn_, top_, coldness_);
-  }
-
-  EX_HD int count(float floor) const {
-    int count = 0;
-    for (int s = Crew::rank() / kLanes; s < slices_; s += Crew::size() / kLanes) {
-      if (drawn_[s].top >= floor) count += Logits(logits_, op_.vocab, s).count(floor);
-    }
-    return Crew::sum(count);
-  }
-
-  // A floor that just the k greatest logits reach, by bisection. The k-th greatest of the slices' tops is
-  // a close lower bound, above which few slices need reading.
-  EX_HD float top_k_floor(int k) const {
-    float bound = -INFINITY;
-    for (int s = Crew::rank(); s < slices_; s += Crew::size()) {
-      int reaching = 0;
-      for (int other = 0; other < slices_; ++other) reaching += drawn_[other].top >= drawn_[s].top;
-      if (reaching >= k) bound = max(bound, drawn_[s].top);
-    }
-    uint32_t low = sort_key(Crew::max(bound));
-    for (uint32_t high = sort_key(top_) + 1; high - low > 1;) {
-      const uint32_t middle = low + (high - low) / 2;
-      const int reaching = count(value_of_key(middle));
-      (reaching >= k ? low : high) = middle;
-      if (reaching == k) break;
-    }
-    return value_of_key(low);
+    return {kept, nucleus};
   }
 
   // The greatest log-weight plus Gumbel noise is a draw in proportion to the weights.
@@ -206,19 +77,21 @@ class RowSampler {
     return candidate(sort_key(log_weight - logf(-log1pf(-min(uniform, 0x1.fffffep-1F)))), index);
   }
 
-  // Draws a slice by its mass, and then one of its tokens.
+  // Draws a slice by its weight, and then one of its tokens.
   EX_HD int draw_above(float floor, uint64_t stream) const {
+    const auto& [logits, vocab, slices, inverse_temperature, top] = tempered_;
     uint64_t best = 0;
-    for (int s = Crew::rank(); s < slices_; s += Crew::size()) {
-      const float log_weight = logf(drawn_[s].mass) + (drawn_[s].top - top_) * coldness_;
-      best = max(best, with_noise(log_weight, stream + op_.vocab, s));
+    for (int s = Crew::rank(); s < slices_of(vocab); s += Crew::size()) {
+      const float log_weight = logf(slices[s].sum_exp) + (slices[s].top - top) * inverse_temperature;
+      best = max(best, with_noise(log_weight, stream + vocab, s));
     }
     const int slice = index_of(Crew::max(best));
-    const int end = min((slice + 1) * Slice::kTokens, op_.vocab);
+    const int end = min((slice + 1) * Slice::kTokens, vocab);
     best = 0;
     for (int token = slice * Slice::kTokens + Crew::rank(); token < end; token += Crew::size()) {
-      if (logits_[token] < floor) continue;
-      best = max(best, with_noise((logits_[token] - drawn_[slice].top) * coldness_, stream, token));
+      if (logits[token] < floor) continue;
+      const float log_weight = (logits[token] - slices[slice].top) * inverse_temperature;
+      best = max(best, with_noise(log_weight, stream, token));
     }
     return index_of(Crew::max(best));
   }
@@ -226,31 +99,59 @@ class RowSampler {
   // Top-p is by rejection: a token is in the nucleus if those above it weigh less than p. If it is not, the
   // nucleus lies among them, and the next round draws from those. The noise depends only on the seed, the
   // position and the round, so a request's draws are its own.
-  EX_HD int draw() {
-    const bool cut = rule_.top_k > 0 && rule_.top_k < op_.vocab;
-    float floor = cut ? top_k_floor(rule_.top_k) : -INFINITY;
-    const float nucleus = rule_.top_p * (cut ? weigh(floor) : total_mass(drawn_, top_, coldness_));
-    if (rule_.min_p > 0) {
-      floor = max(floor, top_ + rule_.temperature * logf(rule_.min_p));
-      weigh(floor);
-    }
+  EX_HD int draw(const Cuts& cuts) const {
+    float floor = cuts.kept.floor;
     for (uint64_t round = mix_bits(rule_.seed) + (static_cast<uint64_t>(rule_.position) << 32);; ++round) {
       const int token = draw_above(floor, mix_bits(round));
-      if (rule_.top_p >= 1 || logits_[token] == top_) return token;
-      floor = value_of_key(sort_key(logits_[token]) + 1);
-      if (weigh(floor) < nucleus) return token;
+      if (rule_.top_p >= 1 || tempered_.logits[token] == tempered_.top) return token;
+      floor = value_of_key(sort_key(tempered_.logits[token]) + 1);
+      if (tempered_.truncate(floor) < cuts.nucleus) return token;
     }
+  }
+
+  // All that the token was drawn from. Rejection never finds the nucleus's edge, so this looks for it.
+  EX_HD Support candidates(const Cuts& cuts, int token) const {
+    const Support kept{max(cuts.kept.floor, lowest_candidate()), cuts.kept.sum_exp};
+    if (rule_.top_p >= 1 || cuts.nucleus >= kept.sum_exp) return kept;
+    const Support nucleus = tempered_.nucleus(kept, cuts.nucleus, bins_);
+    // The draw rounds its sums in another way, and may have taken a token just past the edge.
+    const float logit = tempered_.logits[token];
+    return logit >= nucleus.floor ? nucleus : Support{logit, tempered_.truncate(logit)};
+  }
+
+  EX_HD void score(const Row row, Support support, int token) const {
+    const SampleReport& report = rule_.report;
+    const float log_sum = logf(support.sum_exp);
+    const auto scored = [&](int id) {
+      const float logit = row.logits[id];
+      // A tiny temperature can overflow the product, and -infinity would mean that the token is barred.
+      const float logprob = max(fmaf(logit - row.top, row.inverse_temperature, -log_sum), -FLT_MAX);
+      return Sample{id, logit < support.floor ? -INFINITY : logprob};
+    };
+    write(scored(token));
+    if (report.with_rank) {
+      const int rank = row.rank_of(token);
+      if (Crew::rank() == 0) *report.rank() = rank;
+    }
+    if (Crew::rank() >= kLanes) return;
+    for (int i = 0; i < report.top_count; ++i) {
+      const Sample next = scored(row.pop_best());
+      if (Team::rank() == 0) report.top_logprobs()[i] = next;
+      if (next.logprob == -INFINITY) return;
+    }
+  }
+
+  EX_HD void write(Sample sample) const {
+    if (Crew::rank() != 0) return;
+    op_.samples[rule_.place] = sample;
+    op_.tokens[row_] = sample.token;
   }
 
   const SampleOp& op_;
   const SampleRule& rule_;
   int64_t row_;
-  int slices_;
-  Slice* own_;    // of the model's logits
-  Slice* drawn_;  // of logits_, at the rule's temperature
-  const float* logits_;
-  float coldness_;
-  float top_ = 0;
+  uint32_t* bins_;
+  Row tempered_;  // the adjusted logits at the rule's temperature, which the token is drawn from
 };
 
 }  // namespace expertly

@@ -27,7 +27,8 @@ class Dice {
                           .prompt_logprobs_start = one_in(2) ? 0 : between(0, length + 1)};
     if (one_in(3)) params.stop_token_ids = {between(0, kPoison - 1)};
     if (one_in(4)) params.prompt_logprobs = 0;
-    for (int copies = one_in(4) ? 3 : 1; copies > 0; --copies) engine.submit(prompt, params);
+    for (int copies = one_in(4) ? 3 : 1; copies > 0; --copies)
+      engine.submit(prompt, params, length % 2 * params.max_tokens / 2);
   }
 
  private:

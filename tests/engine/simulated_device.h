@@ -38,7 +38,6 @@ class Device final : public Executor {
     for (Half& half : halves_) {
       half.inputs.resize(StepInputs::max_bytes(limits, groups_, kVocab));
       half.samples.resize(limits.step_tokens);
-      half.likeliest.resize(limits.step_tokens * SampleOp::kMaxLikeliest);
       half.experts.resize(limits.step_tokens);
       half.kept.resize(limits.step_tokens);
       half.slots.resize(limits.step_tokens);
@@ -68,7 +67,7 @@ class Device final : public Executor {
     return [=, this, &half, done = last_] {
       done.wait();
       --unfinished_;
-      return StepResults{{half.samples.data(), half.likeliest.data()},
+      return StepResults{{half.samples.data(), inputs.rules, kVocab},
                          half.kept.data(),
                          half.slots.data(),
                          half.experts.data()};
@@ -86,7 +85,7 @@ class Device final : public Executor {
  private:
   struct Half {
     std::vector<std::byte> inputs;
-    std::vector<Sample> samples, likeliest;
+    std::vector<Sample> samples;
     std::vector<uint16_t> experts;
     std::vector<int> kept, slots;
   };

@@ -29,12 +29,14 @@ struct Client {
   Tokens tokens;
   SamplingParams params;
   int prompt_tokens = static_cast<int>(tokens.size());
+  int unmasked_tokens = 0;
   std::vector<int64_t> kept{};  // the versions of the KV that an in-place refit left it
   bool unknown_kv = false;      // it may or may not have kept some
   int reported = 0, cached_tokens = 0;
   Finish finish = Finish::running;
 
   int generated() const { return static_cast<int>(tokens.size()) - prompt_tokens; }
+  bool masks_next() const { return params.masked && generated() >= unmasked_tokens; }
 
   void receive(const Generated& event) {
     EXPECT_EQ(std::exchange(finish, event.finish), Finish::running);
@@ -61,7 +63,7 @@ struct Client {
       reference.read(tokens[i], i < std::ssize(kept) ? kept[i] : event.weight_version);
       if (params.return_experts && i >= reported) experts.push_back(expert_of(reference.context()));
     }
-    const auto mask = params.masked ? std::optional(mask_at(tokens.size())) : std::nullopt;
+    const auto mask = masks_next() ? std::optional(mask_at(tokens.size())) : std::nullopt;
     EXPECT_EQ(event.token, token_of(reference.context(), reference.ids(), *params.seed, mask));
     EXPECT_EQ(event.logprob, logprob_of(reference.context(), event.token));
     EXPECT_EQ(event.prompt_logprobs, scores);
@@ -84,11 +86,12 @@ class Engine {
         device(model, limits, policy),
         pipeline(device, layout, limits, ExpertLog(1, kExperts, 1)) {}
 
-  Client& submit(const Tokens& prompt, SamplingParams params) {
+  Client& submit(const Tokens& prompt, SamplingParams params, int unmasked_tokens = 0) {
     const std::scoped_lock lock(mutex_);
     params.seed = clients.size();
     const int64_t id = pipeline.submit(make_sequence(prompt, params, {.vocab_size = kVocab}, limits.context));
     Client& client = clients.emplace(id, Client{model, prompt, params}).first->second;
+    pipeline.defer_masks(id, client.unmasked_tokens = unmasked_tokens);
     give_mask(id, client);
     return client;
   }
@@ -143,7 +146,7 @@ class Engine {
   }
 
   void give_mask(int64_t id, const Client& client) {
-    if (client.params.masked)
+    if (client.masks_next())
       pipeline.allow_tokens(id, {static_cast<int32_t>(mask_at(client.tokens.size())), 0});
   }
 

@@ -16,7 +16,7 @@ class Sampling : public BackendTest {
     return sample(logits, rules);
   }
 
-  // Every row has the same logits. Leaves the operation in op_.
+  // Every row has the same logits. Leaves the operation in op_, and the first row's report in report_.
   std::vector<Sample> sample(const Vector& logits, std::vector<SampleRule> rules) {
     const int rows = static_cast<int>(rules.size());
     const int vocab = static_cast<int>(logits.size());
@@ -25,14 +25,16 @@ class Sampling : public BackendTest {
     for (int i = 0; i < rows; ++i) {
       repeated.insert(repeated.end(), row.begin(), row.end());
       rules[i].place = i;
+      if (const size_t bytes = rules[i].report.bytes(vocab))
+        rules[i].report.results = unwritten<std::byte>(bytes);
     }
+    report_ = rules.front().report;
     op_ = {rows,
            vocab,
            upload(repeated),
            upload(rules),
            unwritten<Slice>(2 * rows * slices_of(vocab)),
            unwritten<Sample>(rows),
-           unwritten<Sample>(rows * SampleOp::kMaxLikeliest),
            unwritten<int>(rows),
            op_.words ? unwritten<float>(repeated.size()) : nullptr,
            op_.words,
@@ -56,7 +58,15 @@ class Sampling : public BackendTest {
     }
   }
 
+  std::vector<bool> candidates(int vocab) {
+    const std::vector<uint32_t> words = download(report_.candidates(), ceil_div(vocab, 32));
+    std::vector<bool> kept(vocab);
+    for (int token = 0; token < vocab; ++token) kept[token] = words[token / 32] >> token % 32 & 1;
+    return kept;
+  }
+
   SampleOp op_;
+  SampleReport report_;
 
   Vector distinct_logits(size_t count) {
     Vector logits = random(count, 2);
@@ -65,7 +75,7 @@ class Sampling : public BackendTest {
   }
 };
 
-TEST_P(Sampling, GreedyTakesTheFirstOfTheLikeliest) {
+TEST_P(Sampling, GreedyTakesTheFirstOfTheGreatest) {
   Vector logits = random(49155);
   logits[49154] = logits[30000] = 9;
   logits[7] = -INFINITY;
@@ -103,14 +113,18 @@ TEST_P(Sampling, ARowsBitsDoNotDependOnTheOtherRows) {
   }
 }
 
-TEST_P(Sampling, ListsTheLikeliestAndScoresAGivenToken) {
+TEST_P(Sampling, ListsTheTopTokensAndScoresAGivenOne) {
   Vector logits = random(151936);
   logits[5] = logits[6] = logits[151935] = 7;
   const Vector shares = reference::sampling_distribution(logits, {.temperature = 1});
-  const Sample given = draw(logits, {.temperature = 2, .given = 4321, .likeliest = 20})[0];
+  const Sample given =
+      draw(logits, {.temperature = 2, .given = 4321, .report = {.with_rank = true, .top_count = 20}})[0];
   EXPECT_EQ(given.token, 4321);
   EXPECT_NEAR(given.logprob, std::log(shares[4321]), 1e-5);
-  for (const Sample& listed : download(op_.likeliest, 20)) {
+  EXPECT_EQ(download(report_.rank(), 1)[0],
+            1 + std::ranges::count_if(logits, [&](double logit) { return logit > logits[4321]; }) +
+                std::count(logits.begin(), logits.begin() + 4321, logits[4321]));
+  for (const Sample& listed : download(report_.top_logprobs(), 20)) {
     const auto best = std::ranges::max_element(logits);
     EXPECT_EQ(listed.token, best - logits.begin());
     EXPECT_NEAR(listed.logprob, std::log(shares[best - logits.begin()]), 1e-5);
@@ -154,14 +168,42 @@ TEST_P(Sampling, AdjustmentsChangeTheDrawAndNotItsLogprob) {
 
 TEST_P(Sampling, CutOffsHoldInALargeVocabulary) {
   const Vector logits = distinct_logits(20011);
-  const int likeliest = static_cast<int>(std::ranges::max_element(logits) - logits.begin());
+  const int best = static_cast<int>(std::ranges::max_element(logits) - logits.begin());
   for (const SampleRule& rule : {SampleRule{1e-30F}, {1e6, 1, 1}, {1, 1e-6F}}) {
-    for (const Sample& sample : draw(logits, rule, 4)) EXPECT_EQ(sample.token, likeliest);
+    for (const Sample& sample : draw(logits, rule, 4)) EXPECT_EQ(sample.token, best);
   }
   for (const SampleRule& rule : {SampleRule{5, 0.5, 300}, {5, 1, 10}, {5, 0.01}}) {
     const Vector allowed = reference::sampling_distribution(logits, rule);
     for (const Sample& sample : draw(logits, rule, 64)) EXPECT_GT(allowed.at(sample.token), 0);
   }
+}
+
+TEST_P(Sampling, ProcessedScoresAndCandidatesAreThoseOfTheTruncatedSoftmax) {
+  constexpr int kVocab = 151936;
+  std::vector<double> logits(kVocab);  // distinct floats of both signs, in no order
+  for (int64_t i = 0; i < kVocab; ++i)
+    logits[i * 7919 % kVocab] = static_cast<float>(9 - 1.2 * std::log(1 + i));
+  for (SampleRule rule :
+       {SampleRule{0.7F}, {1, 0.8F}, {0.7F, 0.99F}, {1, 0.01F}, {3, 0.05F}, {2, 1, 300}, {2, 0.6F, 5000}}) {
+    SCOPED_TRACE(::testing::Message() << rule.temperature << " " << rule.top_p << " " << rule.top_k);
+    const int plain = draw(logits, rule)[0].token;
+    rule.report = {.tempered = true, .truncated = true, .with_candidates = true};
+    const Sample sample = draw(logits, rule)[0];
+    const Vector shares = reference::sampling_distribution(logits, rule);
+    std::vector<bool> kept;
+    for (const double share : shares) kept.push_back(share > 0);
+    EXPECT_EQ(sample.token, plain);
+    EXPECT_NEAR(sample.logprob, std::log(shares[sample.token]), 1e-5);
+    EXPECT_TRUE(candidates(kVocab) == kept);
+  }
+}
+
+TEST_P(Sampling, TheNucleusKeepsEveryTokenThatTiesWithItsLast) {
+  const SampleReport report{.tempered = true, .truncated = true, .with_candidates = true};
+  const Vector logits = {-0.0, -1, 1, 0, -INFINITY, 0};
+  const Sample sample = draw(logits, {.temperature = 1, .top_p = 0.5, .report = report})[0];
+  EXPECT_EQ(candidates(6), (std::vector{true, false, true, true, false, true}));
+  EXPECT_NEAR(sample.logprob, logits[sample.token] - std::log(3 + std::exp(1)), 1e-5);
 }
 
 TEST_P(Sampling, ReportsLogitsThatAreNotFinite) {

@@ -18,7 +18,10 @@ void sample(const SampleOp& op) {
   const int slices = slices_of(op.vocab);
   parallel_for(op.rows * slices,
                [&](int64_t task) { survey_slice<SoloTeam, 1>(op, task / slices, task % slices); });
-  parallel_for(op.rows, [&](int64_t row) { RowSampler<SoloTeam, SoloTeam, 1>(op, row).run(); });
+  parallel_for(op.rows, [&](int64_t row) {
+    std::array<uint32_t, kNucleusBins> bins;
+    RowSampler<SoloTeam, SoloTeam, 1>(op, row, bins.data()).run();
+  });
 }
 
 }  // namespace expertly::cpu

@@ -26,8 +26,9 @@ __global__ void __launch_bounds__(32 * kSurveyWarps) survey_kernel(const __grid_
 
 // Two blocks on an SM let 256 rows run at once.
 __global__ void __launch_bounds__(kFinishThreads, 2) finish_kernel(const __grid_constant__ SampleOp op) {
+  __shared__ uint32_t bins[kNucleusBins];
   launch_dependents_and_wait();
-  RowSampler<BlockTeam, WarpTeam, 32>(op, blockIdx.x).run();
+  RowSampler<BlockTeam, WarpTeam, 32>(op, blockIdx.x, bins).run();
 }
 
 }  // namespace

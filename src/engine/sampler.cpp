@@ -1,0 +1,30 @@
+#include "engine/sampler.h"
+
+#include <bit>
+
+#include "expertly/llm.h"
+
+namespace expertly {
+
+ReportMemory::ReportMemory(const Runtime& runtime, int rows, int vocab)
+    : runtime_(runtime),
+      vocab_(vocab),
+      capacity_(rows *
+                SampleReport{.with_rank = true, .top_count = SamplingParams::kMaxTopLogprobs}.bytes(vocab)),
+      memory_(runtime.allocate_host(capacity_)) {}
+
+void ReportMemory::assign(std::span<SampleRule> rules) {
+  size_t needed = 0;
+  for (const SampleRule& rule : rules) needed += rule.report.bytes(vocab_);
+  if (needed > capacity_) {
+    memory_ = runtime_.allocate_host(std::bit_ceil(needed));
+    capacity_ = std::bit_ceil(needed);
+  }
+  auto* next = static_cast<std::byte*>(memory_.get());
+  for (SampleRule& rule : rules) {
+    rule.report.results = next;
+    next += rule.report.bytes(vocab_);
+  }
+}
+
+}  // namespace expertly
