@@ -82,7 +82,7 @@ def test_a_call_as_the_template_writes_it(folder, name):
         matcher = chat.turn(ASK, tools=TOOLS, tool_choice="required").matcher(
             JsonGrammar(tokenizer, 260, [EOS])
         )
-        assert fits(matcher, [*text.replace("True", "true").strip().encode(), EOS])
+        assert fits(matcher, [*text.replace("True", "true").rstrip().encode(), EOS])
 
 
 @pytest.mark.parametrize("name", [*DIALECTS, "deepseekv3", "deepseekv3_v5"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from grammar_walks import allowed
+from grammar_walks import allowed, fits
 from tiny_chats import FAMILIES, REPLIES, parse, tool, write_chat, xtml
 
 from expertly.errors import Error
@@ -97,6 +97,14 @@ def test_a_budget_under_a_grammar(tmp_path, name):
     inner = turn.matcher(JsonGrammar(tokenizer, 600, [tokenizer.eos_token_id]))
     reply = ramble(tokenizer, turn, 2, FORMS[name].partition("{}")[0] + "aé", inner, steps=60)
     assert (reply.reasoning, reply.content) == ("aé", "yes")
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_grammar_allows_a_newline_before_the_reasoning(tmp_path, choice):
+    tokenizer = write_chat(tmp_path, "glm")
+    turn = Chat(tokenizer).turn(ASK, tools=[tool("f", strict=True)], tool_choice=choice)
+    ids = [*tokenizer.encode("\n<think>Hm.</think>\n\n\n<tool_call>f</tool_call>"), tokenizer.eos_token_id]
+    assert fits(turn.matcher(JsonGrammar(tokenizer, 600, ids[-1:])), ids)
 
 
 def test_a_negative_budget(tmp_path):

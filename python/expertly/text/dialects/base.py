@@ -113,14 +113,15 @@ class Dialect:
         }
         answer = self.answer_grammar(rules, expected, calls)
         if expected.reasoning == "none":
-            return answer
-        closed = rf"{rules.until(self.end_think)} /\n{{1,2}}/? {answer}"
+            return rf'"\n"? {answer}' if expected.must_call else answer
+        closed = rf"{rules.until(self.end_think)} /\n{{1,3}}/? {answer}"
         reasoned = rules.either(
             [closed, *(f"{rules.until(opener)} {rest}" for opener, rest in calls.items())]
         )
         if expected.reasoning == "open":
             return reasoned
-        return rules.either([f"{rules.literal(self.think)} {reasoned}", answer])
+        # GLM-4.5 writes a newline first.
+        return rules.either([rf'"\n"? {rules.literal(self.think)} {reasoned}', answer])
 
     def answer_grammar(self, rules: Rules, expected: Expected, calls: Mapping[str, str]) -> str:
         """`calls` has what follows each opener."""
