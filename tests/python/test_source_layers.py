@@ -64,3 +64,9 @@ def test_includes_run_one_way():
 )
 def test_a_public_header_includes_no_private_one(header):
     assert all(name.startswith("expertly/") for name in includes_of(header))
+
+
+def test_inline_ptx_is_in_one_folder():
+    device_code = [file for file in SOURCES if re.search("__device__|__global__|EX_HD", file.read_text())]
+    with_asm = [file for file in device_code if re.search(r"\basm\s*(volatile\s*)?\(", file.read_text())]
+    assert {file.parent for file in with_asm} == {ROOT / "src/backends/ptx"}
