@@ -48,6 +48,7 @@ class OpenAiRequest(GenerationFields):
             "max_tokens": self.max_tokens,
             "include_stop": self.include_stop_str_in_output or self.no_stop_trim,
             "prompt_logprobs": self.prompt_logprobs,
+            "return_ranks": self.prompt_logprobs is not None,
             "return_experts": self.return_routed_experts,
         }
 
