@@ -63,7 +63,7 @@ void LoadedConfig::require_same_maths(const std::filesystem::path& folder) const
   const Json other = Json::read(folder / kConfig);
   if (maths_of(other, folder) == maths_) return;
   const std::vector<std::string> keys = culprits(other, folder);
-  fail("{} describes another model than the one loaded, and a refit replaces only weights: {}",
+  fail("{} describes another model than the one loaded, and a refit replaces only tensors: {}",
        other.origin(), keys.empty() ? "several keys differ" : fmt::to_string(fmt::join(keys, "; ")));
 }
 

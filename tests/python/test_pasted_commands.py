@@ -56,6 +56,14 @@ def start(line, model=None):
             "MODEL --enable-deterministic-inference --load-format dummy",
             {"batch_invariant": True, "random_weights": True},
         ),
+        (
+            """MODEL -sc '{"method": "ngram", "num_speculative_tokens": 3}'""",
+            {"draft": "lookup", "draft_tokens": 3},
+        ),
+        (
+            "MODEL --speculative-algorithm NGRAM --speculative-num-draft-tokens 2",
+            {"draft": "lookup", "draft_tokens": 2},
+        ),
         ("MODEL --revision v2 --chat-template a.jinja", {"revision": "v2", "chat_template": "a.jinja"}),
         (
             "MODEL --base-gpu-id 3 -q fp8 --ranks 1 --tp 1",
@@ -110,7 +118,9 @@ def test_each_needless_flag_gets_one_line():
     ("flags", "cause"),
     [
         ("--kv-cache-dtype fp8", "--memory-fraction"),
-        ("--speculative-config.method mtp", "leave it out"),
+        ("--speculative-config.method mtp", "--draft lookup"),
+        ("--speculative-algorithm EAGLE --speculative-num-steps 3", "--draft lookup"),
+        ("--speculative-config 7", "JSON object"),
         ("--pipeline-parallel-size 2", "--ranks"),
         ("--dtype float16", "BF16"),
         ("--nnodes 2", "RAY_ADDRESS"),

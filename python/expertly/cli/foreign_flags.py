@@ -32,6 +32,7 @@ ALIASES = {
     "--disable-radix-cache": "--no-prefix-caching",
     "--sampling-defaults": "--generation-config",
     "--preferred-sampling-params": "--override-generation-config",
+    "--speculative-num-draft-tokens": "--draft-tokens",
     "-q": "--quantization",
     "--model-path": "--model",
     "-tp": "--tensor-parallel-size",
@@ -60,6 +61,7 @@ _LOGS = "requests are not logged, and /metrics is always there"
 _RAY = "Ray starts and places the ranks"
 
 _ONE_COMMAND = "run one command with --ranks N; for several machines, set RAY_ADDRESS to their Ray cluster"
+ONLY_LOOKUP = "the only draft is --draft lookup, with --draft-tokens; leaving it out changes no answer"
 _EDIT_CONFIG = "make the change in config.json, in a local copy of the checkpoint"
 
 
@@ -155,7 +157,7 @@ NEEDLESS = {
 
 # Each flag, or each beginning of flags, with the nearest thing that there is.
 _LACKING = {
-    "--speculative- --num-speculative-tokens": "leave it out: there are no drafts, and they change no answer",
+    "--speculative- --num-speculative-tokens": ONLY_LOOKUP,
     "--data-parallel- --headless --master-addr --master-port --dist-init-addr": _ONE_COMMAND,
     "--hf-overrides --json-model-override-args --rope-scaling --rope-theta": _EDIT_CONFIG,
     "--kv-transfer-config --disaggregation-": "one server prefills and decodes; --ranks N spreads it",

@@ -7,14 +7,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from expertly.cli.foreign_flags import ALIASES, LACKING, NEEDLESS
+from expertly.cli.foreign_flags import ALIASES, LACKING, NEEDLESS, ONLY_LOOKUP
 from expertly.errors import Error
 
 _LISTS = ("--served-model-name", "--allowed-origins")  # each takes all the words up to the next flag
 _SIZES = ("--max-context", "--step-tokens", "--cache-tokens")
 _UNITS = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 _DEGREES = ("--tensor-parallel-size", "--data-parallel-size", "--ranks")
-_TRANSLATED = dict.fromkeys([*_DEGREES, "--model", "--config"], True) | {"--enable-dp-attention": False}
+_DRAFTING = ("--speculative-config", "--speculative-algorithm")
+
+# The flags that are read together with others, and whether each takes a value.
+_TRANSLATED = dict.fromkeys([*_DEGREES, *_DRAFTING, "--model", "--config"], True)
+_TRANSLATED["--enable-dp-attention"] = False
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,8 @@ def translate(words: list[str], own: Mapping[str, bool]) -> Translation:
     """`own` has the flags of `serve`, and whether each takes a value. It refuses unknown flags itself."""
     flags, models = _split(words, own)
     for file in [value for flag in flags if flag.name == "--config" for value in flag.values]:
-        flags = (
-            _split(list(_config_words(Path(file))), own)[0] + flags
-        )  # the command line's come last, and win
+        filed, typed = _split(list(_config_words(Path(file))), own)[0], {flag.name for flag in flags}
+        flags = [flag for flag in filed if flag.name not in typed] + flags
     models = models or [value for flag in flags if flag.name == "--model" for value in flag.values][-1:]
     if not models and (listed := [f for f in flags if f.name in _LISTS and len(f.values) > 1]):
         models = [listed[-1].values.pop()]  # as in `--served-model-name NAME MODEL`
@@ -46,6 +49,7 @@ def translate(words: list[str], own: Mapping[str, bool]) -> Translation:
     for flag in flags:
         _translate(flag, own, result)
     _count_ranks(flags, result)
+    _choose_draft([flag for flag in flags if flag.name in _DRAFTING], result)
     result.arguments += ["--", *models]
     return result
 
@@ -65,7 +69,9 @@ def _canonical(typed: str) -> str:
 def _split(words: list[str], own: Mapping[str, bool]) -> tuple[list[_Flag], list[str]]:
     """The flags with their values, and the other words."""
     takes_value = {name: each.takes_value for name, each in NEEDLESS.items()} | _TRANSLATED | dict(own)
-    flags, others, rest = [], [], deque(words)
+    flags: list[_Flag] = []
+    others: list[str] = []
+    rest = deque(words)
     while rest:
         if (word := rest.popleft()) == "--":
             return flags, others + list(rest)
@@ -79,12 +85,8 @@ def _split(words: list[str], own: Mapping[str, bool]) -> tuple[list[_Flag], list
             if not rest or (name not in own and _is_flag(rest[0])):
                 raise Error(f"{typed} needs a value")
             values.append(rest.popleft())
-        while (
-            not equals
-            and (name in _LISTS or name not in takes_value)
-            and rest
-            and not rest[0].startswith("-")
-        ):
+        greedy = not equals and (name in _LISTS or name not in takes_value)
+        while greedy and rest and not rest[0].startswith("-"):
             values.append(rest.popleft())
         flags.append(_Flag(typed, name, values))
     return flags, others
@@ -162,3 +164,24 @@ def _count_ranks(flags: list[_Flag], result: Translation) -> None:
             f"{given['--data-parallel-size'].typed} makes no replicas: one engine spans all {ranks} GPUs"
         )
     result.arguments.append(f"--ranks={ranks}")
+
+
+def _choose_draft(flags: list[_Flag], result: Translation) -> None:
+    """Their n-gram drafts are our lookup."""
+    if not flags:
+        return
+    config: dict[str, object] = {}
+    for flag in flags:
+        key = "method" if flag.name == "--speculative-algorithm" else flag.typed.partition(".")[2]
+        try:
+            config |= {key.replace("-", "_"): flag.values[0]} if key else json.loads(flag.values[0])
+        except (ValueError, TypeError, RecursionError):
+            raise Error(f"{flag.typed} is {flag.values[0]!r:.80}, and must be a JSON object") from None
+    if str(config.get("method")).lower() != "ngram":
+        result.refusals.append(f"{flags[0].typed} is supported only for n-grams: {ONLY_LOOKUP}")
+        return
+    result.arguments.append("--draft=lookup")
+    if "num_speculative_tokens" in config:
+        result.arguments.append(f"--draft-tokens={config['num_speculative_tokens']}")
+    for key in sorted(config.keys() - {"method", "num_speculative_tokens"}, key=str):
+        result.notes.append(f"{flags[0].name}'s {key} is not needed: lookup has no such setting")

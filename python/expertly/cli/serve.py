@@ -100,6 +100,10 @@ def serve(
         int, Option(min=-1, max=MAX_LOGPROBS, help="The most top log-probabilities; -1 is the highest cap.")
     ] = Settings.max_logprobs,
     prefix_caching: Annotated[bool, Option(help="Let requests reuse the KV of earlier ones.")] = True,
+    draft: Annotated[
+        str | None, Option(help="lookup: verify guesses from the request's own text in each step.")
+    ] = None,
+    draft_tokens: Annotated[int | None, Option(help="The guesses in a step; by default, 4.")] = None,
     # vLLM's and SGLang's own, which need more than another name.
     quantization: Annotated[str | None, Option(hidden=True)] = None,
     base_gpu_id: Annotated[int | None, Option(min=0, hidden=True)] = None,
@@ -150,6 +154,8 @@ def serve(
             cache_tokens=cache_tokens,
             revision=revision,
             chat_template=chat_template,
+            draft=draft,
+            draft_tokens=draft_tokens,
         )
 
     def announce(url: str) -> None:

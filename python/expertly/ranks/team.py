@@ -61,6 +61,7 @@ class Team:
                 variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
                 strategy, needs = PlacementGroupSchedulingStrategy(seating[rank].group), (0.0, 0)
             else:
+                assert place is not None
                 strategy, needs = PlacementGroupSchedulingStrategy(place, rank), (_CPU_SHARE, gpus)
             placed = actor.options(
                 num_cpus=needs[0],
@@ -148,7 +149,10 @@ class Team:
 def _book(size: int, gpus: int) -> PlacementGroup:
     if (free := int(ray.cluster_resources().get("GPU", 0))) < gpus * size:
         raise Error(f"ranks is {size}, and each needs a GPU of its own, but Ray has {free}")
-    return ray.util.placement_group([{"CPU": _CPU_SHARE} | ({"GPU": 1.0} if gpus else {})] * size)
+    place: PlacementGroup = ray.util.placement_group(
+        [{"CPU": _CPU_SHARE} | ({"GPU": 1.0} if gpus else {})] * size
+    )
+    return place
 
 
 def _stop(actors: list[Any], place: PlacementGroup | None, owner: int) -> None:
