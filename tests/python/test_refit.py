@@ -333,8 +333,8 @@ def test_checksums_name_what_changed_and_agree_between_devices(device):
     assert [key for key, value in llm.checksums().items() if value != before[key]] == [name]
 
 
-def test_the_policy_gradient_example_learns(device):
+def test_the_policy_gradient_example_learns():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "policy_gradient.py"))
-    curve = example["train"](steps=20, device=device, quantize=None)
+    curve = example["train"](steps=20, device="cpu", quantize=None)
     assert curve[0] < 0.1
     assert curve[-1] > 2 * curve[0]

@@ -1,0 +1,100 @@
+"""TRL's own GRPOTrainer, with rollouts from the engine."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+from engine_support import complete, engine, folder, model
+
+import expertly as ex
+from expertly.trl import rollout_func
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "policy_gradient.py"))
+ASK = [[{"role": "user", "content": "Hi"}], [{"role": "user", "content": "Good day"}]]
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+
+
+def record_gaps(trainer):
+    """For each step, the median distance from the engine's log-probabilities to the trainer's."""
+    gaps, score = [], trainer._generate_and_score_completions
+
+    def scored(inputs):
+        batch = score(inputs)
+        ids, mask = (torch.cat([batch[f"prompt_{k}"], batch[f"completion_{k}"]], 1) for k in ("ids", "mask"))
+        made = batch["completion_mask"].bool()
+        with torch.no_grad():
+            own = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, made.shape[1])[0]
+        gaps.append(float((own - batch["sampling_per_token_logps"]).abs()[made].median()))
+        return batch
+
+    trainer._generate_and_score_completions = scored
+    return gaps
+
+
+def chat_trainer(tmp_path, llm, sleep=False, **settings):
+    """Its policy is not the engine's, and has sharp logits."""
+    settings = {"max_completion_length": 12, "per_device_train_batch_size": 4, "max_steps": 2} | settings
+    plain = {"use_cpu": True, "bf16": False, "save_strategy": "no"}
+    return trl.GRPOTrainer(
+        copy.deepcopy(model(1)).requires_grad_(),
+        lambda completion_ids, **_: [float(ids[0] % 2) for ids in completion_ids],
+        trl.GRPOConfig(
+            tmp_path, num_generations=2, learning_rate=1e-3, report_to="none", **plain, **settings
+        ),
+        datasets.Dataset.from_dict({"prompt": ASK}),
+        processing_class=transformers.AutoTokenizer.from_pretrained(folder(), pad_token="<|end|>"),
+        rollout_func=rollout_func(llm, sleep=sleep),
+    )
+
+
+@pytest.mark.parametrize(("lora", "temperature"), [(False, 0.7), (True, 1.0)])
+def test_grpo_raises_the_reward(tmp_path, lora, temperature):
+    trainer = EXAMPLE["new_trainer"](str(tmp_path), 20, "cpu", None, lora, temperature)
+    gaps = record_gaps(trainer)
+    trainer.train()
+    rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
+    print(f"reward {rewards[0]:.3f} to {rewards[-1]:.3f}, largest median gap {max(gaps):.5f}")
+    assert rewards[0] < 0.1 and rewards[-1] > 2 * rewards[0]
+    assert len(gaps) == 20 and max(gaps) <= 0.04
+
+
+@pytest.mark.parametrize(("temperature", "sleep"), [(0.7, False), (1.0, True)])
+def test_log_probabilities_are_the_trainers(tmp_path, temperature, sleep):
+    llm = engine("cpu")
+    trainer = chat_trainer(tmp_path, llm, sleep, temperature=temperature, per_device_train_batch_size=16)
+    trainer.train_dataset = datasets.Dataset.from_dict({"prompt": ASK * 4})
+    gaps = record_gaps(trainer)
+    trainer.train()
+    print(f"median gaps {gaps}")
+    assert len(gaps) == llm.weight_version == 2 and max(gaps) <= 0.04
+
+
+def test_the_trainers_template_settings_and_step_count(tmp_path):
+    llm, fresh = engine("cpu"), engine("cpu", 1)
+    trainer = chat_trainer(tmp_path, llm, top_k=1, repetition_penalty=1.5)
+    roll_out = trainer.rollout_func
+    made = roll_out(ASK, trainer)
+    assert made["prompt_ids"] == trainer._tokenize_prompts(ASK)[0]
+    wanted = complete(fresh, made["prompt_ids"][0], ex.SamplingParams(12, repetition_penalty=1.5)).token_ids
+    assert made["completion_ids"][0] == wanted
+
+    trainer.generation_kwargs |= {"eos_token_id": wanted[3], "top_k": 0, "do_sample": False}
+    assert roll_out(ASK, trainer)["completion_ids"][0] == wanted[: wanted.index(wanted[3]) + 1]
+    assert roll_out(["Hi"], trainer)["prompt_ids"] == [list(b"Hi")]
+    assert llm.weight_version == 1
+    trainer.state.global_step += 1
+    trainer.generation_kwargs["do_sample"] = True
+    first, second = roll_out([ASK[0]] * 2, trainer)["completion_ids"]
+    assert first != second and llm.weight_version == 2
+
+    trainer.generation_kwargs["num_beams"] = 2
+    with pytest.raises(ex.Error, match="generation_kwargs has num_beams"):
+        roll_out(ASK, trainer)
+    with pytest.raises(ex.Error, match="llm is 'a folder'"):
+        rollout_func("a folder")
