@@ -54,7 +54,7 @@ def _has_plain_memory(tensor: Array) -> bool:
         else:
             reach = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
         end = (tensor.storage_offset() + reach) * tensor.element_size()
-        return count == 0 or (storage.data_ptr() != 0 and end <= storage.nbytes())
+        return bool(count == 0 or (storage.data_ptr() != 0 and end <= storage.nbytes()))
     except (RuntimeError, TypeError, ValueError):
         return False
 

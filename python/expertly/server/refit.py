@@ -231,7 +231,8 @@ class RefitRoutes:
 
     async def _join(self, body: bodies.Invitation) -> TrainerGroup:
         def join() -> TrainerGroup:
-            self._groups.pop(body.group_name, None)  # from before the trainer started again
+            if body.backend == "nccl":  # PyTorch has room for one of each name, and the trainer has restarted
+                self._groups.pop(body.group_name, None)
             place = (body.master_address, body.master_port, body.rank_offset, body.world_size)
             timeout = self._service.settings.refit_timeout
             return self._llm.join_trainer(*place, name=body.group_name, backend=body.backend, timeout=timeout)
