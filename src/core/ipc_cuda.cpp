@@ -66,8 +66,13 @@ IpcMemory IpcMemory::open(const std::string& gpu, const std::string& handle) {
 IpcMemory IpcMemory::open_on(Device reader, const std::string& handle) {
   const Handle entered = Runtime::of(reader).enter();
   void* address = nullptr;
-  check_cuda(cudaIpcOpenMemHandle(&address, parse_handle(handle), cudaIpcMemLazyEnablePeerAccess),
-             "opening shared GPU memory (its sender must be alive, and must still hold it)");
+  const cudaError_t status =
+      cudaIpcOpenMemHandle(&address, parse_handle(handle), cudaIpcMemLazyEnablePeerAccess);
+  if (status != cudaSuccess) {  // the handle's fault, and not the device's
+    cudaGetLastError();
+    fail("CUDA failed in opening shared GPU memory (its sender must be alive, and must still hold it): {}",
+         cudaGetErrorString(status));
+  }
   CUcontext context = nullptr;
   EX_DRIVER(cuCtxGetCurrent)(&context);
   const Handle memory(address, [context](void* opened) mutable {

@@ -12,11 +12,13 @@ namespace expertly {
 void check_cuda(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
+  EX_CHECK(status != cudaErrorMemoryAllocation, "out of memory in {}", what);
   fail_device("CUDA failed in {}: {}", what, cudaGetErrorString(status));
 }
 
 void check_cuda(CUresult status, const char* what) {
   if (status == CUDA_SUCCESS) return;
+  EX_CHECK(status != CUDA_ERROR_OUT_OF_MEMORY, "out of memory in {}", what);
   const char* reason = "unknown error";
   EX_DRIVER(cuGetErrorString)(status, &reason);
   fail_device("CUDA failed in {}: {}", what, reason);
@@ -137,12 +139,7 @@ class CudaRuntime final : public Runtime {
 
   Handle allocate_host(size_t bytes) const override {
     void* data = nullptr;
-    const cudaError_t status = cudaMallocHost(&data, bytes);
-    if (status == cudaErrorMemoryAllocation) {
-      cudaGetLastError();
-      fail("out of host memory: the system refused to pin {}", human_bytes(bytes));
-    }
-    check_cuda(status, "cudaMallocHost");
+    check_cuda(cudaMallocHost(&data, bytes), "pinning host memory");
     return {data, cudaFreeHost};
   }
 
