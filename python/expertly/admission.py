@@ -163,13 +163,15 @@ class _ContextFull(ContextOverflow):
 
 def work_of(prompts: object, params: object) -> int:
     """Roughly the characters and tokens that `Admission.requests` would handle, for choosing a thread."""
-    flat = not isinstance(prompts, list | tuple) or not prompts or isinstance(prompts[0], numbers.Number)
+    if isinstance(prompts, list | tuple) and prompts and not isinstance(prompts[0], numbers.Number):
+        size = sum(map(_size, prompts))
+    else:
+        size = _size(prompts)
     each = [
         own
         for own in (params if isinstance(params, Sequence) else [params])
         if isinstance(own, SamplingParams)
     ]
-    size = _size(prompts) if flat else sum(map(_size, prompts))
     size += sum(_size(own.allowed_token_ids) for own in each)
     compiles = any(own._masks() and own.allowed_token_ids is None for own in each)
     return size * max((whole("n", own.n) for own in each), default=1) + compiles * SMALL

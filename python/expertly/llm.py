@@ -20,6 +20,7 @@ from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
 from expertly.outputs import Piece, Result, Trace
 from expertly.progress import Progress, byte_progress, generation_progress, require_progress
+from expertly.ranks.cluster import Seating
 from expertly.ranks.remote import RemoteLLM, ranks_to_start
 from expertly.ranks.worker import describe
 from expertly.refit import Refit
@@ -41,7 +42,7 @@ class LLM:
         max_context: int | None = None,
         memory_fraction: float = 0.9,
         batch_invariant: bool = False,
-        ranks: int | _core.Collective = 1,
+        ranks: Seating | _core.Collective = 1,
         *,
         backend: str = "auto",
         fp8_activations: bool = False,
