@@ -16,7 +16,7 @@ from expertly.offload import SMALL
 from expertly.outputs import Result
 from expertly.request import Request
 from expertly.sampling import SamplingParams, TokenMatcher
-from expertly.text import Chat, ContextOverflow, JsonGrammar, Reasoning, TextStream, Tokenizer
+from expertly.text import Chat, ContextOverflow, JsonGrammar, Matcher, Reasoning, TextStream, Tokenizer
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -69,7 +69,8 @@ class Admission:
             batch = [batch]
         each = _one_for_each(params, len(batch))
         distinct = {id(own): own for own in each}
-        prepared = {key: _Prepared(self, own) for key, own in distinct.items()}
+        compiled: dict[object, Matcher] = {}
+        prepared = {key: _Prepared(self, own, compiled) for key, own in distinct.items()}
         requests: list[Request] = []
         for index, (prompt, own) in enumerate(zip(batch, each, strict=True)):
             ids = self.token_ids(prompt)
@@ -98,7 +99,7 @@ class Admission:
 class _Prepared:
     """One SamplingParams, with the work that all its prompts and completions share done once."""
 
-    def __init__(self, admission: Admission, params: SamplingParams) -> None:
+    def __init__(self, admission: Admission, params: SamplingParams, compiled: dict[object, Matcher]) -> None:
         params._validate()  # its fields may have been changed
         self._admission, self._params = admission, params
         self._stop = params._stop_strings()
@@ -112,8 +113,12 @@ class _Prepared:
         words = {space + (word.lstrip() or word) for word in params._bad_words() for space in ("", " ")}
         self._bad_words = [admission.require_tokenizer().encode(word, False) for word in sorted(words)]
         self._budget = params._thinking_budget()
-        constraint = params._constraint()
-        self._compiled = admission.grammar.matcher(constraint) if constraint else None
+        self._compiled = None
+        if constraint := params._constraint():
+            key = tuple(map(id, vars(constraint).values()))  # params that differ only in a seed share it
+            if key not in compiled:
+                compiled[key] = admission.grammar.matcher(constraint)
+            self._compiled = compiled[key]
         self.callers_matchers: list[TokenMatcher] = []
 
     def requests(self, index: int, result: Result) -> Iterator[Request]:

@@ -100,7 +100,9 @@ def test_allowed_tokens_and_bad_words_need_no_wait_for_the_host(llm):
 def test_a_constraint_holds_and_compiles_once(constraint, pattern, llm, monkeypatch):
     compiled, compile = [], JsonGrammar.compile
     monkeypatch.setattr(JsonGrammar, "compile", lambda *args: compiled.append(args) or compile(*args))
-    results = llm.generate([PROMPT, "Hi"], ending(n=6, temperature=3.0, **constraint))
+    results = llm.generate(
+        [PROMPT, "Hi"], [ending(n=6, temperature=3.0, seed=seed, **constraint) for seed in (1, 2)]
+    )
     outputs = [output for result in results for output in result.outputs]
     assert all(re.fullmatch(pattern, output.text) and output.finish_reason == "stop" for output in outputs)
     assert len({output.text for output in outputs}) > 1
