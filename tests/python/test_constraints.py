@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from engine_support import assert_idle, complete, engine, folder, sampled, text
+from server_support import serving
 from tiny_chats import write_chat
 from tiny_models import VOCABULARY, edit_config
 from tiny_tokenizers import END_OF_TURN, EOS
@@ -187,8 +188,12 @@ def test_end_tokens_are_the_union_of_their_sources(device, tmp_path):
 def test_the_tokenizers_end_token_ends_a_chat_even_if_no_config_names_one(device, tmp_path):
     copy = edit_config(shutil.copytree(folder(), tmp_path / "model"), eos_token_id=None)
     (copy / "generation_config.json").unlink()
-    (result,) = ex.LLM(copy, device).chat(HELLO, ending(logit_bias={EOS: 50}))
+    llm = ex.LLM(copy, device)
+    (result,) = llm.chat(HELLO, ending(logit_bias={EOS: 50}))
     assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([EOS], "stop")
+    with serving(llm) as server:
+        reply = server.post("/v1/chat/completions", messages=HELLO, max_tokens=5, logit_bias={EOS: 50})
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (1, "stop")
 
 
 def test_drafts_change_nothing(thinker_folder, thinker, device):

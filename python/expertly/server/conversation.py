@@ -61,7 +61,7 @@ class Conversation:
         if self._thinks is False and turn.reasoning and not any(map(model.chat.reads, THINKING_SWITCHES)):
             changes["thinking_token_budget"] = 0  # The template has no switch, so the sampler ends it.
         if not params.ignore_eos:
-            changes["stop_token_ids"] = [*params.stop_token_ids, *model.chat.stop_token_ids]
+            changes["stop_token_ids"] = [*params.stop_token_ids, *model.llm._admission.turn_ends]
         elif turn.constrained:
             refuse("ignore_eos", "cannot be combined with structured output or enforced tool calls")
         if turn.constrained:
