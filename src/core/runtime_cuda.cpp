@@ -1,10 +1,15 @@
+#include <sys/mman.h>
+
+#include <cstring>
 #include <map>
 #include <mutex>
 
 #include "core/check.h"
+#include "core/common.h"
 #include "core/cuda_api.h"
 #include "core/devices.h"
 #include "core/host.h"
+#include "core/parallel.h"
 #include "core/runtime.h"
 
 namespace expertly {
@@ -138,6 +143,7 @@ class CudaRuntime final : public Runtime {
   }
 
   Handle allocate_host(size_t bytes) const override {
+    if (bytes >= kLargeHostBytes) return pin_own_pages(bytes);
     void* data = nullptr;
     check_cuda(cudaMallocHost(&data, bytes), "pinning host memory");
     return {data, cudaFreeHost};
@@ -187,6 +193,21 @@ class CudaRuntime final : public Runtime {
   }
 
  private:
+  static constexpr size_t kLargeHostBytes = size_t{256} << 20;
+
+  // cudaMallocHost faults its pages in on one thread, which took 27 s for 29 GiB beside an H100.
+  static Handle pin_own_pages(size_t bytes) {
+    const Handle pages = Runtime::of({}).allocate_host(bytes);
+    auto* data = static_cast<std::byte*>(pages.get());
+    madvise(data, bytes, MADV_HUGEPAGE);
+    parallel_for(static_cast<int64_t>(ceil_div(bytes, kMappingGranule)), [&](int64_t piece) {
+      const size_t at = piece * kMappingGranule;
+      std::memset(data + at, 0, min(kMappingGranule, bytes - at));
+    });
+    check_cuda(cudaHostRegister(data, bytes, cudaHostRegisterDefault), "pinning host memory");
+    return {data, [pages](void* start) { cudaHostUnregister(start); }};
+  }
+
   static cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
   // Unlike cudaFree, cuMemUnmap does not wait for kernels that still read the memory.

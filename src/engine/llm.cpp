@@ -256,8 +256,9 @@ void LLM::park() {
 void LLM::wake(bool with_cache) {
   try {
     state_->ranks.all_or_none([&] {
-      state_->store->wake();
-      if (with_cache) state_->runner->wake();
+      state_->store->wake([&] {
+        if (with_cache) state_->runner->wake();
+      });
     });
   } catch (...) {
     state_->runner->sleep();  // on every rank, so that none runs alone

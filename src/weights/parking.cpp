@@ -9,6 +9,20 @@ namespace {
 // One buffer is pinned while the one before it fills.
 constexpr size_t kBufferBytes = size_t{256} << 20;
 
+// Calls queue(stream), and waits for the stream even if that throws, since the buffers may go next. The
+// stream is not the default one, which mapping other memory would wait for.
+void with_stream(const Runtime& runtime, const std::function<void(Stream)>& queue) {
+  const Handle entered = runtime.enter();
+  const Handle stream = runtime.create_stream();
+  try {
+    queue(stream.get());
+  } catch (...) {
+    runtime.synchronize(stream.get());
+    throw;
+  }
+  runtime.synchronize(stream.get());
+}
+
 }  // namespace
 
 void Parking::store(Device device, const Memory& memory) {
@@ -17,28 +31,29 @@ void Parking::store(Device device, const Memory& memory) {
   EX_CHECK(lacking <= free, "not enough host memory to park the weights: they need {} and {} is free",
            human_bytes(lacking), human_bytes(free));
   const Runtime& runtime = Runtime::of(device);
-  const Handle entered = runtime.enter();
   try {
-    runtime.synchronize_all();
-    for (size_t i = 0, at = 0; at < memory.size(); ++i, at += kBufferBytes) {
-      const size_t bytes = min(kBufferBytes, memory.size() - at);
-      if (i == buffers_.size()) buffers_.push_back(runtime.allocate_host(bytes));
-      runtime.copy(buffers_[i].get(), memory.data() + at, bytes, nullptr);
-    }
-    runtime.synchronize(nullptr);
+    with_stream(runtime, [&](Stream stream) {
+      runtime.synchronize_all();
+      for (size_t i = 0, at = 0; at < memory.size(); ++i, at += kBufferBytes) {
+        const size_t bytes = min(kBufferBytes, memory.size() - at);
+        if (i == buffers_.size()) buffers_.push_back(runtime.allocate_host(bytes));
+        runtime.copy(buffers_[i].get(), memory.data() + at, bytes, stream);
+      }
+    });
   } catch (...) {
-    clear();  // freeing pinned memory waits for its copies
+    clear();
     throw;
   }
 }
 
-void Parking::restore(Device device, Memory& memory) const {
+void Parking::restore(Device device, Memory& memory, const std::function<void()>& meanwhile) const {
   const Runtime& runtime = Runtime::of(device);
-  const Handle entered = runtime.enter();
   memory.restore();
-  for (size_t i = 0, at = 0; at < memory.size(); ++i, at += kBufferBytes)
-    runtime.copy(memory.data() + at, buffers_[i].get(), min(kBufferBytes, memory.size() - at), nullptr);
-  runtime.synchronize(nullptr);
+  with_stream(runtime, [&](Stream stream) {
+    for (size_t i = 0, at = 0; at < memory.size(); ++i, at += kBufferBytes)
+      runtime.copy(memory.data() + at, buffers_[i].get(), min(kBufferBytes, memory.size() - at), stream);
+    meanwhile();
+  });
 }
 
 }  // namespace expertly

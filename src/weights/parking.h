@@ -10,9 +10,10 @@ namespace expertly {
 // buffers are kept for the next time.
 class Parking {
  public:
-  // Each waits for the device. If store() throws, `memory` is unharmed.
+  // Each waits for the device. If store() throws, `memory` is unharmed. `meanwhile` runs during the
+  // copy, and must not touch `memory`.
   void store(Device device, const Memory& memory);
-  void restore(Device device, Memory& memory) const;
+  void restore(Device device, Memory& memory, const std::function<void()>& meanwhile) const;
 
   void clear() { buffers_.clear(); }
 

@@ -201,9 +201,13 @@ void WeightStore::park() {
   parked_ = true;
 }
 
-void WeightStore::wake() {
-  if (parked_ && device_.is_gpu()) parking_.restore(device_, weights_);
-  weights_.restore();
+void WeightStore::wake(const std::function<void()>& meanwhile) {
+  if (parked_ && device_.is_gpu()) {
+    parking_.restore(device_, weights_, meanwhile);
+  } else {
+    weights_.restore();
+    meanwhile();
+  }
   parked_ = false;
 }
 

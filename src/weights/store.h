@@ -42,7 +42,7 @@ class WeightStore {
   // refit.
   void sleep();
   void park();
-  void wake();
+  void wake(const std::function<void()>& meanwhile);  // which runs while parked weights cross the bus
 
   int64_t version() const { return version_; }
   size_t bytes() const { return weights_.size(); }

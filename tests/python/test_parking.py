@@ -42,6 +42,7 @@ def test_an_open_refit_cannot_be_parked(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_parking_gives_the_devices_memory_back():
     with config_folder(PRESETS["qwen3-30b-a3b"] | {"num_hidden_layers": 1}) as folder:
         llm = ex.LLM(folder, "cuda", max_context=64, max_sequences=1, random_weights=True)
