@@ -162,7 +162,7 @@ def test_a_trainer_that_falls_silent_is_not_hidden(last):
         assert server.receive(waiting).status == 503
         assert server.ask("/health").status == 503
         assert "was silent" in server.refusal("/generate", 503, **rollout(PROMPT))
-        server.post(DISK, model_path=str(folder(1)))
+        until(lambda: server.ask(DISK, {"model_path": str(folder(1))}).status != 409)  # if it is still open
         server.post("/resume_memory_occupation")
         server.post("/continue_generation")
         assert_serves(server, 1)

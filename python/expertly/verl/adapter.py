@@ -66,7 +66,7 @@ class Adapter(BaseRollout):
 
     def _send(self, pairs: Iterator[Pair], device: str) -> None:
         def update(**fields: Any) -> Any:
-            return ray.get(self._server.update_weights.remote(refit_id=refit_id, **fields))
+            return self._server.update_weights.remote(refit_id=refit_id, **fields).future().result()
 
         refit_id = None
         with SharedBucket(
