@@ -164,7 +164,7 @@ class Server:
 
 def _teacher_scores(result: Result, width: int) -> Json:
     """For distillation: row i scores token i + 1, or its likeliest rivals, and the last row is padding."""
-    rows = [score.top or {score.token: score.logprob} for score in prompt_scores(result)[1:]]
+    rows = [score.top or {score.token: score.logprob or 0.0} for score in prompt_scores(result)[1:]]
     return {
         "prompt_ids": [*(list(row) for row in rows), [0] * width],
         "prompt_logprobs": [*(list(row.values()) for row in rows), [0.0] * width],
