@@ -141,6 +141,7 @@ struct ModelInfo {
   bool has_weights = false;
   std::string why_not_on_gpu;  // from inspect(): empty if this build has GPU kernels that suit its shapes
   std::vector<std::string> warnings;
+  size_t state_bytes = 0;  // that recurrent layers keep for each sequence, whatever its length
 };
 
 // What each layer did with some tokens. An input has been through its norm, and an output has yet to join the

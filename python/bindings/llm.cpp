@@ -129,6 +129,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("bytes_by_format", &ModelInfo::bytes_by_format)
       .def_ro("weight_bytes", &ModelInfo::weight_bytes)
       .def_ro("active_bytes", &ModelInfo::active_bytes)
+      .def_ro("state_bytes", &ModelInfo::state_bytes)
       .def_ro("kv_bytes_per_token", &ModelInfo::kv_bytes_per_token)
       .def_ro("has_weights", &ModelInfo::has_weights)
       .def_ro("why_not_on_gpu", &ModelInfo::why_not_on_gpu)

@@ -185,6 +185,17 @@ std::vector<int64_t> Json::integers(const Key& key) const {
                        [](const Value& value) { return value.is_number_integer(); });
 }
 
+bool Json::is_text(const Key& key) const { return has(key) && find(key).first->is_string(); }
+
+std::vector<double> Json::numbers(const Key& key) const {
+  const auto is_infinity = [](const Value& value) { return special_float(value) == "Infinity"; };
+  std::vector<double> numbers;
+  for (const Value& value : list<Value>(
+           key, "a list of numbers", [&](const Value& each) { return is_real(each) || is_infinity(each); }))
+    numbers.push_back(is_infinity(value) ? INFINITY : value.get<double>());
+  return numbers;
+}
+
 std::vector<std::string> Json::texts(const Key& key) const {
   return list<std::string>(key, "a list of strings", [](const Value& value) { return value.is_string(); });
 }

@@ -32,6 +32,8 @@ class Json {
   std::vector<std::string> keys() const;
   bool has(const Key& key) const { return find(key).first != nullptr; }
 
+  bool is_text(const Key& key) const;
+
   // An empty object if the key is absent.
   Json object(const Key& key) const;
 
@@ -44,6 +46,7 @@ class Json {
 
   // Empty if the key is absent. A single value counts as a list of one.
   std::vector<int64_t> integers(const Key& key) const;
+  std::vector<double> numbers(const Key& key) const;  // which may be infinite
   std::vector<std::string> texts(const Key& key) const;
 
   // For messages: the value as JSON, cut short, or "absent".

@@ -10,12 +10,23 @@ namespace {
 using Spelling = std::pair<std::string_view, std::string_view>;
 
 // Applied in order, to a name with a dot at each end, so that only whole components match.
-constexpr Spelling kPrefixes[] = {
-    {".language_model.", "."}, {".model.language_model.", ".model."}, {".layers.", ".model.layers."}};
+constexpr Spelling kPrefixes[] = {{".backbone.", ".model."},
+                                  {".language_model.", "."},
+                                  {".model.language_model.", ".model."},
+                                  {".layers.", ".model.layers."}};
 constexpr Spelling kComponents[] = {
     {".block_sparse_moe.", ".mlp."},
     {".feed_forward.", ".mlp."},
     {".ffn.", ".mlp."},
+    {".mixer.", ".mlp."},
+    {".embeddings.", ".embed_tokens."},
+    {".norm_f.", ".norm."},
+    {".forget_gate.", "."},
+    {".fc1_latent_proj.", ".routed_expert_down_proj."},
+    {".fc2_latent_proj.", ".routed_expert_up_proj."},
+    {".shared_mlp.input_linear.", ".mlp.shared_experts.gate_up_proj."},
+    {".shared_mlp.output_linear.", ".mlp.shared_experts.down_proj."},
+    {".shared_mlp.", ".mlp.shared_experts."},
     {".w1.", ".gate_proj."},
     {".w3.", ".up_proj."},
     {".w2.", ".down_proj."},

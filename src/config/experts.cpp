@@ -120,4 +120,19 @@ void llama4_experts(const Json& config, const Family& family, ModelSpec& spec) {
   }
 }
 
+void nemotron_experts(const Json& config, const Family& family, ModelSpec& spec) {
+  const std::vector<char> pattern = nemotron_pattern(config, spec.layers.size());
+  if (std::ranges::count(pattern, 'E') == 0) return;
+  deepseek_experts(config, family, spec);
+  spec.moe.shared_size = config.count("moe_shared_expert_intermediate_size", 7688);
+  spec.moe.latent_size = config.count("moe_latent_size", 0);
+  for (size_t i = 0; i < spec.layers.size(); ++i) spec.layers[i].has_experts = pattern[i] == 'E';
+}
+
+void granite_hybrid_experts(const Json& config, const Family& family, ModelSpec& spec) {
+  if (config.count("num_local_experts", 8, 0) == 0) return;
+  plain_experts(config, family, spec);
+  spec.moe.shared_size = config.count("shared_intermediate_size", 1024);
+}
+
 }  // namespace expertly::readers

@@ -19,9 +19,14 @@ std::vector<Family> list_families() {
   const MoeNames granite{.block = "block_sparse_moe",
                          .router = "router.layer",
                          .fused_up = "input_linear",
-                         .fused_down = "output_linear"};
+                         .fused_down = "output_linear",
+                         .fused_mlps = true};
   const MoeNames llama4{.block = "feed_forward", .router = "router", .shared = "shared_expert"};
   const MoeNames qwen{.shared = "shared_expert"};
+  const MoeNames laguna{.shared = "shared_expert", .correction_bias = "experts.e_score_correction_bias"};
+  const MoeNames nemotron{.block = "mixer", .latent_down = "fc1_latent_proj", .latent_up = "fc2_latent_proj"};
+  const Family::Fixed always{.normalizes_top_k = true}, ungrouped{.has_no_groups = true};
+  const Family::Fixed vl{.normalizes_top_k = true, .transposed_by_transformers_4 = true};
   const Family::Defaults v3{.routed_scale = 2.5, .groups = 8, .top_groups = 4};
 
   return {
@@ -42,25 +47,18 @@ std::vector<Family> list_families() {
       {"olmoe", qwen_experts, olmoe_mixers, qwen, {.eps = 1e-5}},
       {"qwen2_moe", qwen_experts, qwen2_mixers, qwen},
       {"qwen3_moe", qwen_experts, qwen3_mixers, qwen},
-      {"deepseek_v4",
-       deepseek_v4_experts,
-       nullptr,
-       deepseek_v4,
-       {.scoring = "sqrtsoftplus"},
-       {.has_no_groups = true}},
-      {"kimi_linear", kimi_linear_experts, nullptr, mixtral, {}, {}, "kimi_k3"},
-      {"laguna", laguna_experts},
+      {"granitemoehybrid", granite_hybrid_experts, granite_hybrid_mixers, granite},
+      {"kimi_linear", kimi_linear_experts, kimi_linear_mixers, mixtral, {.eps = 1e-5}, {}, "kimi_k3"},
+      {"laguna", laguna_experts, laguna_mixers, laguna},
+      {"nemotron_h", nemotron_experts, nemotron_mixers, nemotron, {.eps = 1e-5, .activation = "relu2"}},
+      {"qwen3", nullptr, qwen3_dense_mixers},
+      {"qwen3_5_text", nullptr, qwen3_5_mixers, {}, {.rotary_share = 0.25}, {}, "qwen3_5"},
+      {"qwen3_5_moe_text", qwen_experts, qwen3_5_mixers, qwen, {.rotary_share = 0.25}, always, "qwen3_5_moe"},
+      {"qwen3_next", qwen_experts, qwen3_next_mixers, qwen, {.rotary_share = 0.25, .norm_topk_prob = true}},
+      {"qwen3_vl_moe_text", qwen_experts, qwen3_mixers, qwen, {.rope_theta = 5e5}, vl, "qwen3_vl_moe"},
+      {"deepseek_v4", deepseek_v4_experts, nullptr, deepseek_v4, {.scoring = "sqrtsoftplus"}, ungrouped},
       {"llama4_text", llama4_experts, nullptr, llama4, {}, {}, "llama4"},
       {"phimoe", phi_experts, nullptr, mixtral},
-      {"qwen3_5_moe_text", qwen_experts, nullptr, qwen, {}, {.normalizes_top_k = true}, "qwen3_5_moe"},
-      {"qwen3_next", qwen_experts, nullptr, qwen, {.norm_topk_prob = true}},
-      {"qwen3_vl_moe_text",
-       qwen_experts,
-       nullptr,
-       qwen,
-       {},
-       {.normalizes_top_k = true, .transposed_by_transformers_4 = true},
-       "qwen3_vl_moe"},
   };
 }
 

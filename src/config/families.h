@@ -9,6 +9,7 @@ struct Family {
   // For the keys that no tensor's shape would give away.
   struct Defaults {
     double eps = 1e-6;
+    const char* activation = "silu";
     double rope_theta = 1e4;
     double rotary_share = 1;
     bool norm_topk_prob = false;

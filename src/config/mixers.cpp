@@ -17,24 +17,6 @@ void check_heads(const Json& config, int heads, int64_t widest, float scale, con
            "{}: the RoPE scaling's mscale keys give attention a scale that is not finite", config.origin());
 }
 
-GqaSpec read_gqa(const Json& config, const Family& family, const ModelSpec& spec) {
-  GqaSpec gqa{.heads = config.count("num_attention_heads")};
-  gqa.kv_heads = config.count("num_key_value_heads", gqa.heads);
-  if (gqa.heads % gqa.kv_heads != 0) config.reject("num_key_value_heads", "a divisor of num_attention_heads");
-  gqa.head_width = config.count("head_dim", spec.hidden_size / gqa.heads);
-  gqa.eps = norm_eps(config, family);
-  gqa.scale = real(std::pow(gqa.head_width, -0.5));
-  gqa.qkv_bias = gqa.output_bias = config.flag("attention_bias", false);
-  const double share = rope_parameters(config).positive(
-      "partial_rotary_factor", config.positive("partial_rotary_factor", family.defaults.rotary_share));
-  const int rotary = config.count("rotary_dim", static_cast<int>(gqa.head_width * std::min(share, 1.0)));
-  EX_CHECK(rotary > 0 && rotary % 2 == 0 && rotary <= gqa.head_width,
-           "{}: {} of a head's {} elements cannot rotate", config.origin(), rotary, gqa.head_width);
-  gqa.rope = read_rope(config, rotary, family.defaults.rope_theta);
-  check_heads(config, gqa.heads, gqa.head_width, gqa.scale, gqa.rope);
-  return gqa;
-}
-
 void use_everywhere(ModelSpec& spec, const MixerSpec& mixer) {
   for (LayerSpec& layer : spec.layers) layer.mixer = mixer;
 }
@@ -53,6 +35,36 @@ void read_windows(const Json& config, ModelSpec& spec, int default_window, const
 }
 
 }  // namespace
+
+GqaSpec read_unrotated_gqa(const Json& config, const Family& family, const ModelSpec& spec) {
+  GqaSpec gqa{.heads = config.count("num_attention_heads")};
+  gqa.kv_heads = config.count("num_key_value_heads", gqa.heads);
+  if (gqa.heads % gqa.kv_heads != 0) config.reject("num_key_value_heads", "a divisor of num_attention_heads");
+  gqa.head_width = config.count("head_dim", spec.hidden_size / gqa.heads);
+  if (gqa.head_width == 0) config.reject("num_attention_heads", "at most hidden_size");
+  gqa.eps = norm_eps(config, family);
+  gqa.scale = real(std::pow(gqa.head_width, -0.5));
+  gqa.qkv_bias = gqa.output_bias = config.flag("attention_bias", false);
+  check_heads(config, gqa.heads, gqa.head_width, gqa.scale, gqa.rope);
+  return gqa;
+}
+
+void rotate(GqaSpec& gqa, const Json& config, const Json& rope, double theta, double share) {
+  const int rotary = config.count("rotary_dim", static_cast<int>(gqa.head_width * std::min(share, 1.0)));
+  EX_CHECK(rotary > 0 && rotary % 2 == 0 && rotary <= gqa.head_width,
+           "{}: {} of a head's {} elements cannot rotate", config.origin(), rotary, gqa.head_width);
+  gqa.rope = read_rope(config, rope, rotary, theta);
+  check_heads(config, gqa.heads, gqa.head_width, gqa.scale, gqa.rope);
+}
+
+GqaSpec read_gqa(const Json& config, const Family& family, const ModelSpec& spec) {
+  GqaSpec gqa = read_unrotated_gqa(config, family, spec);
+  const Json rope = rope_parameters(config);
+  rotate(gqa, config, rope, rope_theta(config, family.defaults.rope_theta),
+         rope.positive("partial_rotary_factor",
+                       config.positive("partial_rotary_factor", family.defaults.rotary_share)));
+  return gqa;
+}
 
 void llama_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   use_everywhere(spec, read_gqa(config, family, spec));
@@ -98,6 +110,13 @@ void qwen3_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   if (config.flag("use_sliding_window", false)) read_windows(config, spec, 4096, [](int) { return true; });
 }
 
+void qwen3_dense_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+  qwen3_mixers(config, family, spec);
+  const int first = config.count("max_window_layers", 28, 0);
+  if (config.flag("use_sliding_window", false))
+    read_windows(config, spec, 4096, [&](int i) { return i >= first; });
+}
+
 void gpt_oss_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   // Without these, transformers assumes a YaRN of its own, so plain RoPE would be a silent mismatch.
   if (rope_parameters(config).keys().empty()) config.reject("rope_scaling", "given for this family");
@@ -121,7 +140,7 @@ void minimax_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   use_everywhere(spec, gqa);
 }
 
-void deepseek_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+MlaSpec read_mla(const Json& config, const Family& family) {
   MlaSpec mla{.heads = config.count("num_attention_heads"),
               .query_latent = config.count("q_lora_rank", 0, 0),
               .kv_latent = config.count("kv_lora_rank"),
@@ -131,10 +150,15 @@ void deepseek_mixers(const Json& config, const Family& family, ModelSpec& spec) 
               .bias = config.flag("attention_bias", false)};
   if (mla.rope_width % 2 != 0) config.reject("qk_rope_head_dim", "even");
   mla.scale = real(std::pow(mla.key_width(), -0.5) * yarn_softmax_gain(config));
-  mla.rope = read_rope(config, mla.rope_width, family.defaults.rope_theta);
+  mla.rope = read_rope(config, rope_parameters(config), mla.rope_width,
+                       rope_theta(config, family.defaults.rope_theta));
   mla.rope.interleaved = config.flag("rope_interleave", true);
   check_heads(config, mla.heads, mla.key_width() + mla.kv_latent + mla.value_width, mla.scale, mla.rope);
-  use_everywhere(spec, mla);
+  return mla;
+}
+
+void deepseek_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+  use_everywhere(spec, read_mla(config, family));
 }
 
 }  // namespace expertly::readers

@@ -16,20 +16,22 @@ using readers::real;
 
 constexpr int kMaxLayers = 512;
 
-Activation read_activation(const Json& config) {
-  const std::string name = config.text("hidden_act", "silu");
+Activation read_activation(const Json& config, const Family& family) {
+  const Json::Key key = {"mlp_hidden_act", "hidden_act"};
+  const std::string name = config.text(key, family.defaults.activation);
+  if (name == "relu2") return Activation::relu2();
   if (name == "silu" || name == "swish")
     return Activation::swiglu(real(config.positive("swiglu_limit", INFINITY)));
   if (name == "gelu") return Activation::geglu();
   if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::geglu_tanh();
-  if (name != "situ") config.reject("hidden_act", "silu, gelu, gelu_pytorch_tanh or situ");
+  if (name != "situ") config.reject(key, "silu, gelu, gelu_pytorch_tanh, relu2 or situ");
   return Activation::situ(real(config.positive("activation_situ_beta", 1)),
                           real(config.positive("activation_situ_linear_beta", INFINITY)));
 }
 
 void read_decoder(const Json& config, const Family& family, ModelSpec& spec) {
   spec.vocab_size = config.count("vocab_size");
-  spec.max_positions = config.count("max_position_embeddings");
+  spec.max_positions = config.count({"max_position_embeddings", "model_max_length"});
   spec.prediction_layers =
       config.count({"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"}, 0, 0);
   for (LayerSpec& layer : spec.layers) {
@@ -70,10 +72,11 @@ ModelSpec read_model_spec(const Json& outer, const std::filesystem::path& folder
   spec.family = family.model_type;
   spec.quantization = Quantization::read(outer, folder);
   spec.hidden_size = spec.moe.hidden_size = config.count("hidden_size");
-  if (config.count("num_hidden_layers") > kMaxLayers)
-    config.reject("num_hidden_layers", fmt::format("at most {}", kMaxLayers));
-  spec.layers.resize(config.count("num_hidden_layers"));
-  spec.moe.activation = read_activation(config);
+  const auto listed = static_cast<int>(config.texts("layers_block_type").size());
+  const int layers = config.count("num_hidden_layers", listed > 0 ? std::optional(listed) : std::nullopt);
+  if (layers > kMaxLayers) config.reject("num_hidden_layers", fmt::format("at most {}", kMaxLayers));
+  spec.layers.resize(layers);
+  spec.moe.activation = read_activation(config, family);
   spec.names = family.names;
   if (family.experts) family.experts(config, family, spec);
   if (family.fixed.transposed_by_transformers_4)

@@ -16,10 +16,21 @@ struct MoeNames {
   std::string shared = "shared_experts";
   std::string fused_up = "experts.gate_up_proj", fused_down = "experts.down_proj";
   std::string correction_bias = "gate.e_score_correction_bias";
+  std::string latent_down = "routed_expert_down_proj", latent_up = "routed_expert_up_proj";
+  bool fused_mlps = false;  // a shared expert or a dense MLP has its gate and up in one tensor
 
   bool operator==(const MoeNames&) const = default;
 };
 
+// How a family's files spell a layer's modules.
+struct LayerNames {
+  std::string mixer_norm = "input_layernorm", ffn_norm = "post_attention_layernorm";
+  std::string attention = "self_attn", mamba = "mamba", mlp = "mlp";
+
+  bool operator==(const LayerNames&) const = default;
+};
+
+// With no frequencies, nothing rotates.
 struct RopeSpec {
   std::vector<float> frequencies;
   bool interleaved = false;
@@ -31,11 +42,19 @@ struct RopeSpec {
 // Grouped-query attention.
 struct GqaSpec {
   enum class QkNorm : uint8_t { none, each_head, all_heads };
+  enum class Gate : uint8_t {  // of the output, before its projection
+    none,
+    beside_query,  // a sigmoid, whose rows follow each head's own in q_proj
+    softplus,      // from g_proj
+    softplus_by_head,
+  };
 
   int heads = 0, kv_heads = 0, head_width = 0;
   int window = 0;  // 0 sees the whole history
   QkNorm qk_norm = QkNorm::none;
-  float eps = 0;  // of those norms
+  float eps = 0;              // of those norms
+  bool zero_centred = false;  // their weights are stored less 1
+  Gate gate = Gate::none;
   bool qkv_bias = false, output_bias = false, sinks = false;
   float scale = 0;
   float clip = Activation::kUnbounded;
@@ -51,6 +70,7 @@ struct MlaSpec {
   int kv_latent = 0;
   int nope_width = 0, rope_width = 0, value_width = 0;
   bool bias = false;
+  bool gated = false;  // its output is multiplied by the sigmoid of g_proj
   float scale = 0;
   RopeSpec rope{};
 
@@ -58,25 +78,70 @@ struct MlaSpec {
   bool operator==(const MlaSpec&) const = default;
 };
 
+// Gated DeltaNet. ops/recurrent.h has the formulas of this and the next two.
+struct DeltaNetSpec {
+  int key_heads = 0, heads = 0;
+  int key_width = 0, value_width = 0;
+  int taps = 0;
+  bool interleaved = false;  // its input projections are two matrices, ordered by key head
+  float eps = 0;
+
+  bool operator==(const DeltaNetSpec&) const = default;
+};
+
+// Kimi Delta Attention.
+struct KdaSpec {
+  int heads = 0, width = 0;
+  int taps = 0;
+  bool full_rank_gate = false;
+  float lower_bound = 0;  // of the decay's logarithm, or 0 for none
+  float eps = 0;
+
+  bool operator==(const KdaSpec&) const = default;
+};
+
+struct MambaSpec {
+  int heads = 0, head_width = 0;
+  int groups = 0, state_size = 0;
+  int norm_groups = 1;  // the runs of heads that are normalised together
+  int taps = 0;
+  bool bias = false, convolution_bias = false;
+  float min_time_step = 0, max_time_step = Activation::kUnbounded;
+  float eps = 0;
+
+  bool operator==(const MambaSpec&) const = default;
+};
+
 // The block of a layer through which tokens see each other.
-using MixerSpec = std::variant<GqaSpec, MlaSpec>;
+using MixerSpec = std::variant<GqaSpec, MlaSpec, DeltaNetSpec, KdaSpec, MambaSpec>;
 
 // stream += scale * block(rms_norm(stream))
 struct PreNormSpec {
   float eps = 0;
   float scale = 1;
+  bool zero_centred = false;  // the norm's weight is stored less 1
 
   bool operator==(const PreNormSpec&) const = default;
 };
 
+// stream += block(rms_norm(a softmax mix of the stream and of what it was at the start of each block of
+// layers))
+struct AttentionResidualSpec {
+  float eps = 0;
+  bool starts_block = false;
+
+  bool operator==(const AttentionResidualSpec&) const = default;
+};
+
 // How a block reads the residual stream, and adds to it.
-using ResidualSpec = std::variant<PreNormSpec>;
+using ResidualSpec = std::variant<PreNormSpec, AttentionResidualSpec>;
 
 struct LayerSpec {
   bool has_experts = false;  // its feed-forward block is ModelSpec::moe, and not an MLP
   bool hashed = false;       // a table of token ids chooses its experts
 
   // These are read only with Scope::whole_model.
+  bool has_mixer = true, has_ffn = true;
   int dense_size = 0;
   bool dense_bias = false;
   MixerSpec mixer{};
@@ -95,6 +160,7 @@ struct ModelSpec {
   Quantization quantization;
 
   // These are read only with Scope::whole_model.
+  LayerNames layer_names;
   int vocab_size = 0, max_positions = 0;
   int prediction_layers = 0;  // multi-token prediction, stored after the real layers and skipped
   bool tied_embeddings = false;

@@ -10,14 +10,27 @@ namespace expertly::readers {
 using Reader = std::remove_pointer_t<Family::Reader>;
 
 Reader plain_experts, phi_experts, minimax_experts, qwen_experts, deepseek_experts, deepseek_v4_experts,
-    kimi_linear_experts, gpt_oss_experts, laguna_experts, llama4_experts;
+    kimi_linear_experts, gpt_oss_experts, laguna_experts, llama4_experts, nemotron_experts,
+    granite_hybrid_experts;
 Reader llama_mixers, mixtral_mixers, granite_mixers, olmoe_mixers, qwen2_mixers, qwen3_mixers, gpt_oss_mixers,
     glm_mixers, minimax_mixers, deepseek_mixers;
+Reader qwen3_dense_mixers, qwen3_5_mixers, qwen3_next_mixers, kimi_linear_mixers, laguna_mixers,
+    nemotron_mixers, granite_hybrid_mixers;
+
+GqaSpec read_gqa(const Json& config, const Family& family, const ModelSpec& spec);
+MlaSpec read_mla(const Json& config, const Family& family);
+
+// read_gqa in two steps, for a RoPE that is absent, or in a section of its own. `share` of each head rotates.
+GqaSpec read_unrotated_gqa(const Json& config, const Family& family, const ModelSpec& spec);
+void rotate(GqaSpec& gqa, const Json& config, const Json& rope, double theta, double share);
+
+// M for Mamba-2, * for attention, E for experts and - for an MLP, for at least this many layers.
+std::vector<char> nemotron_pattern(const Json& config, size_t layers);
 
 inline float real(double value) { return static_cast<float>(value); }
 
 inline float norm_eps(const Json& config, const Family& family) {
-  return real(config.positive("rms_norm_eps", family.defaults.eps));
+  return real(config.positive({"rms_norm_eps", "layer_norm_epsilon"}, family.defaults.eps));
 }
 
 // Calls set(layer, its entry) if the config has this list.

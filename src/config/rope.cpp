@@ -66,13 +66,15 @@ std::vector<double> stretches(const Json& config, const Json& rope, int width, d
 
 Json rope_parameters(const Json& config) { return config.object({"rope_scaling", "rope_parameters"}); }
 
-RopeSpec read_rope(const Json& config, int width, double default_theta) {
+double rope_theta(const Json& config, double fallback) {
+  return rope_parameters(config).positive(
+      "rope_theta",
+      config.object("rope_parameters").positive("rope_theta", config.positive("rope_theta", fallback)));
+}
+
+RopeSpec read_rope(const Json& config, const Json& rope, int width, double theta) {
   EX_CHECK(width <= kMaxWidth, "{}: {} elements of a head rotate, and the limit is {}", config.origin(),
            width, kMaxWidth);
-  const Json rope = rope_parameters(config);
-  const double theta = rope.positive(
-      "rope_theta",
-      config.object("rope_parameters").positive("rope_theta", config.positive("rope_theta", default_theta)));
   const std::vector<double> stretch = stretches(config, rope, width, theta);
   const double factor = rope_type(rope) == "default" ? 1 : rope.positive("factor");
   RopeSpec spec;

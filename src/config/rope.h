@@ -8,8 +8,11 @@ namespace expertly {
 // The config's section on them, under either of its names. Empty if there is none.
 Json rope_parameters(const Json& config);
 
-// `width` is the number of a head's elements that rotate.
-RopeSpec read_rope(const Json& config, int width, double default_theta);
+// From that section, or else from the config itself.
+double rope_theta(const Json& config, double fallback);
+
+// `rope` is such a section, and `width` the number of a head's elements that rotate.
+RopeSpec read_rope(const Json& config, const Json& rope, int width, double theta);
 
 // What MLA's softmax scale is multiplied by.
 double yarn_softmax_gain(const Json& config);

@@ -64,6 +64,7 @@ Limits wanted_limits(const ModelSpec& spec, const CacheLayout& cache, bool on_gp
                 .context = context,
                 .state_pages = cache.has_state() ? sequences + min(2 * sequences, kMaxSnapshots) : 0,
                 .drafts = drafts_of(options)};
+  EX_CHECK(limits.drafts == 0 || !cache.has_state(), "a model with recurrent layers cannot use a draft");
   limits.context = longest_context(cache, limits);
   EX_CHECK(limits.context >= options.max_context.value_or(1),
            "max_context is {}, which is more than cache_tokens ({}) can hold", context, cache_tokens);

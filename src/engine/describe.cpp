@@ -15,7 +15,8 @@ namespace {
 std::string describe_mixers(const Decoder& decoder) {
   std::vector<std::string> kinds;
   for (const Layer& layer : decoder.layers()) {
-    if (const std::string kind = layer.mixer().describe(); std::ranges::count(kinds, kind) == 0)
+    if (!layer.mixer()) continue;
+    if (const std::string kind = layer.mixer()->describe(); std::ranges::count(kinds, kind) == 0)
       kinds.push_back(kind);
   }
   return fmt::format("{}", fmt::join(kinds, "; "));
@@ -46,7 +47,11 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
                  .weight_bytes = layout.weight_bytes(),
                  .has_weights = !tensors.empty()};
   for (const CacheSpec& cache : decoder.caches()) {
-    if (cache.keep != CacheSpec::Keep::state) info.kv_bytes_per_token += cache.page_bytes() / kPageTokens;
+    if (cache.keep == CacheSpec::Keep::state) {
+      info.state_bytes += cache.page_bytes();
+    } else {
+      info.kv_bytes_per_token += cache.page_bytes() / kPageTokens;
+    }
   }
   if (info.moe_layers > 0) info.moe = spec.moe;
   for (int layer = 0; layer < info.layers; ++layer) {
@@ -77,7 +82,9 @@ std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem:
   std::vector<std::pair<std::string, Shape>> tensors;
   for (const Slot& slot : layout.table().slots()) {
     const Weights& w = slot.weights;
-    tensors.emplace_back(slot.tensor_name(kCodes), slot.is_vector() ? Shape{w.cols} : Shape{w.rows, w.cols});
+    tensors.emplace_back(slot.tensor_name(kCodes), slot.kind == Slot::Kind::taps ? Shape{w.rows, 1, w.cols}
+                                                   : slot.is_vector()            ? Shape{w.cols}
+                                                                                 : Shape{w.rows, w.cols});
     if (slot.pieces() & kBias) tensors.emplace_back(slot.tensor_name(kBias), Shape{w.rows});
   }
   return tensors;

@@ -87,10 +87,12 @@ Runner::Work Runner::work() const {
 
 void Runner::record(Program& program, Step& step) const {
   const size_t size = size_t{1} * step.tokens * decoder_.spec().hidden_size;
-  blocks_->resize(4 * decoder_.spec().layers.size() * size);
+  blocks_->assign(4 * decoder_.spec().layers.size() * size, bf16(0.0F));
   step.observer = [this, &program, size, to = blocks_->data()](const bf16* x, const bf16* y) mutable {
     for (const bf16* from : {x, y}) {
-      program.add(HostOp{[=, this](Stream stream) { runtime_.copy(to, from, sizeof(bf16) * size, stream); }});
+      if (from)
+        program.add(
+            HostOp{[=, this](Stream stream) { runtime_.copy(to, from, sizeof(bf16) * size, stream); }});
       to += size;
     }
   };

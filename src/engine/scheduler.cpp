@@ -14,6 +14,8 @@ Scheduler::Scheduler(const CacheLayout& layout, const Limits& limits)
 
 void Scheduler::add(Sequence sequence) {
   const int64_t id = sequence.id;
+  sequence.arrival_step = steps_;
+  if (!waiting_.empty() && sequence.length() <= kPageTokens) short_prompts_.push_back(id);
   places_[id] = waiting_.insert(waiting_.end(), std::make_shared<Sequence>(std::move(sequence)));
 }
 
@@ -53,11 +55,14 @@ std::vector<Chunk> Scheduler::plan(int budget, int drafts) {
 
   std::vector<Chunk> chunks;
   chunks.reserve(running_.size());
+  ++steps_;
+  const Sequence* overtaker = admit_out_of_turn((budget - decoding * (drafts + 1)) / 2);
   const auto serve = [&](const std::shared_ptr<Sequence>& sequence) {
     decoding -= sequence->run.decoding;
-    std::optional<Chunk> chunk = sequence->run.decoding
-                                     ? plan_decode(sequence, drafts)
-                                     : plan_prefill(sequence, budget - decoding * (drafts + 1));
+    if (sequence.get() == overtaker) overtaker = nullptr;
+    const int promised = decoding * (drafts + 1) + (overtaker ? overtaker->length() : 0);
+    std::optional<Chunk> chunk =
+        sequence->run.decoding ? plan_decode(sequence, drafts) : plan_prefill(sequence, budget - promised);
     if (!chunk) return;
     budget -= chunk->tokens;
     chunks.push_back(std::move(*chunk));
@@ -67,8 +72,8 @@ std::vector<Chunk> Scheduler::plan(int budget, int drafts) {
     serve(*next);
     if (!(*next)->run.active) break;  // it gave way itself, as all after it had
   }
-  while (preemptions_ == preempted && budget > 0) {
-    const Admission admission = admit();
+  while (preemptions_ == preempted && budget > 0 && !waiting_.empty()) {
+    const Admission admission = admit(waiting_.begin());
     if (admission == Admission::no_room) break;
     if (admission == Admission::now) serve(running_.back());
   }
@@ -134,9 +139,25 @@ std::optional<Chunk> Scheduler::plan_prefill(const std::shared_ptr<Sequence>& se
   return chunk;
 }
 
-Admission Scheduler::admit() {
-  if (waiting_.empty() || free_cursors_.empty()) return Admission::no_room;
-  Sequence& sequence = *waiting_.front();
+// A short prompt need not wait for the prefill of requests that came in earlier steps. One may pass in each
+// step, and only so many may pass any one request.
+const Sequence* Scheduler::admit_out_of_turn(int budget) {
+  constexpr int kMaxOvertaken = 16;
+  for (; !short_prompts_.empty(); short_prompts_.pop_front()) {
+    const Sequence* sequence = find(short_prompts_.front());
+    if (!sequence || sequence->run.active || sequence->runs_ended > 0) continue;
+    Sequence& first = *waiting_.front();
+    if (sequence->arrival_step <= first.arrival_step || sequence->length() > budget) continue;
+    if (first.overtaken == kMaxOvertaken || admit(places_.at(sequence->id)) == Admission::no_room) break;
+    ++first.overtaken;
+    return sequence;
+  }
+  return nullptr;
+}
+
+Admission Scheduler::admit(Queue::iterator place) {
+  if (free_cursors_.empty()) return Admission::no_room;
+  Sequence& sequence = **place;
   // Without room for the others to grow, the newcomer would soon be preempted.
   const Admission admission = cache_.admit(sequence, ceil_div(static_cast<int>(running_.size()), 4));
   if (admission == Admission::no_room) return admission;
@@ -144,7 +165,7 @@ Admission Scheduler::admit() {
   sequence.run.cursor = free_cursors_.back();
   free_cursors_.pop_back();
   if (sequence.runs_ended == 0) sequence.queued = std::chrono::steady_clock::now() - sequence.submitted;
-  running_.splice(running_.end(), waiting_, waiting_.begin());
+  running_.splice(running_.end(), waiting_, place);
   return admission;
 }
 

@@ -1,13 +1,15 @@
 // Decides which tokens each step reads. It knows nothing of models or devices.
 #pragma once
 
+#include <deque>
+
 #include "engine/cache_manager.h"
 
 namespace expertly {
 
-// First come, first served. When pages run out, the newest sequence is preempted: it gives up its own, and
-// starts again later. The oldest fits alone, so it always advances. At most one step may be unfinished when
-// the next is planned.
+// First come, first served, but for short prompts. When pages run out, the newest sequence is preempted: it
+// gives up its own, and starts again later. The oldest fits alone, so it always advances. At most one step
+// may be unfinished when the next is planned.
 class Scheduler {
  public:
   Scheduler(const CacheLayout& layout, const Limits& limits);
@@ -40,7 +42,8 @@ class Scheduler {
 
   std::optional<Chunk> plan_decode(const std::shared_ptr<Sequence>& sequence, int drafts);
   std::optional<Chunk> plan_prefill(const std::shared_ptr<Sequence>& sequence, int budget);
-  CacheManager::Admission admit();
+  CacheManager::Admission admit(Queue::iterator place);
+  const Sequence* admit_out_of_turn(int budget);
   bool make_room(Sequence& sequence, int end);
   void end_run(Sequence& sequence);
 
@@ -49,7 +52,8 @@ class Scheduler {
   Queue running_, waiting_;
   std::unordered_map<int64_t, Queue::iterator> places_;
   std::vector<int> free_cursors_;
-  int64_t preemptions_ = 0;
+  std::deque<int64_t> short_prompts_;  // that joined a queue; some may have left it
+  int64_t steps_ = 0, preemptions_ = 0;
 };
 
 }  // namespace expertly

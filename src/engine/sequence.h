@@ -64,6 +64,8 @@ struct Sequence {
     std::vector<int> prompt_ranks{};
   } run{};
   int runs_ended = 0;
+  int64_t arrival_step = 0;
+  int overtaken = 0;  // by this many short prompts, while it was first in the queue
   int reported = 0;  // tokens whose experts have been handed out
   std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
   std::chrono::duration<double> queued{};  // until its first run

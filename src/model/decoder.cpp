@@ -9,8 +9,16 @@ namespace {
 
 // The tensors that a checkpoint may hold and the decoder does not use.
 void skip_unused(SlotTable& table, const ModelSpec& spec) {
-  std::vector<std::string> prefixes = {"mtp.",          "model.mtp.",    "vision_tower.",
-                                       "vision_model.", "mm_projector.", "multi_modal_projector."};
+  std::vector<std::string> prefixes = {"mtp.",
+                                       "model.mtp.",
+                                       "vision_tower.",
+                                       "visual.",
+                                       "model.visual.",
+                                       "model.vision_tower.",
+                                       "model.multi_modal_projector.",
+                                       "vision_model.",
+                                       "mm_projector.",
+                                       "multi_modal_projector."};
   for (int i = 0; i < std::min(spec.prediction_layers, 16); ++i)
     prefixes.push_back(fmt::format("model.layers.{}.", spec.layers.size() + i));
   table.skip([prefixes, tied = spec.tied_embeddings](std::string_view module) {
@@ -27,7 +35,7 @@ Decoder::Decoder(Layout& layout, const ModelSpec& spec)
   embedding_ = layout.fixed(Format::bf16, {{"model.embed_tokens", spec.vocab_size}}, spec.hidden_size);
   for (const LayerSpec& layer : spec.layers)
     layers_.emplace_back(layout, fmt::format("model.layers.{}.", layers_.size()), spec, layer);
-  final_norm_ = Residual::make(layout, "model.norm", spec.hidden_size, spec.layers.back().residual);
+  final_norm_ = Residual::make(layout, "model.", Residual::Site::output, spec, spec.layers.back().residual);
   head_ = spec.tied_embeddings
               ? embedding_
               : layout.linear({"lm_head", spec.vocab_size}, spec.hidden_size, Slot::Kind::precise);

@@ -8,7 +8,8 @@
 
 namespace expertly {
 
-// A mixer and then a feed-forward block, each inside the layer's residual scheme.
+// A mixer and then a feed-forward block, each inside the layer's residual scheme. It may have only one of the
+// two.
 class Layer {
  public:
   // `prefix` begins the names of its tensors, such as "model.layers.3." or a draft head's "mtp.layers.0.".
@@ -18,13 +19,13 @@ class Layer {
   // leaves their ids, [tokens, top_k], in `experts`.
   void emit(Program& program, const Step& step, ResidualStream& stream, bf16* y, int* experts) const;
 
-  const Mixer& mixer() const { return *mixer_; }
+  const Mixer* mixer() const { return mixer_.get(); }
 
  private:
   std::unique_ptr<Residual> mixer_residual_;
   std::unique_ptr<Mixer> mixer_;
   std::unique_ptr<Residual> ffn_residual_;
-  std::variant<Mlp, MoeBlock> ffn_;
+  std::variant<std::monostate, Mlp, MoeBlock> ffn_;
 };
 
 }  // namespace expertly

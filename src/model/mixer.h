@@ -26,5 +26,11 @@ std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, cons
                                   const GqaSpec& spec);
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const MlaSpec& spec);
+std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
+                                  const DeltaNetSpec& spec);
+std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
+                                  const KdaSpec& spec);
+std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
+                                  const MambaSpec& spec);
 
 }  // namespace expertly

@@ -14,24 +14,33 @@ class ResidualStream {
   // The stream starts as `scale` times each token's row of the embedding.
   ResidualStream(Program& program, int tokens, const int* token_ids, const Weights& embedding, float scale);
 
+  int tokens() const { return next_.tokens; }
+
   // The rows must last until the next read.
   void add(const bf16* rows, float scale);
 
   // x = rms_norm(stream) * weight.
   void read(Program& program, const float* weight, float eps, bf16* x);
 
+  // x = a softmax mix of the stream and of its saved states. With `save`, the stream then joins those.
+  void mix(Program& program, const float* norm, const float* direction, float eps, bool save, bf16* x);
+
  private:
   NormOp next_;
   float* spare_row_;
+  std::vector<const bf16*> saved_;
 };
 
 class Residual {
  public:
   virtual ~Residual() = default;
 
-  // `norm` names the module of the block's norm.
-  static std::unique_ptr<Residual> make(Layout& layout, const std::string& norm, int width,
-                                        const ResidualSpec& spec);
+  // What reads the stream.
+  enum class Site : uint8_t { mixer, ffn, output };
+
+  // `prefix` is that of the layer's tensors, or for the output that of the model's.
+  static std::unique_ptr<Residual> make(Layout& layout, const std::string& prefix, Site site,
+                                        const ModelSpec& model, const ResidualSpec& spec);
 
   // Makes the block's input, and takes its output.
   virtual void read(Program& program, ResidualStream& stream, bf16* x) const = 0;

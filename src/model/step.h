@@ -28,6 +28,7 @@ struct Step {
   int* experts = nullptr;  // [MoE layers, tokens, top_k]
 
   // If set, it is called after each block's operations have been listed, with the block's input and output.
+  // They are null for a block that the layer lacks.
   std::function<void(const bf16* x, const bf16* y)> observer{};
 
   // A mixer's attention, completed with this step's view of its cache.

@@ -122,14 +122,14 @@ MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spe
 
   if (spec.shared_size > 0) {
     // Where it cannot join the experts' sum over ranks, every rank holds all of it.
-    shared_.emplace(layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation,
-                    false, spec.latent_size > 0 || ranks_.mailboxes());
+    shared_.emplace(
+        layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation,
+        Mlp::Options{.whole = spec.latent_size > 0 || ranks_.mailboxes(), .fused = names.fused_mlps});
   }
   if (spec.latent_size > 0) {
-    latent_ = {
-        layout.linear({prefix + "routed_expert_down_proj", width}, spec.hidden_size, Slot::Kind::precise),
-        layout.linear({prefix + "routed_expert_up_proj", spec.hidden_size}, width, Slot::Kind::precise),
-        spec.latent_norm_eps > 0 ? layout.vector(prefix + "routed_expert_norm", width) : nullptr};
+    latent_ = {layout.linear({prefix + names.latent_down, width}, spec.hidden_size, Slot::Kind::precise),
+               layout.linear({prefix + names.latent_up, spec.hidden_size}, width, Slot::Kind::precise),
+               spec.latent_norm_eps > 0 ? layout.vector(prefix + "routed_expert_norm", width) : nullptr};
   }
 }
 

@@ -3,13 +3,16 @@
 namespace expertly {
 
 Mlp::Mlp(Layout& layout, const std::string& prefix, int hidden, int inner, const Activation& activation,
-         bool bias, bool whole)
-    : ranks_(layout.ranks()), whole_(whole), share_{0, inner}, activation_(activation) {
-  if (!whole) share_ = ranks_.share(inner, layout.granule(prefix, {"up_proj", "down_proj"}));
+         const Options& options)
+    : ranks_(layout.ranks()), whole_(options.whole), share_{0, inner}, activation_(activation) {
+  const bool bias = options.bias;
+  if (!whole_) share_ = ranks_.share(inner, layout.granule(prefix, {"up_proj", "down_proj"}));
   std::vector<Module> parts = {Module::by_rows(prefix + "up_proj", share_, inner, 1, bias)};
   if (activation.gated())
     parts.insert(parts.begin(), Module::by_rows(prefix + "gate_proj", share_, inner, 1, bias));
-  up_ = layout.stack(parts, hidden, {.parts = static_cast<int>(parts.size())});
+  up_ = layout.stack(
+      parts, hidden,
+      {.module = options.fused ? prefix + "gate_up_proj" : "", .parts = static_cast<int>(parts.size())});
   down_ = layout.linear({prefix + "down_proj", hidden, bias, Shard::of(Shard::Axis::cols, share_, inner)},
                         share_.count);
 }

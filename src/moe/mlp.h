@@ -5,11 +5,17 @@
 
 namespace expertly {
 
-// A dense layer's MLP, or a shared expert. Ranks divide its inner features, unless it is kept `whole`.
+// A dense layer's MLP, or a shared expert.
 class Mlp {
  public:
+  struct Options {
+    bool bias = false;
+    bool whole = false;  // every rank holds all of it, rather than some of its inner features
+    bool fused = false;  // its gate and up may come as one tensor
+  };
+
   Mlp(Layout& layout, const std::string& prefix, int hidden, int inner, const Activation& activation,
-      bool bias = false, bool whole = false);
+      const Options& options);
 
   // False for a copy of another rank's part, which a sum must leave out.
   bool contributes() const { return whole_ || ranks_.rank() < share_.parts; }

@@ -9,9 +9,12 @@
 #include "core/carver.h"
 #include "formats/quantize.h"
 #include "formats/transfer.h"
+#include "ops/add_one.h"
 #include "ops/attention_op.h"
+#include "ops/mix.h"
 #include "ops/ops.h"
 #include "ops/rank_jobs.h"
+#include "ops/recurrent.h"
 #include "ops/row_jobs.h"
 #include "ops/sample_op.h"
 #include "ops/step_jobs.h"
@@ -19,10 +22,10 @@
 namespace expertly {
 
 // Operations that are written once, for a team, and need no kernel of their own.
-using Job =
-    std::variant<Convert, Measure, QuantizeFp8, JobBatch<QuantizeFp8>, QuantizeFourBit, SplitPair, StoreCodes,
-                 StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows, BeginStep,
-                 AcceptTokens, ReportExperts, LookUpDrafts, OwnExperts, SumRows, ListPromptSlots>;
+using Job = std::variant<Convert, Measure, QuantizeFp8, JobBatch<QuantizeFp8>, QuantizeFourBit, SplitPair,
+                         StoreCodes, StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs,
+                         AddRows, BeginStep, AcceptTokens, ReportExperts, LookUpDrafts, OwnExperts, SumRows,
+                         ListPromptSlots, AddOne, MixResiduals>;
 
 // Work that something other than the backend puts in the stream: a collective, or a copy.
 struct HostOp {
@@ -30,7 +33,7 @@ struct HostOp {
 };
 
 using Op = std::variant<LinearOp, NormOp, MlpOp, RouteOp, ExpertsOp, MoeOp, RopeOp, AttentionOp,
-                        ExpandedAttentionOp, SampleOp, Job, HostOp>;
+                        ExpandedAttentionOp, RecurrentOp, GateOp, SampleOp, Job, HostOp>;
 
 struct Instruction {
   Op op;

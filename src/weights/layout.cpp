@@ -1,6 +1,7 @@
 #include "weights/layout.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/check.h"
 #include "ops/encode.h"
@@ -17,6 +18,19 @@ std::optional<Cut> cut_of(const Shard& shard, const Weights& own) {
 }
 
 }  // namespace
+
+std::vector<Module> Module::by_sections(const std::string& name, const Share& own, int items,
+                                        std::initializer_list<int> widths, bool bias) {
+  const int total = items * std::accumulate(widths.begin(), widths.end(), 0);
+  if (own.parts == 1) return {{name, total, bias}};
+  std::vector<Module> sections;
+  for (int first = 0; const int width : widths) {
+    sections.push_back(
+        {name, own.count * width, bias, {Shard::Axis::rows, first + own.first * width, total}});
+    first += items * width;
+  }
+  return sections;
+}
 
 void Layout::require(const std::string& what, const std::string& why_not) const {
   EX_CHECK(why_not.empty(), "the {} backend cannot run {}: {}", backend_.name(), what, why_not);
@@ -44,6 +58,27 @@ const float* Layout::vector(const std::string& name, int size, Slot::Kind kind, 
       kind == Slot::Kind::optional ? kept_ : weights_);
   table_.add({name, row, kind, kind != Slot::Kind::gain, cut_of(shard, row)});
   return reinterpret_cast<const float*>(row.codes);
+}
+
+const float* Layout::gain(const std::string& name, int size, bool zero_centred) {
+  const float* weight = vector(name, size);
+  if (!zero_centred) return weight;
+  auto* sum = weights_.take<float>(size);
+  after_loading(AddOne{weight, size, sum});
+  return sum;
+}
+
+Weights Layout::floats(const std::vector<Module>& modules, int cols) {
+  int rows = 0;
+  for (const Module& module : modules) rows += module.rows;
+  const Weights weights =
+      Weights{.format = Format::f32, .rows = rows, .cols = cols}.place(weights_, modules[0].bias);
+  rows = 0;
+  for (const Module& module : modules) {
+    add_slot(module, weights.slice(rows, module.rows), Slot::Kind::taps);
+    rows += module.rows;
+  }
+  return weights;
 }
 
 const float* Layout::constant(const std::vector<float>& values) {
@@ -81,7 +116,7 @@ Weights Layout::fixed(Format format, const std::vector<Module>& modules, int col
 
 SideBySide Layout::side_by_side(const std::vector<Module>& modules, int cols) {
   SideBySide result;
-  const auto format_of = [&](size_t i) { return formats_.choose(modules[i].name, {}, false); };
+  const auto format_of = [&](size_t i) { return formats_.choose(modules[i].name, {}, modules[i].precise); };
   for (size_t first = 0, end = 0; first < modules.size(); first = end) {
     Weights shape{.format = format_of(first), .cols = cols};
     bool bias = false;
@@ -94,7 +129,7 @@ SideBySide Layout::side_by_side(const std::vector<Module>& modules, int cols) {
     const Weights weights = place(modules[first].name, shape, bias);
     for (size_t i = first; i < end; ++i) {
       add_slot(modules[i], weights.slice(result.columns[i] - result.width, modules[i].rows),
-               Slot::Kind::linear);
+               modules[i].precise ? Slot::Kind::precise : Slot::Kind::linear);
     }
     result.products.emplace_back(weights, result.width);
     result.width += round_up(shape.rows, 8);
@@ -143,6 +178,14 @@ int Layout::granule(const std::string& prefix, std::initializer_list<std::string
     return is_quantized(formats_.choose(prefix + std::string(module), {}, false));
   };
   return ranks_.size() > 1 && std::ranges::any_of(modules, quantized) ? kScaleBlock : Atom::kRows;
+}
+
+bool Layout::stores_quantized(const std::string& prefix,
+                              std::initializer_list<std::string_view> modules) const {
+  return std::ranges::any_of(modules, [&](std::string_view module) {
+    const std::string name = prefix + std::string(module);
+    return formats_.stores(name) && is_quantized(formats_.choose(name, {}, true));
+  });
 }
 
 int Layout::cache(const CacheSpec& spec) {

@@ -25,10 +25,18 @@ struct Module {
   int rows;  // that this rank holds
   bool bias = false;
   Shard shard{};
+  bool precise = false;  // side_by_side quantises it only if it is stored so
 
   static Module by_rows(std::string name, const Share& own, int items, int width, bool bias = false) {
     return {std::move(name), own.count * width, bias, Shard::of(Shard::Axis::rows, own, items, width)};
   }
+
+  // A matrix of several sections, such as q, k and v, that each have `width` rows for every item. A rank's
+  // parts of them lie side by side.
+  static std::vector<Module> by_sections(const std::string& name, const Share& own, int items,
+                                         std::initializer_list<int> widths, bool bias = false);
+
+  Module kept_precise() const { return {name, rows, bias, shard, true}; }
 };
 
 // Modules with one input, whose outputs lie side by side. Neighbours of one format share a product.
@@ -53,7 +61,9 @@ class Layout {
 
   const float* vector(const std::string& name, int size, Slot::Kind kind = Slot::Kind::gain,
                       Shard shard = {});
-  const float* constant(const std::vector<float>& values);  // equal ones share their memory
+  const float* gain(const std::string& name, int size, bool zero_centred);  // a norm's
+  Weights floats(const std::vector<Module>& modules, int cols);             // in float32, one below the other
+  const float* constant(const std::vector<float>& values);                  // equal ones share their memory
   Rope rope(const RopeSpec& spec);
 
   Weights linear(const Module& module, int cols, Slot::Kind kind = Slot::Kind::linear);
@@ -67,6 +77,8 @@ class Layout {
 
   // Ranks may cut these modules' matrices only at multiples of this.
   int granule(const std::string& prefix, std::initializer_list<std::string_view> modules) const;
+
+  bool stores_quantized(const std::string& prefix, std::initializer_list<std::string_view> modules) const;
 
   // Returns the cache's index in caches().
   int cache(const CacheSpec& spec);

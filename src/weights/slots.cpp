@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 
 #include "checkpoint/names.h"
 #include "core/check.h"
@@ -203,6 +204,25 @@ void narrow(Write& write, const Slot& slot) {
   }
 }
 
+Cut cut_or_whole(const Slot& slot) { return slot.cut.value_or(Cut{slot.weights.rows, slot.weights.cols}); }
+
+// The slot with its place in a tensor that holds more than its own whole matrix, or nothing if this one does
+// not.
+std::optional<Slot> as_part_of(const Tensor& tensor, const Slot& slot, const SlotRun& run) {
+  Cut cut = cut_or_whole(slot);
+  if (run.joined_rows > 0) {
+    cut.rows = run.joined_rows;
+    cut.first_row += run.first_row;
+  } else if (slot.padded_size > cut.cols && tensor.size() == slot.padded_size) {
+    cut.cols = slot.padded_size;
+  } else {
+    return {};
+  }
+  Slot part = slot;
+  part.cut = cut;
+  return part;
+}
+
 }  // namespace
 
 Pieces Slot::pieces() const {
@@ -233,8 +253,17 @@ void SlotTable::add_alias(const std::string& tensor_name, int slot) {
   aliases_.emplace(canonical_module(tensor_name), slots_[slot].tensor_name(kCodes));
 }
 
+void SlotTable::join_last(int count, const std::string& module) {
+  const auto end = static_cast<int>(slots_.size());
+  int total = 0;
+  for (int i = end - count; i < end; ++i) total += cut_or_whole(slots_[i]).rows;
+  for (int i = end - count, row = 0; i < end; row += cut_or_whole(slots_[i++]).rows)
+    runs_.emplace(canonical_module(module),
+                  SlotRun{.module = module, .first = i, .first_row = row, .joined_rows = total});
+}
+
 void SlotTable::hold_ids(const std::string& module, int cols, int limit) {
-  Slot& slot = slots_[runs_.at(canonical_module(module)).first];
+  Slot& slot = slots_[runs_.find(canonical_module(module))->second.first];
   slot.weights.rows = slot.weights.cols / cols;
   slot.weights.cols = cols;
   slot.id_limit = limit;
@@ -244,20 +273,21 @@ std::vector<Write> SlotTable::plan(const Incoming& tensor) const {
   const auto alias = aliases_.empty() ? aliases_.end() : aliases_.find(canonical_module(tensor.name));
   const TensorName name = parse_name(alias == aliases_.end() ? tensor.name : alias->second);
   if (name.role == Role::unused) return {};
-  const auto found = runs_.find(name.module);
-  if (found == runs_.end()) {
-    EX_CHECK(std::ranges::any_of(skip_rules_, [&](const auto& rule) { return rule(name.module); }),
-             "unknown tensor {}: the model has no place for it", tensor.name);
-    return {};
-  }
-  const SlotRun& run = found->second;
-  const Slot& first = slots_[run.first];
-  if (first.id_limit > 0) return {plan_ids(tensor, first, run.first)};
-  // AutoGPTQ gives every module a bias.
-  if (name.role == Role::bias && !first.weights.bias && tensor.is_all_zero()) return {};
-  std::vector<Write> writes = spread(PieceFinder(tensor, first, run).find(name.role), run);
-  for (Write& write : writes) {
-    if (slots_[write.slot].cut) narrow(write, slots_[write.slot]);
+  const auto [begin, end] = runs_.equal_range(name.module);
+  EX_CHECK(
+      begin != end || std::ranges::any_of(skip_rules_, [&](const auto& rule) { return rule(name.module); }),
+      "unknown tensor {}: the model has no place for it", tensor.name);
+  std::vector<Write> writes;
+  for (const auto& [module, run] : std::ranges::subrange(begin, end)) {
+    const Slot& first = slots_[run.first];
+    if (first.id_limit > 0) return {plan_ids(tensor, first, run.first)};
+    // AutoGPTQ gives every module a bias.
+    if (name.role == Role::bias && !first.weights.bias && tensor.is_all_zero()) return {};
+    const std::optional<Slot> inside = as_part_of(tensor.tensor, first, run);
+    for (Write write : spread(PieceFinder(tensor, inside ? *inside : first, run).find(name.role), run)) {
+      if (const Slot& slot = inside ? *inside : slots_[write.slot]; slot.cut) narrow(write, slot);
+      writes.push_back(write);
+    }
   }
   return writes;
 }

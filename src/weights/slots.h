@@ -28,6 +28,7 @@ struct Slot {
     precise,   // a matrix that is quantised only if it is stored so
     gain,      // a norm's vector
     offset,    // any other vector
+    taps,      // a depthwise convolution's, with a row for each channel
     optional,  // a vector that keeps its value when it is not sent, and when the model sleeps
   };
 
@@ -36,7 +37,8 @@ struct Slot {
   Kind kind = Kind::linear;
   bool bare = false;  // the tensor's name has no ".weight"
   std::optional<Cut> cut{};
-  int id_limit = 0;  // if not 0, its elements are int32 ids below this, and not floats
+  int padded_size = 0;  // a vector may also come this long, with padding at its end
+  int id_limit = 0;     // if not 0, its elements are int32 ids below this, and not floats
 
   // Another rank's expert has a slot with no rows, so that every rank checks a refit alike.
   bool is_held() const { return weights.rows > 0; }
@@ -52,6 +54,7 @@ struct SlotRun {
   int experts = 0;  // 0 for a single slot
   int parts = 1;
   bool transposed = false, interleaved = false;
+  int first_row = 0, joined_rows = 0;  // if given, the slot's whole matrix is some rows of a taller tensor
 };
 
 // One piece of one slot, and where it lies in an incoming tensor. Strides are in elements.
@@ -71,6 +74,10 @@ class SlotTable {
   void add_fused(const SlotRun& run);
   void add_alias(const std::string& tensor_name, int slot);
 
+  // The last `count` slots may also come as one tensor, one below the other.
+  void join_last(int count, const std::string& module);
+  void allow_padding_of_last(int size) { slots_.back().padded_size = size; }
+
   // Makes a vector into a table of ids below `limit`, with `cols` in each row.
   void hold_ids(const std::string& module, int cols, int limit);
 
@@ -86,7 +93,7 @@ class SlotTable {
  private:
   std::vector<Slot> slots_;
   std::vector<SlotRun> fused_;
-  std::unordered_map<std::string, SlotRun> runs_;
+  std::unordered_multimap<std::string, SlotRun> runs_;  // a rank may hold several parts of one tensor
   std::unordered_map<std::string, std::string> aliases_;
   std::vector<std::function<bool(std::string_view)>> skip_rules_;
 };

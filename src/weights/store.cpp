@@ -232,8 +232,8 @@ std::map<std::string, uint64_t> WeightStore::checksums() const {
   std::map<std::string, uint64_t> by_name;
   for (size_t i = 0; i < slots.size(); ++i) {
     if (!slots[i].is_held()) continue;
-    by_name[slots[i].tensor_name(kCodes)] = sums[2 * i];
-    if (slots[i].weights.bias) by_name[slots[i].tensor_name(kBias)] = sums[2 * i + 1];
+    by_name[slots[i].tensor_name(kCodes)] += sums[2 * i];
+    if (slots[i].weights.bias) by_name[slots[i].tensor_name(kBias)] += sums[2 * i + 1];
   }
   return by_name;
 }

@@ -76,7 +76,8 @@ void Writer::fill_randomly(const Slot& slot, int index) {
   const Weights& to = slot.weights;
   const Write write{nullptr, index, kMatrix, DType::bf16, to.rows, to.cols};
   // Products keep the size of their input.
-  float deviation = slot.is_vector() ? 0.01F : 1 / std::sqrt(static_cast<float>(to.cols));
+  float deviation =
+      slot.is_vector() && slot.kind != Slot::Kind::taps ? 0.01F : 1 / std::sqrt(static_cast<float>(to.cols));
   // Attention makes tokens alike. Embeddings that outweigh it keep them apart, and so their experts.
   if (slot.module.ends_with("embed_tokens")) deviation = 8;
   const float mean = slot.kind == Slot::Kind::gain ? 1 : 0;

@@ -174,6 +174,23 @@ TEST(Scheduler, DecodingGoesOnAtEveryStepOfALongPromptAndStepsOverlap) {
   EXPECT_EQ(engine.device.tokens_read, 3 + 99 + 600);
 }
 
+TEST(Scheduler, AShortPromptPassesAQueueOfLongOnesButCannotStarveIt) {
+  Engine engine(100, 4, 300);
+  for (int i = 0; i < 8; ++i) engine.submit(text(1000, i), {.max_tokens = 1});
+  engine.step();
+  const Client& quick = engine.submit(text(5), {.max_tokens = 1});
+  engine.step();
+  engine.step();
+  EXPECT_EQ(quick.finish, Finish::length);
+
+  for (int steps = 0; engine.clients.at(7).finish == Finish::running; ++steps) {
+    ASSERT_LT(steps, 300);
+    engine.submit(text(40, steps), {.max_tokens = 3});
+    engine.step();
+  }
+  engine.finish();
+}
+
 TEST(Scheduler, InPlaceKeepsItsKvAndSharesNoneOfIt) {
   Engine engine(500, 4, 30);
   Client& kept = engine.submit(text(100), {.max_tokens = 200});

@@ -24,12 +24,14 @@ struct Span {
 
 constexpr Heads kNarrow{8, 2, 64, 64, 64};
 constexpr Heads kGrouped{16, 2, 128, 128, 128};
+constexpr Heads kWide{16, 2, 256, 256, 256};
 constexpr Heads kLatent{16, 1, 576, 0, 512};
 constexpr Heads kShapes[] = {kNarrow,
                              kGrouped,
                              kLatent,
                              {3, 3, 128, 128, 128},
                              {7, 1, 64, 64, 64},
+                             {9, 1, 128, 128, 128},
                              {20, 1, 24, 24, 24},
                              {20, 1, 96, 96, 96},
                              {2, 1, 256, 256, 256},
@@ -171,7 +173,7 @@ TEST_P(Attention, MatchesTheReferenceOnPromptsAndChunks) {
 }
 
 TEST_P(Attention, MatchesTheReferenceOnMoreTilesThanAGpuHolds) {
-  for (const Heads& heads : {kNarrow, kGrouped}) {
+  for (const Heads& heads : {kNarrow, kGrouped, kWide}) {
     check(prepare(heads, {{700, 700}, {1100, 130}}));
     check(prepare(heads, std::vector<Span>(150, {9, 3})));
   }
@@ -209,6 +211,17 @@ TEST_P(Attention, HonoursWindowsAndSinks) {
       op.window = window;
       op.sinks = sinks.empty() ? nullptr : upload(cast_to<float>(sinks));
       check(op, sinks);
+    }
+  }
+}
+
+// Laguna's groups of 6 and 9 heads leave rows of a tile over, and 9 take two of a decoding cluster's tiles.
+TEST_P(Attention, HonoursWindowsWithUnevenGroupsAndWideHeads) {
+  for (const Heads& heads : {Heads{12, 2, 128, 128, 128}, kGrouped, Heads{18, 2, 128, 128, 128}, kWide}) {
+    for (const std::vector<Span>& spans : {std::vector<Span>{{900, 1}}, {{513, 1}, {30, 1}, {700, 250}}}) {
+      AttentionOp op = prepare(heads, spans);
+      op.window = 512;
+      check(op);
     }
   }
 }

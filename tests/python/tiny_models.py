@@ -46,6 +46,18 @@ _DEEPSEEK = {
     "routed_scaling_factor": 1.5,
 }
 _FIRST_DENSE = {"first_k_dense_replace": 1}
+_ALTERNATING = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_DELTA_NET = _ALTERNATING | {
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 64,
+}
+_QWEN_SHARED = _QWEN | {"shared_expert_intermediate_size": 160}
 
 _CONFIGS = {
     "deepseek_v2": _LATENT | _DEEPSEEK | _FIRST_DENSE,
@@ -61,12 +73,50 @@ _CONFIGS = {
         "attention_multiplier": 0.1,
         "logits_scaling": 1.5,
     },
+    "granitemoehybrid": _EXPERTS
+    | _ALTERNATING
+    | {
+        "hidden_size": 256,
+        "shared_intermediate_size": 128,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 128,
+        "mamba_chunk_size": 32,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.1,
+    },
+    "kimi_linear": _LATENT
+    | _ALTERNATING
+    | _EXPERTS
+    | {"moe_intermediate_size": 96, "linear_num_heads": 2, "routed_scaling_factor": 1.5},
+    "laguna": _GROUPED
+    | _QWEN_SHARED
+    | {
+        "layer_types": ["full_attention", "sliding_attention"],
+        "num_attention_heads_per_layer": [4, 6],
+        "sliding_window": 12,
+        "moe_routed_scaling_factor": 1.5,
+    },
     "llama": _GROUPED,
     "minimax_m2": _GROUPED | _EXPERTS,
     "mixtral": _GROUPED | _EXPERTS,
+    "nemotron_h": _GROUPED
+    | _DEEPSEEK
+    | {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "linear_attention"],
+        "num_hidden_layers": 5,
+        "mamba_num_heads": 4,
+        "n_groups": 2,
+        "chunk_size": 32,
+        "moe_shared_expert_intermediate_size": 160,
+        "time_step_min": 1e-12,  # transformers 5.17 alone clamps a prompt's time steps to it
+    },
     "olmoe": {"hidden_size": 256, "num_experts": 8, "num_experts_per_tok": 3},
-    "qwen2_moe": _GROUPED | _QWEN | {"shared_expert_intermediate_size": 160},
+    "qwen2_moe": _GROUPED | _QWEN_SHARED,
+    "qwen3": _GROUPED,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_SHARED,
     "qwen3_moe": _GROUPED | _QWEN | {"norm_topk_prob": True},
+    "qwen3_next": _DELTA_NET | _QWEN_SHARED,
 }
 FAMILIES = list(_CONFIGS)
 
@@ -92,14 +142,19 @@ def tiny_model(family, seed=0, **config_overrides):
 
 def _distribution(name, tensor, config):
     if "norm" in name:
-        return 1, 0.2
+        zero_centred = config.model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        return (0 if zero_centred else 1), 0.2
+    if name.endswith("dt_bias"):  # so that a state remembers tens of tokens
+        return -3, 1
+    if name.endswith(("A_log", ".D")):
+        return 0, 0.5
     if name.endswith("sinks"):
         return 1, 1
     if name.endswith("e_score_correction_bias"):
         return 0, 0.3
     if name.endswith("bias"):
         return 0, 0.2
-    if "embed_tokens" in name:
+    if "embed_tokens" in name or "embeddings" in name:
         return 0, 1
     transposed = config.model_type == "gpt_oss" and tensor.ndim == 3
     return 0, tensor.shape[1 if transposed else -1] ** -0.5

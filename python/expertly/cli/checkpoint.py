@@ -48,6 +48,8 @@ def _facts(info: _core.ModelInfo) -> Iterator[tuple[str, str]]:
     yield "weights", human_bytes(info.weight_bytes)
     full_context = human_bytes(info.kv_bytes_per_token * info.max_positions)
     yield "KV cache", f"{human_bytes(info.kv_bytes_per_token)} a token, {full_context} for a full context"
+    if info.state_bytes:
+        yield "state", f"{human_bytes(info.state_bytes)} for each sequence"
     yield (
         "tensors",
         "names and shapes checked" if info.has_weights else "none here: read from the config alone",

@@ -68,6 +68,14 @@ void rotate(const RopeOp& op) {
   });
 }
 
+void gate(const GateOp& op) {
+  parallel_for(int64_t{op.tokens} * op.heads, [&](int64_t task) {
+    cpu::vectorise([&] {
+      gate_head(SoloTeam{}, op, op.y + task * op.width, task / op.heads, static_cast<int>(task % op.heads));
+    });
+  });
+}
+
 class CpuBackend final : public Backend {
  public:
   using Backend::scratch_bytes;
@@ -110,6 +118,8 @@ class CpuBackend final : public Backend {
                      [&](const RopeOp& op) { rotate(op); },
                      [&](const AttentionOp& op) { cpu::attend(op, next.scratch); },
                      [&](const ExpandedAttentionOp& op) { cpu::attend(op, next.scratch); },
+                     [&](const RecurrentOp& op) { cpu::recur(op); },
+                     [&](const GateOp& op) { gate(op); },
                      [&](const SampleOp& op) { cpu::sample(op); },
                      [&](const Job& job) { cpu::run_job(job); },
                      [&](const HostOp& op) { op.enqueue(stream); },

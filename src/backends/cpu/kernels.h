@@ -3,6 +3,7 @@
 
 #include "core/carver.h"
 #include "ops/attention_op.h"
+#include "ops/recurrent.h"
 #include "ops/sample_op.h"
 
 namespace expertly::cpu {
@@ -49,6 +50,7 @@ struct AttentionBuffers {
   }
 };
 
+void recur(const RecurrentOp& op);
 void sample(const SampleOp& op);
 
 }  // namespace expertly::cpu

@@ -2,6 +2,7 @@
 #include "backends/gpu/backend.h"
 
 #include "backends/cuda/kernels.h"
+#include "backends/cuda/recurrent.h"
 #include "backends/gpu/launcher.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemv/plan.h"
@@ -47,6 +48,11 @@ std::string why_not_expanded(const Kernels& kernels, const ExpandedAttentionOp& 
                      op.key_width, op.rotary_width(), op.value_width);
 }
 
+std::string why_not_recurrent(const RecurrentOp& op) {
+  if (op.value_width % 4 == 0) return {};
+  return fmt::format("a recurrent head has values of width {}, which is not a multiple of 4", op.value_width);
+}
+
 std::string why_not_norm(const NormOp& op) {
   if (op.width % 8 == 0 && op.width <= kMaxNormWidth) return {};
   return fmt::format("a norm has width {}; it must be a multiple of 8, up to {}", op.width, kMaxNormWidth);
@@ -62,6 +68,7 @@ std::string GpuBackend::why_not(const Op& any) const {
           [&](const ExpertsOp& op) { return kernels_.mega == Kernels::Mega::always ? why_not_mega(op) : ""; },
           [&](const AttentionOp& op) { return why_not_attention(op); },
           [&](const ExpandedAttentionOp& op) { return why_not_expanded(kernels_, op); },
+          [](const RecurrentOp& op) { return why_not_recurrent(op); },
           [](const auto& /*op*/) { return std::string(); },
       },
       any);
@@ -96,6 +103,7 @@ size_t GpuBackend::scratch_bytes(const Op& any) const {
             absorbed.batch.tokens = 1;  // only decoding needs more for more
             return attention_scratch_bytes(absorbed);
           },
+          [](const RecurrentOp& op) { return chunked_scratch_bytes(op); },
           [](const auto& /*op*/) { return size_t{0}; },
       },
       any);

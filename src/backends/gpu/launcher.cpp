@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backends/cuda/kernels.h"
+#include "backends/cuda/recurrent.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"
 #include "backends/hopper/gemv/plan.h"
@@ -33,12 +34,20 @@ bool fits_beside(const MlpOp& shared, const ExpertsOp& experts) {
 }
 
 // The fused decode kernel reads old entries before its predecessors have finished. A Job or a HostOp ends
-// that overlap, so a cache must not have been written since the last of those.
-bool was_just_written(const KvCache& cache, Instructions before) {
+// that overlap, so a cache must not have been written since the last of those. Groups share arrays, but never
+// pages.
+bool was_just_written(const RopeOp& op, Instructions before) {
   for (size_t i = before.size(); i-- > 0 && !op_at<Job>(before, i) && !op_at<HostOp>(before, i);) {
-    if (const auto* rope = op_at<RopeOp>(before, i); rope && rope->cache.data == cache.data) return true;
+    if (const auto* rope = op_at<RopeOp>(before, i);
+        rope && rope->cache.data == op.cache.data && rope->batch.page_starts == op.batch.page_starts)
+      return true;
   }
   return false;
+}
+
+// Chunks round differently from decoding.
+bool takes_chunks(const RecurrentOp& op) {
+  return op.decoding < op.sequence_count && !op.batch_invariant && has_chunked_kernel(op);
 }
 
 // A function named try_ launches nothing, and returns false or 0, if its kernel does not suit.
@@ -50,6 +59,7 @@ class Launcher {
     for (size_t i = 0; i < list.size();) {
       size_t fused = try_norm_and_gemv(list.subspan(i));
       if (fused == 0) fused = try_rope_and_attention(list.subspan(i), list.first(i));
+      if (fused == 0) fused = try_recurrence_and_gate(list.subspan(i));
       if (fused == 0) std::visit([&](const auto& op) { run(op, list[i].scratch); }, list[i].op);
       i += max<size_t>(fused, 1);
     }
@@ -73,11 +83,19 @@ class Launcher {
         attention->batch.tokens != rope->batch.tokens)
       return 0;
     RopeAttentionOp op{*rope, *attention};
-    if (!fuses(op) || was_just_written(rope->cache, before)) return 0;
+    if (!fuses(op) || was_just_written(*rope, before)) return 0;
     if (const auto* linear = op_at<LinearOp>(list, 2);
         linear && linear->x_step > 0 && linear->x == attention->y)
       op.projection = *linear;
     return rotate_and_attend(op, {stream_, list[1].scratch}) ? 3 : 2;
+  }
+
+  size_t try_recurrence_and_gate(Instructions list) const {
+    const auto* recurrent = op_at<RecurrentOp>(list, 0);
+    const auto* gate = op_at<GateOp>(list, 1);
+    if (!recurrent || !gate || takes_chunks(*recurrent) || !can_gate(*recurrent, *gate)) return 0;
+    recur(*recurrent, recurrent->sequence_count, gate, stream_);
+    return 2;
   }
 
   // ---- One operation
@@ -132,6 +150,12 @@ class Launcher {
     hopper::attend_prompts(op, {stream_, scratch});
   }
 
+  void run(const RecurrentOp& op, std::byte* scratch) const {
+    recur(op, takes_chunks(op) ? op.decoding : op.sequence_count, nullptr, stream_);
+    if (takes_chunks(op)) recur_by_chunks(op, scratch, stream_);
+  }
+
+  void run(const GateOp& op, std::byte* /*scratch*/) const { gate(op, stream_); }
   void run(const NormOp& op, std::byte* /*scratch*/) const { normalize(op, stream_); }
   void run(const RopeOp& op, std::byte* /*scratch*/) const { rotate(op, stream_); }
   void run(const SampleOp& op, std::byte* /*scratch*/) const { sample(op, stream_); }

@@ -102,8 +102,8 @@ void launch_as(const AttentionOp& op, const ExpandedAttentionOp* expanded, Conte
 // The scale must be positive, because a row's greatest score is found before it is scaled.
 bool has_prompt_kernel(const AttentionOp& op) {
   const int width = op.key_width;
-  return (width == 64 || width == 128) && op.value_column == width && op.value_width == width &&
-         op.group() <= 128 && op.scale > 0;
+  return (width == 64 || width == 128 || width == 256) && op.value_column == width &&
+         op.value_width == width && op.group() <= 128 && op.scale > 0;
 }
 
 bool has_prompt_kernel(const ExpandedAttentionOp& op) {
@@ -112,7 +112,8 @@ bool has_prompt_kernel(const ExpandedAttentionOp& op) {
 
 void attend_prompts(const AttentionOp& op, Context context) {
   if (op.key_width == 64) return launch_as<PrefillRing<64, 64>>(op, nullptr, context);
-  launch_as<PrefillRing<128, 128>>(op, nullptr, context);
+  if (op.key_width == 128) return launch_as<PrefillRing<128, 128>>(op, nullptr, context);
+  launch_as<PrefillRing<256, 256>>(op, nullptr, context);
 }
 
 void attend_prompts(const ExpandedAttentionOp& op, Context context) {

@@ -1,7 +1,7 @@
 // The prefill attention kernel's shared memory, and the producer thread that fills it.
 //
-// A tile is some tokens of one prompt, with all the query heads of one KV head as its rows. A KV tile is two
-// pages. Everything lies in blocks of 64 columns, which are 128-byte rows under the 128-byte swizzle.
+// A tile is some tokens of one prompt, with all the query heads of one KV head as its rows. A KV tile is one
+// or two pages. Everything lies in blocks of 64 columns, which are 128-byte rows under the 128-byte swizzle.
 #pragma once
 
 #include "backends/cuda/attention_plan.h"
@@ -12,7 +12,6 @@ namespace expertly::hopper {
 
 constexpr int kBlockColumns = 64;
 constexpr int kRowBytes = sizeof(bf16) * kBlockColumns;
-constexpr int kKvTileKeys = 2 * kPageTokens;
 
 struct PrefillParams {
   CUtensorMap queries, cache;            // [token, head, column] and [page and head, key, column]
@@ -46,7 +45,10 @@ struct PrefillRing {
   static constexpr int kValueBlocks = kValue / kBlockColumns;
   static constexpr int kGroups = kKey > 64 ? 2 : 3;  // narrow heads leave more to exponentiate
   static constexpr int kRows = 64 * kGroups;
-  static constexpr int kStages = kExpanded ? 2 : 3;
+  // The sums of heads of 256 take 128 registers, which leaves room for only one page's scores.
+  static constexpr int kKvTilePages = kValue > 128 ? 1 : 2;
+  static constexpr int kKvTileKeys = kKvTilePages * kPageTokens;
+  static constexpr int kStages = kKey > 128 ? 2 : 3;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
@@ -112,7 +114,7 @@ class PrefillProducer {
     tile_.first_head = params_.first_head + kv_head_ * params_.group;
     const gpu::KeyWalk pages({}, kPageTokens, params_.op.window, tile_.first_position, tile_.keys() - 1);
     tile_.first_page = pages.first;
-    tile_.kv_tiles = ceil_div(pages.end - pages.first, 2);
+    tile_.kv_tiles = ceil_div(pages.end - pages.first, Ring::kKvTilePages);
 
     // Values are used an iteration later than their keys.
     load_keys(0);
@@ -126,8 +128,8 @@ class PrefillProducer {
 
   // Looks a page up in the block table. A KV tile's second page may not exist: it is then the first again,
   // shifted out of sight.
-  __device__ Page find_page(int kv_tile, int half) const {
-    const int wanted = tile_.first_page + 2 * kv_tile + half;
+  __device__ Page find_page(int kv_tile, int in_tile) const {
+    const int wanted = tile_.first_page + Ring::kKvTilePages * kv_tile + in_tile;
     const int page = ::min(wanted, (tile_.keys() - 1) / kPageTokens);
     const int cached = params_.op.batch.pages[page_start_ + page];
     return {Ring::kExpanded ? cached : cached * params_.kv_heads + kv_head_, own_start_ + page,
@@ -161,15 +163,17 @@ class PrefillProducer {
     }
   }
 
-  // Calls fetch(page, first key in the stage, full barrier) for both pages, once the stage is free.
+  // Calls fetch(page, first key in the stage, full barrier) for each page, once the stage is free.
   template <class Fetch>
   __device__ void fill(typename Ring::Handover& stage, uint32_t parity, int bytes, int kv_tile,
                        const Fetch& fetch) const {
-    const Page pages[2] = {find_page(kv_tile, 0), find_page(kv_tile, 1)};
+    Page pages[Ring::kKvTilePages];
+#pragma unroll
+    for (int i = 0; i < Ring::kKvTilePages; ++i) pages[i] = find_page(kv_tile, i);
     stage.empty.wait_or_trap(parity ^ 1);
     stage.full.arrive_expecting(bytes);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) fetch(pages[half], half * kPageTokens, stage.full);
+    for (int i = 0; i < Ring::kKvTilePages; ++i) fetch(pages[i], i * kPageTokens, stage.full);
   }
 
   __device__ void load_keys(int kv_tile) {

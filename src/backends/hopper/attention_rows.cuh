@@ -87,6 +87,7 @@ class PrefillConsumer {
 
  private:
   static constexpr int kValueWidth = Ring::kValueBlocks * kBlockColumns;
+  static constexpr int kKvTileKeys = Ring::kKvTileKeys;
   static constexpr int kScores = kKvTileKeys / 2;
   static constexpr int kWeights = kScores / 2;
   static constexpr int kSums = kValueWidth / 2;
@@ -100,24 +101,35 @@ class PrefillConsumer {
   __device__ void start_scores(int stage) {
     const ptx::SharedTile queries(ring_.queries[0][64 * coords_.group]);
     const ptx::SharedTile keys(ring_.keys[stage]);
+    constexpr bool kOverwrites = kKvTileKeys == 128;  // the narrower instruction can only add
+    if constexpr (!kOverwrites) {
+#pragma unroll
+      for (float& score : scores_) score = 0;
+    }
     ptx::pin<kScores>(scores_);
     ptx::wgmma_start([&] {
-      ptx::wgmma_n128<false>(scores_, queries.at(0), keys.at(0));
+      if constexpr (kOverwrites) ptx::wgmma_n128<false>(scores_, queries.at(0), keys.at(0));
 #pragma unroll
-      for (int k = 1; k < 4 * Ring::kKeyBlocks; ++k) {
-        ptx::wgmma_n128<true>(scores_, queries.at(k / 4 * Ring::kRows * kRowBytes + k % 4 * 32),
-                              keys.at(k / 4 * kBlockPitch + k % 4 * 32));
+      for (int k = kOverwrites ? 1 : 0; k < 4 * Ring::kKeyBlocks; ++k) {
+        ptx::Wgmma<kKvTileKeys>::bf16(scores_, queries.at(k / 4 * Ring::kRows * kRowBytes + k % 4 * 32),
+                                      keys.at(k / 4 * kBlockPitch + k % 4 * 32));
       }
     });
   }
 
   __device__ void start_values(int stage) {
+    constexpr int kColumns = min(kValueWidth, 128);  // of one instruction
     const ptx::SharedTile values(ring_.values[stage]);
     ptx::wgmma_start([&] {
 #pragma unroll
-      for (int k = 0; k < kKvTileKeys / 16; ++k)
-        ptx::wgmma_transposed_b<kValueWidth, kBlockPitch>(sums_, weights_ + 4 * k,
-                                                          values.at(16 * k * kRowBytes));
+      for (int k = 0; k < kKvTileKeys / 16; ++k) {
+#pragma unroll
+        for (int column = 0; column < kValueWidth; column += kColumns) {
+          ptx::wgmma_transposed_b<kColumns, kBlockPitch>(
+              sums_ + column / 2, weights_ + 4 * k,
+              values.at(column / kBlockColumns * kBlockPitch + 16 * k * kRowBytes));
+        }
+      }
     });
   }
 
@@ -134,7 +146,7 @@ class PrefillConsumer {
     ring_.of_keys[stage].empty.arrive_as_warp(coords_.lane);
     if (kv_tile == tile_.kv_tiles - 1) ring_.of_queries.empty.arrive_as_warp(coords_.lane);
 
-    const int page = tile_.first_page + 2 * kv_tile;
+    const int page = tile_.first_page + Ring::kKvTilePages * kv_tile;
     const int window = params_.op.window > 0 ? params_.op.window : tile_.keys();
     const bool all_seen = page * kPageTokens + kKvTileKeys - 1 <= tile_.first_position &&
                           page * kPageTokens >= tile_.keys() - window;
@@ -159,7 +171,7 @@ class PrefillConsumer {
 
   __device__ void mask(int first_page, int window) {
 #pragma unroll
-    for (int part = 0; part < 4; ++part) {
+    for (int part = 0; part < 2 * Ring::kKvTilePages; ++part) {
       const int half = part % 2;
       const int page = first_page + part / 2;
       const int position = tile_.first_position + ::min(row(half) / params_.group, tile_.tokens - 1);
@@ -170,7 +182,7 @@ class PrefillConsumer {
       const int own_first = coords_.lane % 4 * 2 - tile_.shift(page) - oldest;
 #pragma unroll
       for (int i = 0; i < kPageTokens / 4; ++i) {
-        float& score = scores_[part / 2 * kScores / 2 + i / 2 * 4 + 2 * half + i % 2];
+        float& score = scores_[part / 2 * kPageTokens / 2 + i / 2 * 4 + 2 * half + i % 2];
         if (static_cast<uint32_t>(own_first + i / 2 * 8 + i % 2) >= count) score = -INFINITY;
       }
     }

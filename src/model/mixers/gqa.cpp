@@ -6,6 +6,7 @@
 namespace expertly {
 namespace {
 
+using Gate = GqaSpec::Gate;
 using QkNorm = GqaSpec::QkNorm;
 
 class Gqa final : public Mixer {
@@ -13,20 +14,27 @@ class Gqa final : public Mixer {
   Gqa(Layout& layout, const std::string& prefix, int hidden, const GqaSpec& spec)
       : spec_(spec), ranks_(layout.ranks()), rope_(layout.rope(spec.rope)) {
     const int width = spec.head_width;
-    const int granule = layout.granule(prefix, {"q_proj", "k_proj", "v_proj", "o_proj"});
+    // A gate with one row for each head can be cut only at whole blocks of heads.
+    const bool gate_has_blocks =
+        spec.gate == Gate::softplus_by_head && layout.stores_quantized(prefix, {"g_proj"});
+    const int granule = gate_has_blocks ? kScaleBlock * width
+                                        : layout.granule(prefix, {"q_proj", "k_proj", "v_proj", "o_proj"});
     const auto heads_of = [&](int rank) { return Heads::of(spec, granule, rank, ranks_.size()); };
     heads_ = heads_of(ranks_.rank());
     const auto& [queries, keys] = heads_;
 
-    inputs_ =
-        layout.side_by_side({Module::by_rows(prefix + "q_proj", queries, spec.heads, width, spec.qkv_bias),
-                             Module::by_rows(prefix + "k_proj", keys, spec.kv_heads, width, spec.qkv_bias),
-                             Module::by_rows(prefix + "v_proj", keys, spec.kv_heads, width, spec.qkv_bias)},
-                            hidden);
+    std::vector inputs{Module::by_rows(prefix + "q_proj", queries, spec.heads, query_step(), spec.qkv_bias),
+                       Module::by_rows(prefix + "k_proj", keys, spec.kv_heads, width, spec.qkv_bias),
+                       Module::by_rows(prefix + "v_proj", keys, spec.kv_heads, width, spec.qkv_bias)};
+    if (spec.gate == Gate::softplus)
+      inputs.push_back(Module::by_rows(prefix + "g_proj", queries, spec.heads, width));
+    if (spec.gate == Gate::softplus_by_head)
+      inputs.push_back(Module::by_rows(prefix + "g_proj", queries, spec.heads, 1).kept_precise());
+    inputs_ = layout.side_by_side(inputs, hidden);
     if (spec.qk_norm != QkNorm::none) {
       const bool each = spec.qk_norm == QkNorm::each_head;
-      query_norm_ = layout.vector(prefix + "q_norm", each ? width : spec.heads * width);
-      key_norm_ = layout.vector(prefix + "k_norm", each ? width : spec.kv_heads * width);
+      query_norm_ = layout.gain(prefix + "q_norm", each ? width : spec.heads * width, spec.zero_centred);
+      key_norm_ = layout.gain(prefix + "k_norm", each ? width : spec.kv_heads * width, spec.zero_centred);
     }
     const auto by_cols = [&](int each) { return Shard::of(Shard::Axis::cols, queries, spec.heads, each); };
     output_ =
@@ -68,7 +76,7 @@ class Gqa final : public Mixer {
       const bool is_value = index == 2;
       return RopeOp::Part{.x = own,
                           .x_stride = inputs_.width,
-                          .head_step = width,
+                          .head_step = index == 0 ? query_step() : width,
                           .heads = heads,
                           .width = width,
                           .norm = norm,
@@ -87,6 +95,7 @@ class Gqa final : public Mixer {
                        .query_width = width,
                        .cache = attention.cache});
     program.add(attention);
+    if (spec_.gate != Gate::none) program.add(gate_op(step.tokens, inputs, mixed));
     program.add(product(output_, step.tokens, mixed, y));
     ranks_.all_reduce(program, y, int64_t{step.tokens} * output_.rows, heads_.queries.parts);
   }
@@ -96,6 +105,20 @@ class Gqa final : public Mixer {
   }
 
  private:
+  int query_step() const { return spec_.head_width * (spec_.gate == Gate::beside_query ? 2 : 1); }
+
+  GateOp gate_op(int tokens, const bf16* inputs, bf16* mixed) const {
+    GateOp op{.tokens = tokens, .heads = heads_.queries.count, .width = spec_.head_width, .y = mixed};
+    if (spec_.gate == Gate::beside_query) {
+      op.gate = {inputs + spec_.head_width, inputs_.width, query_step()};
+      return op;
+    }
+    op.function = GateOp::Function::softplus;
+    op.one_for_each_head = spec_.gate == Gate::softplus_by_head;
+    op.gate = {inputs + inputs_.columns.back(), inputs_.width, op.one_for_each_head ? 1 : spec_.head_width};
+    return op;
+  }
+
   GqaSpec spec_;
   Ranks ranks_;
   Rope rope_;
@@ -112,7 +135,7 @@ class Gqa final : public Mixer {
 
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const GqaSpec& spec) {
-  return std::make_unique<Gqa>(layout, layer + "self_attn.", model.hidden_size, spec);
+  return std::make_unique<Gqa>(layout, layer + model.layer_names.attention + ".", model.hidden_size, spec);
 }
 
 }  // namespace expertly

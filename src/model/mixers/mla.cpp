@@ -28,8 +28,9 @@ class Mla final : public Mixer {
 
     const Module first = spec.query_latent > 0 ? Module{prefix + "q_a_proj", spec.query_latent, spec.bias}
                                                : by_heads("q_proj", spec.key_width());
-    inputs_ =
-        layout.side_by_side({first, {prefix + "kv_a_proj_with_mqa", entry, spec.bias}}, model.hidden_size);
+    std::vector<Module> inputs{first, {prefix + "kv_a_proj_with_mqa", entry, spec.bias}};
+    if (spec.gated) inputs.push_back(by_heads("g_proj", spec.value_width));
+    inputs_ = layout.side_by_side(inputs, model.hidden_size);
     if (spec.query_latent > 0) {
       query_norm_ = layout.vector(prefix + "q_a_layernorm", spec.query_latent);
       query_up_ = layout.linear(by_heads("q_b_proj", spec.key_width()), spec.query_latent);
@@ -93,6 +94,13 @@ class Mla final : public Mixer {
       program.add(absorbed);
       program.add(by_heads(value_up_, tokens, {mixed, int64_t{heads_.count} * spec_.kv_latent},
                            spec_.kv_latent, values, spec_.value_width));
+    }
+    if (spec_.gated) {
+      program.add(GateOp{.tokens = step.tokens,
+                         .heads = heads_.count,
+                         .width = spec_.value_width,
+                         .y = values,
+                         .gate = {inputs + inputs_.columns.back(), inputs_.width, spec_.value_width}});
     }
     program.add(product(output_, step.tokens, values, y));
     ranks_.all_reduce(program, y, int64_t{step.tokens} * output_.rows, heads_.parts);
@@ -164,7 +172,7 @@ class Mla final : public Mixer {
 
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const MlaSpec& spec) {
-  return std::make_unique<Mla>(layout, layer + "self_attn.", model, spec);
+  return std::make_unique<Mla>(layout, layer + model.layer_names.attention + ".", model, spec);
 }
 
 }  // namespace expertly

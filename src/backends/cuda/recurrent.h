@@ -1,0 +1,22 @@
+// The kernels of RecurrentOp and GateOp. They need neither TMA nor wgmma.
+#pragma once
+
+#include "core/carver.h"
+#include "ops/recurrent.h"
+
+namespace expertly::gpu {
+
+void gate(const GateOp& op, Stream stream);
+
+// Whether the token-by-token kernel can apply this gate as it writes its y.
+bool can_gate(const RecurrentOp& op, const GateOp& gate);
+
+// Token by token, for the first `sequences`. A token's bits do not depend on where steps begin and end.
+void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream);
+
+// By chunks, on the tensor cores, for the sequences that prefill.
+bool has_chunked_kernel(const RecurrentOp& op);
+size_t chunked_scratch_bytes(const RecurrentOp& op);
+void recur_by_chunks(const RecurrentOp& op, std::byte* scratch, Stream stream);
+
+}  // namespace expertly::gpu

@@ -1,0 +1,244 @@
+#include "ops/recurrent.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "support/backend_test.h"
+
+namespace expertly::testing {
+namespace {
+
+using Rule = RecurrentOp::Rule;
+
+// Gated DeltaNet, Kimi's two decays, Mamba-2, and widths that only the token-by-token kernel takes.
+const RecurrentOp kShapes[] = {
+    {.key_heads = 1, .heads = 2, .key_width = 128, .value_width = 128},
+    {.key_heads = 3, .heads = 3, .key_width = 128, .value_width = 64, .decays_by_channel = true},
+    {.key_heads = 1,
+     .heads = 1,
+     .key_width = 128,
+     .value_width = 128,
+     .decays_by_channel = true,
+     .lower_bound = -5},
+    {.rule = Rule::mamba,
+     .key_heads = 1,
+     .heads = 3,
+     .key_width = 128,
+     .value_width = 64,
+     .max_time_step = 1.5F},
+    {.key_heads = 2, .heads = 4, .key_width = 24, .value_width = 20, .tap_count = 2},
+    {.rule = Rule::mamba, .key_heads = 2, .heads = 2, .key_width = 256, .value_width = 32},
+};
+
+// Tokens [begin, end) of the one text that every sequence reads.
+struct Piece {
+  int begin, end;
+  StateSlots state;
+};
+
+class Recurrent : public BackendTest {
+ protected:
+  static constexpr int kLength = 150;
+  static constexpr int kPages = 8;
+
+  // A row has all queries, keys, values, time steps, betas and gates, in that order.
+  void prepare(const RecurrentOp& shape) {
+    op_ = shape;
+    const bool mamba = shape.rule == Rule::mamba;
+    const int keys = shape.key_heads * shape.key_width, values = shape.heads * shape.value_width;
+    const int times = shape.heads * (shape.decays_by_channel ? shape.key_width : 1);
+    starts_ = {0, keys, 2 * keys, 2 * keys + values};
+    for (const int width : {times, shape.heads, values})
+      starts_.push_back(starts_.back() + round_up(width, 8));
+    width_ = round_up(starts_.back(), 8);
+    text_ = random(size_t{1} * kLength * width_);
+    taps_ = random(size_t{1} * starts_[3] * shape.tap_count, 0.5);
+    bias_ = mamba ? random(starts_[3], 0.3) : Vector(starts_[3]);
+    skip_ = mamba ? random(shape.heads) : Vector(shape.heads);
+    gain_ = random(shape.value_width);
+    // From long memories to almost none.
+    time_bias_ = random(times, 3);
+    for (double& bias : time_bias_) bias = static_cast<float>(bias - 3);
+    time_bias_[0] = -4;
+    a_log_ = random(shape.heads);
+
+    const float* taps = upload(cast_to<float>(taps_));
+    const float* bias = upload(cast_to<float>(bias_));
+    for (int i = 0; RecurrentOp::Convolved* part : {&op_.query, &op_.key, &op_.value}) {
+      part->taps = taps + int64_t{starts_[i]} * shape.tap_count;
+      part->bias = mamba ? bias + starts_[i] : nullptr;
+      ++i;
+    }
+    op_.time_bias = upload(cast_to<float>(time_bias_));
+    op_.a_log = upload(cast_to<float>(a_log_));
+    op_.skip = mamba ? upload(cast_to<float>(skip_)) : nullptr;
+    op_.states = unwritten<float>(size_t{1} * kPages * values * shape.key_width);
+    op_.past_inputs =
+        unwritten<bf16>(size_t{1} * kPages * shape.heads * Convolution::kPast * shape.channels());
+  }
+
+  // Each run's outputs. A run with no state is a graph's padding.
+  std::vector<Vector> step(const std::vector<Piece>& runs, bool gated = false) {
+    RecurrentOp op = op_;
+    std::vector<StepSequence> sequences;
+    Vector rows;
+    for (const Piece& run : runs) {
+      const int tokens = run.end - run.begin;
+      op.decoding += op.decoding == op.tokens && tokens == 1;
+      sequences.push_back({.begin = run.begin,
+                           .limit = run.state.to > 0 ? run.end : 0,
+                           .first_token = op.tokens,
+                           .tokens = tokens,
+                           .state = run.state});
+      op.tokens += tokens;
+      append(rows, slice(text_, int64_t{run.begin} * width_, int64_t{tokens} * width_));
+    }
+    op.sequence_count = static_cast<int>(runs.size());
+    op.sequences = upload(sequences);
+    const bf16* x = upload(cast_to<bf16>(rows));
+    const auto part = [&](int index, int head_step) {
+      return HeadColumns{x + starts_[index], width_, head_step};
+    };
+    op.query.x = part(0, op.key_width);
+    op.key.x = part(1, op.key_width);
+    op.value.x = part(2, op.value_width);
+    op.time_step = part(3, op.decays_by_channel ? op.key_width : 1);
+    op.beta = part(4, 1);
+    const int64_t each = int64_t{op.heads} * op.value_width;
+    op.y = unwritten<bf16>(op.tokens * each);
+    const GateOp gate{.tokens = op.tokens,
+                      .heads = op.heads,
+                      .width = op.value_width,
+                      .y = op.y,
+                      .gate = part(5, op.value_width),
+                      .function = GateOp::Function::silu,
+                      .norm = GateOp::Norm::before,
+                      .weight = upload(cast_to<float>(gain_)),
+                      .eps = 1e-6F};
+    gated ? run_together({op, gate}) : run(op);
+    std::vector<Vector> outputs;
+    for (const StepSequence& own : sequences)
+      outputs.push_back(read(op.y + own.first_token * each, own.tokens * each));
+    return outputs;
+  }
+
+  double input(int token, int column) const {
+    return token < 0 ? 0 : text_[size_t{1} * token * width_ + column];
+  }
+
+  Vector convolved(int token, int first, int count, bool unit = false) const {
+    Vector values(count);
+    double squares = 1e-6;
+    for (int i = 0; i < count; ++i) {
+      double sum = bias_[first + i];
+      for (int tap = 0; tap < op_.tap_count; ++tap)
+        sum += taps_[(first + i) * op_.tap_count + tap] * input(token + tap + 1 - op_.tap_count, first + i);
+      values[i] = sum / (1 + std::exp(-sum));
+      squares += values[i] * values[i];
+    }
+    for (double& value : values) value /= unit ? std::sqrt(squares) : 1;
+    return values;
+  }
+
+  // The whole text's outputs, in float64.
+  Vector expected() const {
+    const int keys = op_.key_width, values = op_.value_width;
+    const bool delta = op_.rule == Rule::delta;
+    std::vector states(op_.heads, std::vector(keys, Vector(values)));
+    Vector outputs;
+    for (int t = 0; t < kLength; ++t) {
+      for (int h = 0; h < op_.heads; ++h) {
+        const Vector q = convolved(t, op_.key_head(h) * keys, keys, delta);
+        const Vector k = convolved(t, starts_[1] + op_.key_head(h) * keys, keys, delta);
+        const Vector v = convolved(t, starts_[2] + h * values, values);
+        double step = 0;
+        for (int c = 0; c < keys; ++c) {
+          const int index = op_.decays_by_channel ? h * keys + c : h;
+          const double time = input(t, starts_[3] + index) + time_bias_[index], rate = std::exp(a_log_[h]);
+          step = std::min<double>(std::log1p(std::exp(time)), op_.max_time_step);
+          const double decay =
+              std::exp(op_.lower_bound < 0 ? op_.lower_bound / (1 + std::exp(-rate * time)) : -rate * step);
+          for (double& value : states[h][c]) value *= decay;
+        }
+        const double beta = delta ? 1 / (1 + std::exp(-input(t, starts_[4] + h))) : step;
+        for (int j = 0; j < values; ++j) {
+          double error = v[j], sum = 0;
+          for (int c = 0; c < keys && delta; ++c) error -= k[c] * states[h][c][j];
+          for (int c = 0; c < keys; ++c) sum += q[c] * (states[h][c][j] += beta * k[c] * error);
+          outputs.push_back(sum / (delta ? std::sqrt(keys) : 1) + skip_[h] * v[j]);
+        }
+      }
+    }
+    return outputs;
+  }
+
+  RecurrentOp op_;
+  std::vector<int> starts_;
+  int width_ = 0;
+  Vector text_, taps_, bias_, skip_, gain_, time_bias_, a_log_;
+};
+
+// Every page starts as NaNs, so a read of one that the step was not given shows.
+TEST_P(Recurrent, MatchesTheReferenceAcrossStepsAndFromSnapshots) {
+  constexpr int kZero = StateSlots::kZero;
+  const std::vector<Piece> steps[] = {
+      {{0, 1, {kZero, 1}}, {0, 1, {}}, {0, 37, {kZero, 2}}, {0, 150, {kZero, 3, 4, 64}}, {0, 2, {kZero, 7}}},
+      {{1, 2, {1, 1}}, {37, 127, {2, 2}}, {64, 65, {4, 5}}, {2, 4, {7, 7}}},
+      {{127, 128, {2, 2, 6, 128}}, {2, 3, {1, 1}}, {65, 140, {5, 5, 3, 128}}, {4, 30, {7, 7}}},
+      {{128, 129, {6, 1}}, {128, 150, {3, 7}}, {140, 150, {5, 5}}, {128, 150, {2, 2}}},
+  };
+  for (const RecurrentOp& shape : kShapes) {
+    prepare(shape);
+    const Vector all = expected();
+    const int64_t each = int64_t{shape.heads} * shape.value_width;
+    for (const std::vector<Piece>& runs : steps) {
+      const std::vector<Vector> outputs = step(runs);
+      for (size_t i = 0; i < runs.size(); ++i) {
+        if (runs[i].state.to == 0) continue;
+        EXPECT_LT(
+            reference::relative_error(outputs[i], slice(all, runs[i].begin * each, std::ssize(outputs[i]))),
+            0.01)
+            << fmt::format("shape {}, tokens {} to {}", &shape - kShapes, runs[i].begin, runs[i].end);
+      }
+    }
+  }
+}
+
+TEST_P(Recurrent, DecodesToThePrefillsBitsWhenBatchInvariant) {
+  for (RecurrentOp shape : kShapes) {
+    shape.batch_invariant = true;
+    prepare(shape);
+    const Vector whole = step({{0, 40, {StateSlots::kZero, 1}}}, true)[0];
+    Vector pieces = step({{0, 21, {StateSlots::kZero, 2}}}, true)[0];
+    for (int t = 21; t < 40; ++t) append(pieces, step({{0, 1, {}}, {t, t + 1, {2, 2}}}, true)[1]);
+    EXPECT_TRUE(pieces == whole) << reference::relative_error(pieces, whole);
+  }
+}
+
+TEST_P(Recurrent, GatesAndNormalisesEachHead) {
+  for (const bool invariant : {false, true}) {
+    for (RecurrentOp shape : kShapes) {
+      shape.batch_invariant = invariant;
+      prepare(shape);
+      const int width = shape.value_width;
+      const std::vector<Piece> runs = {{0, 20, {StateSlots::kZero, 1}}};
+      const Vector plain = step(runs)[0];
+      Vector gated;
+      for (int i = 0; i < 20 * shape.heads; ++i) {
+        Vector head = reference::rms_norm(slice(plain, int64_t{i} * width, width), gain_, 1e-6);
+        for (int j = 0; j < width; ++j) {
+          const double gate = input(i / shape.heads, starts_[5] + i % shape.heads * width + j);
+          head[j] *= gate / (1 + std::exp(-gate));
+        }
+        append(gated, head);
+      }
+      EXPECT_LT(reference::relative_error(step(runs, true)[0], gated), 0.003);
+    }
+  }
+}
+
+EX_ON_EVERY_BACKEND(Recurrent);
+
+}  // namespace
+}  // namespace expertly::testing
