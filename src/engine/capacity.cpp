@@ -71,11 +71,19 @@ Limits wanted_limits(const ModelSpec& spec, const CacheLayout& cache, bool on_gp
   return limits;
 }
 
-// States may take half of the cache's memory. A quarter of those are left for snapshots.
+// States and entries share the cache's memory as if every sequence had kUsualLength tokens, or the whole
+// context if that is less. A quarter of the states are left for snapshots.
 void fit_states(Limits& limits, const CacheLayout& cache, size_t cache_budget, const LlmOptions& options) {
+  constexpr int kUsualLength = 8192;
   if (!cache.has_state()) return;
-  const auto affordable =
-      static_cast<int>(min<size_t>(cache_budget / 2 / cache.state_bytes(), limits.state_pages));
+  Limits one = limits;
+  one.context = min(limits.context, kUsualLength);
+  one.pages = cache.pages_for(one.context, limits.drafts);
+  one.state_pages = 0;
+  const size_t entries = cache.bytes(one) - cache.state_bytes();
+  const size_t entries_for_each_state = entries * 3 / 4;
+  const auto affordable = static_cast<int>(
+      min<size_t>(cache_budget / (cache.state_bytes() + entries_for_each_state), limits.state_pages));
   if (!options.max_sequences) limits.sequences = std::clamp(affordable * 3 / 4, 1, limits.sequences);
   limits.state_pages = max(affordable, limits.sequences + 1);
 }

@@ -21,7 +21,16 @@ struct HeadColumns {
   }
 };
 
-EX_HD float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+// Within 2e-5 of log(1 + exp(x)). Small values keep that relative error, since a slow decay adds up many of
+// them.
+EX_HD float softplus(float x) {
+#ifdef __CUDA_ARCH__
+  const float power = __expf(x), logarithm = __logf(1 + power);
+#else
+  const float power = expf(x), logarithm = logf(1 + power);
+#endif
+  return x > 20 ? x : power < 1.0F / 32 ? power * (1 - power * (0.5F - power * (1.0F / 3))) : logarithm;
+}
 
 // y *= function(gate), in place.
 struct GateOp {
@@ -37,21 +46,27 @@ struct GateOp {
   const float* weight = nullptr;
   int weight_step = 0;  // between heads
   float eps = 0;
+
+  EX_HD float factor(float x) const {
+    if (function == Function::softplus) return softplus(x);
+    return (function == Function::silu ? x : 1) * quick_sigmoid(x);
+  }
+
+  EX_HD float inverse_rms(float squares) const {
+    return 1 / sqrtf(squares / static_cast<float>(width) + eps);
+  }
 };
 
-// One head of one token, for a team of any size. `x` is that head of op.y, or what it would hold.
+// One head of one token, for a team of any size.
 template <class Team>
-EX_HD void gate_head(Team team, const GateOp& op, const bf16* x, int64_t token, int head) {
-  const Source values{x};
+EX_HD void gate_head(Team team, const GateOp& op, int64_t token, int head) {
+  bf16* y = op.y + (token * op.heads + head) * op.width;
+  const Source values{y};
   const Source gates{op.gate.at(token, head), DType::bf16, 0, op.one_for_each_head ? 0 : 1};
   const auto apply_gate = [&](int col, float (&run)[8]) {
     float gate[8];
     gates.load8(0, col, op.width, gate);
-    EX_UNROLL for (int i = 0; i < 8; ++i) {
-      run[i] *= op.function == GateOp::Function::softplus ? softplus(gate[i])
-                : op.function == GateOp::Function::silu   ? gate[i] * quick_sigmoid(gate[i])
-                                                          : quick_sigmoid(gate[i]);
-    }
+    EX_UNROLL for (int i = 0; i < 8; ++i) run[i] *= op.factor(gate[i]);
   };
 
   float inverse_rms = 1;
@@ -63,7 +78,7 @@ EX_HD void gate_head(Team team, const GateOp& op, const bf16* x, int64_t token, 
       if (op.norm == GateOp::Norm::after) apply_gate(col, run);
       EX_UNROLL for (const float value : run) squares = fmaf(value, value, squares);
     }
-    inverse_rms = 1 / sqrtf(team.sum(squares) / static_cast<float>(op.width) + op.eps);
+    inverse_rms = op.inverse_rms(team.sum(squares));
   }
   for (int col = 8 * team.rank(); col < op.width; col += 8 * team.size()) {
     float run[8];
@@ -74,7 +89,7 @@ EX_HD void gate_head(Team team, const GateOp& op, const bf16* x, int64_t token, 
       const bool weighs = op.weight && col + i < op.width;
       rounded[i] = bf16(run[i] * (weighs ? inverse_rms * op.weight[head * op.weight_step + col + i] : 1));
     }
-    store8(op.y + (token * op.heads + head) * op.width + col, rounded, op.width - col);
+    store8(y + col, rounded, op.width - col);
   }
 }
 

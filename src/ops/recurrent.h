@@ -81,9 +81,14 @@ struct RecurrentOp {
     return static_cast<float>(time_step.at(token, head)[channel]) + time_bias[head * key_width + channel];
   }
 
+  // `time` is the head's time step with its bias, and `raw` its value in `beta`.
+  EX_HD float beta_from(float time, float raw) const {
+    return rule == Rule::mamba ? step_size(time) : quick_sigmoid(raw);
+  }
+
   EX_HD float beta_of(int64_t token, int head) const {
-    return rule == Rule::mamba ? step_size(time_of(token, head))
-                               : quick_sigmoid(static_cast<float>(*beta.at(token, head)));
+    return rule == Rule::mamba ? beta_from(time_of(token, head), 0)
+                               : beta_from(0, static_cast<float>(*beta.at(token, head)));
   }
 };
 

@@ -70,9 +70,7 @@ void rotate(const RopeOp& op) {
 
 void gate(const GateOp& op) {
   parallel_for(int64_t{op.tokens} * op.heads, [&](int64_t task) {
-    cpu::vectorise([&] {
-      gate_head(SoloTeam{}, op, op.y + task * op.width, task / op.heads, static_cast<int>(task % op.heads));
-    });
+    cpu::vectorise([&] { gate_head(SoloTeam{}, op, task / op.heads, static_cast<int>(task % op.heads)); });
   });
 }
 

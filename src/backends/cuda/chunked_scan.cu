@@ -10,7 +10,9 @@ namespace expertly::gpu {
 namespace chunked {
 namespace {
 
-constexpr int kThreads = 32 * kScanCols / 16;
+constexpr int kConsumers = 32 * kScanCols / 16;
+constexpr int kProducers = 64;
+constexpr int kThreads = kConsumers + kProducers;
 constexpr int kStages = 5;  // a chunk takes a third of a read's latency, or less
 
 template <bool kByChannel>
@@ -31,50 +33,171 @@ struct Operand {
               pack_bf16(sums.at[1][0], sums.at[1][1]), pack_bf16(sums.at[1][2], sums.at[1][3])} {}
 };
 
-// Multiplies each column by its factor.
-__device__ void scale_columns(Sums& sums, const float* factors) {
+// Multiplies each column by its factor, and by `scale`.
+__device__ void scale_columns(Sums& sums, const float* factors, float scale = 1) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float2 pair = *reinterpret_cast<const float2*>(factors + Sums::col(half, 0));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums.at[half][i] *= i % 2 == 0 ? pair.x : pair.y;
+    for (int i = 0; i < 4; ++i) sums.at[half][i] *= (i % 2 == 0 ? pair.x : pair.y) * scale;
   }
 }
 
+// A thread block's work: some columns of one head of one sequence.
+struct Work {
+  const Params& params;
+  const RecurrentOp& op;
+  int head, first_col;
+  const StepSequence& sequence;
+  int lead;  // rows of the first chunk that come before the step
+  int chunks;
+
+  __device__ explicit Work(const Params& all)
+      : params(all),
+        op(all.op),
+        head(static_cast<int>(blockIdx.x) / (op.value_width / kScanCols)),
+        first_col(static_cast<int>(blockIdx.x) % (op.value_width / kScanCols) * kScanCols),
+        sequence(op.sequences[op.decoding + blockIdx.y]),
+        lead(sequence.begin % kTokens),
+        chunks(ceil_div(lead + sequence.tokens, kTokens)) {}
+};
+
+enum class NamedBarrier : uint8_t { chunk = 1 };
+
+__device__ int next_stage(int stage) { return stage + 1 < kStages ? stage + 1 : 0; }
+
+// One barrier for each chunk says that it has arrived, and that the consumers have finished with the one
+// before.
+__device__ void sync_chunk() { ptx::named_barrier_sync<kThreads>(NamedBarrier::chunk); }
+
+// A consumer's instructions are the kernel's serial chain, so all that touches global memory is done here:
+// inputs come into the ring, outputs leave it, and the convolutions' inputs are saved.
 template <bool kByChannel>
-class Scan {
+class Producer {
  public:
-  __device__ Scan(const Params& params, Stage<kByChannel>* stages)
-      : params_(params),
-        op_(params.op),
+  __device__ Producer(const Work& work, Stage<kByChannel>* stages)
+      : work_(work),
         stages_(stages),
-        head_(static_cast<int>(blockIdx.x) / (op_.value_width / kScanCols)),
-        first_col_(static_cast<int>(blockIdx.x) % (op_.value_width / kScanCols) * kScanCols),
-        sequence_(op_.sequences[op_.decoding + blockIdx.y]),
-        lead_(sequence_.begin % kTokens),
-        chunks_(ceil_div(lead_ + sequence_.tokens, kTokens)),
-        records_(params.records +
-                 size_t{1} * Span<kTokens>::first_of(op_, op_.decoding + blockIdx.y) * op_.heads + head_),
-        queries_(params.query(sequence_.first_token, head_)),
-        values_(params.value(sequence_.first_token, head_) + first_col_) {}
+        first_token_(work.sequence.first_token),
+        tokens_(work.sequence.tokens),
+        queries_(work.params.query(first_token_, work.head) + col()),
+        values_(work.params.value(first_token_, work.head) + work.first_col + col()),
+        records_(work.params.records +
+                 size_t{1} * Span<kTokens>::first_of(work.op, work.op.decoding + blockIdx.y) * work.op.heads +
+                 work.head) {}
 
-  __device__ void run() {
-    if (sequence_.state.from != StateSlots::kZero)
-      visit_state(sequence_.state.from, [](float& own, float& stored) { own = stored; });
-    const int snapshot = tokens_before_snapshot(sequence_);
-    const float skip = op_.skip ? op_.skip[head_] : 0;
-    launch_dependents_and_wait();
-
+  __device__ void run() const {
     for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk, stages_[chunk]);
 #pragma unroll 1
-    for (int chunk = 0, stage = 0; chunk < chunks_; ++chunk, stage = stage + 1 < kStages ? stage + 1 : 0) {
+    for (int chunk = 0, free = kStages - 1; chunk <= work_.chunks; ++chunk, free = next_stage(free)) {
       ptx::cp_async_wait<kStages - 2>();
-      __syncthreads();  // this chunk has arrived, and every warp has finished with the one before
-      fetch(chunk + kStages - 1, stages_[stage > 0 ? stage - 1 : kStages - 1]);
-      take_chunk(stages_[stage], chunk, skip);
-      if (snapshot > 0 && (chunk + 1) * kTokens - lead_ == snapshot) save(sequence_.state.snapshot, snapshot);
+      sync_chunk();
+      if (chunk > 0) store(chunk - 1, stages_[free]);
+      fetch(chunk + kStages - 1, stages_[free]);
     }
-    save(sequence_.state.to, sequence_.tokens);
+    if (work_.first_col > 0) return;
+    if (const int snapshot = tokens_before_snapshot(work_.sequence))
+      save_inputs(work_.sequence.state.snapshot, snapshot);
+    save_inputs(work_.sequence.state.to, tokens_);
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = kProducers / 8;
+
+  __device__ static int thread() { return static_cast<int>(threadIdx.x) - kConsumers; }
+  __device__ static int col() { return thread() % 8 * 8; }
+
+  // Calls body(row, its token's index in the sequence, whether there is such a token) for this thread's rows.
+  template <class Body>
+  __device__ void for_rows(int chunk, const Body& body) const {
+#pragma unroll
+    for (int i = 0; i < kTokens; i += kRowsAtOnce) {
+      const int row = i + thread() / 8, index = chunk * kTokens - work_.lead + row;
+      const bool valid = index >= 0 && index < tokens_;
+      body(row, valid ? index : 0, valid);
+    }
+  }
+
+  // Rows with no token are zeros.
+  __device__ void fetch(int chunk, Stage<kByChannel>& stage) const {
+    const auto copy = [](const void* to, const void* from, bool valid = true) {
+      ptx::cp_async16(ptx::shared_address(to), from, valid);
+    };
+    if (chunk < work_.chunks) {
+      for_rows(chunk, [&](int row, int index, bool valid) {
+        const int64_t offset = int64_t{index} * work_.params.width;
+#pragma unroll
+        for (int half = 0; half < kKeys; half += 64) {
+          copy(&stage.queries.at[row][col() + half], queries_ + offset + half, valid);
+          copy(&stage.keys[0].at[row][col() + half], queries_ + offset + work_.op.key_heads * kKeys + half,
+               valid);
+          if constexpr (kByChannel)
+            copy(&stage.keys[1].at[row][col() + half],
+                 work_.params.late_key(first_token_ + index, work_.head) + col() + half, valid);
+        }
+        copy(&stage.values.at[row][col()], values_ + offset, valid);
+      });
+      const Record& record = records_[size_t{1} * chunk * work_.op.heads];
+      const int row = thread() % 32 / 2, first = thread() % 2 * 8;
+      copy(&(thread() < 32 ? stage.t : stage.p).at[row][first],
+           &(thread() < 32 ? record.t : record.p)[row][first]);
+      if (4 * thread() < (kByChannel ? kKeys : 2 * kTokens))
+        copy(&stage.decays[4 * thread()], &record.decays[4 * thread()]);
+    }
+    ptx::cp_async_commit();
+  }
+
+  // A thread reads just the bytes that it fetches next.
+  __device__ void store(int chunk, const Stage<kByChannel>& stage) const {
+    const RecurrentOp& op = work_.op;
+    for_rows(chunk, [&](int row, int index, bool valid) {
+      ptx::store16(op.y + (int64_t{first_token_ + index} * op.heads + work_.head) * op.value_width +
+                       work_.first_col + col(),
+                   *reinterpret_cast<const uint4*>(&stage.values.at[row][col()]), valid);
+    });
+  }
+
+  // A thread reads a channel's old inputs before it writes the new ones, and no other touches that channel.
+  __device__ void save_inputs(int page, int tokens) const {
+#pragma unroll 1
+    for (int channel = thread(); channel < work_.op.channels(); channel += kProducers) {
+      Convolution convolution(work_.op, work_.sequence, work_.head, channel);
+      convolution.skip_to(tokens);
+      convolution.save(work_.op, page, work_.head, channel);
+    }
+  }
+
+  const Work& work_;
+  Stage<kByChannel>* stages_;
+  int first_token_, tokens_;
+  const bf16* queries_;
+  const bf16* values_;
+  const Record* records_;
+};
+
+template <bool kByChannel>
+class Consumer {
+ public:
+  __device__ Consumer(const Work& work, Stage<kByChannel>* stages) : work_(work), stages_(stages) {}
+
+  __device__ void run() {
+    const StateSlots& slots = work_.sequence.state;
+    if (slots.from != StateSlots::kZero)
+      visit_state(slots.from, [](float& own, float& stored) { own = stored; });
+    const int snapshot = tokens_before_snapshot(work_.sequence);
+    const float skip = work_.op.skip ? work_.op.skip[work_.head] : 0;
+#pragma unroll 1
+    for (int part = snapshot > 0 ? 0 : 1, chunk = 0, stage = 0; part < 2; ++part) {
+      const int end = part == 0 ? (work_.lead + snapshot) / kTokens : work_.chunks;
+#pragma unroll 1
+      for (; chunk < end; ++chunk, stage = next_stage(stage)) {
+        sync_chunk();
+        take_chunk(stages_[stage], skip);
+      }
+      if (part == 1) sync_chunk();  // for the last outputs
+      visit_state(part == 0 ? slots.snapshot : slots.to,
+                  [&](float& own, float& stored) { stored = own * scale_; });
+    }
   }
 
  private:
@@ -82,61 +205,29 @@ class Scan {
 
   template <class Body>
   __device__ void visit_state(int page, const Body& body) {
-    float* stored = op_.state(page, head_) + first_col_ + warp_col();
+    const int width =
+        ptx::opaque(work_.op.value_width);  // or the offsets would occupy registers all through the loop
+    float* stored = work_.op.state(page, work_.head) + work_.first_col + warp_col();
 #pragma unroll
     for (int block = 0; block < kKeys / 16; ++block)
-      state_[block].for_each([&](float& own, int col, int key) {
-        body(own, stored[(16 * block + key) * op_.value_width + col]);
-      });
+      state_[block].for_each(
+          [&](float& own, int col, int key) { body(own, stored[(16 * block + key) * width + col]); });
   }
 
-  // A thread reads a channel's old inputs before it writes the new ones, and no other touches that channel.
-  __device__ void save(int page, int tokens) {
-    visit_state(page, [](float& own, float& stored) { stored = own; });
-#pragma unroll 1
-    for (int channel = static_cast<int>(threadIdx.x); channel < op_.channels() && first_col_ == 0;
-         channel += kThreads) {
-      Convolution convolution(op_, sequence_, head_, channel);
-      convolution.skip_to(tokens);
-      convolution.save(op_, page, head_, channel);
-    }
-  }
-
-  // Rows with no token are zeros.
-  __device__ void fetch(int chunk, Stage<kByChannel>& stage) const {
-    if (chunk < chunks_) {
-      const auto thread = static_cast<int>(threadIdx.x);
-      const auto copy = [](const void* to, const void* from, bool valid) {
-        ptx::cp_async16(ptx::shared_address(to), from, valid);
-      };
-      const int row = thread / 8, col = thread % 8 * 8;
-      const int index = chunk * kTokens - lead_ + row;
-      const bool valid = index >= 0 && index < sequence_.tokens;
-      const int64_t offset = (valid ? int64_t{index} * params_.width : 0) + col;
+  // A decay by head goes into scale_, and reaches the registers only before they could overflow.
+  __device__ void decay_state(const Stage<kByChannel>& stage) {
+    if constexpr (kByChannel) {
 #pragma unroll
-      for (int half = 0; half < kKeys; half += 64) {
-        copy(&stage.queries.at[row][col + half], queries_ + offset + half, valid);
-        copy(&stage.keys[0].at[row][col + half], queries_ + offset + op_.key_heads * kKeys + half, valid);
-        if constexpr (kByChannel)
-          copy(&stage.keys[1].at[row][col + half],
-               params_.late_key(sequence_.first_token + (valid ? index : 0), head_) + col + half, valid);
-      }
-      copy(&stage.values.at[row][col], values_ + offset, valid);
-
-      // A warp each for T, P and the decays.
-      const int lane = thread % 32;
-      const void* to =
-          thread < 64
-              ? static_cast<const void*>(&(thread < 32 ? stage.t : stage.p).at[lane / 2][lane % 2 * 8])
-              : &stage.decays[4 * lane];
-      if (thread < 64 + (kByChannel ? kKeys : 2 * kTokens) / 4)
-        copy(to, reinterpret_cast<const uint4*>(records_ + size_t{1} * chunk * op_.heads) + thread, true);
+      for (int i = 0; i < kKeys / 16; ++i) scale_columns(state_[i], stage.decays + 16 * i);
+    } else if (scale_ *= stage.decays[kTokens - 1]; scale_ < 0x1p-60F) {
+#pragma unroll
+      for (Sums& block : state_) block.for_each([&](float& own, int /*col*/, int /*key*/) { own *= scale_; });
+      scale_ = 1;
     }
-    ptx::cp_async_commit();
   }
 
   // Every product here is the transpose of its formula: rows are the state's columns, and columns are tokens.
-  __device__ void take_chunk(Stage<kByChannel>& stage, int chunk, float skip) {
+  __device__ void take_chunk(Stage<kByChannel>& stage, float skip) {
     uint32_t block[4];
     Sums predictions[2], outputs;  // two chains halve the wait for the prediction
 #pragma unroll
@@ -156,14 +247,14 @@ class Scan {
       errors.at[i / 4][i % 4] = predictions[0].at[i / 4][i % 4] + predictions[1].at[i / 4][i % 4];
     }
     if constexpr (!kByChannel) {
-      scale_columns(errors, stage.decays);
-      scale_columns(outputs, stage.decays);
+      scale_columns(errors, stage.decays, scale_);
+      scale_columns(outputs, stage.decays, scale_);
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float value = values.at[i / 4][i % 4];
       errors.at[i / 4][i % 4] =
-          op_.rule == RecurrentOp::Rule::delta ? value - errors.at[i / 4][i % 4] : value;
+          work_.op.rule == RecurrentOp::Rule::delta ? value - errors.at[i / 4][i % 4] : value;
       outputs.at[i / 4][i % 4] += skip * value;
     }
     stage.t.load(block, 0);
@@ -171,50 +262,35 @@ class Scan {
     stage.p.load(block, 0);
     outputs.add_product(Operand(updates).words, block);
 
-    if constexpr (!kByChannel) scale_columns(updates, stage.decays + kTokens);
-    const Operand late(updates);
-    const float decay = stage.decays[kTokens - 1];
-#pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i) {
-      if constexpr (kByChannel) {
-        scale_columns(state_[i], stage.decays + 16 * i);
-      } else {
-        state_[i].for_each([&](float& own, int /*col*/, int /*key*/) { own *= decay; });
-      }
-      stage.late_keys().load_transposed(block, 16 * i);
-      state_[i].add_product(late.words, {block[0], block[2], block[1], block[3]});
-    }
-
     // The outputs replace the warp's own values in shared memory, which transposes them back.
     outputs.for_each(
         [&](float output, int col, int row) { stage.values.at[row][warp_col() + col] = bf16(output); });
-    __syncwarp();
-    const auto row = static_cast<int>(threadIdx.x % 32 / 2),
-               col = warp_col() + static_cast<int>(threadIdx.x % 2 * 8);
-    const int index = chunk * kTokens - lead_ + row;
-    ptx::store16(op_.y + (int64_t{sequence_.first_token + index} * op_.heads + head_) * op_.value_width +
-                     first_col_ + col,
-                 *reinterpret_cast<const uint4*>(&stage.values.at[row][col]),
-                 index >= 0 && index < sequence_.tokens);
+
+    uint32_t late_keys[kKeys / 16][4];
+#pragma unroll
+    for (int i = 0; i < kKeys / 16; ++i) stage.late_keys().load_transposed(late_keys[i], 16 * i);
+    decay_state(stage);
+    if constexpr (!kByChannel) scale_columns(updates, stage.decays + kTokens, __fdividef(1, scale_));
+    const Operand late(updates);
+#pragma unroll
+    for (int i = 0; i < kKeys / 16; ++i)
+      state_[i].add_product(late.words, {late_keys[i][0], late_keys[i][2], late_keys[i][1], late_keys[i][3]});
   }
 
-  const Params& params_;
-  const RecurrentOp& op_;
+  const Work& work_;
   Stage<kByChannel>* stages_;
-  int head_, first_col_;
-  StepSequence sequence_;
-  int lead_;  // rows of the first chunk that come before the step
-  int chunks_;
-  const Record* records_;
-  const bf16* queries_;
-  const bf16* values_;
   Sums state_[kKeys / 16];
+  float scale_ = 1;  // the state is this times state_
 };
 
 template <bool kByChannel>
-__global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 2) scan_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) std::byte memory[];
-  Scan<kByChannel>(params, reinterpret_cast<Stage<kByChannel>*>(memory)).run();
+  auto* stages = reinterpret_cast<Stage<kByChannel>*>(memory);
+  const Work work(params);
+  launch_dependents_and_wait();
+  if (threadIdx.x < kConsumers) return Consumer<kByChannel>(work, stages).run();
+  Producer<kByChannel>(work, stages).run();
 }
 
 template <bool kByChannel>

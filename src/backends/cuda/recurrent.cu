@@ -1,46 +1,28 @@
 // The recurrence token by token. A thread block keeps one head's state in registers, so decoding reads and
 // writes it once, with the convolution, the norms and the gates fused around that.
 #include "backends/cuda/bf16.cuh"
+#include "backends/cuda/half_warp.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/recurrent.h"
-#include "backends/cuda/teams.cuh"
 #include "backends/ptx/memory.cuh"
 
 namespace expertly::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTileTokens = kThreads / 32;  // a warp normalises each
-constexpr int kKeyLanes = 8;                // that share a value column, each with an eighth of its keys
-
-// Heads of up to 128 elements occupy only this many lanes in a GateOp.
-struct HalfWarpTeam {
-  __device__ static int rank() { return static_cast<int>(threadIdx.x % 16); }
-  __device__ static int size() { return 16; }
-  __device__ static float sum(float value) {
-    const unsigned half = 0xFFFFU << (threadIdx.x & 16);
-#pragma unroll
-    for (int distance = 8; distance > 0; distance /= 2) value += __shfl_xor_sync(half, value, distance);
-    return value;
-  }
-};
-
-template <class Team>
-__global__ void __launch_bounds__(kThreads) gate_kernel(const __grid_constant__ GateOp op) {
-  launch_dependents_and_wait();
-  const auto task = static_cast<int>((size_t{blockIdx.x} * kThreads + threadIdx.x) / Team::size());
-  if (task < op.tokens * op.heads)
-    gate_head(Team{}, op, op.y + int64_t{task} * op.width, task / op.heads, task % op.heads);
-}
+constexpr int kTileTokens = 8;
+constexpr int kKeyLanes = 8;  // that share a value column, each with an eighth of its keys
 
 // Rows past the key width, and columns past the value width, stay zero.
 template <int kKeys>
 struct alignas(16) Tile {
   float queries[kTileTokens][kKeys], keys[kTileTokens][kKeys], decay[kTileTokens][kKeys];
   float values[kTileTokens][kMaxValueWidth];
+  float gates[kTileTokens][kMaxValueWidth];
   bf16 outputs[kTileTokens][kMaxValueWidth];
   float beta[kTileTokens];
-  float skip;
+  float skip, rate;
+  alignas(16) float time_bias[kKeys], gain[kMaxValueWidth];
 };
 
 // A thread's part of a state: four columns, and runs of four rows.
@@ -149,7 +131,8 @@ __device__ void normalize(const RecurrentOp& op, float* values, bool is_query) {
 
 struct RecurrentParams {
   RecurrentOp op;
-  GateOp gate;  // with no heads for none
+  GateOp gate;          // with no heads for none
+  int sequences_ahead;  // half of those that the GPU runs at once
 };
 
 // The convolutions are in shared memory because the state needs the registers.
@@ -159,103 +142,195 @@ struct Shared {
   Convolution convolutions[2 * kKeys + kMaxValueWidth];
 };
 
+// One head of one sequence. Decoding is a chain of latencies, so all that the step does not write is fetched
+// while the projection before this kernel still runs, and a token's inputs are then fetched together.
 template <int kKeys>
-__global__ void __launch_bounds__(kThreads, kKeys > 128 ? 1 : 2)
+class Head {
+ public:
+  __device__ Head(const RecurrentParams& params, Shared<kKeys>& shared)
+      : op_(params.op),
+        gate_(params.gate),
+        tile_(shared.tile),
+        convolutions_(shared.convolutions),
+        sequence_(op_.sequences[blockIdx.y]),
+        sequences_ahead_(params.sequences_ahead),
+        state_(op_, sequence_.state.from, head()) {}
+
+  __device__ void run() {
+    fetch_weights();
+    prefetch_next_wave();
+    const int snapshot = tokens_before_snapshot(sequence_), tokens = sequence_.tokens;
+    grid_dependency_wait();
+
+    for (int first = 0, count = 0; first < tokens; first += count) {
+      count = min(kTileTokens, (first < snapshot ? snapshot : tokens) - first);
+#pragma unroll 1
+      for (int t = 0; t < count; ++t) stage_token(t, first + t, first + t + kTileTokens < tokens);
+      __syncthreads();
+      // A warp normalises a query or a key.
+#pragma unroll 1
+      for (int i = thread() / 32; i < 2 * count && predicts(); i += kThreads / 32)
+        normalize<kKeys>(op_, i % 2 == 0 ? tile_.queries[i / 2] : tile_.keys[i / 2], i % 2 == 0);
+      __syncthreads();
+      // A warp has whole columns of the state, so the tokens need no barrier between them.
+#pragma unroll 1
+      for (int t = 0; t < count && thread() / 32 * 16 < op_.value_width; ++t)
+        state_.take_token(tile_, t, predicts());
+      __syncthreads();
+      if (thread() / 16 < count) write_output(thread() / 16, sequence_.first_token + first + thread() / 16);
+#pragma unroll 1
+      for (int end = 0; end < 2; ++end) {
+        if (first + count == (end ? tokens : snapshot))
+          save(end ? sequence_.state.to : sequence_.state.snapshot);
+      }
+      if (first + count < tokens) __syncthreads();
+    }
+  }
+
+ private:
+  static constexpr int kChannelsEach = ceil_div(2 * kKeys + kMaxValueWidth, kThreads);
+
+  __device__ static int head() { return static_cast<int>(blockIdx.x); }
+  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  // The last threads have the fewest channels, so they take the decay and the gate.
+  __device__ static int column() { return kThreads - 1 - thread(); }
+  __device__ bool predicts() const { return op_.rule == RecurrentOp::Rule::delta; }
+  __device__ bool gates() const { return gate_.heads > 0 && column() < op_.value_width; }
+
+  __device__ void fetch_weights() {
+    if (op_.key_width < kKeys || op_.value_width < kMaxValueWidth) {
+      for (int i = thread(); i < sizeof(tile_) / sizeof(uint4); i += kThreads)
+        reinterpret_cast<uint4*>(&tile_)[i] = {};
+      __syncthreads();
+    }
+    const float rate = op_.a_log[head()], skip = op_.skip ? op_.skip[head()] : 0;
+    const int key = min(column(), op_.key_width - 1);
+    const float bias = op_.time_bias[op_.decays_by_channel ? head() * op_.key_width + key : head()];
+    const float gain = gates() ? gate_.weight[head() * gate_.weight_step + column()] : 0;
+#pragma unroll
+    for (int i = 0; i < kChannelsEach; ++i) {
+      if (const int c = thread() + i * kThreads; c < op_.channels())
+        convolutions_[c] = Convolution(op_, sequence_, head(), c);
+    }
+    if (column() < kKeys) tile_.time_bias[column()] = bias;
+    if (column() < kMaxValueWidth) tile_.gain[column()] = gain;
+    if (thread() == 0) {
+      tile_.rate = expf(rate);
+      tile_.skip = skip;
+    }
+    __syncthreads();
+  }
+
+  // With many sequences, memory would idle while the resident blocks compute.
+  __device__ void prefetch_next_wave() const {
+    const int later = static_cast<int>(blockIdx.y) + sequences_ahead_;
+    if (later >= gridDim.y || op_.sequences[later].state.from == StateSlots::kZero) return;
+    const float* state = op_.state(op_.sequences[later].state.from, head());
+    for (int i = 32 * thread(); i < op_.key_width * op_.value_width; i += 32 * kThreads)
+      ptx::prefetch_l2(state + i);
+  }
+
+  // Convolves one token, and works out its decay, beta and gate.
+  __device__ void stage_token(int t, int index, bool prefetches) {
+    const auto fetch = [&](const bf16* at, int64_t stride) {
+      if (prefetches) ptx::prefetch_l1(at + kTileTokens * stride);
+      return *at;
+    };
+    const int token = sequence_.first_token + index;
+    bf16 inputs[kChannelsEach];
+#pragma unroll
+    for (int i = 0; i < kChannelsEach; ++i)
+      inputs[i] = fetch(convolutions_[min(thread() + i * kThreads, op_.channels() - 1)].input(index),
+                        op_.query.x.stride);
+    const bool decays = column() < op_.key_width;
+    const bf16 time =
+        fetch(op_.time_step.at(token, head()) + (decays && op_.decays_by_channel ? column() : 0),
+              op_.time_step.stride);
+    const bf16 beta = predicts() ? fetch(op_.beta.at(token, head()), op_.beta.stride) : time;
+    const bf16 gate = gates() ? fetch(gate_.gate.at(token, head()) + column(), gate_.gate.stride) : time;
+
+#pragma unroll
+    for (int i = 0; i < kChannelsEach; ++i) {
+      const int c = thread() + i * kThreads, keys = op_.key_width;
+      if (c >= op_.channels()) break;
+      float& to = c < keys       ? tile_.queries[t][c]
+                  : c < 2 * keys ? tile_.keys[t][c - keys]
+                                 : tile_.values[t][c - 2 * keys];
+      to = convolutions_[c].next(static_cast<float>(inputs[i]));
+    }
+    if (decays) {
+      const float biased = static_cast<float>(time) + tile_.time_bias[column()];
+      tile_.decay[t][column()] = expf(op_.log_decay(tile_.rate, biased));
+      if (column() == 0) tile_.beta[t] = op_.beta_from(biased, static_cast<float>(beta));
+    }
+    if (gates()) tile_.gates[t][column()] = gate_.factor(static_cast<float>(gate));
+  }
+
+  // Half a warp takes a token, with gate_head's arithmetic.
+  __device__ void write_output(int t, int token) const {
+    const int col = 8 * HalfWarpTeam::rank();
+    float values[8];
+    load_bf16x8(&tile_.outputs[t][col], values);
+    if (gate_.heads > 0) {
+      float squares = 0;
+#pragma unroll
+      for (const float value : values) squares = fmaf(value, value, squares);
+      const float inverse_rms = gate_.inverse_rms(HalfWarpTeam::sum(squares));
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        values[i] = values[i] * tile_.gates[t][col + i] * (inverse_rms * tile_.gain[col + i]);
+    }
+    auto* y = reinterpret_cast<uint2*>(op_.y + (int64_t{token} * op_.heads + head()) * op_.value_width + col);
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      if (col + i < op_.value_width)
+        y[i / 4] = {pack_bf16(values[i], values[i + 1]), pack_bf16(values[i + 2], values[i + 3])};
+    }
+  }
+
+  __device__ void save(int page) {
+    state_.save(op_, page, head());
+#pragma unroll 1
+    for (int c = thread(); c < op_.channels(); c += kThreads) convolutions_[c].save(op_, page, head(), c);
+  }
+
+  const RecurrentOp& op_;
+  const GateOp& gate_;
+  Tile<kKeys>& tile_;
+  Convolution* convolutions_;
+  const StepSequence& sequence_;
+  int sequences_ahead_;
+  StatePart<kKeys> state_;
+};
+
+template <int kKeys>
+constexpr int kBlocksPerSm = kKeys > 128 ? 1 : 2;
+
+template <int kKeys>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<kKeys>)
     recurrent_kernel(const __grid_constant__ RecurrentParams params) {
   extern __shared__ __align__(16) std::byte memory[];
-  auto& [tile, convolutions] = *reinterpret_cast<Shared<kKeys>*>(memory);
-  const RecurrentOp& op = params.op;
-  const StepSequence& sequence = op.sequences[blockIdx.x / op.heads];
-  const auto head = static_cast<int>(blockIdx.x % op.heads);
-  const auto thread = static_cast<int>(threadIdx.x);
   launch_dependents();
-
-  // Fetch the state and the weights while the projection before this kernel still runs.
-  StatePart<kKeys> state(op, sequence.state.from, head);
-  for (int c = thread; c < op.channels(); c += kThreads) convolutions[c] = Convolution(op, sequence, head, c);
-  if (op.key_width < kKeys || op.value_width < kMaxValueWidth) {
-    for (int i = thread; i < sizeof(tile) / sizeof(uint4); i += kThreads)
-      reinterpret_cast<uint4*>(&tile)[i] = {};
-    __syncthreads();
-  }
-  if (thread == 0) tile.skip = op.skip ? op.skip[head] : 0;
-  ptx::prefetch_l1(op.a_log + head);
-  const int snapshot = tokens_before_snapshot(sequence);
-  grid_dependency_wait();
-
-  const auto save = [&](int page) {
-    state.save(op, page, head);
-    for (int c = thread; c < op.channels(); c += kThreads) convolutions[c].save(op, page, head, c);
-  };
-  for (int first = 0, count = 0; first < sequence.tokens; first += count) {
-    count = min(kTileTokens, (first < snapshot ? snapshot : sequence.tokens) - first);
-    const int token = sequence.first_token + first;
-
-    // Convolve, and work out the gates. The last threads have the fewest channels, so they take the gates.
-    for (int c = thread; c < op.channels(); c += kThreads) {
-      const int part = min(c / op.key_width, 2);
-      float* to = (part == 0   ? tile.queries[0]
-                   : part == 1 ? tile.keys[0]
-                               : tile.values[0]) +
-                  c - part * op.key_width;
-      Convolution convolution = convolutions[c];
-      for (int t = 0; t < count; ++t)
-        to[t * (part == 2 ? kMaxValueWidth : kKeys)] =
-            convolution.next(static_cast<float>(*convolution.input(first + t)));
-      convolutions[c] = convolution;
-    }
-    for (int i = kThreads - 1 - thread; i < count * op.key_width; i += kThreads) {
-      const int t = i / op.key_width, channel = i % op.key_width;
-      const float time = op.time_of(token + t, head, channel);
-      if (channel == 0) tile.beta[t] = op.beta_of(token + t, head);
-      tile.decay[t][channel] = expf(op.log_decay(expf(op.a_log[head]), time));
-    }
-    __syncthreads();
-    if (const int t = thread / 32; t < count && op.rule == RecurrentOp::Rule::delta) {
-      normalize<kKeys>(op, tile.queries[t], true);
-      normalize<kKeys>(op, tile.keys[t], false);
-    }
-    __syncthreads();
-
-    // A warp has whole columns of the state, so the tokens need no barrier between them.
-    if (thread / 32 * 16 < op.value_width) {
-#pragma unroll 1
-      for (int t = 0; t < count; ++t) state.take_token(tile, t, op.rule == RecurrentOp::Rule::delta);
-    }
-    if (first + count == snapshot) save(sequence.state.snapshot);
-    if (first + count == sequence.tokens) save(sequence.state.to);
-    __syncthreads();
-
-    if (const int t = thread / 16; t < count && params.gate.heads > 0) {
-      gate_head(HalfWarpTeam{}, params.gate, tile.outputs[t], token + t, head);
-    } else if (t < count) {
-      for (int c = thread % 16; c < op.value_width; c += 16)
-        op.y[(int64_t{token + t} * op.heads + head) * op.value_width + c] = tile.outputs[t][c];
-    }
-  }
+  Head<kKeys>(params, *reinterpret_cast<Shared<kKeys>*>(memory)).run();
 }
 
 template <int kKeys>
 void launch_with(const RecurrentParams& params, int sequences, Stream stream) {
   static_assert(sizeof(Shared<kKeys>) <= Card::kMinSharedBytes);
-  launch(recurrent_kernel<kKeys>, {dim3(sequences * params.op.heads), kThreads, sizeof(Shared<kKeys>)},
-         stream, params);
+  launch(recurrent_kernel<kKeys>, {dim3(params.op.heads, sequences), kThreads, sizeof(Shared<kKeys>)}, stream,
+         params);
 }
 
 }  // namespace
 
-void gate(const GateOp& op, Stream stream) {
-  const int lanes = op.width <= kMaxValueWidth ? 16 : 32;
-  const dim3 blocks(ceil_div(int64_t{op.tokens} * op.heads * lanes, kThreads));
-  launch(lanes == 16 ? gate_kernel<HalfWarpTeam> : gate_kernel<WarpTeam>, {blocks, kThreads}, stream, op);
-}
-
 bool can_gate(const RecurrentOp& op, const GateOp& gate) {
-  return gate.y == op.y && gate.tokens == op.tokens && gate.heads == op.heads && gate.width == op.value_width;
+  return gate.norm == GateOp::Norm::before && !gate.one_for_each_head && gate.y == op.y &&
+         gate.tokens == op.tokens && gate.heads == op.heads && gate.width == op.value_width;
 }
 
 void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream) {
-  const RecurrentParams params{op, gate ? *gate : GateOp{}};
+  const RecurrentParams params{op, gate ? *gate : GateOp{},
+                               ceil_div(multiprocessor_count() * kBlocksPerSm<128> / 2, op.heads)};
   (op.key_width <= 128 ? launch_with<128> : launch_with<kMaxKeyWidth>)(params, sequences, stream);
 }
 
