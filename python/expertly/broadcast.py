@@ -12,7 +12,7 @@ from expertly.arguments import whole
 from expertly.dtypes import tensor_bytes
 from expertly.errors import Error
 from expertly.ranks.remote import Remote, RemoteOwner, RemoteRefit
-from expertly.ranks.worker import Order
+from expertly.ranks.worker import RemoteCall
 from expertly.receiver import Announced, Receiver
 
 _LONGEST_TIMEOUT = 2**31 // 1000  # sockets count milliseconds in an int
@@ -57,7 +57,7 @@ class TrainerGroup:
         if isinstance(native, RemoteOwner):
             self._receiver = own = Remote(native.team)
             own.team.run_each(
-                lambda rank: Order(Receiver, (rank_offset + rank, *place), own.held.key), alone=True
+                lambda rank: RemoteCall(Receiver, (rank_offset + rank, *place), own.held.key), alone=True
             )
         else:
             self._receiver = Receiver(rank_offset, *place)
@@ -84,7 +84,7 @@ class TrainerGroup:
 
     def _on_each_rank(self, method: str, *args: Any) -> None:
         if isinstance(own := self._receiver, Remote):
-            own.team.run_each(lambda _: Order(method, (own.held, *args)), alone=True)
+            own.team.run_each(lambda _: RemoteCall(method, (own.held, *args)), alone=True)
         else:
             getattr(own, method)(*args)
 
@@ -92,7 +92,7 @@ class TrainerGroup:
         if isinstance(own := self._receiver, Remote):
             if not isinstance(refit, RemoteRefit) or refit.team is not own.team:
                 raise Error("this group was joined by another engine")
-            own.team.run_each(lambda _: Order("load_into", (own.held, refit.held)))
+            own.team.run_each(lambda _: RemoteCall("load_into", (own.held, refit.held)))
         else:
             own.load_into(refit)
 

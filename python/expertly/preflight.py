@@ -46,7 +46,7 @@ def _free_memory(options: _core.LlmOptions | _core.MoeOptions, spread: Seating) 
     device = kind_of_device(spread, options)
     team = start_team(spread, device)
     try:
-        free = team.run_each(lambda _: worker.Order(worker.free_memory, [team.collective]))
+        free = team.run_each(lambda _: worker.RemoteCall(worker.free_memory, [team.collective]))
     finally:
         team.stop("they were only tried")
     return (device, free[0]) if device == "cpu" else (f"{len(free)} GPUs", sum(free))

@@ -20,12 +20,12 @@ constexpr size_t kStagingBytes = 16 * kMiB;
 
 // The threads that read, and the most that each holds. A CPU's chunk stays in its core's cache, and a GPU's
 // is large enough to hide the driver's calls.
-struct Crew {
+struct Readers {
   int threads;
   size_t share;
 };
 
-Crew crew_for(Device device, int most_threads) {
+Readers readers_for(Device device, int most_threads) {
   if (device.is_gpu()) return {min(thread_count(), 16), 8 * kMiB};
   const int threads = min(thread_count(), most_threads);
   return {threads, min(kMiB, kStagingBytes / threads)};
@@ -239,16 +239,16 @@ void Writer::launch_batches(std::span<const QueuedWrite> pending, const Report& 
 // No two of them may write the same piece.
 void Writer::carry_out(std::span<const QueuedWrite> pending, const Report& report) {
   launch_batches(pending, report);
-  const Crew crew = crew_for(device_, kMaxThreads);
-  std::vector<Task> tasks = cut(pending, crew.share);
+  const Readers readers = readers_for(device_, kMaxThreads);
+  std::vector<Task> tasks = cut(pending, readers.share);
   size_t total = 0;
   for (const QueuedWrite& queued : pending) total += bytes_of(queued.write);
   // The rest are taken one by one: a GPU needs no help with them, or all the threads share each.
   const auto rest = std::ranges::stable_partition(tasks, [&](const Task& task) {
-    return (!device_.is_gpu() || task.queued->route == Route::gathered) && task.buffer_bytes <= crew.share &&
-           task.bytes() <= max(total / crew.threads, crew.share);
+    return (!device_.is_gpu() || task.queued->route == Route::gathered) &&
+           task.buffer_bytes <= readers.share && task.bytes() <= max(total / readers.threads, readers.share);
   });
-  perform_all({tasks.begin(), rest.begin()}, crew.threads, report);
+  perform_all({tasks.begin(), rest.begin()}, readers.threads, report);
   perform_all(rest, 1, report);
   synchronize();
 }

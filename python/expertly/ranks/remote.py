@@ -17,11 +17,11 @@ from expertly.arguments import whole
 from expertly.errors import Error
 from expertly.ranks import worker
 from expertly.ranks.cluster import Seat, Seating, count_ranks, require_ray
-from expertly.ranks.wire import Bucket, Parcel, fields
-from expertly.ranks.worker import Order, RankInfo
+from expertly.ranks.wire import Bucket, TensorBytes, fields
+from expertly.ranks.worker import RankInfo, RemoteCall
 
 if TYPE_CHECKING:
-    from expertly.ranks.team import Team
+    from expertly.ranks.team import RankGroup
 
 
 def ranks_to_start(
@@ -51,17 +51,17 @@ def kind_of_device(seating: Seating, options: _core.LlmOptions | _core.MoeOption
     return "cuda" if device == "cuda" or _core.resolve_device(device) != "cpu" else "cpu"
 
 
-def start_team(seating: Seating, device: str) -> Team:
+def start_team(seating: Seating, device: str) -> RankGroup:
     require_ray()
-    from expertly.ranks.team import Team
+    from expertly.ranks.team import RankGroup
 
-    return Team(seating, device)
+    return RankGroup(seating, device)
 
 
 class Remote:
     """An object that every rank holds, until this one is collected."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: RankGroup) -> None:
         self.team, self.held = team, team.new_key()
         weakref.finalize(self, team.drop, self.held)
 
@@ -76,21 +76,21 @@ class RemoteOwner(Remote):
         if device == "cpu" and isinstance(args[-1], _core.LlmOptions) and 0 < args[-1].memory_fraction <= 1:
             args[-1].memory_fraction /= count_ranks(seating)  # they share one host's memory
         super().__init__(team := start_team(seating, device))
-        self._deferred: deque[Order] = deque()
+        self._deferred: deque[RemoteCall] = deque()
         try:
-            team.run_each(lambda _: Order(worker.build, (maker, team.collective, *args), self.held.key))
-            vars(self).update(team.run_each(lambda _: Order(fields, [self.held]))[0])
-            self.ranks: list[RankInfo] = team.run_each(lambda _: Order(worker.describe, [self.held]))
+            team.run_each(lambda _: RemoteCall(worker.build, (maker, team.collective, *args), self.held.key))
+            vars(self).update(team.run_each(lambda _: RemoteCall(fields, [self.held]))[0])
+            self.ranks: list[RankInfo] = team.run_each(lambda _: RemoteCall(worker.describe, [self.held]))
         except BaseException:
             team.stop("loading failed")
             raise
 
-    def begin(self, order: Order) -> Future[Any]:
+    def begin(self, call: RemoteCall) -> Future[Any]:
         def work() -> Any:
             deferred = [self._deferred.popleft() for _ in range(len(self._deferred))]
-            report = Order(_state, [self.held])
+            report = RemoteCall(_state, [self.held])
             try:
-                *_, result, state = self.team.run([*deferred, order, report])
+                *_, result, state = self.team.run([*deferred, call, report])
             except Error:
                 with suppress(Error):  # a call that fails may change the state too
                     vars(self).update(self.team.run([report])[0])
@@ -101,17 +101,17 @@ class RemoteOwner(Remote):
         return self.team.in_turn(work)
 
     def call(self, method: str, *args: Any) -> Any:
-        return self.begin(Order(method, (self.held, *args))).result()
+        return self.begin(RemoteCall(method, (self.held, *args))).result()
 
     def refit(self, partial: bool) -> RemoteRefit:
         refit = RemoteRefit(self)
-        self.begin(Order("refit", (self.held, partial), refit.held.key)).result()
+        self.begin(RemoteCall("refit", (self.held, partial), refit.held.key)).result()
         return refit
 
     def checksums(self) -> dict[str, int]:
         """A tensor that is not cut has the sum that it has on one rank."""
         parts: dict[str, set[int]] = {}
-        for own in self.team.run_each(lambda _: Order("checksums", [self.held])):
+        for own in self.team.run_each(lambda _: RemoteCall("checksums", [self.held])):
             for name, checksum in own.items():
                 parts.setdefault(name, set()).add(checksum)
         return {name: sum(parts[name]) % 2**64 for name in sorted(parts)}
@@ -125,7 +125,7 @@ def _state(native: _core.LLM | _core.Moe) -> dict[str, Any]:
 
 
 def _bucket(tensors: list[_core.NamedTensor]) -> Bucket:
-    return Bucket(Parcel.of(each.name, each.tensor) for each in tensors)
+    return Bucket(TensorBytes.of(each.name, each.tensor) for each in tensors)
 
 
 class RemoteRefit(Remote):
@@ -134,14 +134,14 @@ class RemoteRefit(Remote):
         self._owner = owner
 
     def load(self, tensors: list[_core.NamedTensor]) -> None:
-        self._owner.begin(Order("load", (self.held, _bucket(tensors)))).result()
+        self._owner.begin(RemoteCall("load", (self.held, _bucket(tensors)))).result()
 
     def commit(self) -> None:
-        self._owner.begin(Order("commit", [self.held])).result()
+        self._owner.begin(RemoteCall("commit", [self.held])).result()
 
     def abandon(self, reason: str) -> None:
         with suppress(Error):  # the ranks are gone
-            self._owner.begin(Order("abandon", (self.held, reason))).result()
+            self._owner.begin(RemoteCall("abandon", (self.held, reason))).result()
 
 
 class RemoteLLM(RemoteOwner):
@@ -157,12 +157,12 @@ class RemoteLLM(RemoteOwner):
         return lambda *args: _writable(self.call(method, *args))
 
     def submit(self, prompt: list[int], params: _core.SamplingParams) -> int:
-        submission = self.begin(Order("submit", (self.held, prompt, params)))
+        submission = self.begin(RemoteCall("submit", (self.held, prompt, params)))
         try:
             self._unfinished.add(request := submission.result())
         except KeyboardInterrupt:
             with suppress(Error):
-                self._deferred.append(Order("cancel", (self.held, submission.result())))
+                self._deferred.append(RemoteCall("cancel", (self.held, submission.result())))
             raise
         return int(request)
 
@@ -176,7 +176,7 @@ class RemoteLLM(RemoteOwner):
         """With the next call: the garbage collector may come here in the middle of another."""
         if request in self._unfinished:
             self._unfinished.discard(request)
-            self._deferred.append(Order("cancel", (self.held, request)))
+            self._deferred.append(RemoteCall("cancel", (self.held, request)))
 
     def stats(self) -> Any:
         if self._deferred:
@@ -212,7 +212,7 @@ class RemoteMoe(RemoteOwner):
     @property
     def experts_by_token(self) -> Any:
         """Too large to come with the state after each call."""
-        return self.begin(Order(getattr, (self.held, "experts_by_token"))).result()
+        return self.begin(RemoteCall(getattr, (self.held, "experts_by_token"))).result()
 
     def scratch_bytes(self, tokens: int) -> int:
         return int(self.call("scratch_bytes", tokens))
@@ -222,6 +222,6 @@ class RemoteMoe(RemoteOwner):
 
     def run(self, method: str, inputs: list[_core.NamedTensor], outputs: list[_core.NamedTensor]) -> None:
         sent = list(_bucket(inputs)), list(_bucket(outputs))
-        results = self.begin(Order(worker.run_layer, (self.held, method, *sent))).result()
+        results = self.begin(RemoteCall(worker.run_layer, (self.held, method, *sent))).result()
         for result, output in zip(results, outputs, strict=True):
             result.copy_to(output.tensor.address, output.tensor.device)

@@ -21,8 +21,8 @@ from expertly import _core
 from expertly.errors import DeviceError, Error
 from expertly.ranks import worker
 from expertly.ranks.cluster import Seating, count_ranks
-from expertly.ranks.wire import Bucket, Held
-from expertly.ranks.worker import Order
+from expertly.ranks.wire import Bucket, RemoteRef
+from expertly.ranks.worker import RemoteCall
 
 Value = TypeVar("Value")
 
@@ -31,8 +31,8 @@ _PLACEMENT_SECONDS = 60
 _GRACE_SECONDS = 10  # for the other ranks to fail as one has; after that they are waiting for it in vain
 
 
-class Team:
-    """Gives every rank the same orders. If one dies or falls out of step, all are stopped."""
+class RankGroup:
+    """Gives every rank the same calls. If one dies or falls out of step, all are stopped."""
 
     def __init__(self, seating: Seating, device: str) -> None:
         self.size = size = count_ranks(seating)
@@ -73,16 +73,18 @@ class Team:
 
         self.collective, group = self.new_key(), secrets.token_hex(8)
         try:
-            self.run_each(lambda rank: Order(worker.join, (group, rank, size, device), self.collective.key))
+            self.run_each(
+                lambda rank: RemoteCall(worker.join, (group, rank, size, device), self.collective.key)
+            )
         except BaseException:
             self._stop()  # or the traceback would keep their GPUs booked
             raise
 
-    def new_key(self) -> Held:
-        return Held(next(self._keys))
+    def new_key(self) -> RemoteRef:
+        return RemoteRef(next(self._keys))
 
-    def drop(self, held: Held) -> None:
-        """With the next order. This never waits, so the garbage collector may call it."""
+    def drop(self, held: RemoteRef) -> None:
+        """With the next call. This never waits, so the garbage collector may call it."""
         self._dropped.append(held.key)
 
     def stop(self, reason: str) -> Error:
@@ -93,32 +95,32 @@ class Team:
         return DeviceError(self.failure)
 
     def in_turn(self, work: Callable[[], Value]) -> Future[Value]:
-        """On the team's own thread, where Ctrl-C cannot leave some ranks with an order and others without."""
+        """On the team's own thread, where Ctrl-C cannot leave some ranks with a call and others without."""
         if os.getpid() != self._pid:
             raise Error("the ranks belong to the process that started them, and this one is a fork of it")
         return self._thread.submit(work)
 
-    def run_each(self, order: Callable[[int], Order], alone: bool = False) -> list[Any]:
-        """Each rank's result. Orders that a rank carries out `alone` may fail on some and not on others."""
-        orders = [[order(rank)] for rank in range(self.size)]
-        return [results[0] for results in self.in_turn(lambda: self._send(orders, self.size, alone)).result()]
+    def run_each(self, call: Callable[[int], RemoteCall], alone: bool = False) -> list[Any]:
+        """Each rank's result. Calls that a rank carries out `alone` may fail on some and not on others."""
+        calls = [[call(rank)] for rank in range(self.size)]
+        return [results[0] for results in self.in_turn(lambda: self._send(calls, self.size, alone)).result()]
 
-    def run(self, orders: list[Order]) -> list[Any]:
+    def run(self, calls: list[RemoteCall]) -> list[Any]:
         """The first rank's results. Only for work in_turn."""
-        bulky = any(isinstance(arg, Bucket) for order in orders for arg in order.args)
-        shared = ray.put(orders) if bulky and not self.failure else orders
+        bulky = any(isinstance(arg, Bucket) for call in calls for arg in call.args)
+        shared = ray.put(calls) if bulky and not self.failure else calls
         return self._send([shared] * self.size, 1, False)[0]
 
-    def _send(self, orders: list[Any], wanted: int, alone: bool) -> list[list[Any]]:
+    def _send(self, calls: list[Any], wanted: int, alone: bool) -> list[list[Any]]:
         if self.failure:
             raise DeviceError(self.failure)
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
         try:
-            calls = [
-                actor.run.remote(dropped, orders[rank], rank < wanted)
+            futures = [
+                actor.run.remote(dropped, calls[rank], rank < wanted)
                 for rank, actor in enumerate(self._actors)
             ]
-            replies = self._collect(calls, alone)
+            replies = self._collect(futures, alone)
         except Error:
             raise
         except Exception as error:
@@ -128,15 +130,15 @@ class Team:
             raise first if alone or len(errors) == self.size else self.stop(f"rank {rank} failed: {first}")
         return [replies[rank] for rank in range(self.size)]
 
-    def _collect(self, calls: list[Any], alone: bool) -> dict[int, Any]:
+    def _collect(self, futures: list[Any], alone: bool) -> dict[int, Any]:
         replies: dict[int, Any] = {}
-        pending, deadline = calls, float("inf")
+        pending, deadline = futures, float("inf")
         while pending and time.monotonic() < deadline:
             done, pending = ray.wait(pending, num_returns=len(pending), timeout=0.25)
-            for call in done:
-                rank = calls.index(call)
+            for future in done:
+                rank = futures.index(future)
                 try:
-                    replies[rank] = ray.get(call)
+                    replies[rank] = ray.get(future)
                 except ray.exceptions.RayTaskError as error:
                     raise self.stop(f"rank {rank} failed: {error.cause!r}") from error
                 except ray.exceptions.RayError as error:

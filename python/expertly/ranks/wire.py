@@ -40,7 +40,7 @@ for _kind in (*_OPTIONS, *_REPORTS):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class TensorBytes:
     """A tensor's bytes, from its first element to its last. Ray maps them into each rank with no copy."""
 
     name: str
@@ -50,7 +50,7 @@ class Parcel:
     data: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, name: str, tensor: _core.Tensor) -> Parcel:
+    def of(cls, name: str, tensor: _core.Tensor) -> TensorBytes:
         shape, strides = tensor.shape, tensor.strides
         if any(stride < 0 and size > 1 for size, stride in zip(shape, strides, strict=False)):
             raise Error(f"tensor {name} has a negative stride")
@@ -69,7 +69,7 @@ class Parcel:
     def copy_to(self, address: int, device: str) -> None:
         _core.copy(self._bytes(address, device), self._bytes())
 
-    def refilled(self, address: int, device: str) -> Parcel:
+    def refilled(self, address: int, device: str) -> TensorBytes:
         parcel = replace(self, data=np.empty_like(self.data))
         _core.copy(parcel._bytes(), self._bytes(address, device))
         return parcel
@@ -78,12 +78,12 @@ class Parcel:
         return _core.Tensor.at(address or self.data.ctypes.data, "uint8", [self.data.size], device)
 
 
-class Bucket(list[Parcel]):
+class Bucket(list[TensorBytes]):
     """As an argument, it arrives as the core's named tensors."""
 
 
 @dataclass(frozen=True)
-class Held:
+class RemoteRef:
     """As an argument, it arrives as the object that the rank keeps under this key."""
 
     key: int

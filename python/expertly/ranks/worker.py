@@ -12,11 +12,11 @@ from expertly import _core
 from expertly.errors import DeviceError, Error
 from expertly.ranks.cluster import RayStore, own_gpu
 from expertly.ranks.connect import connect_ranks
-from expertly.ranks.wire import Bucket, Held, Parcel
+from expertly.ranks.wire import Bucket, RemoteRef, TensorBytes
 
 
 @dataclass(frozen=True)
-class Order:
+class RemoteCall:
     """function(*args), or with a name, that method of args[0]. A result with a `key` stays with the rank."""
 
     function: Callable[..., Any] | str
@@ -37,28 +37,28 @@ class Worker:
     def __init__(self) -> None:
         self._held: dict[int, Any] = {}
 
-    def run(self, dropped: list[int], orders: list[Order], wanted: bool) -> list[Any] | Error:
+    def run(self, dropped: list[int], calls: list[RemoteCall], wanted: bool) -> list[Any] | Error:
         """Stops at the first error, and returns it. The results are left out unless they are wanted."""
         for key in dropped:
             self._held.pop(key, None)
         try:
-            results = [self._carry_out(order) for order in orders]
+            results = [self._carry_out(call) for call in calls]
         except Error as error:
             return (DeviceError if isinstance(error, DeviceError) else Error)(str(error))
         return results if wanted else []
 
-    def _carry_out(self, order: Order) -> Any:
-        args = [self._unpacked(arg) for arg in order.args]
-        function = getattr(args.pop(0), order.function) if isinstance(order.function, str) else order.function
-        if order.key is None:
+    def _carry_out(self, call: RemoteCall) -> Any:
+        args = [self._unpacked(arg) for arg in call.args]
+        function = getattr(args.pop(0), call.function) if isinstance(call.function, str) else call.function
+        if call.key is None:
             return function(*args)
-        self._held[order.key] = function(*args)
+        self._held[call.key] = function(*args)
         return None
 
     def _unpacked(self, arg: Any) -> Any:
         if isinstance(arg, Bucket):
             return [_core.NamedTensor(parcel.name, parcel.view()) for parcel in arg]
-        return self._held[arg.key] if isinstance(arg, Held) else arg
+        return self._held[arg.key] if isinstance(arg, RemoteRef) else arg
 
 
 def join(group: str, rank: int, size: int, device: str) -> _core.Collective:
@@ -83,7 +83,9 @@ def describe(native: _core.LLM | _core.Moe) -> RankInfo:
     return RankInfo(socket.gethostname(), os.getpid(), size)
 
 
-def run_layer(moe: _core.Moe, method: str, inputs: list[Parcel], outputs: list[Parcel]) -> list[Parcel]:
+def run_layer(
+    moe: _core.Moe, method: str, inputs: list[TensorBytes], outputs: list[TensorBytes]
+) -> list[TensorBytes]:
     parcels, device = inputs + outputs, moe.device
     scratch = _core.Memory(device, moe.scratch_bytes(inputs[0].shape[0]))
     blocks = [_core.Memory(device, parcel.data.size) for parcel in parcels]
