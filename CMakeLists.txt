@@ -38,7 +38,7 @@ list(FILTER sources EXCLUDE REGEX "(_cuda|/gloo)\\.cpp$")
 add_library(expertly STATIC ${sources})
 target_include_directories(expertly PUBLIC include src)
 target_link_libraries(expertly PUBLIC fmt::fmt
-                      PRIVATE expertly_pcre2 hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+                      PRIVATE expertly_pcre2 hwy::hwy nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 # Without contraction, the CPU quantises to the same bits as a GPU, whatever its instruction set.
 target_compile_options(expertly PUBLIC
                        $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off>)

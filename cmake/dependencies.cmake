@@ -16,7 +16,7 @@ foreach(extra HWY_ENABLE_CONTRIB HWY_ENABLE_EXAMPLES HWY_ENABLE_INSTALL HWY_ENAB
   set(${extra} OFF CACHE BOOL "")
 endforeach()
 
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
 expertly_find(fmt 9 fmtlib/fmt 10.2.1)
 expertly_find(nlohmann_json 3.10 nlohmann/json v3.11.3)
 expertly_find(hwy 1.0.3 google/highway 1.2.0)
