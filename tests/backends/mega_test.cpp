@@ -20,14 +20,14 @@ class Mega : public BackendTest {
   }
 
   // With a gated shared expert.
-  MoeOp layer_of(const MlpOp& routed, MlpOp shared, int tokens, bool weight_on_input = false) {
-    constexpr int kTopK = 4;
+  MoeOp layer_of(const MlpOp& routed, MlpOp shared, int tokens, bool weight_on_input = false, int top_k = 4) {
+    const int experts = routed.up.experts;
     const size_t elements = static_cast<size_t>(tokens) * kHidden;
-    const size_t pairs = static_cast<size_t>(tokens) * kTopK;
+    const size_t pairs = static_cast<size_t>(tokens) * top_k;
     const bf16* x = upload(cast_to<bf16>(random(elements)));
-    const RouteOp route{{kTopK},
-                        kExperts,
-                        random_weights({Format::bf16_pair, 1, 1, kExperts + 1, kHidden}).weights,
+    const RouteOp route{{top_k},
+                        experts,
+                        random_weights({Format::bf16_pair, 1, 1, experts + 1, kHidden}).weights,
                         nullptr,
                         nullptr,
                         tokens,
@@ -40,7 +40,7 @@ class Mega : public BackendTest {
     shared.y = unwritten<bf16>(elements);
     return {route,
             shared,
-            {routed.up, routed.down, routed.activation, kTopK, weight_on_input, tokens, x, route.ids,
+            {routed.up, routed.down, routed.activation, top_k, weight_on_input, tokens, x, route.ids,
              route.weights, unwritten<bf16>(elements), shared.y, route.shared_gate}};
   }
 
@@ -73,6 +73,18 @@ TEST_P(Mega, GivesTheBitsOfSeparateKernels) {
         const MoeOp op = layer_of(routed, shared, tokens, shared_format == Format::fp8 && tokens == 5);
         ASSERT_TRUE(output(backend(), op) == output(hopper_backend(), op));
       }
+    }
+  }
+}
+
+TEST_P(Mega, ChoosesManyOfManyExperts) {
+  for (const auto& [top_k, experts] : {std::pair{10, 512}, {22, 512}, {16, 896}}) {
+    const MlpOp routed = random_mlp(Format::bf16, experts, 16, Activation::relu2());
+    const MlpOp shared = random_mlp(Format::bf16, 1, 64, routed.activation);
+    for (const int tokens : {1, 5, 70}) {
+      const MoeOp op = layer_of(routed, shared, tokens, false, top_k);
+      ASSERT_TRUE(output(backend(), op) == output(hopper_backend(), op))
+          << top_k << ", " << tokens << " tokens";
     }
   }
 }

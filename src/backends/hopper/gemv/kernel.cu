@@ -1,9 +1,11 @@
 // One kernel for every kind of launch and every format, so that its code stays in the instruction cache from
-// one launch to the next. params.h has the idea.
+// one launch to the next. params.h has the idea. Only the layers that are spread, or have more experts than
+// there are threads, take a second one (kLarge): their code would slow all other launches by 2%.
 #include "backends/cuda/launch.cuh"
 #include "backends/hopper/gemv/chooser.cuh"
 #include "backends/hopper/gemv/producer.cuh"
 #include "backends/hopper/gemv/strip.cuh"
+#include "backends/hopper/gemv/sum.cuh"
 #include "backends/hopper/tensor_maps.h"
 #include "backends/ptx/memory.cuh"
 
@@ -12,15 +14,24 @@ namespace {
 
 using Kind = Params::Kind;
 
-// Brings both problems' inputs to shared memory. `normed`, if given, is the first one's.
+// Whether this block of a spread launch has the shared expert.
+__device__ __forceinline__ bool in_shared_row(const Params& params) {
+  return static_cast<int>(blockIdx.y) == params.experts.top_k;
+}
+
+// Brings the inputs of this block's problems to shared memory. `normed`, if given, is the first one's.
+template <bool kLarge>
 __device__ __forceinline__ void stage_problems(const Params& params, SharedMemory memory,
                                                const bf16* normed = nullptr) {
   const int thread = gpu::BlockTeam::rank();
 #pragma unroll 1
   for (int i = 0; i < 2 && params.problems[i].strips > 0; ++i) {
+    if (kLarge && params.spread && i != int{in_shared_row(params)}) continue;
+    const Problem& problem = params.problems[i];
+    const bf16* x = static_cast<const bf16*>(problem.gemm.x.data);
+    if (kLarge) x += blockIdx.y * problem.choice_stride;
     // The second problem starts from the last warp, as the first warps may have had a round more.
-    stage_inputs(params.problems[i],
-                 normed ? normed : static_cast<const bf16*>(params.problems[i].gemm.x.data), memory,
+    stage_inputs(problem, normed ? normed : x, memory,
                  i ? kThreads - 32 * (thread / 32 + 1) + thread % 32 : thread);
   }
 }
@@ -41,13 +52,14 @@ __device__ __forceinline__ void prepare_dense(const Params& params, SharedMemory
     if (!fp8) return;
     sync_consumers();
   }
-  stage_problems(params, memory, normed);
+  stage_problems<false>(params, memory, normed);
 }
 
 // `up` lets `down` launch only when the router has finished, so `down` chooses its experts without waiting
 // for `up`.
-__device__ __forceinline__ void prepare_routed(const Params& params, SharedMemory memory, Chooser& chooser,
-                                               Strip& strip) {
+template <bool kLarge>
+__device__ __forceinline__ void prepare_routed(const Params& params, SharedMemory memory,
+                                               Chooser<kLarge>& chooser, Strip& strip) {
   const int thread = gpu::BlockTeam::rank();
   const ExpertsOp& op = params.experts;
   Header& header = memory.header();
@@ -59,7 +71,7 @@ __device__ __forceinline__ void prepare_routed(const Params& params, SharedMemor
   int given = 0;
   if (up) chooser.load();
   if (!params.logits && thread < op.top_k) given = __ldcg(op.ids + thread);
-  if (up) stage_problems(params, memory);
+  if (up) stage_problems<kLarge>(params, memory);
   if (params.logits) {
     chooser.choose();
   } else if (thread < op.top_k) {
@@ -70,37 +82,17 @@ __device__ __forceinline__ void prepare_routed(const Params& params, SharedMemor
   if (up) return;
 
   if (params.logits) {
-    if (thread < 32) chooser.weigh(blockIdx.x == 0);
-  } else if (thread < op.top_k || (thread == kMaxTopK && op.shared_gate)) {
-    header.weights[thread] = __ldcg(thread < op.top_k ? op.weights + thread : op.shared_gate);
+    if (thread < 32) chooser.weigh(blockIdx.x == 0 && (!kLarge || blockIdx.y == 0));
+  } else if (thread < op.top_k) {
+    header.weights[thread] = __ldcg(op.weights + thread);
+  } else if (thread == Routing::kMaxTopK && op.shared_gate) {
+    header.shared_gate = __ldcg(op.shared_gate);
   }
   gpu::grid_dependency_wait();
-  stage_problems(params, memory);
+  stage_problems<kLarge>(params, memory);
 }
 
-// Sums this block's strips over the top-k choices, with their weights and in their order.
-__device__ __forceinline__ void sum_choices(const Params& params, const Header& header) {
-  const ExpertsOp& op = params.experts;
-  const int strips = small_quotient(params.problems[0].strips, op.top_k);
-  const int strip = gpu::BlockTeam::rank() / 16;
-  const int row = gpu::BlockTeam::rank() % 16;
-  const int output = (static_cast<int>(blockIdx.x) * strips + strip) * 16 + row;
-  if (strip >= strips || output >= op.down.rows) return;
-  float sum = 0;
-#pragma unroll
-  for (int choice = 0; choice < kMaxTopK; ++choice) {
-    if (choice < op.top_k && header.ids[choice] >= 0 && header.ids[choice] < op.up.experts)
-      sum = fmaf(header.weights[choice], header.outputs[strip * op.top_k + choice][row], sum);
-  }
-  if (op.shared) {
-    const Problem& shared = params.problems[1];
-    const float value = shared.strips > 0 ? header.outputs[shared.first_warp + strip][row]
-                                          : static_cast<float>(op.shared[output]);
-    sum = fmaf(op.shared_gate ? header.weights[kMaxTopK] : 1, value, sum);
-  }
-  reinterpret_cast<__nv_bfloat16*>(op.y)[output] = __float2bfloat16(sum);
-}
-
+template <bool kLarge>
 __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
     gemv_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
@@ -110,7 +102,11 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
   const int warp = uniform(thread / 32);
   const bool is_producer = warp >= 4 * kGroups;
   const int group = is_producer ? warp % 4 : warp / 4;
-  const bool second = params.problems[1].strips > 0 && group >= params.problems[1].first_warp / 4;
+  const bool spread = kLarge && params.spread;
+  const bool dense = !kLarge && params.kind == Kind::dense;
+  const bool second = spread ? in_shared_row(params)
+                             : params.problems[1].strips > 0 && group >= params.problems[1].first_warp / 4;
+  const bool routed = !dense && !second;
   const Problem& problem = params.problems[second];
 
   // Set the barriers up. Chooser's constructor syncs the block, which publishes them.
@@ -122,14 +118,13 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
     header.staged = false;
   }
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  Chooser chooser(params, memory);
-  if (is_producer)
-    return produce(problem, params.kind != Kind::dense && !second, params.kind == Kind::up, memory, group);
+  Chooser<kLarge> chooser(params, memory);
+  if (is_producer) return produce<kLarge>(problem, routed, params.kind == Kind::up, memory, group);
 
   // Stage the token, while the producers fetch weights. wgmma reads it through the async proxy, hence the
   // fence.
   Strip strip(problem, memory, warp);
-  if (params.kind == Kind::dense) {
+  if (dense) {
     prepare_dense(params, memory, strip);
   } else {
     prepare_routed(params, memory, chooser, strip);
@@ -139,21 +134,24 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
   sync_consumers();
   *static_cast<volatile bool*>(&header.staged) = true;
 
-  // Multiply, and store. `down` keeps its outputs in shared memory, for the sum over the experts.
+  // Multiply, and store. Unless it is spread, `down` keeps its outputs in shared memory, for the sum over the
+  // experts.
   const gpu::Gemm::Output& y = problem.gemm.y;
-  strip.finish([&](int output, int row, float value) {
+  const auto store = [&](int output, int row, float value) {
     const __nv_bfloat16 rounded = __float2bfloat16(value);
-    if (params.kind == Kind::down) {
+    if (params.kind == Kind::down && !spread) {
       header.outputs[warp][row] = __bfloat162float(rounded);
     } else if (y.dtype == DType::f32) {
       static_cast<float*>(y.data)[output] = value;
     } else {
       static_cast<__nv_bfloat16*>(y.data)[strip.choice() * y.stride + output] = rounded;
     }
-  });
+  };
+  if (!(kLarge && routed && has_no_expert(problem, header))) strip.finish(store);
+  if (params.kind == Kind::up && spread) reset_arrivals(params);
   if (params.kind != Kind::down) return;
   sync_consumers();
-  sum_choices(params, header);
+  spread ? sum_over_blocks(params, header) : sum_in_block(params, header);
 }
 
 }  // namespace
@@ -163,14 +161,11 @@ void launch(const Params& planned, Stream stream) {
   for (Problem& problem : params.problems) {
     if (problem.strips > 0) problem.map = map_half_strips(problem.gemm.weights, problem.blocks);
   }
-  // Blocks with no strips hold their SM's place. Else the launch after the next could settle beside another
-  // kernel's block, and leave shared memory in two halves that are both too small.
-  const Problem& first = params.problems[0];
-  const bool router = params.kind == Kind::dense && !params.leads;
-  const int blocks =
-      router ? ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs) : multiprocessor_count();
   const size_t shared_bytes = params.leads ? kLeadingBytes : kFollowingBytes;
-  gpu::launch(gemv_kernel, {dim3(blocks), kThreads + 32 * kGroups, shared_bytes}, stream, params);
+  const dim3 blocks(params.grid_columns, params.grid_rows);
+  const bool large = params.spread || (params.logits && params.route.experts > kThreads);
+  gpu::launch(large ? gemv_kernel<true> : gemv_kernel<false>, {blocks, kThreads + 32 * kGroups, shared_bytes},
+              stream, params);
 }
 
 }  // namespace expertly::hopper::gemv

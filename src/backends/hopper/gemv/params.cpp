@@ -8,15 +8,17 @@ namespace expertly::hopper::gemv {
 namespace {
 
 // TMA fetches whole blocks, and pads only four-bit ones.
-bool has_whole_blocks(const Weights& weights) {
+bool can_fetch(const Problem& problem) {
+  const Weights& weights = problem.gemm.weights;
+  if (weights.format == Format::mxfp4_fp8) return false;
   return is_four_bit(weights.format) || weights.cols % block_cols(weights.format) == 0;
 }
 
-// Divides a problem's strips among `blocks`. With `whole_choices`, a block has all the choices of its
-// outputs.
-void share_out(Problem& problem, int blocks, bool whole_choices) {
+// Divides the strips of so many choices among `blocks`. With `whole_choices`, a block has all those choices
+// of its outputs.
+void share_out(Problem& problem, int blocks, int choices, bool whole_choices) {
   const Weights& weights = problem.gemm.weights;
-  const int choices = problem.gemm.tokens;
+  problem.choices = choices;
   problem.strip_outputs = 16 / weights.parts;
   const int strips = ceil_div(weights.rows, problem.strip_outputs);
   problem.strips = whole_choices ? ceil_div(strips, blocks) * choices : ceil_div(strips * choices, blocks);
@@ -24,7 +26,7 @@ void share_out(Problem& problem, int blocks, bool whole_choices) {
   problem.stages = min(problem.k_tiles, 2);
   problem.input_rows = problem.gemm.x.repeated ? 1 : choices;
   problem.input_pitch =
-      problem.input_rows == 1 || is_four_bit(weights.format) ? problem.input_rows : kMaxTopK;
+      problem.input_rows == 1 || is_four_bit(weights.format) ? problem.input_rows : kMaxChoices;
   problem.padded_cols = problem.k_tiles * stage_cols(weights.format);
   problem.blocks = stage_blocks(weights.format);
   problem.half_bytes = half_bytes(weights.format);
@@ -33,7 +35,8 @@ void share_out(Problem& problem, int blocks, bool whole_choices) {
 }
 
 int work_bytes(const Params& params) {
-  if (params.logits) return static_cast<int>(sizeof(uint64_t) + sizeof(float)) * kMaxExperts;
+  if (params.logits)
+    return static_cast<int>(sizeof(uint64_t) + sizeof(float)) * expert_slots(params.route.experts);
   return params.norm.weight ? static_cast<int>(sizeof(bf16)) * params.problems[0].padded_cols : 0;
 }
 
@@ -48,15 +51,18 @@ bool assign_offsets(Params& params, std::span<Problem> problems) {
   for (Problem& problem : problems) {
     // wgmma also reads where a warpgroup's idle warps would have their strips.
     const int phantom = is_four_bit(problem.gemm.weights.format) ? 0 : 2 * problem.half_pitch;
+    const int64_t earlier_rings = used;
+    if (params.apart()) used = sizeof(Header);  // no thread block has both rings
     used = max<int64_t>(used, problem.first_warp % 4 * phantom);
     problem.ring = take(int64_t{problem.stages} * problem.stage_bytes, 1024);
     reach = max(reach, used + (3 - (problem.first_warp + problem.strips - 1) % 4) * phantom);
+    used = max(used, earlier_rings);
   }
   for (Problem& problem : problems) {
     const bool fp8 = is_fp8(problem.gemm.weights.format);
     const int64_t scales = fp8 ? problem.padded_cols / kScaleBlock : 0;
     problem.inputs =
-        take(int64_t{problem.input_pitch} * problem.padded_cols * (fp8 ? 1 : 2) + 16 * kMaxTopK, 128);
+        take(int64_t{problem.input_pitch} * problem.padded_cols * (fp8 ? 1 : 2) + 16 * kMaxChoices, 128);
     problem.input_scales = take(scales * problem.input_rows * int64_t{sizeof(float)});
     problem.weight_scales = take(scales * problem.strips * 2 * int64_t{sizeof(float)});
   }
@@ -64,21 +70,9 @@ bool assign_offsets(Params& params, std::span<Problem> problems) {
   return max(used, reach) <= kFollowingBytes;
 }
 
-}  // namespace
-
-bool lay_out(Params& params) {
-  const std::span problems(params.problems, params.problems[1].gemm.tokens > 0 ? 2 : 1);
-  int groups = 0;
-  for (Problem& problem : problems) {
-    const Weights& weights = problem.gemm.weights;
-    if (weights.format == Format::mxfp4_fp8 || !has_whole_blocks(weights) || problem.gemm.tokens > kMaxTopK)
-      return false;
-    share_out(problem, multiprocessor_count(), params.kind == Params::Kind::down);
-    // The two problems start from opposite ends, which spreads them over the SM's four schedulers.
-    problem.first_warp = groups == 0 ? 0 : 4 * kGroups - problem.strips;
-    groups += ceil_div(problem.strips, 4);
-  }
-  if (groups > kGroups || !assign_offsets(params, problems)) return false;
+// Divides shared memory among the problems' rings. False if they do not fit.
+bool size_rings(Params& params, std::span<Problem> problems) {
+  if (!assign_offsets(params, problems)) return false;
 
   // Spare shared memory deepens the rings, first the one that holds the smallest share of its strips.
   for (bool grown = true; grown;) {
@@ -96,14 +90,63 @@ bool lay_out(Params& params) {
     }
   }
   constexpr int kEarlyBytes = 24 << 10;  // about what an SM reads in the time of one load
-  const int stage_bytes = params.problems[0].stage_bytes + params.problems[1].stage_bytes;
   for (Problem& problem : problems) {
+    const int stage_bytes = params.apart() ? problem.stage_bytes
+                                           : params.problems[0].stage_bytes + params.problems[1].stage_bytes;
     problem.early_stages = std::clamp((kEarlyBytes + stage_bytes / 2) / stage_bytes, 1, problem.stages);
     problem.overlaps = problem.stages >= 4 && params.kind == Params::Kind::dense;
   }
   if (params.kind == Params::Kind::up)
     problems[0].early_stages = problems[0].stages;  // its token is already on its way
   return assign_offsets(params, problems);
+}
+
+std::span<Problem> problems_of(Params& params) {
+  return {params.problems, params.problems[1].gemm.tokens > 0 ? 2U : 1U};
+}
+
+bool fits_grid(Params& params) {
+  const std::span problems = problems_of(params);
+  for (Problem& problem : problems) {
+    share_out(problem, params.grid_columns, 1, true);
+    if (problem.strips > 4 * kGroups) return false;
+  }
+  return size_rings(params, problems);
+}
+
+}  // namespace
+
+bool lay_out(Params& params) {
+  const std::span problems = problems_of(params);
+  int groups = 0;
+  for (Problem& problem : problems) {
+    if (!can_fetch(problem) || problem.gemm.tokens > kMaxChoices) return false;
+    share_out(problem, multiprocessor_count(), problem.gemm.tokens, params.kind == Params::Kind::down);
+    // The two problems start from opposite ends, which spreads them over the SM's four schedulers.
+    problem.first_warp = groups == 0 ? 0 : 4 * kGroups - problem.strips;
+    groups += ceil_div(problem.strips, 4);
+  }
+  // Blocks with no strips hold their SM's place. Else the launch after the next could settle beside another
+  // kernel's block, and leave shared memory in two halves that are both too small.
+  const Problem& first = problems.front();
+  const bool router = params.kind == Params::Kind::dense && !params.leads;
+  params.grid_columns =
+      router ? ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs) : multiprocessor_count();
+  return groups <= kGroups && size_rings(params, problems);
+}
+
+bool spread_out(Params& params, int max_waves) {
+  if (!std::ranges::all_of(problems_of(params), can_fetch)) return false;
+  const auto& x = params.problems[0].gemm.x;
+  params.problems[0].choice_stride = x.repeated ? 0 : static_cast<int>(x.stride);
+  params.spread = true;
+  params.grid_rows = params.problems[0].gemm.tokens + params.problems[1].gemm.tokens;
+  for (int waves = 1; waves <= max_waves; ++waves) {
+    params.grid_columns = waves * max(multiprocessor_count() / params.grid_rows, 1);
+    if (waves > 1) params.leads = false;  // two of its blocks then share an SM
+    if (fits_grid(params)) return true;
+  }
+  return false;
 }
 
 }  // namespace expertly::hopper::gemv

@@ -5,6 +5,10 @@
 namespace expertly::hopper::gemv {
 namespace {
 
+// How many thread blocks a spread launch may have for each SM. Each repeats the choice of experts, and a
+// layer that needs more is so long that the tiled kernels' latency hardly counts.
+constexpr int kMaxWaves = 4;
+
 Problem problem_of(const LinearOp& op, bool repeated = false) {
   return {.gemm = {op.weights,
                    op.activation,
@@ -12,6 +16,19 @@ Problem problem_of(const LinearOp& op, bool repeated = false) {
                    op.tokens,
                    {op.x, op.x_stride, nullptr, op.x_rows, 0, repeated},
                    {op.y, op.y_dtype, op.y_stride, nullptr, 0}}};
+}
+
+// Lays both products out: with the shared expert if it fits, and else without.
+template <class LayOut>
+std::optional<LayerPlan> fit(const LayerPlan& blank, const MoeOp& op, const LayOut& lay_out_one) {
+  for (const bool holds_shared : {true, false}) {
+    if (holds_shared && !(op.shared && op.shared->y == op.experts.shared)) continue;
+    LayerPlan plan = blank;
+    plan.holds_shared = holds_shared;
+    if (!holds_shared) plan.up.problems[1] = plan.down.problems[1] = {};
+    if (lay_out_one(plan.up) && lay_out_one(plan.down)) return plan;
+  }
+  return {};
 }
 
 }  // namespace
@@ -39,14 +56,18 @@ bool take_in(Params& params, const NormOp& norm) {
 LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op) {
   const ExpertsOp& experts = op.experts;
   bf16* inner = scratch.take<bf16>(static_cast<size_t>(experts.top_k) * experts.up.rows);
+  const size_t width = experts.down.rows;
+  // A spread `down` stores a row for each choice, and then the shared expert's.
+  bf16* outputs = scratch.take<bf16>((experts.top_k + 1) * width);
   up = {.kind = Params::Kind::up,
         .problems = {problem_of(product(experts.up, experts.top_k, experts.x, inner, experts.activation),
                                 true)},
         .experts = experts};
   down = {.kind = Params::Kind::down,
           .leads = false,
-          .problems = {problem_of(product(experts.down, experts.top_k, inner, nullptr))},
+          .problems = {problem_of(product(experts.down, experts.top_k, inner, outputs))},
           .experts = experts};
+  up.arrivals = down.arrivals = scratch.take<int>(ceil_div(width, size_t{16}));
   if (op.route) {
     up.route = *op.route;
     up.route.tokens = 1;
@@ -55,14 +76,13 @@ LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op) {
     router = {.leads = false, .problems = {problem_of(projection)}};
     logits = static_cast<const float*>(projection.y);
     const Routing& rule = op.route->rule;
-    if (op.route->experts <= kMaxExperts && rule.top_groups >= rule.groups &&
-        rule.scoring != Routing::Scoring::sparse_mixer)
+    if (rule.top_groups >= rule.groups && rule.scoring != Routing::Scoring::sparse_mixer)
       up.logits = down.logits = logits;
   }
   if (op.shared) {
     bf16* shared_inner = scratch.take<bf16>(op.shared->up.rows);
     up.problems[1] = problem_of(product(op.shared->up, 1, op.shared->x, shared_inner, op.shared->activation));
-    down.problems[1] = problem_of(product(op.shared->down, 1, shared_inner, nullptr));
+    down.problems[1] = problem_of(product(op.shared->down, 1, shared_inner, outputs + experts.top_k * width));
   }
 }
 
@@ -70,12 +90,12 @@ std::optional<LayerPlan> LayerPlan::of(Carver& scratch, const MoeOp& op) {
   if (op.experts.tokens != 1 || op.experts.weight_on_input || (op.route && op.route->ids_given)) return {};
   LayerPlan plan(scratch, op);
   if (plan.router && !lay_out(*plan.router)) return {};
-  const auto fits = [&] { return lay_out(plan.up) && lay_out(plan.down); };
-  plan.holds_shared = op.shared && op.shared->y == op.experts.shared && fits();
-  if (plan.holds_shared) return plan;
-  plan.up.problems[1] = plan.down.problems[1] = {};
-  if (!fits()) return {};
-  return plan;
+  if (auto whole = fit(plan, op, lay_out)) return whole;
+  // With few choices, the tiled kernels lose too little time to repay several waves, or two more launches.
+  const bool few = op.experts.top_k <= kMaxChoices;
+  auto spread = fit(plan, op, [&](Params& params) { return spread_out(params, few ? 1 : kMaxWaves); });
+  if (spread && few && op.shared && !spread->holds_shared) return {};
+  return spread;
 }
 
 }  // namespace expertly::hopper::gemv

@@ -49,7 +49,7 @@ class Strip {
     switch (problem_.gemm.weights.format) {
       case Format::bf16:
         if (!one_row) {
-          multiply_bf16<kMaxTopK, 0>(sums);
+          multiply_bf16<kMaxChoices, 0>(sums);
         } else if (problem_.overlaps) {
           multiply_bf16<1, 1>(sums);
         } else {
@@ -61,7 +61,7 @@ class Strip {
       case Format::int4: multiply_four_bit<Format::int4>(sums); break;
       default:
         if (!one_row) {
-          multiply_fp8<kMaxTopK, 1>(sums);
+          multiply_fp8<kMaxChoices, 1>(sums);
         } else if (problem_.overlaps && k_tiles_ % 2 == 0) {
           multiply_fp8<1, 2>(sums);
         } else {
@@ -86,7 +86,7 @@ class Strip {
 
  private:
   __device__ static int lane() { return gpu::WarpTeam::rank(); }
-  __device__ int column() const { return problem_.gemm.x.repeated ? 0 : coords_.choice; }
+  __device__ int column() const { return problem_.input_rows == 1 ? 0 : coords_.choice; }
   __device__ int output(int half) const {
     return coords_.first_output + lane() / 4 + (8 * half & problem_.strip_outputs - 1);
   }
