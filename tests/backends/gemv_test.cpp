@@ -110,6 +110,38 @@ TEST_P(Gemv, NormalisesAndMultiplies) {
   }
 }
 
+TEST_P(Gemv, RunsTwoProductsInOneLaunch) {
+  constexpr int kCols = 2304;
+  constexpr int kRows = 2200;
+  const gpu::GpuBackend tiled(gpu::Kernels::of_hopper(hopper::Form::streaming));
+  const NormOp blank = random_norm(kCols);
+  for (const Format first_format : {Format::fp8, Format::bf16, Format::nvfp4}) {
+    const Weights wide = random_weights({first_format, 1, 1, kRows, kCols}).weights;
+    for (const auto& [format, rows] :
+         {std::pair{Format::bf16, 40}, {Format::fp8, 288}, {Format::int4, 1000}}) {
+      const Weights narrow = random_weights({format, 1, 1, rows, kCols}).weights;
+      // If the first product has an x of its own, the norm stays apart.
+      for (const bf16* own_x : {static_cast<bf16*>(nullptr), upload(cast_to<bf16>(random(kCols)))}) {
+        SCOPED_TRACE(fmt::format("{} and {}, {} x", name_of(first_format), name_of(format),
+                                 own_x ? "another" : "one"));
+        std::vector<Vector> results;
+        for (const Backend* used : {&backend(), static_cast<const Backend*>(&tiled)}) {
+          const NormOp norm = with_outputs(blank);
+          bf16* y = unwritten<bf16>(kRows + narrow.rows);
+          const LinearOp first = product(wide, 1, own_x ? own_x : norm.y, y);
+          const LinearOp second = product(narrow, 1, norm.y, y + kRows);
+          EXPECT_TRUE(hopper::gemv::plan_products(first, second));
+          EXPECT_FALSE(
+              hopper::gemv::plan_products(first, product(narrow, 1, y + 8, unwritten<bf16>(narrow.rows))));
+          run_together({norm, first, second}, used);
+          append(results.emplace_back(read(y, kRows + narrow.rows)), read(norm.y, kCols));
+        }
+        EXPECT_TRUE(results[0] == results[1]);
+      }
+    }
+  }
+}
+
 TEST_P(Gemv, RunsALayerInEveryFormat) {
   for (const Format format : kFormats) {
     const Activation activation =

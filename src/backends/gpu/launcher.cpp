@@ -58,6 +58,7 @@ class Launcher {
   void run(Instructions list) const {
     for (size_t i = 0; i < list.size();) {
       size_t fused = try_norm_and_gemv(list.subspan(i));
+      if (fused == 0) fused = try_two_gemvs(list.subspan(i));
       if (fused == 0) fused = try_rope_and_attention(list.subspan(i), list.first(i));
       if (fused == 0) fused = try_recurrence_and_gate(list.subspan(i));
       if (fused == 0) std::visit([&](const auto& op) { run(op, list[i].scratch); }, list[i].op);
@@ -71,9 +72,16 @@ class Launcher {
   size_t try_norm_and_gemv(Instructions list) const {
     const auto* norm = op_at<NormOp>(list, 0);
     if (!norm) return 0;
+    if (try_two_gemvs(list.subspan(1), norm) > 0) return 3;
     const auto* linear = op_at<LinearOp>(list, 1);
     const auto* moe = op_at<MoeOp>(list, 1);
     return (linear && try_gemv(*linear, norm)) || (moe && try_gemv(*moe, list[1].scratch, norm)) ? 2 : 0;
+  }
+
+  size_t try_two_gemvs(Instructions list, const NormOp* norm = nullptr) const {
+    const auto* first = op_at<LinearOp>(list, 0);
+    const auto* second = op_at<LinearOp>(list, 1);
+    return kernels_.gemv && first && second && try_gemv(gemv::plan_products(*first, *second), norm) ? 2 : 0;
   }
 
   size_t try_rope_and_attention(Instructions list, Instructions before) const {
@@ -165,7 +173,10 @@ class Launcher {
   // ---- A single token
 
   bool try_gemv(const LinearOp& op, const NormOp* norm = nullptr) const {
-    auto pass = kernels_.gemv ? gemv::plan_product(op) : std::nullopt;
+    return kernels_.gemv && try_gemv(gemv::plan_product(op), norm);
+  }
+
+  bool try_gemv(std::optional<gemv::Params> pass, const NormOp* norm) const {
     if (!pass || (norm && !gemv::take_in(*pass, *norm))) return false;
     gemv::launch(*pass, stream_);
     return true;

@@ -46,7 +46,8 @@ struct StripCoords {
   bool exists;
 
   __device__ StripCoords(const Problem& problem, int warp) : index(warp - problem.first_warp) {
-    const int number = static_cast<int>(blockIdx.x) * problem.strips + ::max(index, 0);
+    const int number =
+        (static_cast<int>(blockIdx.x) - problem.first_block) * problem.strips + ::max(index, 0);
     const int strip = small_quotient(number, problem.choices);
     choice = ::min(number - strip * problem.choices + static_cast<int>(blockIdx.y), problem.gemm.tokens - 1);
     first_output = strip * problem.strip_outputs;

@@ -19,7 +19,7 @@ __device__ __forceinline__ bool in_shared_row(const Params& params) {
   return static_cast<int>(blockIdx.y) == params.experts.top_k;
 }
 
-// Brings the inputs of this block's problems to shared memory. `normed`, if given, is the first one's.
+// Brings the inputs of this block's problems to shared memory. `normed`, if given, replaces x.
 template <bool kLarge>
 __device__ __forceinline__ void stage_problems(const Params& params, SharedMemory memory,
                                                const bf16* normed = nullptr) {
@@ -104,8 +104,10 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
   const int group = is_producer ? warp % 4 : warp / 4;
   const bool spread = kLarge && params.spread;
   const bool dense = !kLarge && params.kind == Kind::dense;
+  const Problem& other = params.problems[1];
   const bool second = spread ? in_shared_row(params)
-                             : params.problems[1].strips > 0 && group >= params.problems[1].first_warp / 4;
+                             : other.strips > 0 && group >= other.first_warp / 4 &&
+                                   static_cast<int>(blockIdx.x) >= other.first_block;
   const bool routed = !dense && !second;
   const Problem& problem = params.problems[second];
 

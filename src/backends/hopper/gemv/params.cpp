@@ -7,6 +7,8 @@
 namespace expertly::hopper::gemv {
 namespace {
 
+constexpr int kSpareBytes = 16 * kMaxChoices;  // that the instruction's spare columns read past the inputs
+
 // TMA fetches whole blocks, and pads only four-bit ones.
 bool can_fetch(const Problem& problem) {
   const Weights& weights = problem.gemm.weights;
@@ -34,10 +36,16 @@ void share_out(Problem& problem, int blocks, int choices, bool whole_choices) {
   problem.stage_bytes = problem.strips * 2 * problem.half_pitch;
 }
 
+// Whether a problem multiplies the BF16 row that the norm left for the first one, and so stages nothing.
+bool borrows_inputs(const Params& params, const Problem& problem) {
+  return params.norm.weight && &problem != params.problems && !is_fp8(problem.gemm.weights.format);
+}
+
 int work_bytes(const Params& params) {
   if (params.logits)
     return static_cast<int>(sizeof(uint64_t) + sizeof(float)) * expert_slots(params.route.experts);
-  return params.norm.weight ? static_cast<int>(sizeof(bf16)) * params.problems[0].padded_cols : 0;
+  if (!params.norm.weight) return 0;
+  return static_cast<int>(sizeof(bf16)) * params.problems[0].padded_cols + (params.apart() ? kSpareBytes : 0);
 }
 
 // Gives every buffer its offset in shared memory. False if they do not fit.
@@ -59,14 +67,19 @@ bool assign_offsets(Params& params, std::span<Problem> problems) {
     used = max(used, earlier_rings);
   }
   for (Problem& problem : problems) {
+    if (borrows_inputs(params, problem)) continue;
     const bool fp8 = is_fp8(problem.gemm.weights.format);
     const int64_t scales = fp8 ? problem.padded_cols / kScaleBlock : 0;
     problem.inputs =
-        take(int64_t{problem.input_pitch} * problem.padded_cols * (fp8 ? 1 : 2) + 16 * kMaxChoices, 128);
+        take(int64_t{problem.input_pitch} * problem.padded_cols * (fp8 ? 1 : 2) + kSpareBytes, 128);
     problem.input_scales = take(scales * problem.input_rows * int64_t{sizeof(float)});
     problem.weight_scales = take(scales * problem.strips * 2 * int64_t{sizeof(float)});
   }
   params.work = take(work_bytes(params));
+  if (Problem& second = problems.back(); borrows_inputs(params, second)) {
+    second.inputs = is_fp8(problems[0].gemm.weights.format) ? params.work : problems[0].inputs;
+    second.input_rows = 0;
+  }
   return max(used, reach) <= kFollowingBytes;
 }
 
@@ -114,10 +127,33 @@ bool fits_grid(Params& params) {
   return size_rings(params, problems);
 }
 
+// Two dense products: the second takes the SMs that the first leaves over, and the first leaves so many that
+// the second does not finish last.
+bool lay_out_pair(Params& params) {
+  auto& [first, second] = params.problems;
+  if (!can_fetch(first) || !can_fetch(second)) return false;
+  const auto block_bytes = [](const Problem& problem) { return problem.k_tiles * problem.stage_bytes; };
+  params.grid_columns = multiprocessor_count();
+  for (int blocks = params.grid_columns - 1; blocks > 0; blocks = second.first_block - 1) {
+    share_out(first, blocks, 1, true);
+    if (first.strips > 4 * kGroups) break;
+    second.first_block = ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs);
+    share_out(second, params.grid_columns - second.first_block, 1, true);
+    if (second.strips > 4 * kGroups || block_bytes(second) > block_bytes(first)) continue;
+    // The norm's result is BF16 in `work` only if the first product rounds it to FP8, and is padded for that
+    // product.
+    const bool rounds_alone = is_fp8(second.gemm.weights.format) && !is_fp8(first.gemm.weights.format);
+    if (params.norm.weight && (rounds_alone || second.padded_cols > first.padded_cols)) break;
+    return size_rings(params, params.problems);
+  }
+  return false;
+}
+
 }  // namespace
 
 bool lay_out(Params& params) {
   const std::span problems = problems_of(params);
+  if (params.kind == Params::Kind::dense && problems.size() == 2) return lay_out_pair(params);
   int groups = 0;
   for (Problem& problem : problems) {
     if (!can_fetch(problem) || problem.gemm.tokens > kMaxChoices) return false;

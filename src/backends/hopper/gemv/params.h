@@ -49,7 +49,7 @@ struct Problem {
   int choices = 0;        // for each thread block
   int choice_stride = 0;  // of x, from one row of the grid to the next
   int strip_outputs = 0;
-  int first_warp = 0;
+  int first_block = 0, first_warp = 0;
   int input_rows = 0, padded_cols = 0;
   int input_pitch = 0;  // the rows that there is room for
   int k_tiles = 0, stages = 0, stage_bytes = 0;
@@ -82,7 +82,7 @@ struct Params {
   bool leads = true;  // false for the router, `down`, and several waves: see kLeadingBytes
   bool spread = false;
   int grid_columns = 0, grid_rows = 1;
-  Problem problems[2];            // the second, if it has strips, is the shared expert's
+  Problem problems[2];            // the second, if it has strips: the shared expert, or a dense neighbour
   NormOp norm{};                  // dense: if it has a weight, it makes x
   RouteOp route{};                // up and down: how they choose
   const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given
@@ -91,7 +91,7 @@ struct Params {
   int work = 0;             // the offset of the norm's or the routing's shared memory
 
   // Whether each thread block has only one of the problems.
-  bool apart() const { return spread; }
+  bool apart() const { return spread || problems[1].first_block > 0; }
 };
 
 // Divides the strips among the SMs, and shared memory among the strips. False if they do not fit.

@@ -18,6 +18,20 @@ Problem problem_of(const LinearOp& op, bool repeated = false) {
                    {op.y, op.y_dtype, op.y_stride, nullptr, 0}}};
 }
 
+bool is_one_row(const LinearOp& op) { return op.tokens == 1 && op.weights.experts == 1 && !op.x_rows; }
+
+// Whether a product of one token writes any of these bytes.
+bool writes(const gpu::Gemm& gemm, const void* data, size_t bytes) {
+  const auto y = reinterpret_cast<uintptr_t>(gemm.y.data);
+  const auto start = reinterpret_cast<uintptr_t>(data);
+  return y < start + bytes && start < y + gemm.weights.rows * size_of(gemm.y.dtype);
+}
+
+bool disturbs(const gpu::Gemm& gemm, const gpu::Gemm& other) {
+  return writes(gemm, other.x.data, other.weights.cols * sizeof(bf16)) ||
+         writes(gemm, other.y.data, other.weights.rows * size_of(other.y.dtype));
+}
+
 // Lays both products out: with the shared expert if it fits, and else without.
 template <class LayOut>
 std::optional<LayerPlan> fit(const LayerPlan& blank, const MoeOp& op, const LayOut& lay_out_one) {
@@ -34,18 +48,32 @@ std::optional<LayerPlan> fit(const LayerPlan& blank, const MoeOp& op, const LayO
 }  // namespace
 
 std::optional<Params> plan_product(const LinearOp& op) {
-  if (op.tokens != 1 || op.weights.experts != 1 || op.x_rows) return {};
+  if (!is_one_row(op)) return {};
   Params params{.problems = {problem_of(op)}};
   if (!lay_out(params)) return {};
   return params;
 }
 
+std::optional<Params> plan_products(const LinearOp& first, const LinearOp& second) {
+  if (!is_one_row(first) || !is_one_row(second)) return {};
+  Params params{.problems = {problem_of(first), problem_of(second)}};
+  const gpu::Gemm& one = params.problems[0].gemm;
+  const gpu::Gemm& other = params.problems[1].gemm;
+  if (disturbs(one, other) || disturbs(other, one) || !lay_out(params)) return {};
+  return params;
+}
+
 // One block writes the norm's results while others may still read its inputs, so they must not be the same.
 bool take_in(Params& params, const NormOp& norm) {
-  const gpu::Gemm& gemm = params.problems[0].gemm;
   const bool in_place = norm.y == norm.x || (norm.residual && !norm.earlier_residual);
   if (in_place || norm.token_ids || norm.tokens != 1 || norm.width > kMaxNormWidth) return false;
-  if (gemm.x.data != norm.y || gemm.weights.cols != norm.width || gemm.y.data == norm.x) return false;
+  for (const Problem& problem : params.problems) {
+    const gpu::Gemm& gemm = problem.gemm;
+    if (problem.strips == 0) continue;
+    if (gemm.x.data != norm.y || gemm.weights.cols != norm.width ||
+        writes(gemm, norm.x, norm.width * sizeof(bf16)))
+      return false;
+  }
   Params normed = params;
   normed.norm = norm;
   if (!lay_out(normed)) return false;

@@ -8,6 +8,9 @@ namespace expertly::hopper::gemv {
 // Returns nothing, unless the operation has one token and fits the GPU in one wave.
 std::optional<Params> plan_product(const LinearOp& op);
 
+// The same for two products in one launch. Neither may touch what the other writes.
+std::optional<Params> plan_products(const LinearOp& first, const LinearOp& second);
+
 // Fuses the norm into a dense launch. False, with nothing changed, if it cannot.
 bool take_in(Params& params, const NormOp& norm);
 

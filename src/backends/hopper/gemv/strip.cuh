@@ -86,7 +86,7 @@ class Strip {
 
  private:
   __device__ static int lane() { return gpu::WarpTeam::rank(); }
-  __device__ int column() const { return problem_.input_rows == 1 ? 0 : coords_.choice; }
+  __device__ int column() const { return problem_.input_pitch == 1 ? 0 : coords_.choice; }
   __device__ int output(int half) const {
     return coords_.first_output + lane() / 4 + (8 * half & problem_.strip_outputs - 1);
   }
