@@ -329,6 +329,7 @@ bool can_gate(const RecurrentOp& op, const GateOp& gate) {
 }
 
 void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream) {
+  if (sequences == 0) return;
   const RecurrentParams params{op, gate ? *gate : GateOp{},
                                ceil_div(multiprocessor_count() * kBlocksPerSm<128> / 2, op.heads)};
   (op.key_width <= 128 ? launch_with<128> : launch_with<kMaxKeyWidth>)(params, sequences, stream);
