@@ -14,7 +14,7 @@ import expertly as ex
 from expertly.bench.presets import PRESETS, config_folder
 
 CONTEXT = 1024
-FIRST_KERNEL = "FeedTokens"
+FIRST_KERNEL = "BeginStep"
 
 
 def kernel_ends(llm: ex.LLM) -> list[tuple[int, str]]:
@@ -41,7 +41,7 @@ def main(preset: str, quantize: str | None = None) -> None:
 
     attentions = [i for i, name in enumerate(names) if name == "attention"][1:]  # the first layer differs
     period = attentions[1] - attentions[0]
-    print(f"a step takes {sum(times):.0f} microseconds; a layer, from its attention on:")
+    print(f"a step takes {sum(times):.0f} microseconds; from one attention to the next:")
     for offset in range(period):
         median = statistics.median(times[first + offset] for first in attentions[:-1])
         print(f"  {names[attentions[0] + offset]:12}{median:7.1f}")

@@ -14,6 +14,7 @@ using Rule = RecurrentOp::Rule;
 // Gated DeltaNet, Kimi's two decays, Mamba-2, and widths that only the token-by-token kernel takes.
 const RecurrentOp kShapes[] = {
     {.key_heads = 1, .heads = 2, .key_width = 128, .value_width = 128},
+    {.key_heads = 6, .heads = 12, .key_width = 128, .value_width = 128},  // enough for wide thread blocks
     {.key_heads = 3, .heads = 3, .key_width = 128, .value_width = 64, .decays_by_channel = true},
     {.key_heads = 1,
      .heads = 1,

@@ -19,7 +19,6 @@ namespace expertly::gpu::chunked {
 
 constexpr int kTokens = 16;  // one mma's depth, which also keeps exp(G) within BF16's range
 constexpr int kKeys = 128;
-constexpr int kScanCols = 64;  // of a state, in one thread block
 
 // Runs of kLength positions, on the grid of absolute positions, so that a snapshot falls at the end of one.
 template <int kLength>
@@ -112,6 +111,12 @@ struct Sums {
   __device__ void add_product(const uint32_t (&a)[4], const uint32_t (&b)[4]) {
     ptx::mma_bf16(at[0], a, b[0], b[1]);
     ptx::mma_bf16(at[1], a, b[2], b[3]);
+  }
+
+  __device__ Sums operator+(Sums other) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) other.at[i / 4][i % 4] += at[i / 4][i % 4];
+    return other;
   }
 
   // Calls body(element, row, column).

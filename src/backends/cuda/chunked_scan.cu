@@ -10,15 +10,19 @@ namespace expertly::gpu {
 namespace chunked {
 namespace {
 
-constexpr int kConsumers = 32 * kScanCols / 16;
 constexpr int kProducers = 64;
-constexpr int kThreads = kConsumers + kProducers;
-constexpr int kStages = 5;  // a chunk takes a third of a read's latency, or less
+constexpr int kStages = 5;    // a chunk takes a third of a read's latency, or less
+constexpr int kMaxCols = 64;  // of a state, in one thread block
 
-template <bool kByChannel>
+template <bool kChannelDecay, int kStateCols>
 struct Stage {
+  static constexpr bool kByChannel = kChannelDecay;
+  static constexpr int kCols = kStateCols;
+  static constexpr int kConsumers = 32 * kCols / 16;
+  static constexpr int kThreads = kConsumers + kProducers;
+
   Rows<kKeys> queries, keys[kByChannel ? 2 : 1];
-  Rows<kScanCols> values;
+  Rows<kCols> values;
   Rows<kTokens> t, p;
   alignas(16) float decays[kKeys];
 
@@ -28,6 +32,7 @@ struct Stage {
 struct Operand {
   uint32_t words[4];
 
+  Operand() = default;
   __device__ explicit Operand(const Sums& sums)
       : words{pack_bf16(sums.at[0][0], sums.at[0][1]), pack_bf16(sums.at[0][2], sums.at[0][3]),
               pack_bf16(sums.at[1][0], sums.at[1][1]), pack_bf16(sums.at[1][2], sums.at[1][3])} {}
@@ -52,11 +57,11 @@ struct Work {
   int lead;  // rows of the first chunk that come before the step
   int chunks;
 
-  __device__ explicit Work(const Params& all)
+  __device__ Work(const Params& all, int cols)
       : params(all),
         op(all.op),
-        head(static_cast<int>(blockIdx.x) / (op.value_width / kScanCols)),
-        first_col(static_cast<int>(blockIdx.x) % (op.value_width / kScanCols) * kScanCols),
+        head(static_cast<int>(blockIdx.x) / (op.value_width / cols)),
+        first_col(static_cast<int>(blockIdx.x) % (op.value_width / cols) * cols),
         sequence(op.sequences[op.decoding + blockIdx.y]),
         lead(sequence.begin % kTokens),
         chunks(ceil_div(lead + sequence.tokens, kTokens)) {}
@@ -68,14 +73,17 @@ __device__ int next_stage(int stage) { return stage + 1 < kStages ? stage + 1 : 
 
 // One barrier for each chunk says that it has arrived, and that the consumers have finished with the one
 // before.
-__device__ void sync_chunk() { ptx::named_barrier_sync<kThreads>(NamedBarrier::chunk); }
+template <class Stage>
+__device__ void sync_chunk() {
+  ptx::named_barrier_sync<Stage::kThreads>(NamedBarrier::chunk);
+}
 
 // A consumer's instructions are the kernel's serial chain, so all that touches global memory is done here:
 // inputs come into the ring, outputs leave it, and the convolutions' inputs are saved.
-template <bool kByChannel>
+template <class Stage>
 class Producer {
  public:
-  __device__ Producer(const Work& work, Stage<kByChannel>* stages)
+  __device__ Producer(const Work& work, Stage* stages)
       : work_(work),
         stages_(stages),
         first_token_(work.sequence.first_token),
@@ -91,7 +99,7 @@ class Producer {
 #pragma unroll 1
     for (int chunk = 0, free = kStages - 1; chunk <= work_.chunks; ++chunk, free = next_stage(free)) {
       ptx::cp_async_wait<kStages - 2>();
-      sync_chunk();
+      sync_chunk<Stage>();
       if (chunk > 0) store(chunk - 1, stages_[free]);
       fetch(chunk + kStages - 1, stages_[free]);
     }
@@ -104,7 +112,7 @@ class Producer {
  private:
   static constexpr int kRowsAtOnce = kProducers / 8;
 
-  __device__ static int thread() { return static_cast<int>(threadIdx.x) - kConsumers; }
+  __device__ static int thread() { return static_cast<int>(threadIdx.x) - Stage::kConsumers; }
   __device__ static int col() { return thread() % 8 * 8; }
 
   // Calls body(row, its token's index in the sequence, whether there is such a token) for this thread's rows.
@@ -119,7 +127,7 @@ class Producer {
   }
 
   // Rows with no token are zeros.
-  __device__ void fetch(int chunk, Stage<kByChannel>& stage) const {
+  __device__ void fetch(int chunk, Stage& stage) const {
     const auto copy = [](const void* to, const void* from, bool valid = true) {
       ptx::cp_async16(ptx::shared_address(to), from, valid);
     };
@@ -131,25 +139,26 @@ class Producer {
           copy(&stage.queries.at[row][col() + half], queries_ + offset + half, valid);
           copy(&stage.keys[0].at[row][col() + half], queries_ + offset + work_.op.key_heads * kKeys + half,
                valid);
-          if constexpr (kByChannel)
+          if constexpr (Stage::kByChannel)
             copy(&stage.keys[1].at[row][col() + half],
                  work_.params.late_key(first_token_ + index, work_.head) + col() + half, valid);
         }
-        copy(&stage.values.at[row][col()], values_ + offset, valid);
+        if (col() < Stage::kCols) copy(&stage.values.at[row][col()], values_ + offset, valid);
       });
       const Record& record = records_[size_t{1} * chunk * work_.op.heads];
       const int row = thread() % 32 / 2, first = thread() % 2 * 8;
       copy(&(thread() < 32 ? stage.t : stage.p).at[row][first],
            &(thread() < 32 ? record.t : record.p)[row][first]);
-      if (4 * thread() < (kByChannel ? kKeys : 2 * kTokens))
+      if (4 * thread() < (Stage::kByChannel ? kKeys : 2 * kTokens))
         copy(&stage.decays[4 * thread()], &record.decays[4 * thread()]);
     }
     ptx::cp_async_commit();
   }
 
   // A thread reads just the bytes that it fetches next.
-  __device__ void store(int chunk, const Stage<kByChannel>& stage) const {
+  __device__ void store(int chunk, const Stage& stage) const {
     const RecurrentOp& op = work_.op;
+    if (col() >= Stage::kCols) return;
     for_rows(chunk, [&](int row, int index, bool valid) {
       ptx::store16(op.y + (int64_t{first_token_ + index} * op.heads + work_.head) * op.value_width +
                        work_.first_col + col(),
@@ -168,17 +177,17 @@ class Producer {
   }
 
   const Work& work_;
-  Stage<kByChannel>* stages_;
+  Stage* stages_;
   int first_token_, tokens_;
   const bf16* queries_;
   const bf16* values_;
   const Record* records_;
 };
 
-template <bool kByChannel>
+template <class Stage>
 class Consumer {
  public:
-  __device__ Consumer(const Work& work, Stage<kByChannel>* stages) : work_(work), stages_(stages) {}
+  __device__ Consumer(const Work& work, Stage* stages) : work_(work), stages_(stages) {}
 
   __device__ void run() {
     const StateSlots& slots = work_.sequence.state;
@@ -191,10 +200,10 @@ class Consumer {
       const int end = part == 0 ? (work_.lead + snapshot) / kTokens : work_.chunks;
 #pragma unroll 1
       for (; chunk < end; ++chunk, stage = next_stage(stage)) {
-        sync_chunk();
+        sync_chunk<Stage>();
         take_chunk(stages_[stage], skip);
       }
-      if (part == 1) sync_chunk();  // for the last outputs
+      if (part == 1) sync_chunk<Stage>();  // for the last outputs
       visit_state(part == 0 ? slots.snapshot : slots.to,
                   [&](float& own, float& stored) { stored = own * scale_; });
     }
@@ -214,9 +223,11 @@ class Consumer {
           [&](float& own, int col, int key) { body(own, stored[(16 * block + key) * width + col]); });
   }
 
-  // A decay by head goes into scale_, and reaches the registers only before they could overflow.
-  __device__ void decay_state(const Stage<kByChannel>& stage) {
-    if constexpr (kByChannel) {
+  // A decay by head goes into scale_, and reaches the registers only before they could overflow. Returns what
+  // the state was multiplied by at the chunk's start.
+  __device__ float decay_state(const Stage& stage) {
+    const float before = scale_;
+    if constexpr (Stage::kByChannel) {
 #pragma unroll
       for (int i = 0; i < kKeys / 16; ++i) scale_columns(state_[i], stage.decays + 16 * i);
     } else if (scale_ *= stage.decays[kTokens - 1]; scale_ < 0x1p-60F) {
@@ -224,82 +235,102 @@ class Consumer {
       for (Sums& block : state_) block.for_each([&](float& own, int /*col*/, int /*key*/) { own *= scale_; });
       scale_ = 1;
     }
+    return before;
   }
 
   // Every product here is the transpose of its formula: rows are the state's columns, and columns are tokens.
-  __device__ void take_chunk(Stage<kByChannel>& stage, float skip) {
-    uint32_t block[4];
-    Sums predictions[2], outputs;  // two chains halve the wait for the prediction
+  // The next chunk waits for the predictions, the updates and the new state, so the outputs only fill the
+  // gaps.
+  __device__ void take_chunk(Stage& stage, float skip) {
+    uint32_t block[4], t[4], p[4], value_words[4];
+    Operand before[kKeys / 16];
+    Sums predictions[2];  // two chains halve the wait
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
-      const Operand state(state_[i]);
+      before[i] = Operand(state_[i]);
       stage.keys[0].load(block, 16 * i);
-      predictions[i % 2].add_product(state.words, block);
-      stage.queries.load(block, 16 * i);
-      outputs.add_product(state.words, block);
+      predictions[i % 2].add_product(before[i].words, block);
     }
+    stage.values.load_transposed(value_words, warp_col());
+    stage.t.load(t, 0);
+    stage.p.load(p, 0);
+    const float scale = decay_state(stage);
 
-    Sums values, errors, updates;
-    stage.values.load_transposed(block, warp_col());
+    Sums outputs[2];
+    const auto read_state = [&](int first, int end) {
+#pragma unroll
+      for (int i = first; i < end; ++i) {
+        stage.queries.load(block, 16 * i);
+        outputs[i % 2].add_product(before[i].words, block);
+      }
+    };
+    const auto value = [&](int i) {
+      return __uint_as_float(i % 2 == 0 ? value_words[i / 2] << 16 : value_words[i / 2] & 0xFFFF0000);
+    };
+    read_state(0, kKeys / 32);
+    Sums errors = predictions[0] + predictions[1], updates;
+    if constexpr (!Stage::kByChannel) scale_columns(errors, stage.decays, scale);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      values.at[i / 4][i % 4] = __uint_as_float(i % 2 == 0 ? block[i / 2] << 16 : block[i / 2] & 0xFFFF0000);
-      errors.at[i / 4][i % 4] = predictions[0].at[i / 4][i % 4] + predictions[1].at[i / 4][i % 4];
+      float& error = errors.at[i / 4][i % 4];
+      error = predicts_ ? value(i) - error : value(i);
     }
-    if constexpr (!kByChannel) {
-      scale_columns(errors, stage.decays, scale_);
-      scale_columns(outputs, stage.decays, scale_);
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float value = values.at[i / 4][i % 4];
-      errors.at[i / 4][i % 4] =
-          work_.op.rule == RecurrentOp::Rule::delta ? value - errors.at[i / 4][i % 4] : value;
-      outputs.at[i / 4][i % 4] += skip * value;
-    }
-    stage.t.load(block, 0);
-    updates.add_product(Operand(errors).words, block);
-    stage.p.load(block, 0);
-    outputs.add_product(Operand(updates).words, block);
+    updates.add_product(Operand(errors).words, t);
+    read_state(kKeys / 32, kKeys / 16);
 
-    // The outputs replace the warp's own values in shared memory, which transposes them back.
-    outputs.for_each(
-        [&](float output, int col, int row) { stage.values.at[row][warp_col() + col] = bf16(output); });
-
-    uint32_t late_keys[kKeys / 16][4];
-#pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i) stage.late_keys().load_transposed(late_keys[i], 16 * i);
-    decay_state(stage);
-    if constexpr (!kByChannel) scale_columns(updates, stage.decays + kTokens, __fdividef(1, scale_));
+    const Operand early(updates);
+    if constexpr (!Stage::kByChannel) scale_columns(updates, stage.decays + kTokens, __fdividef(1, scale_));
     const Operand late(updates);
 #pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i)
-      state_[i].add_product(late.words, {late_keys[i][0], late_keys[i][2], late_keys[i][1], late_keys[i][3]});
+    for (int i = 0; i < kKeys / 16; ++i) {
+      stage.late_keys().load_transposed(block, 16 * i);
+      state_[i].add_product(late.words, {block[0], block[2], block[1], block[3]});
+    }
+
+    Sums output = outputs[0] + outputs[1];
+    if constexpr (!Stage::kByChannel) scale_columns(output, stage.decays, scale);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) output.at[i / 4][i % 4] += skip * value(i);
+    output.add_product(early.words, p);
+    // The outputs replace the warp's own values in shared memory, which transposes them back.
+    output.for_each([&](float y, int col, int row) { stage.values.at[row][warp_col() + col] = bf16(y); });
   }
 
   const Work& work_;
-  Stage<kByChannel>* stages_;
+  Stage* stages_;
+  bool predicts_ = work_.op.rule == RecurrentOp::Rule::delta;
   Sums state_[kKeys / 16];
   float scale_ = 1;  // the state is this times state_
 };
 
-template <bool kByChannel>
-__global__ void __launch_bounds__(kThreads, 2) scan_kernel(const __grid_constant__ Params params) {
+template <class Stage>
+__global__ void __launch_bounds__(Stage::kThreads, 2) scan_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) std::byte memory[];
-  auto* stages = reinterpret_cast<Stage<kByChannel>*>(memory);
-  const Work work(params);
+  auto* stages = reinterpret_cast<Stage*>(memory);
+  const Work work(params, Stage::kCols);
   launch_dependents_and_wait();
-  if (threadIdx.x < kConsumers) return Consumer<kByChannel>(work, stages).run();
-  Producer<kByChannel>(work, stages).run();
+  if (threadIdx.x < Stage::kConsumers) return Consumer<Stage>(work, stages).run();
+  Producer<Stage>(work, stages).run();
 }
 
-template <bool kByChannel>
-void scan(const Params& params, Stream stream) {
-  constexpr size_t kBytes = kStages * sizeof(Stage<kByChannel>);
+template <class Stage>
+void launch_scan(const Params& params, Stream stream) {
+  constexpr size_t kBytes = kStages * sizeof(Stage);
   static_assert(kBytes <= Card::kMinSharedBytes);
   const RecurrentOp& op = params.op;
-  const dim3 blocks(op.heads * op.value_width / kScanCols, op.sequence_count - op.decoding);
-  launch(scan_kernel<kByChannel>, {blocks, kThreads, kBytes}, stream, params);
+  const dim3 blocks(op.heads * op.value_width / Stage::kCols, op.sequence_count - op.decoding);
+  launch(scan_kernel<Stage>, {blocks, Stage::kThreads, kBytes}, stream, params);
+}
+
+// Every warp reads all of a chunk's keys from shared memory, so fewer warps on an SM are quicker, while there
+// are SMs to spare. The arithmetic is the same.
+template <bool kByChannel>
+void scan(const Params& params, Stream stream) {
+  const RecurrentOp& op = params.op;
+  const int columns = (op.sequence_count - op.decoding) * op.heads * op.value_width;
+  const bool narrow = columns <= multiprocessor_count() * kMaxCols / 2;
+  (narrow ? launch_scan<Stage<kByChannel, kMaxCols / 2>> : launch_scan<Stage<kByChannel, kMaxCols>>)(params,
+                                                                                                     stream);
 }
 
 }  // namespace
@@ -309,7 +340,7 @@ bool has_chunked_kernel(const RecurrentOp& op) {
   const auto aligned = [](const HeadColumns& x) {
     return reinterpret_cast<uintptr_t>(x.data) % 8 == 0 && (x.stride | x.head_step | x.run_step) % 4 == 0;
   };
-  return op.key_width == chunked::kKeys && op.value_width % chunked::kScanCols == 0 && aligned(op.query.x) &&
+  return op.key_width == chunked::kKeys && op.value_width % chunked::kMaxCols == 0 && aligned(op.query.x) &&
          aligned(op.key.x) && aligned(op.value.x) &&
          (!op.decays_by_channel || (op.key_heads == op.heads && aligned(op.time_step)));
 }
