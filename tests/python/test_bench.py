@@ -18,6 +18,15 @@ from expertly.bench.presets import PRESETS, config_folder
 
 PEERS = Path(__file__).parents[2] / "bench" / "peers.tsv"
 SHAPE = "256x128x8x2"
+GIGABYTES = {
+    "deepseek-v2-lite": 31.4,
+    "qwen3-30b-a3b": 61.1,
+    "gpt-oss-20b": 13.8,
+    "qwen3.5-35b-a3b": 69.3,  # without its vision tower and its draft head
+    "kimi-linear-48b-a3b": 98.2,
+    "laguna-xs": 66.9,
+    "nemotron-3-nano": 63.2,
+}
 
 
 @pytest.fixture
@@ -95,10 +104,10 @@ def test_speed_ups_over_the_recorded_peers(capsys):
         layer_table.read_peers(Path(__file__), "H100")
 
 
-@pytest.mark.parametrize(("name", "gigabytes"), list(zip(PRESETS, (31.4, 61.1, 13.8), strict=True)))
-def test_presets_are_as_large_as_the_published_checkpoints(name, gigabytes):
+@pytest.mark.parametrize("name", PRESETS)
+def test_presets_are_as_large_as_the_published_checkpoints(name):
     with config_folder(PRESETS[name]) as folder:
-        assert _core.inspect(folder, None).weight_bytes / 1e9 == pytest.approx(gigabytes, rel=0.01)
+        assert _core.inspect(folder, None).weight_bytes / 1e9 == pytest.approx(GIGABYTES[name], rel=0.01)
 
 
 def test_the_meter_sees_memory_come_and_go():
