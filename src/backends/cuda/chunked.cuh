@@ -89,6 +89,19 @@ struct alignas(16) Rows {
   __device__ void load_transposed(uint32_t (&words)[4], int col) const {
     ptx::ldmatrix_transposed(words, lane_row(col));
   }
+  __device__ void store_transposed(const uint32_t (&words)[4], int col) {
+    const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      *reinterpret_cast<uint32_t*>(&at[i / 2 * 8 + lane / 4][col + i % 2 * 8 + lane % 4 * 2]) =
+          ptx::movmatrix(words[i]);
+  }
+
+  // What load() would give if rows and columns changed places.
+  __device__ void load_columns(uint32_t (&words)[4], int col) const {
+    const unsigned lane = threadIdx.x % 32;
+    ptx::ldmatrix_transposed(words, &at[lane % 16][col + lane / 16 * 8]);
+  }
 
  private:
   __device__ const bf16* lane_row(int col) const {

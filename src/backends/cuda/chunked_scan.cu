@@ -10,9 +10,9 @@ namespace expertly::gpu {
 namespace chunked {
 namespace {
 
-constexpr int kProducers = 64;
-constexpr int kStages = 5;    // a chunk takes a third of a read's latency, or less
-constexpr int kMaxCols = 64;  // of a state, in one thread block
+constexpr int kProducers = 8 * kTokens;  // eight threads copy a row
+constexpr int kStages = 5;               // a chunk takes a third of a read's latency, or less
+constexpr int kMaxCols = 64;             // of a state, in one thread block
 
 template <bool kChannelDecay, int kStateCols>
 struct Stage {
@@ -86,21 +86,24 @@ class Producer {
   __device__ Producer(const Work& work, Stage* stages)
       : work_(work),
         stages_(stages),
-        first_token_(work.sequence.first_token),
         tokens_(work.sequence.tokens),
-        queries_(work.params.query(first_token_, work.head) + col()),
-        values_(work.params.value(first_token_, work.head) + work.first_col + col()),
-        records_(work.params.records +
-                 size_t{1} * Span<kTokens>::first_of(work.op, work.op.decoding + blockIdx.y) * work.op.heads +
-                 work.head) {}
+        queries_(work.params.query(work.sequence.first_token, work.head) + col()),
+        late_keys_(work.params.late_key(work.sequence.first_token, work.head) + col()),
+        values_(work.params.value(work.sequence.first_token, work.head) + work.first_col + col()),
+        outputs_(work.op.y +
+                 (int64_t{work.sequence.first_token} * work.op.heads + work.head) * work.op.value_width +
+                 work.first_col + col()),
+        record_(work.params.records +
+                size_t{1} * Span<kTokens>::first_of(work.op, work.op.decoding + blockIdx.y) * work.op.heads +
+                work.head) {}
 
-  __device__ void run() const {
+  __device__ void run() {
     for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk, stages_[chunk]);
 #pragma unroll 1
     for (int chunk = 0, free = kStages - 1; chunk <= work_.chunks; ++chunk, free = next_stage(free)) {
       ptx::cp_async_wait<kStages - 2>();
       sync_chunk<Stage>();
-      if (chunk > 0) store(chunk - 1, stages_[free]);
+      store(chunk - 1, stages_[free]);
       fetch(chunk + kStages - 1, stages_[free]);
     }
     if (work_.first_col > 0) return;
@@ -110,66 +113,57 @@ class Producer {
   }
 
  private:
-  static constexpr int kRowsAtOnce = kProducers / 8;
+  __device__ static unsigned thread() { return threadIdx.x - Stage::kConsumers; }
+  __device__ static unsigned row() { return thread() / 8; }
+  __device__ static unsigned col() { return thread() % 8 * 8; }
 
-  __device__ static int thread() { return static_cast<int>(threadIdx.x) - Stage::kConsumers; }
-  __device__ static int col() { return thread() % 8 * 8; }
-
-  // Calls body(row, its token's index in the sequence, whether there is such a token) for this thread's rows.
-  template <class Body>
-  __device__ void for_rows(int chunk, const Body& body) const {
-#pragma unroll
-    for (int i = 0; i < kTokens; i += kRowsAtOnce) {
-      const int row = i + thread() / 8, index = chunk * kTokens - work_.lead + row;
-      const bool valid = index >= 0 && index < tokens_;
-      body(row, valid ? index : 0, valid);
-    }
-  }
+  // Of this thread's row among the sequence's tokens. Rows before the first wrap around, past the last.
+  __device__ unsigned index_in(int chunk) const { return chunk * kTokens - work_.lead + row(); }
 
   // Rows with no token are zeros.
-  __device__ void fetch(int chunk, Stage& stage) const {
+  __device__ void fetch(int chunk, Stage& stage) {
     const auto copy = [](const void* to, const void* from, bool valid = true) {
       ptx::cp_async16(ptx::shared_address(to), from, valid);
     };
     if (chunk < work_.chunks) {
-      for_rows(chunk, [&](int row, int index, bool valid) {
-        const int64_t offset = int64_t{index} * work_.params.width;
+      const bool valid = index_in(chunk) < tokens_;
+      const uint64_t index = valid ? index_in(chunk) : 0;
+      const uint64_t offset = index * static_cast<unsigned>(work_.params.width);
+      const bf16* keys = queries_ + offset + work_.op.key_heads * kKeys;
 #pragma unroll
-        for (int half = 0; half < kKeys; half += 64) {
-          copy(&stage.queries.at[row][col() + half], queries_ + offset + half, valid);
-          copy(&stage.keys[0].at[row][col() + half], queries_ + offset + work_.op.key_heads * kKeys + half,
+      for (int half = 0; half < kKeys; half += 64) {
+        copy(&stage.queries.at[row()][col()] + half, queries_ + offset + half, valid);
+        copy(&stage.keys[0].at[row()][col()] + half, keys + half, valid);
+        if constexpr (Stage::kByChannel)
+          copy(&stage.keys[1].at[row()][col()] + half, late_keys_ + index * work_.op.heads * kKeys + half,
                valid);
-          if constexpr (Stage::kByChannel)
-            copy(&stage.keys[1].at[row][col() + half],
-                 work_.params.late_key(first_token_ + index, work_.head) + col() + half, valid);
-        }
-        if (col() < Stage::kCols) copy(&stage.values.at[row][col()], values_ + offset, valid);
-      });
-      const Record& record = records_[size_t{1} * chunk * work_.op.heads];
-      const int row = thread() % 32 / 2, first = thread() % 2 * 8;
-      copy(&(thread() < 32 ? stage.t : stage.p).at[row][first],
-           &(thread() < 32 ? record.t : record.p)[row][first]);
-      if (4 * thread() < (Stage::kByChannel ? kKeys : 2 * kTokens))
-        copy(&stage.decays[4 * thread()], &record.decays[4 * thread()]);
+      }
+      if (col() < Stage::kCols) copy(&stage.values.at[row()][col()], values_ + offset, valid);
+      if (thread() < (sizeof(Record) - sizeof(float) * (Stage::kByChannel ? 0 : kKeys - 2 * kTokens)) / 16)
+        copy(place_of_piece(stage), reinterpret_cast<const uint4*>(record_) + thread());
+      record_ += work_.op.heads;
     }
     ptx::cp_async_commit();
   }
 
+  // Where this thread's 16 bytes of a Record go: T and P have 32 such pieces each, and the decays follow.
+  __device__ static const void* place_of_piece(const Stage& stage) {
+    if (thread() >= 64) return &stage.decays[4 * (thread() - 64)];
+    return &(thread() < 32 ? stage.t : stage.p).at[thread() % 32 / 2][thread() % 2 * 8];
+  }
+
   // A thread reads just the bytes that it fetches next.
   __device__ void store(int chunk, const Stage& stage) const {
-    const RecurrentOp& op = work_.op;
     if (col() >= Stage::kCols) return;
-    for_rows(chunk, [&](int row, int index, bool valid) {
-      ptx::store16(op.y + (int64_t{first_token_ + index} * op.heads + work_.head) * op.value_width +
-                       work_.first_col + col(),
-                   *reinterpret_cast<const uint4*>(&stage.values.at[row][col()]), valid);
-    });
+    const uint64_t index = index_in(chunk);
+    ptx::store16(outputs_ + index * static_cast<unsigned>(work_.op.heads * work_.op.value_width),
+                 *reinterpret_cast<const uint4*>(&stage.values.at[row()][col()]), index < tokens_);
   }
 
   // A thread reads a channel's old inputs before it writes the new ones, and no other touches that channel.
   __device__ void save_inputs(int page, int tokens) const {
 #pragma unroll 1
-    for (int channel = thread(); channel < work_.op.channels(); channel += kProducers) {
+    for (auto channel = static_cast<int>(thread()); channel < work_.op.channels(); channel += kProducers) {
       Convolution convolution(work_.op, work_.sequence, work_.head, channel);
       convolution.skip_to(tokens);
       convolution.save(work_.op, page, work_.head, channel);
@@ -178,10 +172,10 @@ class Producer {
 
   const Work& work_;
   Stage* stages_;
-  int first_token_, tokens_;
-  const bf16* queries_;
-  const bf16* values_;
-  const Record* records_;
+  int tokens_;
+  const bf16 *queries_, *late_keys_, *values_;  // this thread's columns of the sequence's first token
+  bf16* outputs_;
+  const Record* record_;  // the next to fetch
 };
 
 template <class Stage>
@@ -283,8 +277,8 @@ class Consumer {
     const Operand late(updates);
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
-      stage.late_keys().load_transposed(block, 16 * i);
-      state_[i].add_product(late.words, {block[0], block[2], block[1], block[3]});
+      stage.late_keys().load_columns(block, 16 * i);
+      state_[i].add_product(late.words, block);
     }
 
     Sums output = outputs[0] + outputs[1];
@@ -292,8 +286,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < 8; ++i) output.at[i / 4][i % 4] += skip * value(i);
     output.add_product(early.words, p);
-    // The outputs replace the warp's own values in shared memory, which transposes them back.
-    output.for_each([&](float y, int col, int row) { stage.values.at[row][warp_col() + col] = bf16(y); });
+    stage.values.store_transposed(Operand(output).words, warp_col());  // in place of the warp's own values
   }
 
   const Work& work_;
@@ -304,7 +297,7 @@ class Consumer {
 };
 
 template <class Stage>
-__global__ void __launch_bounds__(Stage::kThreads, 2) scan_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(Stage::kThreads, 1) scan_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(16) std::byte memory[];
   auto* stages = reinterpret_cast<Stage*>(memory);
   const Work work(params, Stage::kCols);

@@ -20,6 +20,12 @@ __device__ __forceinline__ void ldmatrix_transposed(uint32_t (&to)[4], const voi
                : "memory");
 }
 
+// Transposes an 8x8 matrix of 16-bit elements, of which each lane holds a pair.
+__device__ __forceinline__ uint32_t movmatrix(uint32_t pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Stores four matrices as ldmatrix would load them. It needs sm_90 or later.
 template <bool kTransposed>
 __device__ __forceinline__ void stmatrix(void* row, const uint32_t (&words)[4]) {
