@@ -149,15 +149,12 @@ bool lay_out_pair(Params& params) {
   return false;
 }
 
-}  // namespace
-
-bool lay_out(Params& params) {
+bool lay_out_over(Params& params, int blocks) {
   const std::span problems = problems_of(params);
-  if (params.kind == Params::Kind::dense && problems.size() == 2) return lay_out_pair(params);
   int groups = 0;
   for (Problem& problem : problems) {
     if (!can_fetch(problem) || problem.gemm.tokens > kMaxChoices) return false;
-    share_out(problem, multiprocessor_count(), problem.gemm.tokens, params.kind == Params::Kind::down);
+    share_out(problem, blocks, problem.gemm.tokens, params.kind == Params::Kind::down);
     // The two problems start from opposite ends, which spreads them over the SM's four schedulers.
     problem.first_warp = groups == 0 ? 0 : 4 * kGroups - problem.strips;
     groups += ceil_div(problem.strips, 4);
@@ -167,8 +164,19 @@ bool lay_out(Params& params) {
   const Problem& first = problems.front();
   const bool router = params.kind == Params::Kind::dense && !params.leads;
   params.grid_columns =
-      router ? ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs) : multiprocessor_count();
+      router ? ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs) : blocks;
   return groups <= kGroups && size_rings(params, problems);
+}
+
+}  // namespace
+
+bool lay_out(Params& params) {
+  if (params.kind == Params::Kind::dense && problems_of(params).size() == 2) return lay_out_pair(params);
+  if (lay_out_over(params, multiprocessor_count())) return true;
+  // Two blocks of `down` fit on an SM, so it may have a block for each strip of outputs.
+  const int strips = ceil_div(params.problems[0].gemm.weights.rows, 16);
+  return params.kind == Params::Kind::down && strips <= 2 * multiprocessor_count() &&
+         lay_out_over(params, strips);
 }
 
 bool spread_out(Params& params, int max_waves) {

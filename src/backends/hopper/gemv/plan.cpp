@@ -8,6 +8,7 @@ namespace {
 // How many thread blocks a spread launch may have for each SM. Each repeats the choice of experts, and a
 // layer that needs more is so long that the tiled kernels' latency hardly counts.
 constexpr int kMaxWaves = 4;
+constexpr int kLowRank = 256;
 
 Problem problem_of(const LinearOp& op, bool repeated = false) {
   return {.gemm = {op.weights,
@@ -56,7 +57,9 @@ std::optional<Params> plan_product(const LinearOp& op) {
 
 std::optional<Params> plan_products(const LinearOp& first, const LinearOp& second) {
   if (!is_one_row(first) || !is_one_row(second)) return {};
-  Params params{.problems = {problem_of(first), problem_of(second)}};
+  // Products that widen a low-rank projection are all latency, so they start beside the launch that makes it.
+  const bool low_rank = max(first.weights.cols, second.weights.cols) <= kLowRank;
+  Params params{.leads = !low_rank, .problems = {problem_of(first), problem_of(second)}};
   const gpu::Gemm& one = params.problems[0].gemm;
   const gpu::Gemm& other = params.problems[1].gemm;
   if (disturbs(one, other) || disturbs(other, one) || !lay_out(params)) return {};
