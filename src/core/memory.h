@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "core/carver.h"
 #include "core/runtime.h"
 
@@ -23,9 +25,20 @@ class Memory {
   void release() { pages_.reset(); }
 
   void restore() {
-    if (resident()) return;
-    // The mapping holds the addresses too, so that it always goes first.
-    auto both = std::make_shared<std::pair<Handle, Handle>>(addresses_, runtime_->map(data(), bytes_));
+    if (!resident()) restore_in_parts(bytes_, [](size_t, size_t) {});
+  }
+
+  // Calls fill(begin, end) for each part once it is mapped, so that a queued copy hides the mapping of the
+  // next. A part is as large as all those before it, since every mapping has a fixed cost too.
+  void restore_in_parts(size_t first_bytes, const std::function<void(size_t, size_t)>& fill) {
+    if (resident()) return fill(0, bytes_);
+    // The mappings hold the addresses too, so that they always go first.
+    auto both = std::make_shared<std::pair<Handle, std::vector<Handle>>>(addresses_, std::vector<Handle>{});
+    for (size_t begin = 0, end = 0; begin < bytes_; begin = end) {
+      end = min(bytes_, max(first_bytes, 2 * begin));
+      both->second.push_back(runtime_->map(data() + begin, end - begin));
+      fill(begin, end);
+    }
     pages_ = std::move(both);
   }
 

@@ -48,10 +48,12 @@ void Parking::store(Device device, const Memory& memory) {
 
 void Parking::restore(Device device, Memory& memory, const std::function<void()>& meanwhile) const {
   const Runtime& runtime = Runtime::of(device);
-  memory.restore();
   with_stream(runtime, [&](Stream stream) {
-    for (size_t i = 0, at = 0; at < memory.size(); ++i, at += kBufferBytes)
-      runtime.copy(memory.data() + at, buffers_[i].get(), min(kBufferBytes, memory.size() - at), stream);
+    memory.restore_in_parts(kBufferBytes, [&](size_t begin, size_t end) {
+      for (size_t at = begin; at < end; at += kBufferBytes)
+        runtime.copy(memory.data() + at, buffers_[at / kBufferBytes].get(), min(kBufferBytes, end - at),
+                     stream);
+    });
     meanwhile();
   });
 }
