@@ -281,8 +281,9 @@ std::vector<Write> SlotTable::plan(const Incoming& tensor) const {
   for (const auto& [module, run] : std::ranges::subrange(begin, end)) {
     const Slot& first = slots_[run.first];
     if (first.id_limit > 0) return {plan_ids(tensor, first, run.first)};
-    // AutoGPTQ gives every module a bias.
-    if (name.role == Role::bias && !first.weights.bias && tensor.is_all_zero()) return {};
+    // AutoGPTQ gives every module that it quantises a bias.
+    const bool spare = name.role == Role::bias && !first.weights.bias && first.weights.format == Format::int4;
+    if (spare && tensor.is_all_zero()) return {};
     const std::optional<Slot> inside = as_part_of(tensor.tensor, first, run);
     for (Write write : spread(PieceFinder(tensor, inside ? *inside : first, run).find(name.role), run)) {
       if (const Slot& slot = inside ? *inside : slots_[write.slot]; slot.cut) narrow(write, slot);
