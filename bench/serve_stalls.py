@@ -28,7 +28,7 @@ CONFIG = {
     "eos_token_id": 0,
     "hidden_size": 64,
     "num_hidden_layers": 1,
-    "max_position_embeddings": 1024,
+    "max_position_embeddings": 131072,
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
     "head_dim": 64,
@@ -46,6 +46,7 @@ Case = tuple[str, dict[str, Any]]
 
 OVERSIZED: dict[str, Case] = {
     "text": (COMPLETE, {"prompt": HUGE}),
+    "decomposed text": (COMPLETE, {"prompt": (" the" * 49 + " e\u0301") * 40_000}),
     "token ids": (COMPLETE, {"prompt": [300] * 2_000_000}),
     "chat": (CHAT, {"messages": [{"role": "user", "content": HUGE}]}),
     "many turns": (CHAT, {"messages": ASK * 240_000}),

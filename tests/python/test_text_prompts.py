@@ -4,6 +4,7 @@ import json
 import pickle
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from test_text_tokenizer import granite, quick
@@ -209,10 +210,12 @@ def test_another_template(tmp_path):
 
 
 UNITS = {"words": "The quick brown fox jumps. ", "letter": "a", "han": "中文字", "code": "x[i] += f(y);\n"}
+UNITS["decomposed"] = "Un cafe\u0301 bien serre\u0301. "
 
 
 @pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
 def test_a_huge_text_is_refused_unencoded(real, monkeypatch, unit):
+    real[0].prepare()
     monkeypatch.delattr(HuggingFaceVocabulary, "encode")
     text = unit * (8_000_000 // len(unit.encode()))
     with pytest.raises(ContextOverflow, match=r"at least \d+ tokens, and the context holds 131072"):
@@ -220,6 +223,18 @@ def test_a_huge_text_is_refused_unencoded(real, monkeypatch, unit):
     with pytest.raises(ContextOverflow) as refusal:
         Chat(real[0]).turn(user(text), limit=2048)
     assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)
+
+
+def test_a_text_is_measured_as_its_tokenizer_composes_it(tmp_path, monkeypatch):
+    backend = tokenizers.Tokenizer.from_file(str(write_byte_tokenizer(tmp_path) / "tokenizer.json"))
+    backend.normalizer = tokenizers.normalizers.NFC()
+    backend.add_tokens(["\u00e9" * 50])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    ours = load_tokenizer(tmp_path)
+    assert len(ours.encode("e\u0301" * 200_000, False, limit=4000)) == 4000
+    monkeypatch.delattr(HuggingFaceVocabulary, "encode")
+    with pytest.raises(ContextOverflow):
+        ours.encode("cafe\u0301 " * 1_000_000, limit=131072)
 
 
 def test_other_vocabularies_stop_counting_early(tmp_path, monkeypatch):

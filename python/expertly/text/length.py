@@ -1,5 +1,6 @@
 """Refusing a text that cannot fit the context, at a small part of the cost of encoding it."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,6 +15,7 @@ _USUAL_CHARACTERS_PER_TOKEN = 5
 _TOKENS_PER_CUT = 128  # far more than a cut adds to a text's count
 _GRAM = 4
 _TABLE_BITS = 21
+_MANY_MARKS = re.compile(r"[^\x00-\u02ff\w]{32}")  # Python sorts a run of combining marks in quadratic time.
 
 
 class ContextOverflow(Error):
@@ -35,7 +37,9 @@ class LongestTokens:
     entries, summed over a text, are at most its number of tokens.
     """
 
-    def __init__(self, tokens: Sequence[bytes]) -> None:
+    def __init__(self, tokens: Sequence[bytes], composes: bool) -> None:
+        """`composes` tells whether the tokenizer first brings a text to NFC, which may shorten it."""
+        self._composes = composes
         sizes = np.fromiter(map(len, tokens), np.int32, len(tokens))
         starts = np.cumsum(sizes) - sizes
         slots = _slots(b"".join(tokens) + bytes(_GRAM - 1))
@@ -45,7 +49,11 @@ class LongestTokens:
         np.maximum.at(self._table, slots[inside], owner_sizes[inside])
 
     def fewest_tokens(self, text: str) -> int:
-        if len(text) < _GRAM or not unicodedata.is_normalized("NFC", text):  # Composing shortens a text.
+        if self._composes and not text.isascii():
+            if _MANY_MARKS.search(text) and not unicodedata.is_normalized("NFC", text):
+                return 0
+            text = unicodedata.normalize("NFC", text)
+        if len(text) < _GRAM:
             return 0
         longest = np.pad(self._table[_slots(text.encode())], _GRAM - 1, constant_values=_GRAM - 1)
         over_two = np.maximum(longest[1:], longest[:-1])

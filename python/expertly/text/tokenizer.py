@@ -162,8 +162,9 @@ class Tokenizer:
 
     @cached_property
     def _longest_tokens(self) -> LongestTokens | None:
-        spellings = self._vocabulary.spellings()
-        return LongestTokens(spellings) if spellings else None
+        if not (spellings := self._vocabulary.spellings()):
+            return None
+        return LongestTokens(spellings, composes=self.encode("e\u0301") == self.encode("\u00e9"))
 
     def _check(self, text: object, limit: int | None) -> None:
         if not isinstance(text, str):
