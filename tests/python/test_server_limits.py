@@ -27,6 +27,7 @@ VALID = {
     "/v1/messages/count_tokens": {"messages": ASK},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [1]},
+    "/inference/v1/generate": {"token_ids": [1], "sampling_params": {"max_tokens": 2}},
 }
 EXTENSIONS = {
     "structured_outputs": {"regex": "a"},
@@ -65,6 +66,11 @@ RICH = {
     "/v1/completions": {"prompt": "a", "max_tokens": 2, "guided_choice": ["a"], "truncate_prompt_tokens": -1},
     "/tokenize": {"messages": ASK, "return_token_strs": True, "continue_final_message": False},
     "/detokenize": {"tokens": [1, 2]},
+    "/inference/v1/generate": {
+        "token_ids": [1, 2],
+        "sampling_params": {"max_tokens": 2, "top_k": 3, "logprobs": 1},
+        "stream": True,
+    },
 }
 
 
@@ -103,7 +109,7 @@ def test_no_change_anywhere_in_a_body_causes_a_500(device):
             holder = holder[step]
         holder[last] = value
         if str(last).startswith("max_"):
-            body["stop_token_ids"] = list(range(256))  # or it would run to the end of the context
+            holder["stop_token_ids"] = list(range(256))  # or it would run to the end of the context
         assert server.ask(path, body).status in (200, 400, 422)
 
     with serving_chat(device) as server:

@@ -9,7 +9,9 @@ import pytest
 import torch
 import transformers
 import trl
-from engine_support import complete, engine, folder, model
+from engine_support import complete, engine, folder, model, sampled, text
+from server_support import serving
+from trl.generation import vllm_client
 
 import expertly as ex
 from expertly.trl import rollout_func
@@ -98,3 +100,23 @@ def test_the_trainers_template_settings_and_step_count(tmp_path):
         roll_out(ASK, trainer)
     with pytest.raises(ex.Error, match="llm is 'a folder'"):
         rollout_func("a folder")
+
+
+@pytest.mark.parametrize("integer_ids", [True, False])
+def test_trls_http_client_gets_each_tokens_candidates(device, monkeypatch, integer_ids):
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)  # which only weight updates use
+    monkeypatch.setattr(vllm_client, "_HAS_GENERATE_LOGPROBS", integer_ids)
+    prompts, settings = [text(5), text(9, 1)], {"n": 2, "temperature": 0.7, "top_k": 8, "top_p": 0.9}
+    params = sampled(6, logprobs=3, logprobs_mode="processed", return_candidates=True, **settings)
+    expected = [output for result in engine(device).generate(prompts, params) for output in result.outputs]
+
+    settings |= {"max_tokens": 6, "logprobs": 3, "generation_kwargs": {"seed": 5, "ignore_eos": True}}
+    with serving(engine(device), logprobs_mode="processed") as server:
+        client = vllm_client.VLLMClient(server.url)
+        reply = client.generate(prompts, return_sampling_mask=True, **settings)
+        assert reply.pop("sampling_mask") == [[ids.tolist() for ids in own.candidates] for own in expected]
+        assert reply == client.generate(prompts, **settings)  # by /v1/completions
+    assert reply["completion_ids"] == [own.token_ids for own in expected]
+    for own, ids, scores in zip(expected, reply["logprob_token_ids"], reply["logprobs"], strict=True):
+        drawn = zip(own.token_ids, ids, scores, strict=True)
+        assert [row[tokens.index(token)] for token, tokens, row in drawn] == own.logprobs

@@ -23,6 +23,7 @@ _STREAM_HEADERS = {
 _ON_THE_LOOP = 1 << 15  # bytes of events: a few milliseconds at most
 _CHUNK = 1 << 20  # bytes of a whole reply that are made before any is sent
 _SCORE = 32  # about the bytes of a token with its log-probability
+_TOKEN_ID = 8
 
 
 async def send_stream(
@@ -99,6 +100,7 @@ class _Estimate:
         size = 0
         for piece in pieces:
             size += _SCORE * (1 + len(piece.top_logprobs or ()))
+            size += 0 if piece.candidates is None else _TOKEN_ID * len(piece.candidates)
             if piece.finish_reason or (piece.index, piece.choice) not in self._begun:
                 self._begun.add((piece.index, piece.choice))
                 size += self._about_all_tokens(piece)

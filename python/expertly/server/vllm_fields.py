@@ -12,6 +12,7 @@ from expertly.server.settings import MAX_BAD_WORDS, MAX_STOP_LENGTH
 from expertly.server.wire import Json, parse_json
 from expertly.text import Constraint
 
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
 _Schema = Annotated[Json | str | None, must_be("a JSON schema, as an object or a string")]
 _Choices = Annotated[list[str], Field(fail_fast=True)]
 _BadWords = Annotated[
@@ -40,7 +41,7 @@ class VllmSampling(SamplingFields):
     allowed_token_ids: TokenIds | None = None
     bad_words: _BadWords | None = None
     thinking_token_budget: int | None = None
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    cache_salt: CacheSalt | None = None
     logprobs_mode: str | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: _Schema = None
