@@ -28,6 +28,7 @@ std::vector<Family> list_families() {
   const Family::Fixed always{.normalizes_top_k = true}, ungrouped{.has_no_groups = true};
   const Family::Fixed vl{.normalizes_top_k = true, .transposed_by_transformers_4 = true};
   const Family::Defaults v3{.routed_scale = 2.5, .groups = 8, .top_groups = 4};
+  const Family::Defaults kimi{.eps = 1e-5, .routed_scale = 2.446};
 
   return {
       {"deepseek_v2", deepseek_experts, deepseek_mixers, {}, {.topk_method = "greedy"}},
@@ -48,7 +49,7 @@ std::vector<Family> list_families() {
       {"qwen2_moe", qwen_experts, qwen2_mixers, qwen},
       {"qwen3_moe", qwen_experts, qwen3_mixers, qwen},
       {"granitemoehybrid", granite_hybrid_experts, granite_hybrid_mixers, granite},
-      {"kimi_linear", kimi_linear_experts, kimi_linear_mixers, mixtral, {.eps = 1e-5}, {}, "kimi_k3"},
+      {"kimi_linear", kimi_linear_experts, kimi_linear_mixers, mixtral, kimi, {}, "kimi_k3"},
       {"laguna", laguna_experts, laguna_mixers, laguna},
       {"nemotron_h", nemotron_experts, nemotron_mixers, nemotron, {.eps = 1e-5, .activation = "relu2"}},
       {"qwen3", nullptr, qwen3_dense_mixers},

@@ -17,6 +17,12 @@ int read_taps(const Json& config, const Json::Key& key) {
   return taps;
 }
 
+// Most families apply their MLP's activation after the convolution too, and the kernels have only SiLU there.
+void require_silu(const Json& config, const char* key) {
+  if (const std::string name = config.text(key, "silu"); name != "silu" && name != "swish")
+    config.reject(key, "silu in a model with recurrent layers");
+}
+
 // Each of these is in range, and the sizes of matrices are their products.
 void check_channels(const Json& config, const Json::Key& key, int heads, int width) {
   if (int64_t{heads} * width > Json::kMaxCount / 8) config.reject(key, "smaller");
@@ -37,6 +43,8 @@ void read_layer_types(const Json& config, ModelSpec& spec, const MixerSpec& atte
 }
 
 void qwen_hybrid(const Json& config, const Family& family, ModelSpec& spec, bool interleaved) {
+  require_silu(config, "hidden_act");
+  require_silu(config, "output_gate_type");
   GqaSpec attention = read_gqa(config, family, spec);
   attention.qk_norm = GqaSpec::QkNorm::each_head;
   attention.zero_centred = true;
@@ -62,6 +70,7 @@ void qwen_hybrid(const Json& config, const Family& family, ModelSpec& spec, bool
 
 void finish_mamba(const Json& config, const Json::Key& heads_key, MambaSpec& mamba) {
   if (mamba.heads % mamba.groups != 0) config.reject(heads_key, "a multiple of the number of groups");
+  mamba.norm_groups = mamba.groups;
   check_channels(config, heads_key, mamba.heads, std::max(mamba.head_width, mamba.state_size));
   const Json::Key limit_key = {"time_step_limit", "mamba_dt_limit"};
   const std::vector<double> limits = config.numbers(limit_key);
@@ -84,6 +93,8 @@ void qwen3_next_mixers(const Json& config, const Family& family, ModelSpec& spec
 
 // Kimi K3 is this family with more keys.
 void kimi_linear_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+  if (config.has("dsa_config")) config.reject("dsa_config", "absent: sparse attention is not supported");
+  if (config.text("hidden_act", "") != "situ") require_silu(config, "hidden_act");  // K3 convolves with SiLU
   MlaSpec attention = read_mla(config, family);
   if (config.flag("mla_use_nope", true)) attention.rope = {};
   attention.gated = config.flag("mla_use_output_gate", false);
@@ -118,6 +129,8 @@ void kimi_linear_mixers(const Json& config, const Family& family, ModelSpec& spe
 }
 
 void laguna_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+  if (config.flag("use_bidirectional_attention", false))
+    config.reject("use_bidirectional_attention", "false");
   const auto attention_of = [&](const char* kind, double theta, double share) {
     const Json rope = config.object("rope_parameters").object(kind);
     GqaSpec gqa = read_unrotated_gqa(config, family, spec);
@@ -173,6 +186,7 @@ std::vector<char> nemotron_pattern(const Json& config, size_t layers) {
 
 // A layer is one block. Attention does not rotate, although configs have a rope_theta.
 void nemotron_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+  require_silu(config, "mamba_hidden_act");
   GqaSpec attention = read_unrotated_gqa(config, family, spec);
   attention.qkv_bias = attention.output_bias = false;
   MambaSpec mamba{.heads = config.count("mamba_num_heads", 128),
@@ -183,7 +197,6 @@ void nemotron_mixers(const Json& config, const Family& family, ModelSpec& spec) 
                   .bias = config.flag("use_bias", false),
                   .convolution_bias = config.flag({"mamba_conv_bias", "use_conv_bias"}, true),
                   .eps = norm_eps(config, family)};
-  mamba.norm_groups = mamba.groups;
   finish_mamba(config, "mamba_num_heads", mamba);
   spec.layer_names = {
       .mixer_norm = "norm", .ffn_norm = "norm", .attention = "mixer", .mamba = "mixer", .mlp = "mixer"};
@@ -197,6 +210,7 @@ void nemotron_mixers(const Json& config, const Family& family, ModelSpec& spec) 
 }
 
 void granite_hybrid_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+  require_silu(config, "hidden_act");
   granite_mixers(config, family, spec);
   GqaSpec attention = std::get<GqaSpec>(spec.layers.front().mixer);
   if (config.text("position_embedding_type", "") != "rope") attention.rope = {};
