@@ -26,7 +26,9 @@ std::vector<Incoming> read_block(const std::filesystem::path& folder, int layer)
     size_t dot = tensor.name.find('.');
     while (dot != std::string::npos && canonical_module(tensor.name.substr(0, dot)) != block)
       dot = tensor.name.find('.', dot + 1);
-    tensor.name.erase(0, dot + 1);
+    // Granite's files have the shared expert beside the block, so only its canonical name lies inside.
+    tensor.name = dot == std::string::npos ? canonical_module(tensor.name).substr(block.size() + 1)
+                                           : tensor.name.substr(dot + 1);
     tensors.push_back(std::move(tensor));
   }
   return tensors;

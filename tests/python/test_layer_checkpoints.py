@@ -9,7 +9,7 @@ import transformers
 from layer_reference import Reference
 from safetensors.torch import load_file, save_file
 from test_hub import INDEX, hub  # noqa: F401
-from tiny_models import FAMILIES, relative_error, save, tiny_model
+from tiny_models import DENSE, FAMILIES, relative_error, save, tiny_model
 
 import expertly as ex
 
@@ -57,9 +57,12 @@ def other_model(family):
     return randomized(transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager"))
 
 
+def layer_of(model, layer):
+    return next(module for name, module in model.named_modules() if name.endswith(f"layers.{layer}"))
+
+
 def block_of(model, layer):
-    blocks = (module for name, module in model.named_modules() if f"layers.{layer}." in name)
-    return next(module for module in blocks if hasattr(module, "experts"))
+    return next(module for module in layer_of(model, layer).modules() if hasattr(module, "experts"))
 
 
 def inputs(width):
@@ -69,8 +72,10 @@ def inputs(width):
 def check(model, folder, device, layer=1):
     moe = ex.load_moe(folder, layer, device=device)
     x = inputs(moe.hidden_size)
-    expected = block_of(model, layer)(x)
+    expected = block_of(model.float(), layer)(x)
     expected = expected[0] if isinstance(expected, tuple) else expected
+    if shared := getattr(layer_of(model, layer), "shared_mlp", None):  # Granite's is beside its block
+        expected = expected + shared(x)
     assert relative_error(moe(x.to(device)), expected.reshape(x.shape)) <= 0.01
 
 
@@ -85,7 +90,7 @@ def edit_tensors(folder, edit):
     save_file(edited, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("family", sorted({*FAMILIES, *OTHER_FAMILIES} - {"llama"}))
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *OTHER_FAMILIES} - {*DENSE}))
 def test_family(family, device, tmp_path):
     model = other_model(family) if family in OTHER_FAMILIES else tiny_model(family)
     check(model, save(model, tmp_path / "published"), device)

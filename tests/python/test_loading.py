@@ -290,7 +290,7 @@ def test_an_unreadable_file(file, content, cause, folder):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, "mamba"),
-        ({"model_type": "qwen3_next"}, "load_moe"),
+        ({"model_type": "phimoe"}, "load_moe"),
         ({"model_type": "gpt_oss", "rope_parameters": None}, "rope_scaling"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, "[64,64]"),

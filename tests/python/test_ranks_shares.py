@@ -42,8 +42,9 @@ def assert_matches_one_rank(folder, size, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(family, tmp_path):
     # Every expert is chosen, so that rounding cannot change the routing.
-    biases = {"attention_bias": True, "mlp_bias": True} if family == "llama" else {}
-    folder = save(tiny_model(family, num_experts_per_tok=8, **biases), tmp_path)
+    options = {"num_experts_per_token" if family == "kimi_k3" else "num_experts_per_tok": 8}
+    options |= {"attention_bias": True, "mlp_bias": True} if family == "llama" else {}
+    folder = save(tiny_model(family, **options), tmp_path)
     for size in (3, 4):
         assert_matches_one_rank(folder, size)
 

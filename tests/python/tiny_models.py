@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.torch
 import torch
 import transformers
+from kimi_k3 import KimiK3
 
 VOCABULARY = 288  # holds the 260 ids of `write_byte_tokenizer`
 
@@ -84,6 +85,33 @@ _CONFIGS = {
         "residual_multiplier": 0.6,
         "attention_multiplier": 0.1,
     },
+    "kimi_k3": _LATENT
+    | {
+        "model_type": "kimi_linear",
+        "num_hidden_layers": 3,
+        "attn_res_block_size": 2,
+        "rms_norm_eps": 1e-5,
+        "linear_attn_config": {
+            "full_attn_layers": [2],
+            "num_heads": 2,
+            "head_dim": 128,
+            "short_conv_kernel_size": 4,
+            "gate_lower_bound": -5.0,
+            "use_full_rank_gate": True,
+        },
+        "mla_use_output_gate": True,
+        "hidden_act": "situ",
+        "activation_situ_beta": 2.0,  # lower than the real caps, so that they bite
+        "activation_situ_linear_beta": 3.0,
+        "first_k_dense_replace": 1,
+        "num_experts": 8,
+        "num_experts_per_token": 3,
+        "num_shared_experts": 2,
+        "moe_intermediate_size": 96,
+        "routed_expert_hidden_size": 128,
+        "latent_moe_use_norm": True,
+        "routed_scaling_factor": 1.0,
+    },
     "kimi_linear": _LATENT
     | _ALTERNATING
     | _EXPERTS
@@ -119,6 +147,8 @@ _CONFIGS = {
     "qwen3_next": _DELTA_NET | _QWEN_SHARED,
 }
 FAMILIES = list(_CONFIGS)
+RECURRENT = ["granitemoehybrid", "kimi_k3", "kimi_linear", "nemotron_h", "qwen3_5_moe_text", "qwen3_next"]
+DENSE = ["llama", "qwen3", "qwen3_5_text"]
 
 
 def tiny_config(family, **overrides):
@@ -126,21 +156,28 @@ def tiny_config(family, **overrides):
 
 
 def tiny_model(family, seed=0, **config_overrides):
-    """A float32 model in eval mode. BF16 holds each of its weights exactly."""
+    """A float32 model in eval mode, or for Kimi K3 a float64 one. BF16 holds each of its weights exactly."""
+    if family == "kimi_k3":
+        return randomized(KimiK3(copy.deepcopy(_COMMON | _CONFIGS[family] | config_overrides)), seed)
     model = transformers.AutoModelForCausalLM.from_config(
         tiny_config(family, **config_overrides),
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
     )
+    return randomized(model, seed)
+
+
+def randomized(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
-        mean, spread = _distribution(name, tensor, model.config)
+        mean, spread = distribution(name, tensor, model.config)
         tensor.copy_((mean + spread * torch.randn(tensor.shape, generator=generator)).bfloat16())
     return model.eval().requires_grad_(False)
 
 
-def _distribution(name, tensor, config):
+def distribution(name, tensor, config):
+    """The mean and the spread of a tensor's values."""
     if "norm" in name:
         zero_centred = config.model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
         return (0 if zero_centred else 1), 0.2
@@ -148,6 +185,8 @@ def _distribution(name, tensor, config):
         return -3, 1
     if name.endswith(("A_log", ".D")):
         return 0, 0.5
+    if name.endswith("res_proj.weight"):  # so that no one vector takes over an attention residual
+        return 0, 0.5 * tensor.shape[-1] ** -0.5
     if name.endswith("sinks"):
         return 1, 1
     if name.endswith("e_score_correction_bias"):
