@@ -1,10 +1,13 @@
 """The benchmark's models, block by block against transformers in float32. `-s` prints the errors.
 
-Both sides get the same decoded weights, the same inputs and the same experts, so no error carries over.
+Both sides get the same decoded weights, the same inputs and the same experts, so no error carries over. Kimi
+K3's judge is kimi_k3.py, in float64.
 """
 
 import copy
+import functools
 import gc
+import re
 import time
 import zlib
 from collections import defaultdict
@@ -13,18 +16,28 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from kimi_k3 import KimiK3
 from layer_reference import decode, random_matrix
+from tiny_models import distribution
 
 import expertly as ex
+from expertly import _core
 from expertly.bench.presets import PRESETS, config_folder
 
-PROMPT, DECODED = 310, 16  # decoding crosses into a new page
+PROMPT, DECODED = 310, 16  # beyond any window; decoding crosses into a new page
+K3 = "kimi-k3-4-layers"
 MODELS = [
     ("qwen3-30b-a3b", "bf16"),
     ("qwen3-30b-a3b", "fp8"),
     ("deepseek-v2-lite", "bf16"),
     ("deepseek-v2-lite", "nvfp4"),
     ("gpt-oss-20b", "mxfp4"),
+    ("qwen3.5-35b-a3b", "bf16"),
+    ("qwen3.5-35b-a3b", "fp8"),
+    ("kimi-linear-48b-a3b", "nvfp4"),
+    ("laguna-xs", "bf16"),
+    ("nemotron-3-nano", "bf16"),
+    (K3, "mxfp4"),
 ]
 SHRUNKEN = {
     "vocab_size": 512,
@@ -36,32 +49,56 @@ SHRUNKEN = {
     "n_routed_experts": 16,
     "num_local_experts": 16,
 }
+ALTERNATING = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+SHRUNKEN_MIXERS = {
+    "qwen3.5-35b-a3b": ALTERNATING | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "kimi-linear-48b-a3b": ALTERNATING | {"linear_num_heads": 2, "num_attention_heads": 4},
+    "laguna-xs": {
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "num_attention_heads_per_layer": [6, 8],
+        "num_key_value_heads": 1,
+    },
+    "nemotron-3-nano": {"hybrid_override_pattern": "ME*", "mamba_num_heads": 8},
+    K3: {
+        "linear_attn_config": PRESETS[K3]["linear_attn_config"] | {"full_attn_layers": [3], "num_heads": 2},
+        "num_attention_heads": 4,
+        "num_experts": 24,
+        "routed_expert_hidden_size": 128,
+    },
+}
 FUSED_SUFFIXES = {
     "bf16": {"weight": ""},
     "fp8": {"weight": "", "weight_scale": "_scale_inv"},
     "nvfp4": {"weight_packed": "", "weight_scale": "_weight_scale"},
     "mxfp4": {"weight_packed": "_blocks", "weight_scale": "_scales"},
 }
+KEPT_IN_BF16 = re.compile(r"\.(kv_b_proj|in_proj_[ab]|[fg]_[ab]_proj|b_proj)\.")
+ONE_EXPERT = re.compile(r"\.experts\.\d+")
+# Large embeddings keep tokens apart through all the layers, and so spread them over the experts, as do small
+# correction biases.
+SPREADS = {"embed_tokens.weight": 8, "embeddings.weight": 8, "e_score_correction_bias": 0.02, "A_log": 1.5}
 
 
 class Parameter:
-    """One of transformers' parameters, drawn from its name: the tensors of a checkpoint, and their values."""
+    """One of the judge's tensors, drawn from its name: the tensors of a checkpoint, and their values."""
 
-    def __init__(self, name, shape, weight_format, device):
+    def __init__(self, name, like, config, weight_format, device):
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        self.fused = len(shape) == 3
-        self.transposed = weight_format == "mxfp4" and self.fused  # as transformers holds gpt-oss
+        shape, self.dtype = like.shape, like.dtype
+        self.fused = len(shape) == 3 and ".experts." in name
+        self.transposed = config.model_type == "gpt_oss" and self.fused
         self.shape = (shape[0], shape[2], shape[1]) if self.transposed else shape
         self.name = name.removesuffix(".weight")
         self.expert_scales = None
-        if "norm" in name or "embed_tokens" in name or name.endswith(("bias", "sinks")):
-            # Large embeddings keep tokens apart through all the layers, and so spread them over the experts.
-            mean, spread = (0, 8) if "embed_tokens" in name else (0 if "bias" in name else 1, 0.2)
-            values = (mean + spread * torch.randn(shape, generator=generator, device=device)).bfloat16()
+        quantizable = ".experts." in name or ("_proj" in name and weight_format != "mxfp4")
+        if not quantizable or name.endswith("bias") or KEPT_IN_BF16.search(name):
+            mean, spread = distribution(name, like, config)
+            spread = next((own for ending, own in SPREADS.items() if name.endswith(ending)), spread)
+            values = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            values.normal_(mean, spread, generator=generator)
             self.pieces, self.stored = {"weight": values}, {name: values}
             return
-        quantized = self.fused if weight_format == "mxfp4" else "_proj" in name and "kv_b_proj" not in name
-        weight_format = weight_format if quantized else "bf16"
         # All the experts are drawn as one tall matrix.
         self.pieces = random_matrix(weight_format, int(np.prod(self.shape[:-1])), self.shape[-1], generator)
         if not self.fused:
@@ -80,22 +117,24 @@ class Parameter:
             )
 
     def values(self):
-        values = (
-            decode({f".{suffix}": piece for suffix, piece in self.pieces.items()}, "")
-            .float()
-            .view(self.shape)
-        )
+        decoded = decode({f".{suffix}": piece for suffix, piece in self.pieces.items()}, "")
+        values = decoded.to(self.dtype).view(self.shape)
         if self.expert_scales is not None:
             values *= self.expert_scales[:, None, None]
         return values.mT if self.transposed else values
 
 
 def skeleton(config):
-    """transformers' model, with no memory behind it."""
+    """The judge, with no memory behind it."""
     options = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
-    if config["model_type"] == "deepseek_v2":
-        options["q_lora_rank"] = None
+    options |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    if "kv_lora_rank" in config:
+        options = {"q_lora_rank": None, "num_key_value_heads": config["num_attention_heads"]} | options
+    if config["model_type"] == "nemotron_h":
+        options["time_step_min"] = 1e-12  # transformers 5.17 alone clamps a prompt's time steps to it
     with torch.device("meta"):
+        if "attn_res_block_size" in config:
+            return KimiK3(options)
         return transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**options),
             dtype=torch.float32,
@@ -104,81 +143,107 @@ def skeleton(config):
         ).eval()
 
 
-def run_engine(config, weight_format, device, model):
+def run_engine(config, weight_format, device, model, draw):
     """Generates from the model's random weights, and returns the tokens, their experts and their trace."""
     quantize = None if weight_format in ("bf16", "mxfp4") else weight_format
+    limits = {"cache_tokens": 1024, "step_tokens": 1024, "max_sequences": 4, "memory_fraction": 1.0}
     with config_folder(config) as folder:
-        llm = ex.LLM(folder, device, quantize, random_weights=True, cache_tokens=1024)
+        llm = ex.LLM(folder, device, quantize, random_weights=True, **limits)
     assert llm.info.bytes_by_format.keys() == {"bf16", weight_format}
     with llm.refit() as refit:
-        for name, parameter in model.named_parameters():
-            refit.load(Parameter(name, parameter.shape, weight_format, device).stored)
+        for name, tensor in model.state_dict().items():
+            refit.load(draw(name, tensor).stored)
 
-    prompt = np.random.default_rng(0).integers(config["vocab_size"], size=PROMPT).tolist()
+    length = PROMPT + config.get("sliding_window", 0)
+    prompt = np.random.default_rng(0).integers(config["vocab_size"], size=length).tolist()
     params = ex.SamplingParams(DECODED + 1, temperature=1.0, seed=0, ignore_eos=True, return_experts=True)
     completion = llm.generate([prompt], params)[0].outputs[0]
     tokens = prompt + completion.token_ids[:-1]
-    return tokens, completion.experts, llm.trace(tokens, [PROMPT, 1])
+    return tokens, completion.experts, llm.trace(tokens, [length, 1])
 
 
 class RouterSwap:
-    """A hook that gives transformers' router our experts, and notes where it would have chosen others."""
+    """A hook that gives the judge's router our experts, and notes where it would have chosen others."""
 
     def __init__(self, experts, normalizes):
         self.layers = iter(experts.unbind(1))
         self.normalizes = normalizes
-        self.shortfalls = []  # of our worst expert's logit from theirs, for each token of each layer
+        self.shortfalls = []  # of our worst expert's score from theirs, for each token of each layer
 
     def __call__(self, router, inputs, outputs):
         logits, weights, ids = outputs
         ours = next(self.layers)
+        if hasattr(router, "e_score_correction_bias"):
+            ranking, chosen = (
+                logits.sigmoid() + router.e_score_correction_bias,
+                logits.gather(-1, ours).sigmoid(),
+            )
+        else:
+            ranking, chosen = logits, logits.softmax(-1).gather(-1, ours)
+        if self.normalizes:  # to the same sum, which includes the router's scale
+            chosen *= weights.sum(-1, keepdim=True) / chosen.sum(-1, keepdim=True)
         same = (ours.sort().values == ids.sort().values).all(-1, keepdim=True)
-        shortfall = logits.gather(-1, ids).amin(-1) - logits.gather(-1, ours).amin(-1)
+        shortfall = ranking.gather(-1, ids).amin(-1) - ranking.gather(-1, ours).amin(-1)
         self.shortfalls.append(shortfall[~same[:, 0]])
-        chosen = (
-            logits.gather(-1, ours).softmax(-1) if self.normalizes else logits.softmax(-1).gather(-1, ours)
-        )
         return logits, weights.where(same, chosen), ids.where(same, ours)
 
 
-def compare(model, weight_format, device, tokens, trace):
+def fill_when_called(model, draw):
+    """Gives a layer its weights only while it runs. So too an expert that is a module of its own."""
+
+    def fill(module, prefix, skipped):
+        tensors = {name: like for name, like in module.state_dict().items() if not skipped.search(name)}
+        values = {name: draw(prefix + name, like).values() for name, like in tensors.items()}
+        module.load_state_dict(values, strict=False, assign=True)
+
+    fill(model.model, "model.", re.compile(r"^layers\."))
+    for name, module in model.named_modules():
+        if re.search(r"\.(layers|experts)\.\d+$", name):
+            module.register_forward_pre_hook(lambda own, _, name=name: fill(own, f"{name}.", ONE_EXPERT))
+            module.register_forward_hook(lambda own, _, output: own.to("meta") and output)
+
+
+def blocks_of(layer):
+    """Its norms, each with the block that follows, and whether that is a mixer."""
+    if hasattr(layer, "mixer"):  # Nemotron's layers have one block
+        return [(layer.norm, layer.mixer, "attention" in layer.block_type)]
+    mixer = getattr(layer, "linear_attn", None) or layer.self_attn
+    mlp = layer.mlp or layer.block_sparse_moe
+    return [(layer.input_layernorm, mixer, True), (layer.post_attention_layernorm, mlp, False)]
+
+
+def compare(model, device, tokens, trace):
     """The errors of each kind of block, as [layers, (prompt, decoded)], and the RouterSwap."""
 
-    def fill(module, prefix):
-        values = {
-            name: Parameter(f"{prefix}.{name}", parameter.shape, weight_format, device).values()
-            for name, parameter in module.named_parameters()
-        }
-        module.load_state_dict(values, assign=True)
-        return module
-
     def note(kind, ours, theirs):
-        pairs = zip(*(each.split([PROMPT, DECODED], 1) for each in (ours - theirs, theirs)), strict=True)
+        pairs = zip(*(each.tensor_split([-DECODED], 1) for each in (ours - theirs, theirs)), strict=True)
         errors[kind].append(torch.stack([difference.norm() / whole.norm() for difference, whole in pairs]))
+
+    def judge_and_replace(module, kind, ours):
+        def hook(module, inputs, output):
+            theirs, *rest = output if isinstance(output, tuple) else [output]
+            replacement = torch.from_numpy(ours[None]).to(theirs)
+            note(kind, replacement, theirs)
+            return (replacement, *rest) if isinstance(output, tuple) else replacement
+
+        module.register_forward_hook(hook)
 
     config, errors = model.config, defaultdict(list)
     swap = RouterSwap(
         torch.from_numpy(trace.experts).to(device).long(), getattr(config, "norm_topk_prob", True)
     )
-    residual = fill(model.model.embed_tokens, "model.embed_tokens")(torch.tensor([tokens], device=device))
-    positions = torch.arange(len(tokens), device=device)
-    rope = type(model.model.rotary_emb)(config).to(device)(residual, positions[None])
-    age = positions[:, None] - positions
-    blocks = trace.attention_input, trace.attention_output, trace.mlp_input, trace.mlp_output
+    if rope := getattr(model.model, "rotary_emb", None):
+        model.model.rotary_emb = type(rope)(config).to(device)
     for index, layer in enumerate(model.model.layers):
-        fill(layer, f"model.layers.{index}")
-        x, y, mlp_x, mlp_y = (torch.from_numpy(each[None, index]).to(device) for each in blocks)
-        window = getattr(layer.self_attn, "sliding_window", None) or len(tokens)
-        mask = torch.where((age >= 0) & (age < window), 0.0, -torch.inf)[None, None]
-        note("attention", y, layer.self_attn(x, position_embeddings=rope, attention_mask=mask)[0])
-        if router := getattr(layer.mlp, "gate", None) or getattr(layer.mlp, "router", None):
-            router.register_forward_hook(swap)
-        expected = layer.mlp(mlp_x)
-        note("MLP", mlp_y, expected[0] if isinstance(expected, tuple) else expected)
-        note("norm", x, layer.input_layernorm(residual))
-        note("norm", mlp_x, layer.post_attention_layernorm(residual + y))
-        residual = residual + y + mlp_y
-        layer.to("meta")
+        for norm, block, mixes in blocks_of(layer):
+            judge_and_replace(norm, "norm", (trace.attention_input if mixes else trace.mlp_input)[index])
+            kind, outputs = (
+                (type(block).__name__, trace.attention_output) if mixes else ("MLP", trace.mlp_output)
+            )
+            judge_and_replace(block, kind, outputs[index])
+            if router := getattr(block, "gate", None) or getattr(block, "router", None):
+                router.register_forward_hook(swap)
+    model.model(torch.tensor([tokens], device=device), use_cache=False)
     return {kind: torch.stack(each).cpu().numpy() for kind, each in errors.items()}, swap
 
 
@@ -186,14 +251,19 @@ def compare(model, weight_format, device, tokens, trace):
 def check(name, config, weight_format, device):
     start = time.perf_counter()
     model = skeleton(config)
-    tokens, experts, trace = run_engine(config, weight_format, device, model)
+    draw = functools.partial(Parameter, config=model.config, weight_format=weight_format, device=device)
+    tokens, experts, trace = run_engine(config, weight_format, device, model, draw)
     gc.collect()  # the engine's memory
-    errors, swap = compare(model, weight_format, device, tokens, trace)
+    fill_when_called(model, draw)
+    errors, swap = compare(model, device, tokens, trace)
     shortfalls = torch.cat(swap.shortfalls)
-    worst = ", ".join("{} {:.2%} / {:.2%}".format(kind, *each.max(0)) for kind, each in errors.items())
+    worst = ", ".join(
+        f"{kind} {' / '.join(f'{e:.2%}' for e in each.max(0))}" for kind, each in errors.items()
+    )
     print(
-        f"\n{name} {weight_format} on {device}: worst error (prompt / decoded): {worst}; other experts for "
-        f"{len(shortfalls)} of {trace.experts[..., 0].size} choices; {time.perf_counter() - start:.1f} s"
+        f"\n{name} {weight_format} on {device}, {config['num_hidden_layers']} layers: worst error (prompt / "
+        f"decoded): {worst}; other experts for {len(shortfalls)} of {trace.experts[..., 0].size} choices; "
+        f"{time.perf_counter() - start:.1f} s"
     )
     for kind, each in errors.items():
         limit = 0.06 if (weight_format, device) == ("fp8", "cuda") and kind != "norm" else 0.01
@@ -207,14 +277,28 @@ def check(name, config, weight_format, device):
 @pytest.mark.parametrize(("name", "weight_format"), MODELS)
 def test_shrunken(device, name, weight_format):
     config = {key: SHRUNKEN.get(key, value) for key, value in PRESETS[name].items()}
-    check(name, config, weight_format, device)
+    check(name, config | SHRUNKEN_MIXERS.get(name, {}), weight_format, device)
+
+
+def with_the_layers_that_fit(config):
+    room = torch.cuda.mem_get_info()[0] - (8 << 30)  # scratch, and the largest tensor of the refit
+    while True:
+        deeper = config | {"num_hidden_layers": config["num_hidden_layers"] + 1}
+        with config_folder(deeper) as folder:
+            if _core.inspect(folder, None).weight_bytes > room:
+                return config
+        config = deeper
 
 
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(("name", "weight_format"), MODELS)
 def test_full_size(name, weight_format):
+    gc.collect()
+    torch.cuda.empty_cache()  # the engine needs nearly all of the memory
+    config = with_the_layers_that_fit(PRESETS[name]) if name == K3 else PRESETS[name]
     try:
-        check(name, PRESETS[name], weight_format, "cuda")
+        check(name, config, weight_format, "cuda")
     finally:
-        torch.cuda.empty_cache()  # the next engine needs nearly all of the memory
+        gc.collect()
+        torch.cuda.empty_cache()
