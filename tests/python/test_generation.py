@@ -221,7 +221,8 @@ def test_chat_uses_the_template_as_transformers_does(llm, folder):
 
 
 @pytest.mark.parametrize("in_the_file", [True, False])
-def test_add_bos_token_has_the_effect_that_it_has_in_transformers(in_the_file, folder, tmp_path):
+def test_a_llama_tokenizer_gives_one_bos_however_it_asks_for_it(in_the_file, folder, tmp_path):
+    """transformers 5 heeds only tokenizer.json. SGLang heeds `add_bos_token` too, which DeepSeek needs."""
     copy = shutil.copytree(folder, tmp_path / "model")
     write_byte_tokenizer(copy, tokenizer_class="LlamaTokenizerFast", add_bos_token=not in_the_file)
     backend = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
@@ -233,7 +234,8 @@ def test_add_bos_token_has_the_effect_that_it_has_in_transformers(in_the_file, f
     backend.save(str(copy / "tokenizer.json"))
     ours = ex.LLM(copy, "cpu").tokenizer.encode("Hi there")
     edit_config(copy, model_type="deepseek_v3")
-    assert ours == transformers.AutoTokenizer.from_pretrained(copy).encode("Hi there")
+    judge = transformers.AutoTokenizer.from_pretrained(copy)
+    assert ours == [BOS, *judge.encode("Hi there", add_special_tokens=False)]
 
 
 def test_generation_ends_with_the_context(folder, device):
