@@ -140,6 +140,17 @@ def test_the_end_of_the_prompt(server, fields, ending):
     assert prompts[0].endswith(ending)
 
 
+def test_a_request_overrides_the_servers_template_variables(device):
+    own = [{}, {"chat_template_kwargs": {"enable_thinking": True}}, {"reasoning_effort": "high"}]
+    with (
+        serving_chat(device, template_defaults={"enable_thinking": False}) as server,
+        replying(server, "", "", "") as prompts,
+    ):
+        for fields in own:
+            server.post(CHAT, messages=ASK, **fields)
+    assert [prompt.endswith("<think></think>") for prompt in prompts] == [True, False, False]
+
+
 def test_a_choice_of_no_tool_keeps_them_in_the_prompt(server):
     with replying(server, "", "") as prompts:
         for choice in ("auto", "none"):

@@ -36,6 +36,7 @@ ALIASES = {
     "-q": "--quantization",
     "--model-path": "--model",
     "-tp": "--tensor-parallel-size",
+    "--tensor-parallel": "--tensor-parallel-size",
     "--tp": "--tensor-parallel-size",
     "--tp-size": "--tensor-parallel-size",
     "-dp": "--data-parallel-size",
@@ -56,6 +57,7 @@ _FROM_TEMPLATE = "tool calls and reasoning are parsed as the chat template write
 _KERNELS = "Expertly chooses its own kernels and graphs, and compiles nothing"
 _SCHEDULER = "the scheduler always reads prompts in chunks, and overlaps its work with the device's"
 _EXPERTS = "experts are always spread over the ranks"
+_STATE = "recurrent states are float32"
 _TEXT_ONLY = "only text is run"
 _LOGS = "requests are not logged, and /metrics is always there"
 _RAY = "Ray starts and places the ranks"
@@ -77,6 +79,10 @@ NEEDLESS = {
     **_switches("--trust-remote-code", "no checkpoint's code is ever run"),
     **_switches("--enable-auto-tool-choice --enable-reasoning", _FROM_TEMPLATE),
     **_each("--tool-call-parser --reasoning-parser", Needless(_FROM_TEMPLATE)),
+    **_each(
+        "--tool-parser-plugin --tool-call-parser-plugin --reasoning-parser-plugin",
+        Needless(f"its file is not read, and {_FROM_TEMPLATE}"),
+    ),
     **_switches("--enable-expert-parallel --enable-ep-moe --enable-ep-weight-filter", _EXPERTS),
     "--ep-size": Needless(_EXPERTS, reported=True),
     **_switches(
@@ -97,6 +103,9 @@ NEEDLESS = {
     **_each("--max-prefill-tokens --num-scheduler-steps --schedule-conservativeness", Needless(_SCHEDULER)),
     **_each("--block-size --page-size", Needless("the cache's pages have one size")),
     **_switches("--disable-hybrid-kv-cache-manager", "each kind of layer has its own cache"),
+    **_each("--mamba-backend --mamba-ssu-algorithm", Needless(_KERNELS)),
+    "--mamba-cache-mode": Needless("the prefix cache always keeps snapshots of recurrent states"),
+    "--mamba-ssm-cache-dtype": Needless(_STATE, harmless="auto|float32", nearest=f"leave it out: {_STATE}"),
     "--swap-space": Needless("a preempted request is recomputed, never swapped"),
     "--stream-interval": Needless("tokens are sent as soon as the client can take them"),
     **_each("--api-server-count --tokenizer-worker-num", Needless("one process serves all the streams")),
@@ -168,8 +177,7 @@ _LACKING = {
     "--enable-lora --lora- --max-lora": "merge the adapter into the checkpoint, or refit with merged weights",
     "--enable-eplb --eplb-config": "experts stay on their ranks; `expertly experts` shows their load",
     "--tool-server": "the client runs the tools, and sends their results",
-    "--tool-parser-plugin --reasoning-parser-plugin": f"leave it out: {_FROM_TEMPLATE}",
-    "--default-chat-template-kwargs": "send chat_template_kwargs in requests, or use --chat-template",
+    "--enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds": f"leave it out: {_STATE}",
     "--tokenizer --skip-tokenizer-init": "put the tokenizer in MODEL's folder, or send token ids",
     "--download-dir": "set HF_HUB_CACHE",
     "--hf-token": "set HF_TOKEN",

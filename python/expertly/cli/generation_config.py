@@ -29,20 +29,20 @@ def read_defaults(folder: Path) -> Defaults:
     path = folder / FILE
     if not path.exists():
         return {}
-    config = _object(str(path), path.read_bytes())
+    config = json_object(str(path), path.read_bytes())
     chosen = {key: value for key, value in config.items() if key in _NEUTRAL and value != _NEUTRAL[key]}
     return _checked(str(path), chosen)
 
 
 def parse_overrides(text: str) -> Defaults:
     origin = "--override-generation-config"
-    overrides = _object(origin, text)
+    overrides = json_object(origin, text)
     if unknown := overrides.keys() - _NEUTRAL.keys():
         raise Error(f"{origin} has {', '.join(sorted(unknown))}, and takes only {', '.join(_NEUTRAL)}")
     return _checked(origin, overrides)
 
 
-def _object(origin: str, text: str | bytes) -> Defaults:
+def json_object(origin: str, text: str | bytes) -> Defaults:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

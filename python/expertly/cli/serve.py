@@ -84,6 +84,9 @@ def serve(
     chat_template: Annotated[
         str | None, Option(help="A Jinja file, or its text, in place of the model's own.")
     ] = None,
+    default_chat_template_kwargs: Annotated[
+        str, Option(help="The template's variables as JSON, unless a request sets them.", show_default=False)
+    ] = "{}",
     allowed_origins: Annotated[
         list[str] | None, Option(help="The web pages that may call the server; * is any. By default, none.")
     ] = None,
@@ -117,6 +120,7 @@ def serve(
         device = f"cuda:{base_gpu_id}"
     name, *aliases = served_model_name or [model]
     reported = {"base_gpu_id": base_gpu_id, "ep_size": ep_size, "enable_memory_saver": enable_memory_saver}
+    variables = generation.json_object("--default-chat-template-kwargs", default_chat_template_kwargs)
     overrides = generation.parse_overrides(override_generation_config)
     preset = find_preset(model)
     with config_folder(preset) if preset else nullcontext(model) as source:
@@ -133,6 +137,7 @@ def serve(
             drain_timeout=drain_timeout,
             refit_timeout=refit_timeout,
             aliases=aliases,
+            template_defaults=variables,
             allowed_origins=[origin for text in allowed_origins or [] for origin in _origins(text)],
             logprobs_mode=logprobs_mode,
             max_logprobs=max_logprobs,

@@ -44,7 +44,7 @@ class Conversation:
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.response_format,
-            template_variables=self.variables | heard,
+            template_variables={**model.settings.template_defaults, **self.variables, **heard},
             constraint=constraint,
             continue_final_message=self.continue_final_message,
             limit=limit,

@@ -6,6 +6,7 @@ from typing import Any
 
 from expertly.errors import Error
 from expertly.sampling import SamplingParams
+from expertly.text.conversation import check_variables
 
 MAX_JSON_DEPTH = 64
 MAX_COMPLETIONS = 1024  # in one request: its prompts times n
@@ -35,11 +36,13 @@ class Settings:
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # by SamplingParams' names
     reported: Mapping[str, object] = field(default_factory=dict)  # options that only /server_info repeats
     prefix_caching: bool = True
+    template_defaults: Mapping[str, Any] = field(default_factory=dict)  # under each chat's own variables
 
     def __post_init__(self) -> None:
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
             raise Error("the API key must be printable ASCII, not empty, and with no space at either end")
         # Now, and not in every request.
+        check_variables(self.template_defaults)
         defaults: dict[str, Any] = {"logprobs_mode": self.logprobs_mode or "raw", **self.sampling_defaults}
         SamplingParams(max_logprobs=self.max_logprobs, **defaults)
