@@ -47,6 +47,7 @@ Case = tuple[str, dict[str, Any]]
 OVERSIZED: dict[str, Case] = {
     "text": (COMPLETE, {"prompt": HUGE}),
     "decomposed text": (COMPLETE, {"prompt": (" the" * 49 + " e\u0301") * 40_000}),
+    "chat with emoji": (CHAT, {"messages": [{"role": "user", "content": "\N{WAVING HAND SIGN}" + HUGE}]}),
     "token ids": (COMPLETE, {"prompt": [300] * 2_000_000}),
     "chat": (CHAT, {"messages": [{"role": "user", "content": HUGE}]}),
     "many turns": (CHAT, {"messages": ASK * 240_000}),
@@ -135,7 +136,7 @@ def measure(case: Case, copies: int, status: int) -> str:
 
 
 def encoded(body: dict[str, Any]) -> bytes:
-    return json.dumps(body, separators=(",", ":")).encode()
+    return json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from server_support import ASK, Client, serve_command, serving, until
 from test_server_guards import values
 from tiny_tokenizers import write_byte_tokenizer
 
-from expertly.server import completions, wire
+from expertly.server import completions, service, wire
 
 TOOL = {"name": "f", "input_schema": {"type": "object"}}
 VALID = {
@@ -179,6 +179,24 @@ def test_large_work_that_is_stuck_holds_up_nothing_small(device, monkeypatch, st
         finally:
             released.set()
         assert {server.receive(each).status for each in heavy} == {200}
+
+
+def test_a_huge_prompt_is_refused_unparsed(device, monkeypatch):
+    long = '\N{WAVING HAND SIGN} "a"\n' * 100_000
+    bodies = [
+        ("/v1/completions", {"prompt": [long]}),
+        ("/v1/completions", {"prompt": [1] * 500_000}),
+        ("/v1/chat/completions", {"messages": [*ASK, {"role": "user", "content": long}]}),
+        ("/v1/chat/completions", {"messages": ASK * 50_000}),
+        ("/v1/responses", {"input": long}),
+        ("/generate", {"text": long}),
+    ]
+    with serving(engine(device)) as server:
+        server.post("/v1/completions", prompt="a", user=long, max_tokens=1)
+        server.post("/v1/completions", prompt=long, truncate_prompt_tokens=9, max_tokens=1)
+        monkeypatch.delattr(service, "parse_json")
+        for path, body in bodies:
+            assert "context_length_exceeded" in server.refusal(path, **body)
 
 
 STUCK_SERVER = """

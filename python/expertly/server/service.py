@@ -100,7 +100,7 @@ class Service:
             return await send_json(request, len(body), lambda: route(self.model, parse_json(body)))
 
     def _exchange(self, route: Route, body: bytes) -> Exchange:
-        require_room(body, self.model.llm.max_context)
+        require_room(body, self.model.llm.max_context, self.model.llm.tokenizer)
         return route(self.model, parse_json(body))
 
     @contextmanager

@@ -56,8 +56,20 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
         """A long text that surely has over `limit` tokens raises ContextOverflow, and is never encoded."""
-        self._check(text, limit)
+        self.check(text, limit)
         return self._vocabulary.encode(text, add_special_tokens)
+
+    def check(self, text: object, limit: int | None) -> None:
+        """Raises what `encode` would before it encodes."""
+        if not isinstance(text, str):
+            raise Error(f"text must be a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            code = ord(text[error.start])
+            raise Error(f"the text has a lone surrogate, U+{code:04X}, at character {error.start}") from None
+        if limit is not None and len(text) > EXACT_CHARACTERS:
+            check_length(text, limit, self._longest_tokens, lambda part: len(self.encode(part, False)))
 
     def prepare(self) -> None:
         """Build now what the first long text with a `limit` would wait for."""
@@ -108,13 +120,13 @@ class Tokenizer:
         `parse_special` it becomes that token, as in transformers.
         """
         check_flag("parse_special", parse_special)
-        self._check(text := self.render_chat(messages, **options), limit)
+        self.check(text := self.render_chat(messages, **options), limit)
         if not parse_special:
             safe = list(map(self._controls.broken_message, messages))
             documents = self._controls.broken(options.get("documents"))
             if safe != list(messages) or documents != options.get("documents"):
                 text = self.render_chat(safe, **options | {"documents": documents})
-                self._check(text, None)
+                self.check(text, None)
                 return self._vocabulary.encode_broken(text)
         return self._vocabulary.encode(text, False)
 
@@ -165,17 +177,6 @@ class Tokenizer:
         if not (spellings := self._vocabulary.spellings()):
             return None
         return LongestTokens(spellings, composes=self.encode("e\u0301") == self.encode("\u00e9"))
-
-    def _check(self, text: object, limit: int | None) -> None:
-        if not isinstance(text, str):
-            raise Error(f"text must be a string, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            code = ord(text[error.start])
-            raise Error(f"the text has a lone surrogate, U+{code:04X}, at character {error.start}") from None
-        if limit is not None and len(text) > EXACT_CHARACTERS:
-            check_length(text, limit, self._longest_tokens, lambda part: len(self.encode(part, False)))
 
     def _find_whole_text(self, token_id: int) -> str | None:
         """What a token adds to a text, unless that is nothing or holds part of a character."""
