@@ -26,6 +26,10 @@ struct CacheSpec {
   // Every rank must group the caches alike, so they are compared by this and not by the rank's own `heads`.
   std::vector<int> heads_by_rank{};
 
+  // A state cannot be cut back, so it waits until drafts have been judged. For each of their tokens, the step
+  // meanwhile keeps a record of this many BF16s.
+  int record_width = 0;
+
   size_t page_bytes() const {
     return size_of(dtype) * heads * width * (keep == Keep::state ? 1 : kPageTokens);
   }

@@ -8,6 +8,10 @@
 //   y = S^T q + skip v                   and the read comes last.
 //
 // Mamba-2 calls q, k and v by the names C, B and x, its key heads groups, and beta its time step.
+//
+// A sequence that verifies drafts gets its outputs, but its state stays as it was, and its inputs are
+// recorded. After AcceptTokens, the operation's replay() takes the tokens that were kept, from the record and
+// with the same arithmetic. So no page ever holds an unverified token, and the bits are those of decoding.
 #pragma once
 
 #include "ops/gate.h"
@@ -47,20 +51,52 @@ struct RecurrentOp {
 
   int tokens = 0;
   int sequence_count = 0;
-  int decoding = 0;  // the leading sequences that have one token each
+  int decoding = 0;               // the leading sequences that have one token each, and perhaps drafts
+  int verifying = 0, drafts = 0;  // the leading sequences that have drafts, and how many each has
   const StepSequence* sequences = nullptr;
   bool batch_invariant = false;
 
   // Each head has its own copy of its key head's past inputs, so that no two heads write the same memory.
   float* states = nullptr;      // [pages, heads, key_width, value_width]
   bf16* past_inputs = nullptr;  // [pages, heads, kConvolutionTaps - 1, channels()]
-  bf16* y = nullptr;            // [tokens, heads, value_width]
+  bf16* y = nullptr;            // [tokens, heads, value_width]; null in a replay
+  bf16* record = nullptr;       // [the verifying sequences' tokens, heads, record_width()]
 
   // Of one head: its query, its key and its value.
   EX_HD int channels() const { return 2 * key_width + value_width; }
   EX_HD int key_head(int head) const { return head / (heads / key_heads); }
   EX_HD float* state(int page, int head) const {
     return states + (int64_t{page} * heads + head) * key_width * value_width;
+  }
+
+  EX_HD int decoding_tokens() const { return decoding + verifying * drafts; }
+  EX_HD bool replays() const { return y == nullptr; }
+  EX_HD bool verifies(const StepSequence& sequence) const { return sequence.drafts > 0 && !replays(); }
+  EX_HD int tokens_of(const StepSequence& sequence) const {
+    return replays() ? sequence.kept : sequence.tokens;
+  }
+
+  // A head's record of a token has its channels, its time steps and its beta.
+  EX_HD int time_steps() const { return decays_by_channel ? key_width : 1; }
+  EX_HD int record_width() const { return round_up(channels() + time_steps() + 1, 8); }
+  EX_HD bf16* record_of(int64_t token, int head) const {
+    return record + (token * heads + head) * record_width();
+  }
+
+  RecurrentOp replay() const {
+    RecurrentOp op = *this;
+    op.sequence_count = op.decoding = verifying;
+    op.tokens = op.decoding_tokens();
+    op.y = nullptr;
+    const auto columns = [&](int first, int heads_apart = 1) {
+      return HeadColumns{record + first, int64_t{heads} * record_width(), heads_apart * record_width()};
+    };
+    op.query.x = columns(0, heads / key_heads);
+    op.key.x = columns(key_width, heads / key_heads);
+    op.value.x = columns(2 * key_width);
+    op.time_step = columns(channels());
+    op.beta = columns(channels() + time_steps());
+    return op;
   }
 
   // What a query or a key with this sum of squares is multiplied by.
@@ -159,6 +195,12 @@ class Convolution {
 EX_HD int tokens_before_snapshot(const StepSequence& sequence) {
   const int tokens = sequence.state.snapshot_at - sequence.begin;
   return tokens > 0 && tokens <= sequence.tokens ? tokens : 0;
+}
+
+// The same, among the tokens with which this operation advances the state.
+EX_HD int tokens_before_snapshot(const RecurrentOp& op, const StepSequence& sequence) {
+  const int tokens = tokens_before_snapshot(sequence);
+  return op.verifies(sequence) || tokens > op.tokens_of(sequence) ? 0 : tokens;
 }
 
 constexpr int kMaxKeyWidth = 256;

@@ -36,6 +36,7 @@ const RecurrentOp kShapes[] = {
 struct Piece {
   int begin, end;
   StateSlots state;
+  int drafts = 0, wrong = 0;  // its last tokens are drafts, and the last of those are from elsewhere
 };
 
 class Recurrent : public BackendTest {
@@ -79,21 +80,27 @@ class Recurrent : public BackendTest {
         unwritten<bf16>(size_t{1} * kPages * shape.heads * Convolution::kPast * shape.channels());
   }
 
-  // Each run's outputs. A run with no state is a graph's padding.
+  // The outputs of the tokens that each run keeps. A run with no state is a graph's padding.
   std::vector<Vector> step(const std::vector<Piece>& runs, bool gated = false) {
     RecurrentOp op = op_;
     std::vector<StepSequence> sequences;
     Vector rows;
     for (const Piece& run : runs) {
       const int tokens = run.end - run.begin;
-      op.decoding += op.decoding == op.tokens && tokens == 1;
+      op.decoding += op.decoding_tokens() == op.tokens && tokens == 1 + run.drafts;
+      if (run.drafts > 0) op.drafts = run.drafts;
+      op.verifying += run.drafts > 0;
+      const bool padding = run.state.to == 0;
       sequences.push_back({.begin = run.begin,
-                           .limit = run.state.to > 0 ? run.end : 0,
+                           .limit = padding ? 0 : run.end,
                            .first_token = op.tokens,
                            .tokens = tokens,
+                           .drafts = padding ? 0 : run.drafts,
+                           .kept = padding ? 0 : tokens - run.wrong,
                            .state = run.state});
       op.tokens += tokens;
-      append(rows, slice(text_, int64_t{run.begin} * width_, int64_t{tokens} * width_));
+      append(rows, slice(text_, int64_t{run.begin} * width_, int64_t{tokens - run.wrong} * width_));
+      append(rows, random(size_t{1} * run.wrong * width_));
     }
     op.sequence_count = static_cast<int>(runs.size());
     op.sequences = upload(sequences);
@@ -108,6 +115,7 @@ class Recurrent : public BackendTest {
     op.beta = part(4, 1);
     const int64_t each = int64_t{op.heads} * op.value_width;
     op.y = unwritten<bf16>(op.tokens * each);
+    op.record = unwritten<bf16>(size_t{1} * op.decoding_tokens() * op.heads * op.record_width());
     const GateOp gate{.tokens = op.tokens,
                       .heads = op.heads,
                       .width = op.value_width,
@@ -118,9 +126,10 @@ class Recurrent : public BackendTest {
                       .weight = upload(cast_to<float>(gain_)),
                       .eps = 1e-6F};
     gated ? run_together({op, gate}) : run(op);
+    if (op.verifying > 0) run(op.replay());
     std::vector<Vector> outputs;
     for (const StepSequence& own : sequences)
-      outputs.push_back(read(op.y + own.first_token * each, own.tokens * each));
+      outputs.push_back(read(op.y + own.first_token * each, own.kept * each));
     return outputs;
   }
 
@@ -214,6 +223,43 @@ TEST_P(Recurrent, DecodesToThePrefillsBitsWhenBatchInvariant) {
     Vector pieces = step({{0, 21, {StateSlots::kZero, 2}}}, true)[0];
     for (int t = 21; t < 40; ++t) append(pieces, step({{0, 1, {}}, {t, t + 1, {2, 2}}}, true)[1]);
     EXPECT_TRUE(pieces == whole) << reference::relative_error(pieces, whole);
+  }
+}
+
+// A rejected draft must take no snapshot: page 7 keeps the one that the prefill makes in the same step.
+TEST_P(Recurrent, KeepsOnlyTheAcceptedDrafts) {
+  constexpr int kZero = StateSlots::kZero;
+  const std::vector<Piece> steps[] = {
+      {{0, 60, {kZero, 1}}, {0, 62, {kZero, 2}}, {0, 1, {kZero, 3}}},
+      // All are kept, one is, and none is; then padding, and prefills, of which the last may go by chunks.
+      {{60, 64, {1, 1, 4, 64}, 3, 0},
+       {62, 66, {2, 2, 7, 65}, 3, 2},
+       {1, 5, {3, 3}, 3, 3},
+       {0, 4, {}, 3},
+       {0, 1, {kZero, 5}},
+       {0, 70, {kZero, 6, 7, 64}}},
+      // No drafts, after several were kept.
+      {{64, 65, {1, 1}}, {64, 65, {2, 2}}, {2, 3, {3, 3}}, {70, 71, {6, 6}}},
+      // In another order, and more than a tile of them.
+      {{3, 19, {3, 3}, 15, 4}, {65, 81, {2, 2}, 15, 15}, {1, 17, {5, 5}, 15, 0}},
+      {{15, 16, {3, 3}}, {66, 67, {2, 2}}, {17, 30, {5, 5}}, {64, 80, {4, 1}}, {64, 80, {7, 6}}},
+  };
+  for (const bool invariant : {false, true}) {
+    for (RecurrentOp shape : kShapes) {
+      shape.batch_invariant = invariant;
+      prepare(shape);
+      const Vector all = invariant ? step({{0, 81, {kZero, 1}}}, true)[0] : expected();
+      const int64_t each = int64_t{shape.heads} * shape.value_width;
+      for (const std::vector<Piece>& runs : steps) {
+        const std::vector<Vector> outputs = step(runs, invariant);
+        for (size_t i = 0; i < runs.size(); ++i) {
+          if (runs[i].state.to == 0) continue;
+          const Vector wanted = slice(all, runs[i].begin * each, std::ssize(outputs[i]));
+          EXPECT_TRUE(invariant ? outputs[i] == wanted : reference::relative_error(outputs[i], wanted) < 0.01)
+              << fmt::format("tokens {} to {}, invariant {}", runs[i].begin, runs[i].end, invariant);
+        }
+      }
+    }
   }
 }
 

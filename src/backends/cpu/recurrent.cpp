@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <vector>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/vectorise.h"
@@ -72,18 +73,38 @@ void recur(const RecurrentOp& op, std::span<const Token> tile, int head, int col
           sums[c] = fmaf(own_query, row[c], sums[c]);
         }
       }
+      if (op.replays()) continue;
       for (int c = 0; c < kCols; ++c) y[t * op.heads * width + col + c] = bf16(sums[c]);
     }
   }
   if constexpr (kCols > 1) recur<1>(op, tile, head, col, state, y);
 }
 
+bf16* output(const RecurrentOp& op, int64_t token, int head) {
+  return op.replays() ? nullptr : op.y + (token * op.heads + head) * op.value_width;
+}
+
+// The layout is RecurrentOp::replay's.
+void record(const RecurrentOp& op, const StepSequence& sequence, int head) {
+  for (int token = sequence.first_token; token < sequence.first_token + sequence.tokens; ++token) {
+    bf16* to = op.record_of(token, head);
+    to = std::copy_n(op.query.x.at(token, op.key_head(head)), op.key_width, to);
+    to = std::copy_n(op.key.x.at(token, op.key_head(head)), op.key_width, to);
+    to = std::copy_n(op.value.x.at(token, head), op.value_width, to);
+    to = std::copy_n(op.time_step.at(token, head), op.time_steps(), to);
+    if (op.rule == RecurrentOp::Rule::delta) *to = *op.beta.at(token, head);
+  }
+}
+
 void run_head(const RecurrentOp& op, const StepSequence& sequence, int head) {
   const int elements = op.key_width * op.value_width;
-  float* state = op.state(sequence.state.to, head);
+  const bool verifies = op.verifies(sequence);
+  thread_local std::vector<float> copy;  // on which drafts are verified
+  if (verifies) copy.resize(elements);
+  float* state = verifies ? copy.data() : op.state(sequence.state.to, head);
   if (sequence.state.from == StateSlots::kZero) {
     std::fill_n(state, elements, 0.0F);
-  } else if (sequence.state.from != sequence.state.to) {
+  } else if (state != op.state(sequence.state.from, head)) {
     std::copy_n(op.state(sequence.state.from, head), elements, state);
   }
   std::array<Convolution, kMaxChannels> convolutions;
@@ -92,23 +113,23 @@ void run_head(const RecurrentOp& op, const StepSequence& sequence, int head) {
     for (int c = 0; c < op.channels(); ++c) convolutions[c].save(op, page, head, c);
   };
 
-  const int snapshot = tokens_before_snapshot(sequence);
+  const int snapshot = tokens_before_snapshot(op, sequence), tokens = op.tokens_of(sequence);
   std::array<Token, kTileTokens> tile;
-  for (int first = 0, count = 0; first < sequence.tokens; first += count) {
-    count = min(kTileTokens, (first < snapshot ? snapshot : sequence.tokens) - first);
+  for (int first = 0, count = 0; first < tokens; first += count) {
+    count = min(kTileTokens, (first < snapshot ? snapshot : tokens) - first);
     for (int t = 0; t < count; ++t) {
       for (int c = 0; c < op.channels(); ++c)
         tile[t].channels[c] = convolutions[c].next(static_cast<float>(*convolutions[c].input(first + t)));
       prepare(op, sequence.first_token + first + t, head, tile[t]);
     }
     recur<32>(op, std::span(tile).first(count), head, 0, state,
-              op.y + (int64_t{sequence.first_token + first} * op.heads + head) * op.value_width);
+              output(op, sequence.first_token + first, head));
     if (first + count == snapshot) {
       std::copy_n(state, elements, op.state(sequence.state.snapshot, head));
       save_inputs(sequence.state.snapshot);
     }
   }
-  save_inputs(sequence.state.to);
+  verifies ? record(op, sequence, head) : save_inputs(sequence.state.to);
 }
 
 }  // namespace
@@ -119,8 +140,8 @@ void recur(const RecurrentOp& op) {
     const auto head = static_cast<int>(task % op.heads);
     // Padding would have several threads write page 0.
     if (sequence.limit > 0) return vectorise([&] { run_head(op, sequence, head); });
-    std::fill_n(op.y + (int64_t{sequence.first_token} * op.heads + head) * op.value_width, op.value_width,
-                bf16(0.0F));
+    for (int t = 0; t < op.tokens_of(sequence); ++t)
+      std::fill_n(output(op, sequence.first_token + t, head), op.value_width, bf16(0.0F));
   });
 }
 

@@ -28,11 +28,12 @@ struct Span {
 
   // Allowing each sequence two spare spans gives its first one without a prefix sum.
   EX_HD static int count(const RecurrentOp& op) {
-    return (op.tokens - op.decoding) / kLength + 2 * (op.sequence_count - op.decoding);
+    return (op.tokens - op.decoding_tokens()) / kLength + 2 * (op.sequence_count - op.decoding);
   }
 
   __device__ static int first_of(const RecurrentOp& op, int sequence) {
-    return (op.sequences[sequence].first_token - op.decoding) / kLength + 2 * (sequence - op.decoding);
+    return (op.sequences[sequence].first_token - op.decoding_tokens()) / kLength +
+           2 * (sequence - op.decoding);
   }
 
   __device__ Span(const RecurrentOp& op, int index) : sequence(op.decoding) {

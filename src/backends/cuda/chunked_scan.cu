@@ -340,7 +340,7 @@ bool has_chunked_kernel(const RecurrentOp& op) {
 
 size_t chunked_scratch_bytes(const RecurrentOp& op) {
   RecurrentOp all_prefill = op;
-  all_prefill.decoding = 0;
+  all_prefill.decoding = all_prefill.verifying = 0;
   return has_chunked_kernel(op) ? carved_size<chunked::Params>(all_prefill) : 0;
 }
 

@@ -133,6 +133,7 @@ struct RecurrentParams {
   RecurrentOp op;
   GateOp gate;          // with no heads for none
   int sequences_ahead;  // half of those that the GPU runs at once
+  bool leads_replays;   // it is the first of a step's
 };
 
 // The convolutions are in shared memory because the state needs the registers.
@@ -159,8 +160,10 @@ class Head {
   __device__ void run() {
     fetch_weights();
     prefetch_next_wave();
-    const int snapshot = tokens_before_snapshot(sequence_), tokens = sequence_.tokens;
-    grid_dependency_wait();
+    const int snapshot = tokens_before_snapshot(op_, sequence_), tokens = op_.tokens_of(sequence_);
+    if (!op_.replays()) grid_dependency_wait();
+#pragma unroll 1
+    for (int t = 1; t < min(tokens, kTileTokens); ++t) prefetch_token(t);
 
     for (int first = 0, count = 0; first < tokens; first += count) {
       count = min(kTileTokens, (first < snapshot ? snapshot : tokens) - first);
@@ -177,9 +180,10 @@ class Head {
       for (int t = 0; t < count && thread() / 32 * 16 < op_.value_width; ++t)
         state_.take_token(tile_, t, predicts());
       __syncthreads();
-      if (thread() / 16 < count) write_output(thread() / 16, sequence_.first_token + first + thread() / 16);
+      if (thread() / 16 < count && !op_.replays())
+        write_output(thread() / 16, sequence_.first_token + first + thread() / 16);
 #pragma unroll 1
-      for (int end = 0; end < 2; ++end) {
+      for (int end = 0; end < 2 && !op_.verifies(sequence_); ++end) {
         if (first + count == (end ? tokens : snapshot))
           save(end ? sequence_.state.to : sequence_.state.snapshot);
       }
@@ -190,11 +194,18 @@ class Head {
  private:
   static constexpr int kChannelsEach = ceil_div(2 * kKeys + kMaxValueWidth, kThreads);
 
+  // What a thread reads of one token.
+  struct Inputs {
+    bf16 channels[kChannelsEach];
+    bf16 time, beta, gate;
+  };
+
   __device__ static int head() { return static_cast<int>(blockIdx.x); }
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   // The last threads have the fewest channels, so they take the decay and the gate.
   __device__ static int column() { return kThreads - 1 - thread(); }
   __device__ bool predicts() const { return op_.rule == RecurrentOp::Rule::delta; }
+  __device__ bool decays() const { return column() < op_.key_width; }
   __device__ bool gates() const { return gate_.heads > 0 && column() < op_.value_width; }
 
   __device__ void fetch_weights() {
@@ -230,24 +241,47 @@ class Head {
       ptx::prefetch_l2(state + i);
   }
 
-  // Convolves one token, and works out its decay, beta and gate.
-  __device__ void stage_token(int t, int index, bool prefetches) {
-    const auto fetch = [&](const bf16* at, int64_t stride) {
-      if (prefetches) ptx::prefetch_l1(at + kTileTokens * stride);
-      return *at;
-    };
+  // `fetch` takes an input's address, and the distance to the next token's.
+  template <class Fetch>
+  __device__ Inputs inputs_of(int index, const Fetch& fetch) const {
     const int token = sequence_.first_token + index;
-    bf16 inputs[kChannelsEach];
+    Inputs inputs;
 #pragma unroll
     for (int i = 0; i < kChannelsEach; ++i)
-      inputs[i] = fetch(convolutions_[min(thread() + i * kThreads, op_.channels() - 1)].input(index),
-                        op_.query.x.stride);
-    const bool decays = column() < op_.key_width;
-    const bf16 time =
-        fetch(op_.time_step.at(token, head()) + (decays && op_.decays_by_channel ? column() : 0),
-              op_.time_step.stride);
-    const bf16 beta = predicts() ? fetch(op_.beta.at(token, head()), op_.beta.stride) : time;
-    const bf16 gate = gates() ? fetch(gate_.gate.at(token, head()) + column(), gate_.gate.stride) : time;
+      inputs.channels[i] = fetch(convolutions_[min(thread() + i * kThreads, op_.channels() - 1)].input(index),
+                                 op_.query.x.stride);
+    inputs.time = fetch(op_.time_step.at(token, head()) + (decays() && op_.decays_by_channel ? column() : 0),
+                        op_.time_step.stride);
+    inputs.beta = predicts() ? fetch(op_.beta.at(token, head()), op_.beta.stride) : inputs.time;
+    inputs.gate = gates() ? fetch(gate_.gate.at(token, head()) + column(), gate_.gate.stride) : inputs.time;
+    return inputs;
+  }
+
+  __device__ void prefetch_token(int index) const {
+    inputs_of(index, [](const bf16* at, int64_t /*stride*/) {
+      ptx::prefetch_l1(at);
+      return bf16{};
+    });
+  }
+
+  // The layout is RecurrentOp::replay's.
+  __device__ void record(int index, const Inputs& inputs) const {
+    bf16* to = op_.record_of(sequence_.first_token + index, head());
+#pragma unroll
+    for (int i = 0; i < kChannelsEach; ++i) {
+      if (const int c = thread() + i * kThreads; c < op_.channels()) to[c] = inputs.channels[i];
+    }
+    if (column() < op_.time_steps()) to[op_.channels() + column()] = inputs.time;
+    if (column() == 0) to[op_.channels() + op_.time_steps()] = inputs.beta;
+  }
+
+  // Convolves one token, and works out its decay, beta and gate.
+  __device__ void stage_token(int t, int index, bool prefetches) {
+    const Inputs inputs = inputs_of(index, [&](const bf16* at, int64_t stride) {
+      if (prefetches) ptx::prefetch_l1(at + kTileTokens * stride);
+      return *at;
+    });
+    if (op_.verifies(sequence_)) record(index, inputs);
 
 #pragma unroll
     for (int i = 0; i < kChannelsEach; ++i) {
@@ -256,14 +290,14 @@ class Head {
       float& to = c < keys       ? tile_.queries[t][c]
                   : c < 2 * keys ? tile_.keys[t][c - keys]
                                  : tile_.values[t][c - 2 * keys];
-      to = convolutions_[c].next(static_cast<float>(inputs[i]));
+      to = convolutions_[c].next(static_cast<float>(inputs.channels[i]));
     }
-    if (decays) {
-      const float biased = static_cast<float>(time) + tile_.time_bias[column()];
+    if (decays()) {
+      const float biased = static_cast<float>(inputs.time) + tile_.time_bias[column()];
       tile_.decay[t][column()] = expf(op_.log_decay(tile_.rate, biased));
-      if (column() == 0) tile_.beta[t] = op_.beta_from(biased, static_cast<float>(beta));
+      if (column() == 0) tile_.beta[t] = op_.beta_from(biased, static_cast<float>(inputs.beta));
     }
-    if (gates()) tile_.gates[t][column()] = gate_.factor(static_cast<float>(gate));
+    if (gates()) tile_.gates[t][column()] = gate_.factor(static_cast<float>(inputs.gate));
   }
 
   // Half a warp takes a token, with gate_head's arithmetic.
@@ -310,8 +344,12 @@ template <int kKeys>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kKeys>)
     recurrent_kernel(const __grid_constant__ RecurrentParams params) {
   extern __shared__ __align__(16) std::byte memory[];
+  // The layers' replays share no memory, so they all run at once. Only the first waits for the step's
+  // verdicts, and each of the others then ends no sooner than the one before it.
+  if (params.leads_replays) grid_dependency_wait();
   launch_dependents();
   Head<kKeys>(params, *reinterpret_cast<Shared<kKeys>*>(memory)).run();
+  if (params.op.replays() && blockIdx.x + blockIdx.y == 0) grid_dependency_wait();
 }
 
 template <int kKeys>
@@ -319,6 +357,12 @@ void launch_with(const RecurrentParams& params, int sequences, Stream stream) {
   static_assert(sizeof(Shared<kKeys>) <= Card::kMinSharedBytes);
   launch(recurrent_kernel<kKeys>, {dim3(params.op.heads, sequences), kThreads, sizeof(Shared<kKeys>)}, stream,
          params);
+}
+
+void launch_heads(RecurrentParams params, int sequences, Stream stream) {
+  if (sequences == 0) return;
+  params.sequences_ahead = ceil_div(multiprocessor_count() * kBlocksPerSm<128> / 2, params.op.heads);
+  (params.op.key_width <= 128 ? launch_with<128> : launch_with<kMaxKeyWidth>)(params, sequences, stream);
 }
 
 }  // namespace
@@ -329,10 +373,11 @@ bool can_gate(const RecurrentOp& op, const GateOp& gate) {
 }
 
 void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream) {
-  if (sequences == 0) return;
-  const RecurrentParams params{op, gate ? *gate : GateOp{},
-                               ceil_div(multiprocessor_count() * kBlocksPerSm<128> / 2, op.heads)};
-  (op.key_width <= 128 ? launch_with<128> : launch_with<kMaxKeyWidth>)(params, sequences, stream);
+  launch_heads({.op = op, .gate = gate ? *gate : GateOp{}}, sequences, stream);
+}
+
+void replay(const RecurrentOp& op, bool is_first, Stream stream) {
+  launch_heads({.op = op, .leads_replays = is_first}, op.sequence_count, stream);
 }
 
 }  // namespace expertly::gpu

@@ -14,6 +14,9 @@ bool can_gate(const RecurrentOp& op, const GateOp& gate);
 // Token by token, for the first `sequences`. A token's bits do not depend on where steps begin and end.
 void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream);
 
+// One of a run of replays, of different layers, with nothing between them in the stream.
+void replay(const RecurrentOp& op, bool is_first, Stream stream);
+
 // By chunks, on the tensor cores, for the sequences that prefill.
 bool has_chunked_kernel(const RecurrentOp& op);
 size_t chunked_scratch_bytes(const RecurrentOp& op);

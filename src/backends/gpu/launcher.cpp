@@ -60,6 +60,7 @@ class Launcher {
       size_t fused = try_norm_and_gemv(list.subspan(i));
       if (fused == 0) fused = try_two_gemvs(list.subspan(i));
       if (fused == 0) fused = try_rope_and_attention(list.subspan(i), list.first(i));
+      if (fused == 0) fused = try_replays(list.subspan(i));
       if (fused == 0) fused = try_recurrence_and_gate(list.subspan(i));
       if (fused == 0) std::visit([&](const auto& op) { run(op, list[i].scratch); }, list[i].op);
       i += max<size_t>(fused, 1);
@@ -96,6 +97,14 @@ class Launcher {
         linear && linear->x_step > 0 && linear->x == attention->y)
       op.projection = *linear;
     return rotate_and_attend(op, {stream_, list[1].scratch}) ? 3 : 2;
+  }
+
+  size_t try_replays(Instructions list) const {
+    for (size_t count = 0;; ++count) {
+      const auto* recurrent = op_at<RecurrentOp>(list, count);
+      if (!recurrent || !recurrent->replays()) return count;
+      replay(*recurrent, count == 0, stream_);
+    }
   }
 
   size_t try_recurrence_and_gate(Instructions list) const {
