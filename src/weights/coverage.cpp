@@ -49,7 +49,7 @@ void Coverage::check(bool partial) const {
   EX_CHECK(unpaired.empty(), "a quantised weight and its scales must come together; missing: {}", unpaired);
   if (partial) return;
   const std::string missing = describe([](const Slot& slot, const State& state) {
-    return slot.pieces() & ~state.fresh & ~(slot.kind == Slot::Kind::optional ? state.held : 0);
+    return slot.pieces() & ~state.fresh & ~(slot.keeps_its_value() ? state.held : 0);
   });
   EX_CHECK(missing.empty(), "missing tensors: {}", missing);
 }
@@ -79,7 +79,7 @@ void Coverage::doubt() {
 
 void Coverage::forget() {
   for (size_t i = 0; i < states_.size(); ++i) {
-    if (table_->slots()[i].kind != Slot::Kind::optional) states_[i] = {};
+    if (!table_->slots()[i].keeps_its_value()) states_[i] = {};
   }
 }
 

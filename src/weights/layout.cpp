@@ -36,27 +36,44 @@ void Layout::require(const std::string& what, const std::string& why_not) const 
   EX_CHECK(why_not.empty(), "the {} backend cannot run {}: {}", backend_.name(), what, why_not);
 }
 
+void Layout::for_drafts(const std::function<void()>& declare) {
+  const size_t before = kept_.used();
+  drafts_ = true;
+  declare();
+  drafts_ = false;
+  draft_bytes_ += kept_.used() - before;
+}
+
 Weights Layout::place(const std::string& name, const Weights& shape, bool with_bias) {
   require_whole_groups(name, shape.format, shape.cols);
   constexpr size_t kMaxBytes = size_t{1} << 60;  // no one stack is larger, so the total cannot wrap
-  EX_CHECK(weights_.used() < kMaxBytes, "the weights before {} already need {}", name,
-           human_bytes(weights_.used()));
+  EX_CHECK(memory().used() < kMaxBytes, "the weights before {} already need {}", name,
+           human_bytes(memory().used()));
   Weights product = shape;
   if (shape.format == Format::bf16_pair) product.format = Format::bf16;
   require(name, backend_.why_not(product));
-  return place_for(backend_, shape, weights_, with_bias);
+  return place_for(backend_, shape, memory(), with_bias);
 }
 
 void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {
   if (!module.bias) weights.bias = nullptr;
-  table_.add({module.name, weights, kind, false, cut_of(module.shard, weights)});
+  table_.add({.module = module.name,
+              .weights = weights,
+              .kind = kind,
+              .cut = cut_of(module.shard, weights),
+              .drafts = drafts_});
 }
 
 const float* Layout::vector(const std::string& name, int size, Slot::Kind kind, Shard shard) {
   if (kind == Slot::Kind::gain) require(name, backend_.why_not(NormOp{.width = size}));
   const Weights row = Weights{.format = Format::f32, .rows = 1, .cols = size}.place(
-      kind == Slot::Kind::optional ? kept_ : weights_);
-  table_.add({name, row, kind, kind != Slot::Kind::gain, cut_of(shard, row)});
+      kind == Slot::Kind::optional ? kept_ : memory());
+  table_.add({.module = name,
+              .weights = row,
+              .kind = kind,
+              .bare = kind != Slot::Kind::gain,
+              .cut = cut_of(shard, row),
+              .drafts = drafts_});
   return reinterpret_cast<const float*>(row.codes);
 }
 
@@ -72,7 +89,7 @@ Weights Layout::floats(const std::vector<Module>& modules, int cols) {
   int rows = 0;
   for (const Module& module : modules) rows += module.rows;
   const Weights weights =
-      Weights{.format = Format::f32, .rows = rows, .cols = cols}.place(weights_, modules[0].bias);
+      Weights{.format = Format::f32, .rows = rows, .cols = cols}.place(memory(), modules[0].bias);
   rows = 0;
   for (const Module& module : modules) {
     add_slot(module, weights.slice(rows, module.rows), Slot::Kind::taps);

@@ -83,9 +83,13 @@ class Layout {
   // Returns the cache's index in caches().
   int cache(const CacheSpec& spec);
 
-  // BF16 memory with no tensor of its own, which `job` fills after each load.
+  // Memory with no tensor of its own, which `job` fills after each load.
   Weights derived(const Weights& shape);
   void after_loading(const Job& job) { derivations_.push_back(job); }
+
+  // What `declare` asks for is a draft head's. Trainers seldom have one, so a refit may leave its tensors
+  // out, and its memory survives sleep.
+  void for_drafts(const std::function<void()>& declare);
 
   // Throws if the backend cannot run it.
   void require(const std::string& what, const std::string& why_not) const;
@@ -99,8 +103,10 @@ class Layout {
   const std::vector<CacheSpec>& caches() const { return caches_; }
   size_t weight_bytes() const { return weights_.used(); }
   size_t kept_bytes() const { return kept_.used(); }
+  size_t draft_bytes() const { return draft_bytes_; }  // among those that are kept
 
  private:
+  Carver& memory() { return drafts_ ? kept_ : weights_; }
   Weights place(const std::string& name, const Weights& shape, bool with_bias);
   void add_slot(const Module& module, Weights weights, Slot::Kind kind);
 
@@ -109,6 +115,8 @@ class Layout {
   Ranks ranks_;
   Carver weights_;
   Carver kept_;  // survives sleep
+  bool drafts_ = false;
+  size_t draft_bytes_ = 0;
   SlotTable table_;
   std::vector<Job> derivations_;
   std::vector<CacheSpec> caches_;

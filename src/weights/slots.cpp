@@ -172,8 +172,8 @@ Write plan_ids(const Incoming& incoming, const Slot& slot, int index) {
     int64_t id = 0;
     std::memcpy(&id, &bytes[at], size_of(table.dtype));
     if (words == 1) id = static_cast<int32_t>(id);
-    EX_CHECK(id >= 0 && id < slot.id_limit, "tensor {} names expert {}, and there are {}", incoming.name, id,
-             slot.id_limit);
+    EX_CHECK(id >= 0 && id < slot.id_limit, "tensor {} names {} {}, and there are {}", incoming.name,
+             slot.drafts ? "token" : "expert", id, slot.id_limit);
   }
   return {&incoming,         index, kCodes,           DType::f32, slot.weights.rows,
           slot.weights.cols, 0,     words * shape[1], words};

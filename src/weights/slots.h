@@ -39,6 +39,9 @@ struct Slot {
   std::optional<Cut> cut{};
   int padded_size = 0;  // a vector may also come this long, with padding at its end
   int id_limit = 0;     // if not 0, its elements are int32 ids below this, and not floats
+  bool drafts = false;  // a draft head's: once loaded, it keeps its value as an optional vector does
+
+  bool keeps_its_value() const { return drafts || kind == Kind::optional; }
 
   // Another rank's expert has a slot with no rows, so that every rank checks a refit alike.
   bool is_held() const { return weights.rows > 0; }
