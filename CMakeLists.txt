@@ -33,7 +33,7 @@ endforeach()
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/model/mixers/*.cpp src/backends/cpu/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/model/*/*.cpp src/backends/cpu/*.cpp)
 list(FILTER sources EXCLUDE REGEX "(_cuda|/gloo)\\.cpp$")
 add_library(expertly STATIC ${sources})
 target_include_directories(expertly PUBLIC include src)

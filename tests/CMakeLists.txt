@@ -11,8 +11,8 @@ include(CheckSourceRuns)
 set(CMAKE_REQUIRED_FLAGS -fsanitize=thread)
 check_source_runs(CXX "int main() {}" EXPERTLY_HAS_TSAN)
 if(EXPERTLY_HAS_TSAN)
-  set(model_free cache_layout cache_manager expert_log page_pool pipeline prefix_index request sample_rules scheduler
-      step_inputs)
+  set(model_free cache_layout cache_manager draft_policy expert_log group_texts page_pool pipeline prefix_index request
+      sample_rules scheduler step_inputs)
   list(TRANSFORM model_free REPLACE ".+" "../src/engine/\\0.cpp")
   add_executable(expertly_tsan_tests engine/scheduler_test.cpp ops/sample_teams_test.cpp ${model_free})
   target_include_directories(expertly_tsan_tests PRIVATE . ../include ../src)

@@ -30,10 +30,12 @@ struct LlmOptions {
   std::optional<int> cache_tokens{};   // rounded up to whole pages; by default what memory_fraction leaves
   std::vector<int> end_tokens{};       // such as the tokenizer's; they join the configs', if those name any
 
-  // With "lookup", each decode step also verifies draft_tokens guesses from the request's own text, and so
-  // may give several tokens. They are the tokens that it would have drawn without drafts.
+  // Each decode step also verifies some guesses, and so may give several tokens. They are the tokens that it
+  // would have drawn without drafts. "mtp" guesses with the checkpoint's multi-token-prediction head, and
+  // "lookup" from the request's own text and that of others with the same prompt. Anything else is the folder
+  // of an EAGLE-3 or DFlash draft.
   std::string draft{};
-  std::optional<int> draft_tokens{};
+  std::optional<int> draft_tokens{};  // by default, each step has as many as pay, which may be none
 };
 
 // The distribution that log-probabilities and ranks describe. It never changes which token is drawn.
@@ -141,7 +143,8 @@ struct ModelInfo {
   bool has_weights = false;
   std::string why_not_on_gpu;  // from inspect(): empty if this build has GPU kernels that suit its shapes
   std::vector<std::string> warnings;
-  size_t state_bytes = 0;  // that recurrent layers keep for each sequence, whatever its length
+  size_t state_bytes = 0;     // that recurrent layers keep for each sequence, whatever its length
+  bool has_mtp_head = false;  // which draft "mtp" can use
 };
 
 // What each layer did with some tokens. An input has been through its norm, and an output has yet to join the
@@ -222,6 +225,7 @@ class LLM {
   void wake(bool with_cache = true);
 
  private:
+  friend struct DraftProbe;
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -1,6 +1,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings.h"
+#include "engine/draft_probe.h"
 
 namespace expertly::python {
 namespace {
@@ -131,6 +132,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("active_bytes", &ModelInfo::active_bytes)
       .def_ro("state_bytes", &ModelInfo::state_bytes)
       .def_ro("kv_bytes_per_token", &ModelInfo::kv_bytes_per_token)
+      .def_ro("has_mtp_head", &ModelInfo::has_mtp_head)
       .def_ro("has_weights", &ModelInfo::has_weights)
       .def_ro("why_not_on_gpu", &ModelInfo::why_not_on_gpu)
       .def_ro("warnings", &ModelInfo::warnings);
@@ -213,6 +215,10 @@ void bind_llm(nb::module_& module) {
       .def("sleep", &LLM::sleep, WithoutGil())
       .def("park", &LLM::park, WithoutGil())
       .def("wake", &LLM::wake, WithoutGil());
+  module.def("simulate_acceptance", &DraftProbe::simulate_acceptance, WithoutGil());
+  module.def("set_draft_tokens", &DraftProbe::set_draft_tokens, nb::arg("llm"), nb::arg("count").none(),
+             WithoutGil());
+  module.def("head_logits", &DraftProbe::head_logits, WithoutGil());
 }
 
 }  // namespace expertly::python

@@ -60,6 +60,19 @@ def resolve(
     return folder
 
 
+def resolve_draft(draft: str | os.PathLike[str] | None, *, weights: bool, progress: bool) -> str:
+    """The name of a kind of draft, or else the folder of a separate one. Empty for none."""
+    if draft is None or draft in ("", "mtp", "lookup"):
+        return str(draft or "")
+    name = os.fspath(draft) if isinstance(draft, str | os.PathLike) else ""
+    if "/" not in name and not os.path.isdir(os.path.expanduser(name)):
+        raise Error(
+            f"draft is {draft!r}, and must be mtp, lookup, or the folder or Hugging Face Hub id of an "
+            "EAGLE-3 or DFlash draft"
+        )
+    return str(resolve(name, weights=weights, progress=progress).absolute())
+
+
 def _weight_files(folder: Path, needed: Callable[[str], bool]) -> list[str]:
     index = folder / "model.safetensors.index.json"
     if not index.is_file():

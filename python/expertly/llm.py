@@ -53,7 +53,7 @@ class LLM:
         cache_tokens: int | None = None,
         revision: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
-        draft: str | None = None,
+        draft: str | os.PathLike[str] | None = None,
         draft_tokens: int | None = None,
     ) -> None:
         require_progress(progress)
@@ -70,7 +70,6 @@ class LLM:
             max_sequences=max_sequences,
             step_tokens=step_tokens,
             cache_tokens=cache_tokens,
-            draft="" if draft is None else draft,
             draft_tokens=draft_tokens,
         )
         if not (spread := ranks_to_start(ranks, options)) and options.backend == "auto":
@@ -84,6 +83,7 @@ class LLM:
             revision=revision,
             check=lambda config: preflight.check_llm(config, options, spread),
         )
+        options.draft = hub.resolve_draft(draft, weights=not random_weights, progress=progress is not False)
         tokenizer = None if random_weights else load_tokenizer(folder, chat_template)
         if tokenizer and tokenizer.eos_token_id is not None:
             options.end_tokens = [tokenizer.eos_token_id]

@@ -66,6 +66,7 @@ void qwen_hybrid(const Json& config, const Family& family, ModelSpec& spec, bool
     std::get<PreNormSpec>(spec.layers[i].residual).zero_centred = true;
   }
   read_layer_types(config, spec, attention, delta);
+  spec.mtp_kind = MtpKind::qwen;
 }
 
 void finish_mamba(const Json& config, const Json::Key& heads_key, MambaSpec& mamba) {
@@ -200,6 +201,7 @@ void nemotron_mixers(const Json& config, const Family& family, ModelSpec& spec) 
   finish_mamba(config, "mamba_num_heads", mamba);
   spec.layer_names = {
       .mixer_norm = "norm", .ffn_norm = "norm", .attention = "mixer", .mamba = "mixer", .mlp = "mixer"};
+  spec.mtp_kind = MtpKind::nemotron;
   const std::vector<char> pattern = nemotron_pattern(config, spec.layers.size());
   for (size_t i = 0; i < spec.layers.size(); ++i) {
     LayerSpec& layer = spec.layers[i];

@@ -132,6 +132,7 @@ void glm_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   gqa.output_bias = false;
   if (config.flag("use_qk_norm", false)) gqa.qk_norm = QkNorm::each_head;
   use_everywhere(spec, gqa);
+  spec.mtp_kind = MtpKind::deepseek;
 }
 
 void minimax_mixers(const Json& config, const Family& family, ModelSpec& spec) {
@@ -159,6 +160,7 @@ MlaSpec read_mla(const Json& config, const Family& family) {
 
 void deepseek_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   use_everywhere(spec, read_mla(config, family));
+  spec.mtp_kind = MtpKind::deepseek;
 }
 
 }  // namespace expertly::readers

@@ -32,8 +32,8 @@ Activation read_activation(const Json& config, const Family& family) {
 void read_decoder(const Json& config, const Family& family, ModelSpec& spec) {
   spec.vocab_size = config.count("vocab_size");
   spec.max_positions = config.count({"max_position_embeddings", "model_max_length"});
-  spec.prediction_layers =
-      config.count({"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"}, 0, 0);
+  spec.prediction_layers = config.count(
+      {"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers"}, 0, 0);
   for (LayerSpec& layer : spec.layers) {
     layer.residual = PreNormSpec{.eps = norm_eps(config, family)};
     layer.dense_bias = config.flag("mlp_bias", false);

@@ -150,6 +150,9 @@ struct LayerSpec {
   bool operator==(const LayerSpec&) const = default;
 };
 
+// The kind of multi-token-prediction head that a family's checkpoints may have. config/mtp.h describes each.
+enum class MtpKind : uint8_t { none, deepseek, qwen, nemotron };
+
 struct ModelSpec {
   std::string family;
   int hidden_size = 0;
@@ -162,7 +165,8 @@ struct ModelSpec {
   // These are read only with Scope::whole_model.
   LayerNames layer_names;
   int vocab_size = 0, max_positions = 0;
-  int prediction_layers = 0;  // multi-token prediction, stored after the real layers and skipped
+  MtpKind mtp_kind = MtpKind::none;
+  int prediction_layers = 0;  // the heads that the config announces, which the files may lack
   bool tied_embeddings = false;
   float embedding_scale = 1, logit_scale = 1;
   std::vector<int> end_tokens;

@@ -5,6 +5,7 @@
 // few arrays, and a page is the same index in each: a group uses one array for each of its caches.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "ops/cache.h"
@@ -19,6 +20,13 @@ struct Limits {
   int state_pages =
       0;           // for the running sequences and for snapshots: more than `sequences`, if there is a state
   int drafts = 0;  // the most that a step verifies for one sequence
+
+  // The most tokens in a step's sequences with drafts. Each needs a record, and more are too much arithmetic
+  // to gain anything.
+  int verified_tokens() const {
+    constexpr int kMost = 1024;
+    return drafts == 0 ? 0 : std::min({kMost, step_tokens, sequences * (drafts + 1)});
+  }
 };
 
 class CacheLayout {

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "core/check.h"
+#include "engine/draft_options.h"
 #include "engine/runner.h"
 
 namespace expertly {
@@ -19,16 +20,6 @@ int checked(const char* name, int value, int most) {
   return value;
 }
 
-int drafts_of(const LlmOptions& options) {
-  constexpr int kUsualDrafts = 4;
-  EX_CHECK(options.draft.empty() || options.draft == "lookup", "unknown draft '{}': use lookup",
-           options.draft);
-  EX_CHECK(!options.draft.empty() || !options.draft_tokens, "draft_tokens needs a draft");
-  return options.draft.empty()
-             ? 0
-             : checked("draft_tokens", options.draft_tokens.value_or(kUsualDrafts), kMaxDrafts);
-}
-
 // The largest value in [least, most] that fits, or `least`. Larger values never fit better.
 template <class Fits>
 int largest(int least, int most, const Fits& fits) {
@@ -42,8 +33,9 @@ int longest_context(const CacheLayout& cache, const Limits& limits) {
 }
 
 // With the most pages that could be wanted.
-Limits wanted_limits(const ModelSpec& spec, const CacheLayout& cache, bool on_gpu,
+Limits wanted_limits(const Decoder& decoder, const CacheLayout& cache, bool on_gpu,
                      const LlmOptions& options) {
+  const ModelSpec& spec = decoder.spec();
   const int context = options.max_context.value_or(spec.max_positions);
   EX_CHECK(context >= 1 && context <= spec.max_positions,
            "max_context is {}, and for this model must be 1 to {}", context, spec.max_positions);
@@ -63,8 +55,7 @@ Limits wanted_limits(const ModelSpec& spec, const CacheLayout& cache, bool on_gp
                 .pages = min(ceil_div(cache_tokens, kPageTokens), most_pages) + 1,
                 .context = context,
                 .state_pages = cache.has_state() ? sequences + min(2 * sequences, kMaxSnapshots) : 0,
-                .drafts = drafts_of(options)};
-  EX_CHECK(limits.drafts == 0 || !cache.has_state(), "a model with recurrent layers cannot use a draft");
+                .drafts = most_drafts(decoder, options)};
   limits.context = longest_context(cache, limits);
   EX_CHECK(limits.context >= options.max_context.value_or(1),
            "max_context is {}, which is more than cache_tokens ({}) can hold", context, cache_tokens);
@@ -94,7 +85,7 @@ Limits plan_capacity(const Decoder& decoder, size_t weight_bytes, Device device,
   EX_CHECK(options.memory_fraction > 0 && options.memory_fraction <= 1,
            "memory_fraction is {}, and must be above 0 and at most 1", options.memory_fraction);
   const CacheLayout cache(decoder.caches());
-  Limits limits = wanted_limits(decoder.spec(), cache, device.is_gpu(), options);
+  Limits limits = wanted_limits(decoder, cache, device.is_gpu(), options);
   const size_t free = Runtime::of(device).memory().free;
   const auto budget = static_cast<size_t>(options.memory_fraction * static_cast<double>(free));
   const size_t fixed = weight_bytes + Runner::work_bytes(decoder, limits);

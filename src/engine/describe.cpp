@@ -44,8 +44,9 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
                  .max_positions = spec.max_positions,
                  .attention = describe_mixers(decoder),
                  .end_tokens = spec.end_tokens,
-                 .weight_bytes = layout.weight_bytes(),
-                 .has_weights = !tensors.empty()};
+                 .weight_bytes = layout.weight_bytes() + layout.draft_bytes(),
+                 .has_weights = !tensors.empty(),
+                 .has_mtp_head = find_mtp(spec, tensors).has_value()};
   for (const CacheSpec& cache : decoder.caches()) {
     if (cache.keep == CacheSpec::Keep::state) {
       info.state_bytes += cache.page_bytes();
@@ -63,6 +64,7 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
     if (slot.is_vector() || w.format == Format::bf16_pair) continue;
     const size_t bytes = w.bytes_of_rows(w.rows) + w.scales_of_rows(w.rows) * sizeof(float);
     info.bytes_by_format[std::string(name_of(w.format))] += bytes;
+    if (slot.drafts) continue;
     if (slot.module.find(".experts.") != std::string::npos) {
       routed_bytes += bytes;
     } else if (spec.tied_embeddings || !slot.module.ends_with("embed_tokens")) {

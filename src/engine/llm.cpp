@@ -8,6 +8,8 @@
 #include "core/check.h"
 #include "engine/capacity.h"
 #include "engine/describe.h"
+#include "engine/draft_options.h"
+#include "engine/draft_probe.h"
 #include "engine/request.h"
 #include "engine/runner.h"
 #include "moe/backends.h"
@@ -66,12 +68,15 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
 
   ModelSpec spec;
   std::vector<Incoming> tensors;
+  DraftSpec draft;
+  Drafting drafting;
   const auto build = [&](Layout& layout) {
     const bool measuring = !state.decoder;
-    state.decoder = std::make_unique<Decoder>(layout, spec);
+    state.decoder = std::make_unique<Decoder>(layout, spec, draft);
     if (!measuring) return;
     state.info = describe(layout, *state.decoder, tensors);
     state.limits = plan_capacity(*state.decoder, state.info.weight_bytes, state.device, options);
+    drafting = plan_drafting(*state.decoder, layout.table(), state.device, options);
   };
   ranks.all_or_none([&] {
     spec = read_model_spec(folder, Scope::whole_model);
@@ -82,6 +87,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
         spec.end_tokens.push_back(token);
     }
     if (!options.random_weights) tensors = read_weights(folder, spec);
+    draft = draft_to_load(spec, tensors, options);
     state.config.emplace(folder);
   });
   if (std::ranges::any_of(spec.layers, &LayerSpec::has_experts)) MoeBlock::connect(ranks, backend, spec.moe);
@@ -93,6 +99,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   for (int* limit :
        {&state.limits.pages, &state.limits.context, &state.limits.sequences, &state.limits.state_pages})
     *limit = static_cast<int>(ranks.all_min(*limit));
+  if (state.limits.drafts > 0) agree_on(drafting.costs, ranks);
   state.next_seed = ranks.all_min(static_cast<int64_t>(random_seed()));
 
   if (options.random_weights) {
@@ -106,7 +113,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   });
   state.pipeline = std::make_unique<Pipeline>(
       *state.runner, CacheLayout(state.decoder->caches()), state.limits,
-      ExpertLog(state.info.moe_layers, spec.moe.num_experts, spec.moe.routing.top_k));
+      ExpertLog(state.info.moe_layers, spec.moe.num_experts, spec.moe.routing.top_k), drafting);
 }
 
 LLM::LLM(LLM&&) noexcept = default;
@@ -220,6 +227,43 @@ Trace LLM::trace(const std::vector<int>& tokens, std::vector<int> step_tokens) {
                              results.experts + int64_t{chunk.tokens} * state.decoder->experts_per_token());
       });
   return trace;
+}
+
+void DraftProbe::simulate_acceptance(LLM& llm, float chance) {
+  EX_CHECK(llm.state_->limits.drafts > 0, "a simulated acceptance needs a draft");
+  EX_CHECK(chance >= 0 && chance <= 1, "the simulated acceptance is {}, and must be 0 to 1", chance);
+  llm.state_->pipeline->quiesce("simulate acceptance", true);
+  llm.state_->runner->simulate_acceptance(chance);
+}
+
+void DraftProbe::set_draft_tokens(LLM& llm, std::optional<int> count) {
+  const int most = llm.state_->limits.drafts;
+  EX_CHECK(!count || (*count >= 0 && *count <= most), "draft_tokens is {}, and must be 0 to {}", *count,
+           most);
+  llm.state_->pipeline->quiesce("set the number of drafts", true);
+  llm.state_->pipeline->set_draft_tokens(count);
+  llm.state_->runner->bypass_drafter(count == 0);
+}
+
+std::map<int, std::vector<float>> DraftProbe::head_logits(LLM& llm, const std::vector<int>& prompt,
+                                                          const SamplingParams& params) {
+  LLM::State& state = *llm.state_;
+  EX_CHECK(state.decoder->draft() && !llm.busy() && !llm.paused(),
+           "a draft's logits need a draft with weights, and an idle engine");
+  std::deque<std::vector<float>> rounds;
+  state.runner->record_drafts(&rounds);
+  const Handle recording(nullptr, [&](void*) { state.runner->record_drafts(nullptr); });
+  std::map<int, std::vector<float>> logits;
+  llm.submit(prompt, params);
+  for (auto length = static_cast<int>(prompt.size()); llm.busy();) {
+    const int64_t drafted = llm.stats().drafted_tokens;
+    const auto tokens = static_cast<int>(llm.step().size());
+    for (int64_t round = drafted; round < llm.stats().drafted_tokens; ++round, rounds.pop_front())
+      std::ranges::copy(rounds.front(), std::back_inserter(logits[length]));
+    length += tokens;
+  }
+  state.pipeline->quiesce("read a draft's logits", true);  // a step that nobody wants may still write some
+  return logits;
 }
 
 Refit LLM::refit(bool partial) {

@@ -22,6 +22,7 @@ Finish finish_of(const Sequence& sequence) {
 int64_t Pipeline::submit(Sequence sequence) {
   const Lock lock(state_);
   sequence.id = next_id_;
+  if (groups_) groups_->join(sequence);
   scheduler_.add(std::move(sequence));
   return next_id_++;
 }
@@ -48,12 +49,17 @@ void Pipeline::cancel(int64_t request) {
   scheduler_.remove(request);
 }
 
+void Pipeline::set_draft_tokens(std::optional<int> count) {
+  const Lock lock(state_);
+  draft_tokens_ = count;
+}
+
 std::vector<Generated> Pipeline::step(int64_t weight_version) {
   const Lock turn(stepping_);
   Lock lock(state_);
   try {
     while (!paused_ && in_flight_.size() < 2) {
-      std::vector<Chunk> chunks = scheduler_.plan(limits_.step_tokens, limits_.drafts);
+      std::vector<Chunk> chunks = plan();
       if (chunks.empty()) break;
       std::function<StepResults()> wait = executor_.launch(chunks);
       in_flight_.push_back({std::move(chunks), std::move(wait), weight_version});
@@ -66,6 +72,15 @@ std::vector<Generated> Pipeline::step(int64_t weight_version) {
   std::vector<Generated> events;
   if (!in_flight_.empty()) collect(lock, events);
   return events;
+}
+
+std::vector<Chunk> Pipeline::plan() {
+  const int drafts = draft_tokens_ ? *draft_tokens_ : policy_.choose(scheduler_.decode_load());
+  std::vector<Chunk> chunks = scheduler_.plan(limits_.step_tokens, drafts);
+  for (const Chunk& chunk : chunks) {
+    if (chunk.max_kept > 0) chunk.sequence->hint = GroupTexts::hint(*chunk.sequence);
+  }
+  return chunks;
 }
 
 // Waits for the oldest step, and takes its results.
@@ -84,6 +99,7 @@ void Pipeline::collect(Lock& lock, std::vector<Generated>& events) {
         receive(step.chunks[i], kept_drafts_of(step.chunks, i, results), results.rows, events);
     }
     for (Generated& event : std::span(events).subspan(first)) event.weight_version = step.weight_version;
+    policy_.end_step();
   } catch (...) {
     if (!lock) lock.lock();
     drop_everything();
@@ -129,6 +145,8 @@ void Pipeline::receive(const Chunk& chunk, int kept_drafts, const SampledRows& r
   }
   totals_.drafted_tokens += chunk.max_kept;
   totals_.accepted_tokens += kept_drafts;
+  if (finish == Finish::running) policy_.observe(chunk.max_kept, kept_drafts);
+  GroupTexts::extend(sequence);
   scheduler_.complete(chunk, kept_drafts);
   if (finish != Finish::running) scheduler_.remove(sequence.id);
 }

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "engine/expert_log.h"
+#include "engine/group_texts.h"
 #include "engine/sample_rules.h"
 #include "engine/scheduler.h"
 
@@ -28,16 +29,32 @@ class Executor {
   virtual std::function<StepResults()> launch(std::span<const Chunk> chunks) = 0;
 };
 
+// The host's part in drafting.
+struct Drafting {
+  std::optional<int> count{};  // for each sequence; without it, a step has as many as pay by these costs
+  StepCosts costs{};
+  bool from_groups = false;  // requests with one prompt get hints from each other's texts
+};
+
 // Threads may share it. The calls are those of LLM.
 class Pipeline {
  public:
-  Pipeline(Executor& executor, const CacheLayout& cache, const Limits& limits, ExpertLog experts)
-      : executor_(executor), limits_(limits), scheduler_(cache, limits), experts_(std::move(experts)) {}
+  Pipeline(Executor& executor, const CacheLayout& cache, const Limits& limits, ExpertLog experts,
+           const Drafting& drafting)
+      : executor_(executor),
+        limits_(limits),
+        scheduler_(cache, limits),
+        experts_(std::move(experts)),
+        draft_tokens_(drafting.count),
+        policy_(limits.drafts, drafting.costs) {
+    if (drafting.from_groups) groups_.emplace();
+  }
 
   int64_t submit(Sequence sequence);
   void allow_tokens(int64_t request, std::vector<int32_t> mask);
   void defer_masks(int64_t request, int tokens);
   void cancel(int64_t request);
+  void set_draft_tokens(std::optional<int> count);
   std::vector<Generated> step(int64_t weight_version);
 
   std::vector<Generated> pause(Pause mode, int64_t weight_version);
@@ -67,6 +84,7 @@ class Pipeline {
   };
   using Lock = std::unique_lock<std::mutex>;
 
+  std::vector<Chunk> plan();
   void collect(Lock& lock, std::vector<Generated>& events);
   std::vector<Generated> collect_all(Lock& lock);
   void log_experts(std::span<const Chunk> chunks, const StepResults& results);
@@ -81,6 +99,9 @@ class Pipeline {
   mutable std::mutex state_;  // guards the rest, and is let go while waiting for the device
   Scheduler scheduler_;
   ExpertLog experts_;
+  std::optional<int> draft_tokens_;
+  DraftPolicy policy_;
+  std::optional<GroupTexts> groups_;
   std::deque<InFlightStep> in_flight_;
   EngineStats totals_;
   int64_t next_id_ = 0;

@@ -1,5 +1,9 @@
 #include "engine/runner.h"
 
+#include <utility>
+
+#include "engine/drafter.h"
+
 namespace expertly {
 
 // Host memory. Each array has two halves, of step_tokens places each.
@@ -27,6 +31,7 @@ struct Runner::Work {
   bf16* hidden;
   int* experts;
   SamplerScratch sampler;
+  Drafter drafter;
   std::byte* scratch;
 
   Work(Carver& memory, const Decoder& decoder, const Limits& limits, int groups)
@@ -35,6 +40,7 @@ struct Runner::Work {
         hidden(memory.take<bf16>(size_t{1} * limits.step_tokens * decoder.spec().hidden_size)),
         experts(memory.take<int>(size_t{1} * limits.step_tokens * decoder.experts_per_token())),
         sampler(memory, head_rows(limits), decoder.spec().vocab_size),
+        drafter(memory, decoder, limits),
         scratch(memory.rest()) {}
 };
 
@@ -44,14 +50,16 @@ size_t Runner::work_bytes(const Decoder& decoder, const Limits& limits) {
   Carver memory;
   const Work work(memory, decoder, limits, static_cast<int>(CacheLayout(decoder.caches()).groups().size()));
   const Batch batch{.tokens = tokens, .sequences = tokens, .decoding = tokens, .max_length = limits.context};
-  const Step step{.tokens = tokens,
-                  .sequence_count = limits.sequences,
-                  .caches = std::vector(decoder.caches().size(), CacheView{.batch = batch}),
-                  .hidden = work.hidden,
-                  .experts = work.experts};
+  Step step{.tokens = tokens,
+            .sequence_count = limits.sequences,
+            .caches = std::vector(decoder.caches().size(), CacheView{.batch = batch}),
+            .hidden = work.hidden,
+            .experts = work.experts};
+  work.drafter.lend_memory(step);
   Program program;
   decoder.emit(program, step);
   program.add(decoder.head(step, nullptr, head_rows(limits), work.sampler.logits));
+  work.drafter.measure(program, step, head_rows(limits));
   return memory.used() + decoder.backend().scratch_bytes(program);
 }
 
@@ -98,6 +106,16 @@ void Runner::record(Program& program, Step& step) const {
   };
 }
 
+void Runner::record_logits(Program& program, const float* logits, int rows) const {
+  const int64_t vocab = decoder_.spec().vocab_size;
+  for (int row = 0; row < rows && draft_logits_; ++row) {
+    float* to = draft_logits_->emplace_back(vocab).data();
+    program.add(HostOp{[=, this](Stream stream) {
+      runtime_.copy(to, logits + row * vocab, sizeof(float) * vocab, stream);
+    }});
+  }
+}
+
 Program Runner::program_of(const StepShape& shape) const {
   const Pinned results = pinned();
   const Work work = this->work();
@@ -110,6 +128,8 @@ Program Runner::program_of(const StepShape& shape) const {
             .token_ids = inputs.token_ids,
             .sequence_count = shape.sequences,
             .sequences = inputs.sequences,
+            .verifying = shape.verifying,
+            .drafts = shape.drafts,
             .batch_invariant = batch_invariant_,
             .hidden = work.hidden,
             .experts = work.experts};
@@ -118,30 +138,26 @@ Program Runner::program_of(const StepShape& shape) const {
     batch.max_length = limits_.context;
     step.caches.push_back({array_at(place), layout_.pages_of(place.pool, limits_), batch});
   }
+  work.drafter.lend_memory(step);
 
   Program program(work.scratch);
   if (blocks_) record(program, step);
   program.add(work.state.begin(inputs, shape, history));
+  const Sampling sampling{
+      work.sampler, decoder_.spec().vocab_size, head_rows(limits_), shape.adjusts, inputs.words, history};
+  const Drafter::Context context{
+      inputs,   work.state, step,
+      sampling, history,    [&](int rows) { record_logits(program, work.sampler.logits, rows); }};
+  work.drafter.emit_drafts(program, context);
   decoder_.emit(program, step);
-  for (int first = 0; first < shape.rows; first += head_rows(limits_)) {
-    const int rows = min(shape.rows - first, head_rows(limits_));
-    program.add(decoder_.head(step, inputs.row_tokens + first, rows, work.sampler.logits));
-    program.add(SampleOp{.rows = rows,
-                         .vocab = decoder_.spec().vocab_size,
-                         .logits = work.sampler.logits,
-                         .rules = inputs.rules + first,
-                         .slices = work.sampler.slices,
-                         .samples = results.samples,
-                         .tokens = work.state.sampled + first,
-                         .adjusted = shape.adjusts ? work.sampler.adjusted : nullptr,
-                         .words = inputs.words,
-                         .history = history});
-  }
-  program.add(work.state.accept(inputs, shape, results.kept_drafts));
-  if (limits_.drafts > 0) {
-    program.add(LookUpDrafts{shape.sequences, limits_.drafts, inputs.sequences, work.state.cursors,
-                             inputs.page_starts, inputs.words, history});
-  }
+  const auto head = [&](int first, int rows, float* logits) {
+    program.add(decoder_.head(step, inputs.row_tokens + first, rows, logits));
+  };
+  sampling.emit(program, shape.rows, head, inputs.rules, results.samples, work.state.sampled);
+  AcceptTokens accept = work.state.accept(inputs, shape, results.kept_drafts);
+  accept.simulated_acceptance = simulated_acceptance_;
+  program.add(accept);
+  if (!bypasses_drafter_) work.drafter.emit_catch_up(program, context);
   const int top_k = decoder_.spec().moe.routing.top_k;
   program.add(ReportExperts{shape.tokens, decoder_.experts_per_token() / top_k, top_k, work.experts,
                             work.state.cache_slots, results.experts, results.cache_slots,
@@ -162,7 +178,7 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   runtime_.copy(work().inputs, host.inputs[half], end - host.inputs[half], stream_.get());
 
   const auto enqueue = [this, shape] { decoder_.backend().run(program_of(shape), stream_.get()); };
-  if (shape.is_uniform() && !blocks_ && decoder_.ranks().capturable()) {
+  if (shape.is_uniform() && !blocks_ && !draft_logits_ && decoder_.ranks().capturable()) {
     std::function<void()>& graph = graphs_[shape];
     if (!graph) graph = runtime_.capture(stream_.get(), enqueue);
     graph();
@@ -187,6 +203,17 @@ void Runner::copy_logits(int rows, float* to) const {
   const Handle entered = runtime_.enter();
   runtime_.copy(to, work().sampler.logits, sizeof(float) * rows * decoder_.spec().vocab_size, stream_.get());
   runtime_.synchronize(stream_.get());
+}
+
+void Runner::simulate_acceptance(float chance) {
+  const Handle entered = runtime_.enter();
+  simulated_acceptance_ = chance;
+  graphs_.clear();
+}
+
+void Runner::bypass_drafter(bool bypass) {
+  const Handle entered = runtime_.enter();
+  if (std::exchange(bypasses_drafter_, bypass) != bypass) graphs_.clear();
 }
 
 void Runner::sleep() {

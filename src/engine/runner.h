@@ -31,6 +31,13 @@ class Runner final : public Executor {
   // hidden], and launches its kernels without a graph.
   void record_blocks(std::vector<bf16>* blocks) { blocks_ = blocks; }
 
+  // Likewise, while `logits` is set, a step adds there the logits of each draft that a DraftModel makes.
+  void record_drafts(std::deque<std::vector<float>>* logits) { draft_logits_ = logits; }
+
+  // See DraftProbe. No step may be under way.
+  void simulate_acceptance(float chance);
+  void bypass_drafter(bool bypass);
+
   void sleep();
   void wake();
   bool awake() const { return cache_.resident() && work_.resident(); }
@@ -46,6 +53,7 @@ class Runner final : public Executor {
   Pinned pinned() const;
   Work work() const;
   void record(Program& program, Step& step) const;
+  void record_logits(Program& program, const float* logits, int rows) const;
   Program program_of(const StepShape& shape) const;
 
   const Runtime& runtime_;
@@ -60,6 +68,9 @@ class Runner final : public Executor {
   std::vector<std::vector<std::byte*>> arrays_;  // of each pool, in cache_
   int half_ = 0;
   std::vector<bf16>* blocks_ = nullptr;
+  std::deque<std::vector<float>>* draft_logits_ = nullptr;
+  float simulated_acceptance_ = -1;
+  bool bypasses_drafter_ = false;
 };
 
 }  // namespace expertly

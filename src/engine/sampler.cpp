@@ -6,6 +6,24 @@
 
 namespace expertly {
 
+void Sampling::emit(Program& program, int rows, const Head& head, const SampleRule* rules, Sample* samples,
+                    int* tokens) const {
+  for (int first = 0; first < rows; first += rows_at_once) {
+    const int count = min(rows - first, rows_at_once);
+    head(first, count, scratch.logits);
+    program.add(SampleOp{.rows = count,
+                         .vocab = vocab,
+                         .logits = scratch.logits,
+                         .rules = rules + first,
+                         .slices = scratch.slices,
+                         .samples = samples,
+                         .tokens = tokens + first,
+                         .adjusted = adjusts ? scratch.adjusted : nullptr,
+                         .words = words,
+                         .history = history});
+  }
+}
+
 ReportMemory::ReportMemory(const Runtime& runtime, int rows, int vocab)
     : runtime_(runtime),
       vocab_(vocab),

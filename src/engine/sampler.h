@@ -5,7 +5,7 @@
 
 #include "core/carver.h"
 #include "core/runtime.h"
-#include "ops/sample_op.h"
+#include "ops/program.h"
 
 namespace expertly {
 
@@ -18,6 +18,23 @@ struct SamplerScratch {
       : logits(memory.take<float>(rows * vocab)),
         adjusted(memory.take<float>(rows * vocab)),
         slices(memory.take<Slice>(rows * 2 * slices_of(vocab))) {}
+};
+
+// The way from hidden states to tokens, within one step.
+struct Sampling {
+  SamplerScratch scratch;
+  int vocab;
+  int rows_at_once;  // for which the scratch has room
+  bool adjusts;      // some row has a bias, a penalty or a mask
+  const int* words;
+  const int* history;
+
+  // Lists the operations that make `count` rows of logits, from row `first` on.
+  using Head = std::function<void(int first, int count, float* logits)>;
+
+  // Lists the head and the sampler by turns. The last three arguments are a SampleOp's.
+  void emit(Program& program, int rows, const Head& head, const SampleRule* rules, Sample* samples,
+            int* tokens) const;
 };
 
 // Holds the results of one step's SampleReports. Few steps want many, so it grows when one does. The rules

@@ -41,6 +41,17 @@ std::vector<int64_t> Scheduler::ids() const {
   return ids;
 }
 
+DecodeLoad Scheduler::decode_load() const {
+  DecodeLoad load;
+  for (const auto& sequence : running_) {
+    if (!sequence->run.decoding) continue;
+    ++load.sequences;
+    load.unmasked += !sequence->needs_mask(sequence->next_draw());
+    load.tokens += sequence->run.computed_tokens;
+  }
+  return load;
+}
+
 // Sequences are served from the oldest, so one that is preempted has no chunk in this step.
 std::vector<Chunk> Scheduler::plan(int budget, int drafts) {
   cache_.begin_step();
@@ -51,7 +62,7 @@ std::vector<Chunk> Scheduler::plan(int budget, int drafts) {
   }
   // Decoding has the first claim on the budget, and a prefill can always read one token.
   const int prefilling = static_cast<int>(running_.size()) - decoding;
-  drafts = std::clamp((budget - prefilling) / max(decoding, 1) - 1, 0, drafts);
+  drafts = std::clamp(min(budget - prefilling, limits_.verified_tokens()) / max(decoding, 1) - 1, 0, drafts);
 
   std::vector<Chunk> chunks;
   chunks.reserve(running_.size());

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "engine/cache_manager.h"
+#include "engine/draft_policy.h"
 
 namespace expertly {
 
@@ -19,6 +20,7 @@ class Scheduler {
   void remove(int64_t id);
   std::vector<int64_t> ids() const;  // the oldest first
   bool busy() const { return !places_.empty(); }
+  DecodeLoad decode_load() const;
 
   // The next step, of at most `budget` tokens, with its decode chunks first. Those all have the same number
   // of drafts, which is at most `drafts`. The caller must run the step.

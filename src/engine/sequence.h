@@ -35,7 +35,11 @@ struct Holding {
   Prefix last_snapshot_prefix = kEmptyPrefix;
 };
 
+struct TextGroup;
+
 struct Sequence {
+  static constexpr int kMaxHintTokens = 160;
+
   int64_t id = 0;
   std::vector<int> tokens;  // the prompt, then the tokens that the host has received
   int prompt_tokens = 0;
@@ -47,6 +51,11 @@ struct Sequence {
   std::vector<int32_t> fixed_mask{};  // of allowed_token_ids
   std::vector<int> bad_words{};       // as Adjustment holds them
   bool uses_prefix_cache = true;
+
+  // Only with drafts by lookup.
+  std::shared_ptr<TextGroup> group{};
+  int place_in_group = 0;
+  std::vector<int> hint{};  // from the group, for the step being launched
 
   // A run lasts from admission to preemption or the end.
   struct Run {
@@ -66,7 +75,7 @@ struct Sequence {
   int runs_ended = 0;
   int64_t arrival_step = 0;
   int overtaken = 0;  // by this many short prompts, while it was first in the queue
-  int reported = 0;  // tokens whose experts have been handed out
+  int reported = 0;   // tokens whose experts have been handed out
   std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
   std::chrono::duration<double> queued{};  // until its first run
 
@@ -100,7 +109,7 @@ struct Sequence {
 struct Chunk {
   enum class Kind : uint8_t {
     prefill,  // positions [begin, end), whose tokens the host knows
-    decode,   // the token and the drafts in its cursor. They begin no sooner than `begin`, and end by `end`
+    decode,   // the token in its cursor, and drafts. They begin no sooner than `begin`, and end by `end`
   };
 
   std::shared_ptr<Sequence> sequence;

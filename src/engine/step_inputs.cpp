@@ -35,8 +35,8 @@ StepShape StepShape::of(std::span<const Chunk> chunks, const Limits& limits) {
   if (shape.is_uniform()) {
     const int width = shape.drafts + 1;
     const int spacing = max(static_cast<int>(std::bit_floor(chunks.size())) / 8, 1);
-    shape.sequences =
-        min(round_up(shape.sequences, spacing), min(limits.sequences, limits.step_tokens / width));
+    const int room = shape.drafts > 0 ? limits.verified_tokens() : limits.step_tokens;
+    shape.sequences = min(round_up(shape.sequences, spacing), min(limits.sequences, room / width));
     shape.tokens = shape.rows = shape.decoding = shape.sequences * width;
     if (shape.drafts > 0) shape.verifying = shape.sequences;
   }
@@ -57,8 +57,8 @@ StepInputs::StepInputs(Carver& memory, const StepShape& shape, int group_count)
 size_t StepInputs::max_bytes(const Limits& limits, int groups, int vocab) {
   const StepShape largest{limits.step_tokens, limits.sequences, limits.step_tokens, limits.sequences,
                           limits.drafts};
-  const size_t words_each =
-      size_t{1} * groups * ceil_div(limits.context, kPageTokens) + max_rule_words(vocab);
+  const size_t words_each = size_t{1} * groups * ceil_div(limits.context, kPageTokens) +
+                            max_rule_words(vocab) + (limits.drafts > 0 ? Sequence::kMaxHintTokens : 0);
   return carved_size<StepInputs>(largest, groups) + sizeof(int) * limits.sequences * words_each;
 }
 
@@ -101,6 +101,11 @@ const void* StepInputs::write(std::span<const Chunk> chunks, const StepShape& sh
       own.state = chunk->state;
       if (!chunk->decodes())
         std::copy_n(&chunk->sequence->tokens[chunk->begin], own.tokens, token_ids + token);
+      if (!chunk->samples) own.next_token = chunk->sequence->tokens[chunk->end];
+      if (own.max_kept > 0) {
+        own.hint = writer.append(chunk->sequence->hint);
+        own.hint_tokens = static_cast<int>(chunk->sequence->hint.size());
+      }
       write_rules(*chunk, page_starts[table], writer, rules + row);
     } else {
       std::fill_n(token_ids + token, own.tokens, 0);

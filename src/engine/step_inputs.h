@@ -44,7 +44,7 @@ struct StepInputs {
   int* page_starts;  // [groups, tables]
   int* row_tokens;
   SampleRule* rules;
-  int* words;  // lists of any length: block tables, biases and masks
+  int* words;  // lists of any length: block tables, biases, masks and hints
 
   StepInputs(Carver& memory, const StepShape& shape, int group_count);
   static size_t max_bytes(const Limits& limits, int groups, int vocab);

@@ -1,8 +1,10 @@
 #include "model/decoder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/check.h"
+#include "core/overloaded.h"
 
 namespace expertly {
 namespace {
@@ -30,7 +32,7 @@ void skip_unused(SlotTable& table, const ModelSpec& spec) {
 
 }  // namespace
 
-Decoder::Decoder(Layout& layout, const ModelSpec& spec)
+Decoder::Decoder(Layout& layout, const ModelSpec& spec, const DraftSpec& draft)
     : backend_(&layout.backend()), ranks_(layout.ranks()), spec_(spec) {
   embedding_ = layout.fixed(Format::bf16, {{"model.embed_tokens", spec.vocab_size}}, spec.hidden_size);
   for (const LayerSpec& layer : spec.layers)
@@ -39,6 +41,10 @@ Decoder::Decoder(Layout& layout, const ModelSpec& spec)
   head_ = spec.tied_embeddings
               ? embedding_
               : layout.linear({"lm_head", spec.vocab_size}, spec.hidden_size, Slot::Kind::precise);
+  std::visit(
+      Overloaded{[](std::monostate) {},
+                 [&](const auto& own) { draft_ = make_draft(layout, {spec, embedding_, head_}, own); }},
+      draft);
   caches_ = layout.caches();
   skip_unused(layout.table(), spec);
 }
@@ -53,10 +59,19 @@ void Decoder::emit(Program& program, const Step& step) const {
   ResidualStream stream(program, step.tokens, step.token_ids, embedding_, spec_.embedding_scale);
   bf16* y = program.buffers().take<bf16>(size_t{1} * step.tokens * spec_.hidden_size);
   int* experts = step.experts;
+  const std::span<const int> taps = draft_ ? draft_->traits().taps : std::span<const int>();
+  const auto tap_input_of = [&](size_t layer) {
+    for (int64_t i = 0; i < std::ssize(taps); ++i) {
+      if (std::cmp_equal(taps[i], layer))
+        stream.tap(step.taps + i * spec_.hidden_size, std::ssize(taps) * spec_.hidden_size);
+    }
+  };
   for (size_t i = 0; i < layers_.size(); ++i) {
+    tap_input_of(i);
     layers_[i].emit(program, step, stream, y, experts);
     if (spec_.layers[i].has_experts) experts += int64_t{step.tokens} * spec_.moe.routing.top_k;
   }
+  tap_input_of(layers_.size());
   final_norm_->read(program, stream, step.hidden);
 }
 

@@ -60,16 +60,34 @@ std::optional<DType> dtype_of(const std::vector<Write>& writes, Pieces piece) {
   return found == writes.end() ? std::nullopt : std::optional(found->dtype);
 }
 
+// With the draft head's, unless its tensors do not fit: the model is of use without it.
+SlotTable slots_for(const ModelSpec& spec, std::span<const Incoming> tensors) {
+  const FormatChooser formats(spec.quantization, std::nullopt, tensors);
+  const auto table_with = [&](const DraftSpec& head) {
+    Layout layout(formats, cpu_backend());
+    const Decoder decoder(layout, spec, head);
+    return std::move(layout.table());
+  };
+  const std::optional<MtpSpec> head = find_mtp(spec, tensors);
+  if (!head) return table_with({});
+  try {
+    SlotTable table = table_with(*head);
+    std::vector<Write> writes;
+    for (const Incoming& tensor : tensors) std::ranges::copy(table.plan(tensor), std::back_inserter(writes));
+    Coverage(table).rehearse(writes, false);
+    return table;
+  } catch (const Error&) {
+    return table_with({});
+  }
+}
+
 }  // namespace
 
 Exporter::Exporter(const std::filesystem::path& folder) : writer_(Device{}, cpu_backend()) {
   ModelSpec spec = read_model_spec(folder, Scope::whole_model);
   tensors_ = read_weights(folder, spec);
   EX_CHECK(!tensors_.empty(), "{} holds no tensors", folder.string());
-  const FormatChooser formats(spec.quantization, std::nullopt, tensors_);
-  Layout layout(formats, cpu_backend());
-  const Decoder decoder(layout, spec);
-  table_ = std::move(layout.table());
+  table_ = slots_for(spec, tensors_);
 
   std::vector<Write> all;
   for (const Incoming& tensor : tensors_) {

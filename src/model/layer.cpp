@@ -30,6 +30,7 @@ void Layer::emit(Program& program, const Step& step, ResidualStream& stream, bf1
     if (step.observer) step.observer(residual ? x : nullptr, residual ? y : nullptr);
   };
   inside(mixer_residual_.get(), [&] { mixer_->emit(program, step, x, y); });
+  if (step.only_caches) return;
   inside(ffn_residual_.get(), [&] {
     if (const auto* moe = std::get_if<MoeBlock>(&ffn_))
       return moe->forward(program, step.tokens, x, y, experts);

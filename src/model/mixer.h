@@ -33,4 +33,8 @@ std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, cons
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const MambaSpec& spec);
 
+// For a draft whose attention reads more than it writes. `prefix` is that of the mixer's own tensors.
+std::unique_ptr<Mixer> make_gqa(Layout& layout, const std::string& prefix, int input_width, int output_width,
+                                const GqaSpec& spec);
+
 }  // namespace expertly

@@ -70,17 +70,17 @@ std::unique_ptr<Residual> Residual::make(Layout& layout, const std::string& pref
                     spec);
 }
 
-ResidualStream::ResidualStream(Program& program, int tokens, const int* token_ids, const Weights& embedding,
+ResidualStream::ResidualStream(Program& program, int tokens, const int* order, const bf16* rows, int width,
                                float scale)
     : next_{.tokens = tokens,
-            .width = embedding.cols,
-            .x = reinterpret_cast<const bf16*>(embedding.codes),
-            .x_stride = embedding.cols,
-            .y_stride = embedding.cols,
-            .residual = program.buffers().take<float>(max<size_t>(tokens, 2) * embedding.cols),
+            .width = width,
+            .x = rows,
+            .x_stride = width,
+            .y_stride = width,
+            .residual = program.buffers().take<float>(max<size_t>(tokens, 2) * width),
             .x_scale = scale,
-            .token_ids = token_ids},
-      spare_row_(next_.residual + embedding.cols) {}
+            .token_ids = order},
+      spare_row_(next_.residual + width) {}
 
 void ResidualStream::add(const bf16* rows, float scale) {
   next_.x = rows;
@@ -114,6 +114,8 @@ void ResidualStream::read(Program& program, const float* weight, float eps, bf16
   next_.eps = eps;
   next_.y = x;
   program.add(next_);
+  for (const auto& [rows, stride] : std::exchange(taps_, {}))
+    program.add(TapStream{next_.residual, next_.tokens, next_.width, rows, stride});
   next_.token_ids = nullptr;
   // A single token's stream alternates between two rows. Every thread block of the next GEMV can then repeat
   // the norm for itself, since none overwrites what another has yet to read.

@@ -12,12 +12,21 @@ namespace expertly {
 class ResidualStream {
  public:
   // The stream starts as `scale` times each token's row of the embedding.
-  ResidualStream(Program& program, int tokens, const int* token_ids, const Weights& embedding, float scale);
+  ResidualStream(Program& program, int tokens, const int* token_ids, const Weights& embedding, float scale)
+      : ResidualStream(program, tokens, token_ids, reinterpret_cast<const bf16*>(embedding.codes),
+                       embedding.cols, scale) {}
+
+  // The same for any rows, of which token t has row order[t].
+  ResidualStream(Program& program, int tokens, const int* order, const bf16* rows, int width,
+                 float scale = 1);
 
   int tokens() const { return next_.tokens; }
 
   // The rows must last until the next read.
   void add(const bf16* rows, float scale);
+
+  // The next read also copies the stream to these rows.
+  void tap(bf16* rows, int64_t stride) { taps_.emplace_back(rows, stride); }
 
   // x = rms_norm(stream) * weight.
   void read(Program& program, const float* weight, float eps, bf16* x);
@@ -29,6 +38,7 @@ class ResidualStream {
   NormOp next_;
   float* spare_row_;
   std::vector<const bf16*> saved_;
+  std::vector<std::pair<bf16*, int64_t>> taps_;
 };
 
 class Residual {

@@ -13,7 +13,8 @@ namespace expertly {
 struct CacheView {
   std::byte* data = nullptr;
   int pages = 0;
-  Batch batch{};  // with the block tables of the cache's group; a state has Step::sequences instead
+  Batch batch{};           // with the block tables of the cache's group; a state has Step::sequences instead
+  bf16* record = nullptr;  // a state's, for the tokens of the sequences that verify drafts
 };
 
 struct Step {
@@ -21,10 +22,13 @@ struct Step {
   const int* token_ids = nullptr;
   int sequence_count = 0;
   const StepSequence* sequences = nullptr;
+  int verifying = 0, drafts = 0;    // the leading sequences that have drafts, and how many each has
   std::vector<CacheView> caches{};  // in the order of Layout::caches()
   bool batch_invariant = false;
-  bf16* hidden =
-      nullptr;  // [tokens, hidden_size]: each block's input, and at the end the final norm's output
+  bool only_caches = false;  // no output is wanted, so attention may stop once it has written its entries
+  const int* horizons = nullptr;  // [tokens]: if given, the last position that each token sees
+  bf16* taps = nullptr;           // [tokens, a draft's taps, hidden_size]
+  bf16* hidden = nullptr;  // [tokens, hidden_size]: each block's input, and at last the final norm's output
   int* experts = nullptr;  // [MoE layers, tokens, top_k]
 
   // If set, it is called after each block's operations have been listed, with the block's input and output.
@@ -34,6 +38,7 @@ struct Step {
   // A mixer's attention, completed with this step's view of its cache.
   AttentionOp attention(AttentionOp op, int cache, const bf16* queries, bf16* y) const {
     op.batch = caches[cache].batch;
+    if (horizons) op.batch.positions = horizons;
     op.cache.data = reinterpret_cast<bf16*>(caches[cache].data);
     op.cache.pages = caches[cache].pages;
     op.batch_invariant = batch_invariant;

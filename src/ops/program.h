@@ -11,6 +11,7 @@
 #include "formats/transfer.h"
 #include "ops/add_one.h"
 #include "ops/attention_op.h"
+#include "ops/draft_jobs.h"
 #include "ops/mix.h"
 #include "ops/ops.h"
 #include "ops/rank_jobs.h"
@@ -22,10 +23,11 @@
 namespace expertly {
 
 // Operations that are written once, for a team, and need no kernel of their own.
-using Job = std::variant<Convert, Measure, QuantizeFp8, JobBatch<QuantizeFp8>, QuantizeFourBit, SplitPair,
-                         StoreCodes, StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs,
-                         AddRows, BeginStep, AcceptTokens, ReportExperts, LookUpDrafts, OwnExperts, SumRows,
-                         ListPromptSlots, AddOne, MixResiduals>;
+using Job =
+    std::variant<Convert, Measure, QuantizeFp8, JobBatch<QuantizeFp8>, QuantizeFourBit, SplitPair, StoreCodes,
+                 StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs, AddRows, BeginStep,
+                 AcceptTokens, ReportExperts, LookUpDrafts, BeginDraftRound, DraftBlock, FollowStep,
+                 TapStream, SpreadLogits, OwnExperts, SumRows, ListPromptSlots, AddOne, MixResiduals>;
 
 // Work that something other than the backend puts in the stream: a collective, or a copy.
 struct HostOp {

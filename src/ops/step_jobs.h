@@ -1,5 +1,5 @@
 // The first and last jobs of an engine step. With them the device tracks each sequence's length and next
-// tokens, so the host can launch a step before it knows what the step before sampled, or how much it kept.
+// token, so the host can launch a step before it knows what the step before sampled, or how much it kept.
 #pragma once
 
 #include "core/common.h"
@@ -12,8 +12,8 @@ constexpr int kMaxDrafts = 15;
 
 // What the device knows of a running sequence. The step that samples for it leaves this for the next.
 struct Cursor {
-  int length;                  // of what the cache holds
-  int tokens[1 + kMaxDrafts];  // the sampled token, and the drafts that follow it
+  int length;  // of what the cache holds
+  int token;   // the sampled one, which comes next
 };
 
 // One sequence's part of a step.
@@ -21,7 +21,7 @@ struct StepSequence {
   static constexpr int kAtCursor = -1;
 
   int cursor = 0;
-  int begin = 0;  // the first position. BeginStep replaces kAtCursor, and takes the tokens from there too
+  int begin = 0;  // the first position. BeginStep replaces kAtCursor, and takes the token from there too
   int limit = 0;  // tokens at this position or later are padding
   int first_token = 0, tokens = 0;
   int first_row = 0, rows = 0;  // of logits, for its last tokens
@@ -31,9 +31,14 @@ struct StepSequence {
   int max_kept = 0;  // of the drafts
   int kept = 0;      // of all its tokens. AcceptTokens adds the drafts that it keeps
   StateSlots state{};
+
+  // Only drafters read these.
+  int next_token = 0;             // after a prefill that does not sample
+  int hint = 0, hint_tokens = 0;  // some text that it may be about to repeat, among the step's words
 };
 
-// Works out each token's id, position and cache slots, and notes the id for penalties and drafts.
+// Works out each token's id, position and cache slots, and notes the id for penalties and drafts. Until a
+// drafter replaces them, drafts repeat the token before them.
 struct BeginStep {
   int count;
   StepSequence* sequences;
@@ -56,7 +61,7 @@ struct BeginStep {
     const int begin = cursor ? cursor->length : own.begin;
     for (int i = team.rank(); i < own.tokens; i += team.size()) {
       const int token = own.first_token + i;
-      const int id = cursor ? cursor->tokens[i] : ids[token];
+      const int id = cursor ? cursor->token : ids[token];
       const bool padding = begin + i >= own.limit;
       const int position = padding ? 0 : begin + i;
       ids[token] = id;
@@ -89,7 +94,15 @@ struct AcceptTokens {
   int* report;             // [places]: how many drafts each sequence kept, in the host's pinned memory
   const int* first_place;  // not a value, so that one graph serves either half of `report`
 
+  // For benchmarks on random weights: if not negative, a draft is kept with this chance, right or wrong.
+  float simulated_acceptance = -1;
+
   int64_t tasks() const { return ceil_div(count, kSequencesEach); }
+
+  EX_HD bool is_lucky(const StepSequence& own, int draft) const {
+    const uint64_t bits = mix_bits(mix_bits(own.cursor) + own.begin + draft);
+    return static_cast<float>(bits >> 40) * 0x1p-24F < simulated_acceptance;
+  }
 
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
@@ -101,10 +114,11 @@ struct AcceptTokens {
       const int* drawn = sampled + own.first_row + own.rows - 1 - own.drafts;
       const int most = min(own.max_kept, own.limit - own.begin - own.kept);
       int accepted = 0;
-      while (accepted < most && drafted[accepted] == drawn[accepted]) ++accepted;
+      while (accepted < most &&
+             (simulated_acceptance < 0 ? drafted[accepted] == drawn[accepted] : is_lucky(own, accepted)))
+        ++accepted;
       own.kept += accepted;
-      cursors[own.cursor].length = own.begin + own.kept;
-      cursors[own.cursor].tokens[0] = drawn[accepted];
+      cursors[own.cursor] = {own.begin + own.kept, drawn[accepted]};
       if (own.drafts > 0) report[*first_place + s] = accepted;
     }
   }
@@ -128,41 +142,6 @@ struct ReportExperts {
     for (int i = team.rank(); i < layers * top_k; i += team.size())
       to[i] = static_cast<uint16_t>(ids[(int64_t{i / top_k} * tokens + token) * top_k + i % top_k]);
     if (team.rank() == 0) report_slots[place] = cache_slots[token];
-  }
-};
-
-// Drafts from a sequence's own text: what followed the latest of the longest earlier matches of its end.
-struct LookUpDrafts {
-  static constexpr int kMaxMatch = 8;
-
-  int count, drafts;
-  const StepSequence* sequences;
-  Cursor* cursors;
-  const int* page_starts;  // of group 0
-  const int* pages;
-  const int* history;
-
-  int64_t tasks() const { return count; }
-
-  template <class Team>
-  EX_HD void operator()(Team team, int64_t task) const {
-    const StepSequence own = sequences[task];
-    const int last = own.begin + own.kept;  // the position of the sampled token
-    if (!own.samples || last > own.limit) return;
-    int* next = cursors[own.cursor].tokens;
-    const int* table = pages + page_starts[own.table];
-    const auto text = [&](int at) {
-      return at >= last ? next[at - last] : history[table[at / kPageTokens] * kPageTokens + at % kPageTokens];
-    };
-    uint64_t best = 0;  // the match's length, and then where it ends
-    for (int end = team.rank(); end < last; end += team.size()) {
-      int length = 0;
-      while (length < min(end + 1, kMaxMatch) && text(end - length) == text(last - length)) ++length;
-      best = max(best, static_cast<uint64_t>(length) << 32 | static_cast<uint32_t>(end));
-    }
-    const auto end = static_cast<int>(static_cast<uint32_t>(team.max(best)));
-    if (team.rank() != 0) return;
-    for (int i = 1; i <= drafts; ++i) next[i] = text(end + i);
   }
 };
 

@@ -21,12 +21,19 @@ constexpr const char* kSliding = R"({
 constexpr const char* kLatent = R"({
   "model_type": "deepseek_v2", "vocab_size": 8, "hidden_size": 128, "max_position_embeddings": 512,
   "num_hidden_layers": 2, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
-  "num_attention_heads": 4, "kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 64
+  "num_attention_heads": 4, "kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 64,
+  "num_nextn_predict_layers": 1
+})";
+constexpr const char* kHybrid = R"({
+  "model_type": "qwen3_next", "vocab_size": 8, "hidden_size": 128, "max_position_embeddings": 512,
+  "num_hidden_layers": 2, "full_attention_interval": 2, "num_attention_heads": 2, "num_key_value_heads": 1,
+  "head_dim": 256, "linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 4,
+  "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mtp_num_hidden_layers": 1
 })";
 
 using Output = std::vector<std::tuple<int, float, Finish, std::vector<uint16_t>>>;
 
-class Lookup : public ::testing::TestWithParam<std::string> {
+class Drafted : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     if (const std::string reason = why_no_gpu(0); GetParam() != "cpu" && !reason.empty())
@@ -36,14 +43,15 @@ class Lookup : public ::testing::TestWithParam<std::string> {
   void TearDown() override { std::filesystem::remove_all(folder_); }
 
   // The requests outgrow the cache together, so some are preempted.
-  std::pair<std::vector<Output>, EngineStats> run(const char* config, std::optional<int> drafts) const {
+  std::pair<std::vector<Output>, EngineStats> run(const char* config, const char* draft = "",
+                                                  std::optional<int> drafts = {}) const {
     std::ofstream(folder_ / "config.json") << config;
     LLM llm(folder_, {.backend = GetParam() == "gpu" ? "auto" : GetParam(),
                       .batch_invariant = true,
                       .random_weights = true,
                       .step_tokens = 100,
                       .cache_tokens = 512,
-                      .draft = drafts ? "lookup" : "",
+                      .draft = draft,
                       .draft_tokens = drafts});
     std::mt19937 generator(1);
     std::vector<Output> outputs(19);
@@ -68,11 +76,11 @@ class Lookup : public ::testing::TestWithParam<std::string> {
   std::filesystem::path folder_ = ::testing::TempDir() + "expertly_drafts_" + std::to_string(getpid());
 };
 
-TEST_P(Lookup, ChangesNoTokenAndNoBit) {
-  for (const char* config : {kSliding, kLatent}) {
-    const auto [expected, plain] = run(config, {});
+TEST_P(Drafted, ChangesNoTokenAndNoBit) {
+  for (const char* config : {kSliding, kLatent, kHybrid}) {
+    const auto [expected, plain] = run(config);
     for (const int drafts : {1, 5}) {
-      const auto [outputs, stats] = run(config, drafts);
+      const auto [outputs, stats] = run(config, config == kSliding || drafts == 1 ? "lookup" : "mtp", drafts);
       EXPECT_TRUE(outputs == expected) << drafts << " drafts";
       EXPECT_GT(stats.accepted_tokens, 0);
       EXPECT_GT(stats.drafted_tokens, stats.accepted_tokens);
@@ -82,7 +90,7 @@ TEST_P(Lookup, ChangesNoTokenAndNoBit) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Backends, Lookup, ::testing::Values("cpu", "gpu", "cuda"),
+INSTANTIATE_TEST_SUITE_P(Backends, Drafted, ::testing::Values("cpu", "gpu", "cuda"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace

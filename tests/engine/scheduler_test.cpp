@@ -56,6 +56,7 @@ void pause_and_meddle(Engine& engine, Dice& dice) {
 // Any mix of histories, windows, a state and drafts.
 Model random_model(Dice& dice) {
   Model model{.windows = {}, .has_state = dice.one_in(2), .drafts = dice.one_in(2) ? dice.between(1, 7) : 0};
+  model.adapts = model.drafts > 2;
   const int windows[] = {0, 0, dice.between(1, 70), dice.one_in(2) ? 65 : 128};
   for (int layers = dice.between(!model.has_state, 4); layers > 0; --layers)
     model.windows.push_back(windows[dice.between(0, 3)]);

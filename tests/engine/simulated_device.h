@@ -14,6 +14,7 @@
 #include "engine/pipeline.h"
 #include "engine/simulated_model.h"
 #include "engine/step_inputs.h"
+#include "ops/draft_jobs.h"
 
 namespace expertly::simulated {
 
@@ -50,6 +51,7 @@ class Device final : public Executor {
     overlapped += unfinished_ == 2;
     const StepShape shape = StepShape::of(chunks, limits_);
     EXPECT_LE(shape.tokens, limits_.step_tokens);
+    EXPECT_LE(shape.verifying * (shape.drafts + 1), limits_.verified_tokens());
     EXPECT_LE(shape.sequences, limits_.sequences);
     check_pages(chunks);
     check_states(chunks);
@@ -187,20 +189,26 @@ class Device final : public Executor {
   }
 
   // Right for a while, and then wrong.
-  void draft(const StepSequence& own, const int* table, uint64_t seed, int64_t weights) {
-    Cursor& cursor = state_.cursors[own.cursor];
+  void draft(const Drafts& drafts, const StepSequence& own, const int* table, uint64_t seed,
+             int64_t weights) {
     Reference model(model_);
-    for (int at = 0; at < cursor.length; ++at) model.read(history_[slot_of(table, at)], weights);
-    for (int i = 1; i <= limits_.drafts; ++i) {
-      model.read(cursor.tokens[i - 1], weights);
+    for (int at = 0; at < own.begin; ++at) model.read(history_[slot_of(table, at)], weights);
+    for (int i = 1; i <= drafts.each; ++i) {
+      model.read(drafts.id(own, i - 1), weights);
       const bool wrong = mix_bits(++guesses_) % 4 == 0;
-      cursor.tokens[i] = (token_of(model.context(), model.ids(), seed, {}) + wrong) % kPoison;
+      drafts.put(own, i, (token_of(model.context(), model.ids(), seed, {}) + wrong) % kPoison);
     }
   }
 
   void run(const StepInputs& in, const StepShape& shape, int64_t weights, Half& half) {
     const std::span sequences(in.sequences, shape.sequences);
     run_job(state_.begin(in, shape, history_.data()));
+    const Drafts drafts{shape.verifying, shape.drafts,       in.sequences,
+                        in.token_ids,    state_.cache_slots, history_.data()};
+    for (const StepSequence& own : sequences.first(shape.verifying)) {
+      if (own.begin < own.limit)
+        draft(drafts, own, in.words + in.page_starts[own.table], in.rules[own.first_row].seed, weights);
+    }
     const std::vector<uint64_t> states = recur(sequences, in.token_ids, shape.tokens, weights);
     std::vector<uint64_t> contexts = states;
     for (size_t layer = 0; layer < model_.windows.size(); ++layer)
@@ -224,9 +232,6 @@ class Device final : public Executor {
     run_job(state_.accept(in, shape, half.kept.data()));
     for (const StepSequence& own : sequences) {
       if (model_.has_state) keep_state(own, states);
-      if (limits_.drafts > 0 && own.samples && own.begin < own.limit)
-        draft(own, in.words + in.page_starts[own.table], in.rules[own.first_row + own.rows - 1].seed,
-              weights);
     }
   }
 

@@ -71,6 +71,9 @@ struct Client {
   }
 };
 
+// A few tokens are nearly free, so the number of drafts changes with the batch.
+constexpr StepCosts kCosts{.dense_bytes = 1, .ridge_tokens = 8};
+
 class Engine {
  public:
   Engine(int step_tokens, int sequences, int pages, Model simulated = {}, int snapshots = 8,
@@ -84,7 +87,8 @@ class Engine {
                model.has_state ? sequences + snapshots : 0,
                model.drafts},
         device(model, limits, policy),
-        pipeline(device, layout, limits, ExpertLog(1, kExperts, 1)) {}
+        pipeline(device, layout, limits, ExpertLog(1, kExperts, 1),
+                 {model.adapts ? std::nullopt : std::optional(model.drafts), kCosts}) {}
 
   Client& submit(const Tokens& prompt, SamplingParams params, int unmasked_tokens = 0) {
     const std::scoped_lock lock(mutex_);

@@ -42,6 +42,7 @@ struct Model {
   std::vector<int> windows = {0};  // of each attention layer; 0 sees the whole history
   bool has_state = false;
   int drafts = 0;
+  bool adapts = false;  // each step chooses how many of those to verify
 
   std::vector<CacheSpec> caches() const {
     std::vector<CacheSpec> all;

@@ -80,9 +80,13 @@ __device__ void run_task(const JobBatch<Work>& batch, int64_t task) {
   run_task(work, index % batch.tasks_each);
 }
 
+// With 0, ptxas aims at a full SM, and for that would spill a register of the lookup's.
+template <class Work>
+constexpr int kMinBlocks = std::is_same_v<Work, LookUpDrafts> ? 1 : 0;
+
 // Jobs write weights, which a GEMM fetches early, so they do not call launch_dependents().
 template <class Work>
-__global__ void __launch_bounds__(kThreads) job_kernel(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(kThreads, kMinBlocks<Work>) job_kernel(const __grid_constant__ Work work) {
   grid_dependency_wait();
   run_task(work, blockIdx.x);
 }

@@ -11,7 +11,7 @@ using QkNorm = GqaSpec::QkNorm;
 
 class Gqa final : public Mixer {
  public:
-  Gqa(Layout& layout, const std::string& prefix, int hidden, const GqaSpec& spec)
+  Gqa(Layout& layout, const std::string& prefix, int input_width, int hidden, const GqaSpec& spec)
       : spec_(spec), ranks_(layout.ranks()), rope_(layout.rope(spec.rope)) {
     const int width = spec.head_width;
     // A gate with one row for each head can be cut only at whole blocks of heads.
@@ -30,7 +30,7 @@ class Gqa final : public Mixer {
       inputs.push_back(Module::by_rows(prefix + "g_proj", queries, spec.heads, width));
     if (spec.gate == Gate::softplus_by_head)
       inputs.push_back(Module::by_rows(prefix + "g_proj", queries, spec.heads, 1).kept_precise());
-    inputs_ = layout.side_by_side(inputs, hidden);
+    inputs_ = layout.side_by_side(inputs, input_width);
     if (spec.qk_norm != QkNorm::none) {
       const bool each = spec.qk_norm == QkNorm::each_head;
       query_norm_ = layout.gain(prefix + "q_norm", each ? width : spec.heads * width, spec.zero_centred);
@@ -84,7 +84,7 @@ class Gqa final : public Mixer {
                           .column = is_value ? width : 0};
     };
     const AttentionOp attention = step.attention(attention_, cache_, queries, mixed);
-    program.add(RopeOp{.batch = attention.batch,
+    program.add(RopeOp{.batch = step.caches[cache_].batch,
                        .rope = rope_,
                        .query = part(0, heads_.queries.count, query_norm_),
                        .key = part(1, heads_.keys.count, key_norm_),
@@ -94,6 +94,7 @@ class Gqa final : public Mixer {
                        .queries = queries,
                        .query_width = width,
                        .cache = attention.cache});
+    if (step.only_caches) return;
     program.add(attention);
     if (spec_.gate != Gate::none) program.add(gate_op(step.tokens, inputs, mixed));
     program.add(product(output_, step.tokens, mixed, y));
@@ -135,7 +136,13 @@ class Gqa final : public Mixer {
 
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const GqaSpec& spec) {
-  return std::make_unique<Gqa>(layout, layer + model.layer_names.attention + ".", model.hidden_size, spec);
+  return make_gqa(layout, layer + model.layer_names.attention + ".", model.hidden_size, model.hidden_size,
+                  spec);
+}
+
+std::unique_ptr<Mixer> make_gqa(Layout& layout, const std::string& prefix, int input_width, int output_width,
+                                const GqaSpec& spec) {
+  return std::make_unique<Gqa>(layout, prefix, input_width, output_width, spec);
 }
 
 }  // namespace expertly

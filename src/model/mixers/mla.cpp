@@ -80,6 +80,7 @@ class Mla final : public Mixer {
 
     AttentionOp absorbed = step.attention(absorbed_, cache_, absorbed_queries, mixed);
     const RopeOp rope = rope_op(absorbed, queries, inputs + inputs_.columns[1], absorbed_queries);
+    if (step.only_caches) return program.add(rope);
     program.reserve(expansion_.scratch_bytes(absorbed.batch.max_length));
     const bool expands = !step.batch_invariant && expansion_.pays(absorbed.batch);
     if (expands) {

@@ -11,21 +11,29 @@ Recurrence::Recurrence(Layout& layout, const RecurrentOp& op, const GateOp& gate
            "a recurrent head has keys of width {} and values of width {}, and the limits are {} and {}",
            op.key_width, op.value_width, kMaxKeyWidth, kMaxValueWidth);
   layout.require("this model", layout.backend().why_not(op));
-  const auto state = [&](int width, DType dtype) {
-    return layout.cache({.keep = CacheSpec::Keep::state, .heads = op.heads, .width = width, .dtype = dtype});
+  const auto state = [&](int width, DType dtype, int record_width = 0) {
+    return layout.cache({.keep = CacheSpec::Keep::state,
+                         .heads = op.heads,
+                         .width = width,
+                         .dtype = dtype,
+                         .record_width = record_width});
   };
-  states_ = state(op.key_width * op.value_width, DType::f32);
+  states_ = state(op.key_width * op.value_width, DType::f32, op.heads * op.record_width());
   past_inputs_ = state(Convolution::kPast * op.channels(), DType::bf16);
 }
 
 void Recurrence::emit(Program& program, const Step& step, RecurrentOp op, GateOp gate, bf16* y) const {
   op.tokens = gate.tokens = step.tokens;
   op.sequence_count = step.sequence_count;
-  op.decoding = min(step.caches[states_].batch.decoding, step.sequence_count);
+  op.verifying = step.verifying;
+  op.drafts = step.drafts;
+  // Attention counts each draft as one more sequence.
+  op.decoding = min(step.caches[states_].batch.decoding - step.verifying * step.drafts, step.sequence_count);
   op.sequences = step.sequences;
   op.batch_invariant = step.batch_invariant;
   op.states = reinterpret_cast<float*>(step.caches[states_].data);
   op.past_inputs = reinterpret_cast<bf16*>(step.caches[past_inputs_].data);
+  op.record = step.caches[states_].record;
   op.y = gate.y = program.buffers().take<bf16>(size_t{1} * step.tokens * output_.cols);
   program.add(op);
   program.add(gate);

@@ -1,0 +1,80 @@
+#include "engine/draft_options.h"
+
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+double bytes_of(const Weights& weights) { return static_cast<double>(weights.bytes_of_rows(weights.rows)); }
+
+StepCosts costs_of(const Decoder& decoder, const SlotTable& table, Device device) {
+  // An H100 reads this much in the 25 microseconds that a layer's launches add.
+  constexpr double kGpuLayerLatency = 75e6;
+  constexpr double kGpuRidgeTokens = 100, kCpuRidgeTokens = 6;
+  const ModelSpec& spec = decoder.spec();
+  StepCosts costs{.expert_share = static_cast<double>(spec.moe.routing.top_k) /
+                                  max(spec.moe.num_experts, spec.moe.routing.top_k),
+                  .layers = static_cast<int>(spec.layers.size()),
+                  .layer_latency = device.is_gpu() ? kGpuLayerLatency : 0,
+                  .ridge_tokens = device.is_gpu() ? kGpuRidgeTokens : kCpuRidgeTokens};
+  if (const DraftModel* draft = decoder.draft()) {
+    costs.draft_bytes = bytes_of(draft->traits().output_head);
+    costs.draft_layers = draft->traits().layers + 1;  // its projection, output head and sampler count as one
+    costs.drafts_by_block = draft->traits().mask_token.has_value();
+  }
+  for (const Slot& slot : table.slots()) {
+    const bool is_head =
+        slot.module.ends_with(spec.tied_embeddings && !slot.drafts ? "embed_tokens" : "lm_head");
+    if (slot.is_vector() || (is_head ? slot.drafts : slot.module.ends_with("embed_tokens"))) continue;
+    const bool routed = slot.module.find(".experts.") != std::string::npos;
+    if (slot.drafts) {
+      costs.draft_bytes += bytes_of(slot.weights) * (routed ? costs.expert_share : 1);
+    } else {
+      (routed ? costs.expert_bytes : costs.dense_bytes) += bytes_of(slot.weights);
+    }
+  }
+  for (const CacheSpec& cache : decoder.caches()) {
+    const auto bytes = static_cast<double>(cache.page_bytes());
+    if (cache.keep == CacheSpec::Keep::state) costs.state_bytes += bytes;
+    if (cache.keep == CacheSpec::Keep::history) costs.kv_bytes_per_token += bytes / kPageTokens;
+  }
+  return costs;
+}
+
+}  // namespace
+
+DraftSpec draft_to_load(const ModelSpec& spec, std::vector<Incoming>& tensors, const LlmOptions& options) {
+  const std::string& draft = options.draft;
+  EX_CHECK(!draft.empty() || !options.draft_tokens, "draft_tokens needs a draft");
+  if (draft.empty() || draft == "lookup") return {};
+  if (draft == "mtp") return require_mtp(spec, tensors);
+  std::error_code ignored;
+  EX_CHECK(std::filesystem::is_directory(draft, ignored),
+           "unknown draft '{}': use mtp, lookup, or the folder of an EAGLE-3 or DFlash draft", draft);
+  return read_draft(draft, spec, options.random_weights ? nullptr : &tensors);
+}
+
+int most_drafts(const Decoder& decoder, const LlmOptions& options) {
+  if (options.draft.empty()) return 0;
+  const DraftModel::Traits traits = decoder.draft() ? decoder.draft()->traits() : DraftModel::Traits{};
+  // A block costs about the same whatever its size, so its whole size is on offer.
+  const int drafts =
+      options.draft_tokens.value_or(traits.mask_token ? traits.most_drafts : DraftPolicy::kMostChosen);
+  EX_CHECK(drafts >= 1 && drafts <= traits.most_drafts, "draft_tokens is {}, and must be 1 to {}", drafts,
+           traits.most_drafts);
+  return drafts;
+}
+
+Drafting plan_drafting(const Decoder& decoder, const SlotTable& table, Device device,
+                       const LlmOptions& options) {
+  if (options.draft.empty()) return {.count = 0};
+  return {options.draft_tokens, costs_of(decoder, table, device), options.draft == "lookup"};
+}
+
+void agree_on(StepCosts& costs, const Ranks& ranks) {
+  for (double* bytes : {&costs.dense_bytes, &costs.expert_bytes, &costs.state_bytes,
+                        &costs.kv_bytes_per_token, &costs.draft_bytes})
+    *bytes = static_cast<double>(ranks.all_min(static_cast<int64_t>(*bytes)));
+}
+
+}  // namespace expertly

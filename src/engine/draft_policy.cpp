@@ -1,0 +1,64 @@
+#include "engine/draft_policy.h"
+
+#include <cmath>
+
+namespace expertly {
+
+double StepCosts::of(const DecodeLoad& load, int drafts) const {
+  constexpr double kTiledLatency = 1.5;   // a single token has kernels of its own, with fewer launches
+  constexpr double kKeysReadAgain = 0.5;  // by each draft; the processor's cache serves the rest
+  // Reading and arithmetic overlap, but not perfectly.
+  const auto products = [&](double read, double used, int tokens) {
+    return std::hypot(read, used * tokens / ridge_tokens);
+  };
+  const int tokens = load.sequences * (drafts + 1);
+  const double woken = expert_bytes * (1 - std::pow(1 - expert_share, tokens));
+  // A state is read and written, and drafts read it once more.
+  const double caches = state_bytes * load.sequences * (drafts > 0 ? 3 : 2) +
+                        kv_bytes_per_token * static_cast<double>(load.tokens) * (1 + kKeysReadAgain * drafts);
+  const int passes = drafts_by_block ? min(drafts, 1) : drafts;
+  const double pass = products(draft_bytes, draft_bytes, drafts_by_block ? tokens : load.sequences) +
+                      draft_layers * layer_latency;
+  return products(dense_bytes + woken, dense_bytes + expert_bytes * expert_share, tokens) + caches +
+         layers * layer_latency * (tokens > 1 ? kTiledLatency : 1) + passes * pass;
+}
+
+int DraftPolicy::choose(const DecodeLoad& load) const {
+  constexpr double kHope = 0.9;     // high, since a draft that is never tried is never measured
+  constexpr double kMargin = 1.02;  // that one more draft must gain, as the costs are rough
+  if (load.unmasked == 0) return 0;
+  int best = 0;
+  double tokens = load.sequences, best_rate = tokens / costs_.of(load, 0);
+  double chance = kHope, reach = 1;
+  for (int drafts = 1; drafts <= most_; ++drafts) {
+    // Each depth's estimate starts from that of the one before, with the weight of one observation.
+    const Tally& tally = tallies_[drafts - 1];
+    chance = (tally.kept + chance) / (tally.judged + 1);
+    reach *= chance;
+    tokens += reach * load.unmasked;
+    if (const double rate = tokens / costs_.of(load, drafts); rate > kMargin * best_rate) {
+      best = drafts;
+      best_rate = rate;
+    }
+  }
+  return best;
+}
+
+void DraftPolicy::observe(int drafts, int kept) {
+  for (int depth = 0; depth < min(kept + 1, drafts); ++depth) {
+    tallies_[depth].judged += 1;
+    tallies_[depth].kept += depth < kept;
+  }
+}
+
+// Plenty of evidence fades fast, so that the choice follows the text. Its last remains fade slowly, since
+// every retry of failed drafts costs time.
+void DraftPolicy::end_step() {
+  constexpr double kPlenty = 8, kFast = 0.9, kSlow = 0.98;
+  for (Tally& tally : tallies_) {
+    const double retained = tally.judged > kPlenty ? kFast : kSlow;
+    tally = {tally.judged * retained, tally.kept * retained};
+  }
+}
+
+}  // namespace expertly

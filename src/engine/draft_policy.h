@@ -1,0 +1,62 @@
+// How many drafts a step should verify. It knows nothing of models or devices, and reads no clock, because
+// every rank must choose alike.
+#pragma once
+
+#include <array>
+
+#include "ops/step_jobs.h"
+
+namespace expertly {
+
+// The sequences that decode in the next step.
+struct DecodeLoad {
+  int sequences = 0;
+  int unmasked = 0;    // of those, the ones that can keep drafts
+  int64_t tokens = 0;  // in their caches
+};
+
+// A roofline model of a decode step. Its unit of time is that of reading one byte.
+struct StepCosts {
+  double dense_bytes = 0;   // of the weights that every token reads
+  double expert_bytes = 0;  // of all the routed experts
+  double expert_share = 0;  // of those, for one token
+  double state_bytes = 0, kv_bytes_per_token = 0;
+  int layers = 0;
+
+  // Of one pass of a draft with weights.
+  double draft_bytes = 0;
+  int draft_layers = 0;
+  bool drafts_by_block = false;  // one pass makes all the drafts, and not just one for each sequence
+
+  double layer_latency = 0;  // of a layer's launches, for a single token
+  double ridge_tokens = 1;   // whose arithmetic with some weights takes as long as reading those
+
+  double of(const DecodeLoad& load, int drafts) const;
+};
+
+class DraftPolicy {
+ public:
+  static constexpr int kMostChosen = 7;
+
+  DraftPolicy(int most, const StepCosts& costs) : most_(most), costs_(costs) {}
+
+  // The number that promises the most tokens in a unit of time.
+  int choose(const DecodeLoad& load) const;
+
+  // A sequence kept the first `kept` of its `drafts`.
+  void observe(int drafts, int kept);
+
+  // After each step, lets the past fade. With no drafts, optimism thus returns, and they are tried again.
+  void end_step();
+
+ private:
+  struct Tally {
+    double judged = 0, kept = 0;
+  };
+
+  int most_;
+  StepCosts costs_;
+  std::array<Tally, kMaxDrafts> tallies_{};  // of the drafts at each depth whose predecessors were all kept
+};
+
+}  // namespace expertly

@@ -1,0 +1,106 @@
+#include "engine/group_texts.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "ops/draft_jobs.h"
+
+namespace expertly {
+
+// Its index is that of LZ77: the places where a pair of tokens ends form a chain, from the latest.
+struct TextGroup {
+  struct Place {
+    int text = -1, index = 0;
+  };
+  struct Entry {
+    int token;
+    Place earlier;
+  };
+
+  std::vector<std::vector<Entry>> texts;
+  std::unordered_map<uint64_t, Place> latest;
+  std::shared_ptr<size_t> room;
+
+  explicit TextGroup(std::shared_ptr<size_t> shared_room) : room(std::move(shared_room)) {}
+  TextGroup(const TextGroup&) = delete;
+  TextGroup& operator=(const TextGroup&) = delete;
+  ~TextGroup() {
+    for (const auto& text : texts) *room += text.size();
+  }
+};
+
+namespace {
+
+uint64_t pair_ending_at(const Sequence& sequence, int position) {
+  return static_cast<uint64_t>(sequence.tokens[position - 1]) << 32 |
+         static_cast<uint32_t>(sequence.tokens[position]);
+}
+
+}  // namespace
+
+void GroupTexts::join(Sequence& sequence) {
+  if (groups_.size() >= next_sweep_) {
+    std::erase_if(groups_, [](const auto& entry) { return entry.second.expired(); });
+    next_sweep_ = 2 * groups_.size() + 1;
+  }
+  const std::hash<std::string_view> hash;
+  const std::string_view prompt(reinterpret_cast<const char*>(sequence.tokens.data()),
+                                sizeof(int) * sequence.tokens.size());
+  std::weak_ptr<TextGroup>& known = groups_[hash(prompt) ^ mix_bits(hash(sequence.params.cache_salt))];
+  sequence.group = known.lock();
+  // A prompt that keeps arriving would keep its group, and all the room, for ever.
+  constexpr size_t kMaxTexts = 1024;
+  if (!sequence.group || sequence.group->texts.size() == kMaxTexts)
+    known = sequence.group = std::make_shared<TextGroup>(room_);
+  sequence.place_in_group = static_cast<int>(sequence.group->texts.size());
+  sequence.group->texts.emplace_back();
+}
+
+void GroupTexts::extend(const Sequence& sequence) {
+  if (!sequence.group || sequence.group->texts.size() == 1) return;
+  TextGroup& group = *sequence.group;
+  std::vector<TextGroup::Entry>& text = group.texts[sequence.place_in_group];
+  for (auto index = static_cast<int>(text.size());
+       sequence.prompt_tokens + index < sequence.length() && *group.room > 0; ++index, --*group.room) {
+    const int position = sequence.prompt_tokens + index;
+    TextGroup::Place& latest = group.latest[pair_ending_at(sequence, position)];
+    text.push_back({sequence.tokens[position], std::exchange(latest, {sequence.place_in_group, index})});
+  }
+}
+
+std::vector<int> GroupTexts::hint(const Sequence& sequence) {
+  constexpr int kPassages = 4, kVisits = 32;
+  constexpr int kBefore = LookUpDrafts::kMaxMatch, kAfter = Sequence::kMaxHintTokens / kPassages - kBefore;
+  if (!sequence.group || sequence.length() == sequence.prompt_tokens) return {};
+  const TextGroup& group = *sequence.group;
+  const int last = sequence.length() - 1;
+  const auto found = group.latest.find(pair_ending_at(sequence, last));
+  if (found == group.latest.end()) return {};
+
+  using Passage = std::span<const TextGroup::Entry>;
+  std::vector<std::pair<int, Passage>> matches;  // each with its length
+  TextGroup::Place place = found->second;
+  for (int visits = 0; visits < kVisits && place.text >= 0; ++visits) {
+    const Passage text = group.texts[place.text];
+    const int first = max(place.index + 1 - kBefore, 0);
+    const int end = min(place.index + 1 + kAfter, static_cast<int>(text.size()));
+    int length = 0;
+    while (length <= min(place.index - first, last) &&
+           text[place.index - length].token == sequence.tokens[last - length])
+      ++length;
+    if (place.text != sequence.place_in_group && end > place.index + 1)
+      matches.emplace_back(length, text.subspan(first, end - first));
+    place = text[place.index].earlier;
+  }
+
+  // The best come last, where the device prefers them.
+  std::ranges::stable_sort(matches, {}, &std::pair<int, Passage>::first);
+  std::vector<int> hint;
+  for (const auto& [length, passage] : std::span(matches).last(min<size_t>(matches.size(), kPassages))) {
+    for (const TextGroup::Entry& entry : passage) hint.push_back(entry.token);
+  }
+  return hint;
+}
+
+}  // namespace expertly

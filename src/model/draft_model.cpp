@@ -1,0 +1,42 @@
+#include "model/draft_model.h"
+
+#include "ops/encode.h"
+
+namespace expertly {
+
+void DraftModel::emit_logits(Program& program, Hidden hidden, int rows, float* logits) const {
+  const Weights& head = traits_.output_head;
+  program.add(LinearOp{.weights = head,
+                       .tokens = rows,
+                       .x = hidden.rows,
+                       .x_stride = head.cols,
+                       .y = logits,
+                       .y_stride = head.rows,
+                       .y_dtype = DType::f32,
+                       .x_rows = hidden.order});
+}
+
+Weights DraftModel::cheaper_copy(Layout& layout, const Weights& output_head) {
+  const Weights shape{.format = Format::fp8, .rows = output_head.rows, .cols = output_head.cols};
+  if (output_head.format != Format::bf16 || shape.cols % kScaleBlock != 0 ||
+      !layout.backend().why_not(shape).empty())
+    return output_head;
+  const Weights copy = layout.derived(shape);
+  layout.after_loading(encode_job({output_head.codes, DType::bf16, shape.cols}, copy, nullptr));
+  return copy;
+}
+
+NormOp DraftModel::normalized(const float* weight, float eps, int tokens, int width, Hidden x, bf16* y,
+                              int y_stride) {
+  return {.weight = weight,
+          .eps = eps,
+          .tokens = tokens,
+          .width = width,
+          .x = x.rows,
+          .x_stride = width,
+          .y = y,
+          .y_stride = y_stride,
+          .token_ids = x.order};
+}
+
+}  // namespace expertly
