@@ -134,8 +134,13 @@ def _copy_side_files(source: Path, folder: Path) -> None:
 def _config(config: dict[str, Any], plan: Plan, format: str) -> dict[str, Any]:
     for section in (config, config.get("text_config") or {}):
         section.pop("quantization_config", None)
-        for key in section.keys() & {"num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"}:
-            section[key] = 0
+        for key in section.keys() & {
+            "num_nextn_predict_layers",
+            "num_mtp_layers",
+            "num_mtp_modules",
+            "mtp_num_hidden_layers",
+        }:
+            section[key] = plan.mtp_heads
         if plan.has_head and section.get("tie_word_embeddings"):
             section["tie_word_embeddings"] = False  # other engines would believe it, and drop the head
         if format == "bf16":

@@ -78,10 +78,14 @@ class Plan:
         formats = {matrix.slot: self._format_of(matrix) for matrix in exporter.matrices}
         converted = [(matrix, to) for matrix in exporter.matrices if (to := formats[matrix.slot])]
         self.outputs = self._arrange(converted)
+        layers = text_config.get("num_hidden_layers") or len(text_config["layers_block_type"])
+        self.mtp_heads = int(any(tensor.slot >= 0 and _predicts(tensor, layers) for tensor in stored))
+        # DeepSeek's head repeats the embedding and the output head, and other engines look for them.
         self.copies = [
             tensor
             for tensor in stored
-            if not formats.get(tensor.slot) and not _predicts(tensor, text_config["num_hidden_layers"])
+            if not formats.get(tensor.slot)
+            and (tensor.slot >= 0 or not _predicts(tensor, layers + self.mtp_heads))
         ]
         for tensor in self.copies:
             if tensor.dtype not in DTYPES or (tensor.slot < 0 and tensor.dtype.startswith("float8")):
@@ -149,6 +153,6 @@ class Plan:
 
 
 def _predicts(tensor: _core.StoredTensor, layers: int) -> bool:
-    """Whether it belongs to a multi-token prediction layer. The engine has no layout for those."""
+    """Whether it belongs to a multi-token-prediction head. The engine has slots only for the first."""
     layer = re.match(r"(language_model\.)?model\.layers\.(\d+)\.", tensor.name)
     return tensor.name.startswith(("mtp.", "model.mtp.")) or (layer is not None and int(layer[2]) >= layers)
