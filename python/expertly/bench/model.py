@@ -28,6 +28,7 @@ def measure(
     repeats: int,
     device: str,
     random_weights: bool,
+    simulated_acceptance: float | None = None,
     **engine_options: Any,
 ) -> Iterator[tuple[str, str]]:
     preset = find_preset(model)
@@ -39,6 +40,9 @@ def measure(
         load_time = time.perf_counter() - start
     if (needed := prompt_tokens + params.max_tokens) > llm.max_context:
         raise Error(f"the prompt and output have {needed} tokens, and the context holds {llm.max_context}")
+    simulated = simulated_acceptance is not None
+    if simulated_acceptance is not None:
+        _core.simulate_acceptance(llm._native, simulated_acceptance)
 
     weights = llm.info.weight_bytes
     # The CPU's cache takes memory only as it fills.
@@ -56,11 +60,16 @@ def measure(
             random.integers(llm.info.vocab_size, size=(batch, prompt_tokens)).tolist() for _ in count()
         )
         spread = _warm_up(llm, next(prompts)[:_WARM_UP_PROMPTS], params)
-        runs = [_run(llm, next(prompts), params) for _ in range(repeats)]
+        before = llm.stats()
+        runs, step_times = zip(*(_run(llm, next(prompts), params) for _ in range(repeats)), strict=True)
         rates = Rates(*map(statistics.median, zip(*runs, strict=True)))
         figures = [f"{name} {rate:.1f} tokens/s" for name, rate in rates._asdict().items() if rate]
-        yield f"batch {batch}", ", ".join(figures)
-        if batch == 1 and rates.decode and (ceiling := READ_BYTES_PER_S.get(card(device))):
+        label = f" (simulated acceptance of {simulated_acceptance:g})" if simulated else ""
+        yield f"batch {batch}", ", ".join(figures) + label
+        if engine_options.get("draft") and rates.decode:
+            gain = _drafts(before, llm.stats(), batch * repeats, statistics.median(step_times))
+            yield "  drafts", "simulated: " * simulated + gain
+        elif batch == 1 and rates.decode and (ceiling := READ_BYTES_PER_S.get(card(device))):
             read = (
                 llm.info.active_bytes + (prompt_tokens + params.max_tokens // 2) * llm.info.kv_bytes_per_token
             )
@@ -78,20 +87,29 @@ class Rates(NamedTuple):
     overall: float  # output tokens over the whole time
 
 
-def _run(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> Rates:
+def _run(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> tuple[Rates, float]:
+    """Also returns the seconds of a decoding step."""
     start = time.perf_counter()
     pieces = llm.stream(prompts, params)
     waiting = set(range(len(prompts)))
     while waiting:
         waiting.discard(next(pieces).index)
-    all_begun = time.perf_counter()
+    all_begun, steps = time.perf_counter(), llm.stats().steps
     later = sum(1 for _ in pieces)
     end = time.perf_counter()
-    return Rates(
+    rates = Rates(
         sum(map(len, prompts)) / (all_begun - start),
         later / (end - all_begun),
         len(prompts) * params.max_tokens / (end - start),
     )
+    return rates, (end - all_begun) / (llm.stats().steps - steps + 1)  # one was already under way
+
+
+def _drafts(before: _core.EngineStats, after: _core.EngineStats, requests: int, step_time: float) -> str:
+    decoded = after.generated_tokens - before.generated_tokens - requests
+    steps = decoded - (after.accepted_tokens - before.accepted_tokens)  # of each sequence, in all
+    drafts = (after.drafted_tokens - before.drafted_tokens) / steps
+    return f"{decoded / steps:.2f} tokens a step of {step_time * 1e3:.2f} ms, with {drafts:.2f} drafts"
 
 
 def _warm_up(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> float | None:

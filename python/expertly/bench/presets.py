@@ -71,6 +71,7 @@ PRESETS: dict[str, Config] = {
         "num_key_value_heads": 2,
         "head_dim": 256,
         "rope_theta": 1e7,
+        "mtp_num_hidden_layers": 1,
         "num_experts": 256,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 512,

@@ -118,6 +118,11 @@ def model(
     random_weights: options.RandomWeights = False,
     device: options.Device = "auto",
     max_context: options.MaxContext = None,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
+    simulated_acceptance: Annotated[
+        float | None, Option(help="Keep each draft with this chance, right or wrong: for random weights.")
+    ] = None,
 ) -> None:
     """Time loading, reading prompts and decoding, by the wall clock."""
     from expertly.bench.model import measure
@@ -145,6 +150,9 @@ def model(
         random_weights=random_weights,
         batch_invariant=batch_invariant,
         fp8_activations=fp8_activations,
+        draft=draft,
+        draft_tokens=draft_tokens,
+        simulated_acceptance=simulated_acceptance,
     )
     print_facts(facts, width=11)
 

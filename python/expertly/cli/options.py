@@ -17,6 +17,13 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Quantize = Annotated[str | None, Option(help=f"Convert the weights as they load: {FORMATS}.")]
 MaxContext = Annotated[int | None, Option(help="The most tokens in one sequence.")]
 MemoryFraction = Annotated[float, Option(help="The share of free memory that the engine may take.")]
+Draft = Annotated[
+    str | None,
+    Option(
+        help="Verify guesses in each step: mtp, lookup, or an EAGLE-3 or DFlash draft's folder or Hub id."
+    ),
+]
+DraftTokens = Annotated[int | None, Option(help="The guesses in a step; by default, as many as pay.")]
 
 MaxTokens = Annotated[int, Option(help="The most tokens to generate for each prompt.")]
 Temperature = Annotated[float, Option(help="0 takes the likeliest token.")]
