@@ -62,7 +62,29 @@ def start(line, model=None):
         ),
         (
             "MODEL --speculative-algorithm NGRAM --speculative-num-draft-tokens 2",
-            {"draft": "lookup", "draft_tokens": 2},
+            {"draft": "lookup", "draft_tokens": 1},
+        ),
+        (
+            "MODEL --speculative-config.method mtp --speculative-config.num_speculative_tokens 1",
+            {"draft": "mtp", "draft_tokens": 1},
+        ),
+        (
+            """MODEL --speculative_config '{"method":"qwen3_5_mtp","model":"a/b","enforce_eager":true}'""",
+            {"draft": "mtp", "draft_tokens": None},
+        ),
+        (
+            """MODEL -sc '{"model": "a/b", "method": "eagle3", "num_speculative_tokens": 7}'""",
+            {"draft": "a/b", "draft_tokens": 7},
+        ),
+        (
+            "MODEL --speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 "
+            "--speculative-num-draft-tokens 4",
+            {"draft": "mtp", "draft_tokens": 3},
+        ),
+        (
+            "MODEL --speculative-algorithm DFLASH --speculative-draft-model-path a/b "
+            "--speculative-num-draft-tokens 16",
+            {"draft": "a/b", "draft_tokens": 15},
         ),
         ("MODEL --revision v2 --chat-template a.jinja", {"revision": "v2", "chat_template": "a.jinja"}),
         (
@@ -121,8 +143,10 @@ def test_each_needless_flag_gets_one_line():
     ("flags", "cause"),
     [
         ("--kv-cache-dtype fp8", "--memory-fraction"),
-        ("--speculative-config.method mtp", "--draft lookup"),
-        ("--speculative-algorithm EAGLE --speculative-num-steps 3", "--draft lookup"),
+        ("--speculative-config.method dspark", "--draft takes mtp"),
+        ("--speculative-config.method eagle3", "'eagle3' and no model"),
+        ("--speculative-algorithm EAGLE --speculative-draft-model-path a/b", "'eagle' and a model"),
+        ("--speculative-num-steps 3", "no method"),
         ("--speculative-config 7", "JSON object"),
         ("--pipeline-parallel-size 2", "--ranks"),
         ("--dtype float16", "BF16"),

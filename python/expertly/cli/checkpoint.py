@@ -50,6 +50,8 @@ def _facts(info: _core.ModelInfo) -> Iterator[tuple[str, str]]:
     yield "KV cache", f"{human_bytes(info.kv_bytes_per_token)} a token, {full_context} for a full context"
     if info.state_bytes:
         yield "state", f"{human_bytes(info.state_bytes)} for each sequence"
+    if info.has_mtp_head:
+        yield "draft", "a multi-token-prediction head, which --draft mtp loads"
     yield (
         "tensors",
         "names and shapes checked" if info.has_weights else "none here: read from the config alone",

@@ -32,7 +32,8 @@ ALIASES = {
     "--disable-radix-cache": "--no-prefix-caching",
     "--sampling-defaults": "--generation-config",
     "--preferred-sampling-params": "--override-generation-config",
-    "--speculative-num-draft-tokens": "--draft-tokens",
+    "--speculative-draft-model": "--speculative-draft-model-path",
+    "--speculative-algo": "--speculative-algorithm",
     "-q": "--quantization",
     "--model-path": "--model",
     "-tp": "--tensor-parallel-size",
@@ -63,7 +64,7 @@ _LOGS = "requests are not logged, and /metrics is always there"
 _RAY = "Ray starts and places the ranks"
 
 _ONE_COMMAND = "run one command with --ranks N; for several machines, set RAY_ADDRESS to their Ray cluster"
-ONLY_LOOKUP = "the only draft is --draft lookup, with --draft-tokens; leaving it out changes no answer"
+OUR_DRAFTS = "--draft takes mtp, lookup, or an EAGLE-3 or DFlash draft; leaving it out changes no answer"
 _EDIT_CONFIG = "make the change in config.json, in a local copy of the checkpoint"
 
 
@@ -166,7 +167,7 @@ NEEDLESS = {
 
 # Each flag, or each beginning of flags, with the nearest thing that there is.
 _LACKING = {
-    "--speculative- --num-speculative-tokens": ONLY_LOOKUP,
+    "--speculative- --num-speculative-tokens": OUR_DRAFTS,
     "--data-parallel- --headless --master-addr --master-port --dist-init-addr": _ONE_COMMAND,
     "--hf-overrides --json-model-override-args --rope-scaling --rope-theta": _EDIT_CONFIG,
     "--kv-transfer-config --disaggregation-": "one server prefills and decodes; --ranks N spreads it",

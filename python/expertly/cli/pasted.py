@@ -7,14 +7,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from expertly.cli.foreign_flags import ALIASES, LACKING, NEEDLESS, ONLY_LOOKUP
+from expertly.cli.foreign_flags import ALIASES, LACKING, NEEDLESS, OUR_DRAFTS
 from expertly.errors import Error
 
 _LISTS = ("--served-model-name", "--allowed-origins")  # each takes all the words up to the next flag
 _SIZES = ("--max-context", "--step-tokens", "--cache-tokens")
 _UNITS = {"k": 10**3, "m": 10**6, "K": 1 << 10, "M": 1 << 20}
 _DEGREES = ("--tensor-parallel-size", "--data-parallel-size", "--ranks")
-_DRAFTING = ("--speculative-config", "--speculative-algorithm")
+# With the key of vLLM's JSON object that each of SGLang's flags stands for.
+_DRAFTING = {
+    "--speculative-config": None,
+    "--speculative-algorithm": "method",
+    "--speculative-draft-model-path": "model",
+    "--speculative-num-steps": "num_speculative_tokens",
+    "--speculative-num-draft-tokens": "verified_tokens",
+    "--speculative-eagle-topk": "tree_width",
+}
 
 # The flags that are read together with others, and whether each takes a value.
 _TRANSLATED = dict.fromkeys([*_DEGREES, *_DRAFTING, "--model", "--config"], True)
@@ -167,21 +175,42 @@ def _count_ranks(flags: list[_Flag], result: Translation) -> None:
 
 
 def _choose_draft(flags: list[_Flag], result: Translation) -> None:
-    """Their n-gram drafts are our lookup."""
     if not flags:
         return
     config: dict[str, object] = {}
     for flag in flags:
-        key = "method" if flag.name == "--speculative-algorithm" else flag.typed.partition(".")[2]
+        key = _DRAFTING[flag.name] or flag.typed.partition(".")[2].replace("-", "_")
         try:
-            config |= {key.replace("-", "_"): flag.values[0]} if key else json.loads(flag.values[0])
+            config |= {key: flag.values[0]} if key else json.loads(flag.values[0])
         except (ValueError, TypeError, RecursionError):
             raise Error(f"{flag.typed} is {flag.values[0]!r:.80}, and must be a JSON object") from None
-    if str(config.get("method")).lower() != "ngram":
-        result.refusals.append(f"{flags[0].typed} is supported only for n-grams: {ONLY_LOOKUP}")
+    method, model = str(config.pop("method", None) or "").lower(), config.pop("model", None)
+    is_sglang = any(flag.name == "--speculative-algorithm" for flag in flags)
+    if (draft := _draft_for(method, model, is_sglang)) is None:
+        wanted = f"the method {method!r}" if method else "no method"
+        result.refusals.append(
+            f"{flags[0].name} with {wanted} and {'a' if model else 'no'} model is not supported: {OUR_DRAFTS}"
+        )
         return
-    result.arguments.append("--draft=lookup")
-    if "num_speculative_tokens" in config:
-        result.arguments.append(f"--draft-tokens={config['num_speculative_tokens']}")
-    for key in sorted(config.keys() - {"method", "num_speculative_tokens"}, key=str):
-        result.notes.append(f"{flags[0].name}'s {key} is not needed: lookup has no such setting")
+    result.arguments.append(f"--draft={draft}")
+    if (count := _draft_count(config)) is not None:
+        result.arguments.append(f"--draft-tokens={count}")
+    for key in sorted(config, key=str):
+        result.notes.append(f"the draft's {key} is not needed: no such setting could change an answer here")
+
+
+def _draft_for(method: str, model: object, is_sglang: bool) -> str | None:
+    """vLLM has a method for each family's head. To SGLang, the head is EAGLE with no model, or NEXTN."""
+    if method in ("ngram", "ngram_gpu", "suffix") or model in ("ngram", "[ngram]"):
+        return "lookup"
+    if method.rpartition("_")[2] in ("mtp", "nextn") or (is_sglang and method == "eagle" and not model):
+        return "mtp"
+    return str(model) if model and method in ("", "eagle3", "dflash") else None
+
+
+def _draft_count(config: dict[str, object]) -> object:
+    """Takes it out of the config. SGLang's tokens include the sampled one, and may form a tree."""
+    count, verified = config.pop("num_speculative_tokens", None), config.pop("verified_tokens", None)
+    if count is None and verified is not None:
+        return int(str(verified)) - 1 if str(verified).isdecimal() else verified
+    return count

@@ -103,10 +103,8 @@ def serve(
         int, Option(min=-1, max=MAX_LOGPROBS, help="The most top log-probabilities; -1 is the highest cap.")
     ] = Settings.max_logprobs,
     prefix_caching: Annotated[bool, Option(help="Let requests reuse the KV of earlier ones.")] = True,
-    draft: Annotated[
-        str | None, Option(help="lookup: verify guesses from the request's own text in each step.")
-    ] = None,
-    draft_tokens: Annotated[int | None, Option(help="The guesses in a step; by default, 4.")] = None,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
     # vLLM's and SGLang's own, which need more than another name.
     quantization: Annotated[str | None, Option(hidden=True)] = None,
     base_gpu_id: Annotated[int | None, Option(min=0, hidden=True)] = None,
@@ -166,6 +164,8 @@ def serve(
     def announce(url: str) -> None:
         if api_key is None and not url.startswith(("http://127.", "http://[::1]")):
             warnings.warn(f"anyone who reaches {url} can use it: consider --api-key", stacklevel=1)
+        if llm.info.has_mtp_head and not draft:
+            complain("the checkpoint has a multi-token-prediction head, which --draft mtp loads", "note")
         typer.echo(f"Serving {settings.model_name} on {llm.device} at {url}", err=True)
 
     app.serve(llm, settings, announce)

@@ -28,13 +28,15 @@ def generate(
     quantize: options.Quantize = None,
     max_context: options.MaxContext = None,
     memory_fraction: options.MemoryFraction = 0.9,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
 ) -> None:
     """Continue a text, or answer it with --chat."""
     if system is not None and not chat:
         raise Error("--system needs --chat")
     params = SamplingParams(max_tokens, temperature, top_p, top_k, seed, stop)
     prompts = [_read_stdin() if prompt == "-" else prompt for prompt in prompts]
-    llm = LLM(model, device, quantize, max_context, memory_fraction)
+    llm = LLM(model, device, quantize, max_context, memory_fraction, draft=draft, draft_tokens=draft_tokens)
     inputs = [llm.chat_prompt([*_opening(system), _turn("user", p)]) if chat else p for p in prompts]
     _print_in_order(llm.stream(inputs, params), [""] * len(prompts) if chat else prompts)
 
@@ -51,10 +53,12 @@ def chat(
     quantize: options.Quantize = None,
     max_context: options.MaxContext = None,
     memory_fraction: options.MemoryFraction = 0.9,
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
 ) -> None:
     """Talk to a model, a line at a time. /clear starts again; /exit or Ctrl-D ends."""
     params = SamplingParams(max_tokens, temperature, top_p, top_k, seed)
-    llm = LLM(model, device, quantize, max_context, memory_fraction)
+    llm = LLM(model, device, quantize, max_context, memory_fraction, draft=draft, draft_tokens=draft_tokens)
     history = _opening(system)
     llm.chat_prompt([*history, _turn("user", "Hello")])  # a model that cannot chat says so at once
     interactive = sys.stdin.isatty()

@@ -43,6 +43,8 @@ _COUNTERS = {
     "prompt_tokens": Series("Tokens of prompts, with those that were cached.", "prompt_tokens"),
     "cached_tokens": Series("Tokens of prompts that the prefix cache gave.", "prefix_cache_hits"),
     "generated_tokens": Series("Tokens sampled.", "generation_tokens"),
+    "drafted_tokens": Series("Drafts that were verified.", "spec_decode_num_draft_tokens"),
+    "accepted_tokens": Series("Drafts that were kept.", "spec_decode_num_accepted_tokens"),
 }
 _HISTOGRAMS = {
     "first_token_seconds": Series("To a request's first token.", "time_to_first_token_seconds", _SECONDS),

@@ -114,8 +114,6 @@ class Server:
         config = self._config
         if config.dtype != "bfloat16":
             raise Error(f"rollout.dtype is {config.dtype!r}, and must be 'bfloat16'")
-        if config.mtp and config.mtp.enable and config.mtp.enable_rollout:
-            raise Error("mtp.enable_rollout is set, and Expertly's replica does not draft")
         alone = self._mode is RolloutMode.STANDALONE and config.standalone_gpu_memory_utilization
         options = {
             "quantize": config.quantization,
@@ -126,6 +124,8 @@ class Server:
             "step_tokens": config.max_num_batched_tokens,
             "progress": False,
         }
+        if config.mtp and config.mtp.enable and config.mtp.enable_rollout:
+            options["draft"] = "mtp"
         return options | dict(config.engine_kwargs.get("expertly") or {})
 
     def _params(self, prompt_length: int, given: Json) -> SamplingParams:
