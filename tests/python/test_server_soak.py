@@ -181,7 +181,7 @@ async def run_soak(url, device):
 def test_soak(device):
     fresh = [engine(device, seed, cache_tokens=512) for seed in range(2)]
     options = ["--device", device, "--batch-invariant", "--enable-refit", "--cache-tokens", 24 * 64]
-    with serve_command(folder(), *options) as (server, _):
+    with serve_command(folder(), *options, "--draft", "lookup", "--draft-tokens", 2) as (server, _):
         soak, metrics = asyncio.run(asyncio.wait_for(run_soak(server.url, device), 900))
 
     @functools.cache
@@ -205,6 +205,7 @@ def test_soak(device):
     preemptions = metrics["expertly_preemptions_total"]
     print(f"\n{dict(soak.outcomes)}; {spanning} replies span a refit; {preemptions:.0f} preemptions")
     print("Resident MiB after each refit:", *(f"{size / 2**20:.1f}" for size in soak.memory))
+    assert 0 < metrics["expertly_accepted_tokens_total"] < metrics["expertly_drafted_tokens_total"]
     assert soak.outcomes.total() == REQUESTS
     assert soak.outcomes["length"] > REQUESTS / 2
     assert (
