@@ -37,7 +37,8 @@ bool fits_beside(const MlpOp& shared, const ExpertsOp& experts) {
 // that overlap, so a cache must not have been written since the last of those. Groups share arrays, but never
 // pages.
 bool was_just_written(const RopeOp& op, Instructions before) {
-  for (size_t i = before.size(); i-- > 0 && !op_at<Job>(before, i) && !op_at<HostOp>(before, i);) {
+  for (size_t i = before.size(); i-- > 0;) {
+    if (op_at<Job>(before, i) || op_at<HostOp>(before, i)) break;
     if (const auto* rope = op_at<RopeOp>(before, i);
         rope && rope->cache.data == op.cache.data && rope->batch.page_starts == op.batch.page_starts)
       return true;
