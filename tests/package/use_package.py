@@ -52,7 +52,9 @@ def main(wheel):
     package = Path(ex.__file__).resolve().parent
     assert package.is_relative_to(Path.cwd()), package
     modules = list(package.glob("*.so"))
-    assert modules and (package / "py.typed").exists()
+    assert modules
+    for data in ("py.typed", "server/page.html", "text/kimi_k3.jinja"):
+        assert (package / data).exists(), data
     for name in (module.name.partition(".")[0] for module in modules):
         importlib.import_module(f"expertly.{name}")
         assert (package / f"{name}.pyi").exists(), name
