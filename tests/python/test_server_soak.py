@@ -62,12 +62,13 @@ class Soak:
             kinds = [
                 self.generate,
                 self.completion,
+                self.token_ids,
                 self.chat,
                 self.tokenize,
                 self.disconnect,
                 self.malformed,
             ]
-            (kind,) = choose.choices(kinds, [16, 16, 4, 1, 3, 3])
+            (kind,) = choose.choices(kinds, [14, 14, 4, 4, 1, 3, 3])
             self.outcomes[await kind(choose)] += 1
 
     async def generate(self, choose):
@@ -85,6 +86,18 @@ class Soak:
         parts = [chunk["choices"][0] for chunk in (reply if stream else [reply])]
         ids = [token for part in parts for token in part["token_ids"]]
         logprobs = [logprob for part in parts for logprob in part["logprobs"]["token_logprobs"]]
+        self.replies.append((prompt, seed, ids, logprobs, parts[-1]["weight_versions"]))
+        return self.ending(parts[-1]["finish_reason"], ids)
+
+    async def token_ids(self, choose):
+        prompt, seed, stream = choose.choice(PROMPTS), choose.randrange(4), choose.random() < 0.5
+        asked = {"max_tokens": 12, "ignore_eos": True, "logprobs": 0, "seed": seed}
+        reply = await self.post(
+            "/inference/v1/generate", token_ids=prompt, sampling_params=asked, stream=stream
+        )
+        parts = [chunk["choices"][0] for chunk in (reply if stream else [reply])]
+        ids = [token for part in parts for token in part["token_ids"]]
+        logprobs = [entry["logprob"] for part in parts for entry in part["logprobs"]["content"]]
         self.replies.append((prompt, seed, ids, logprobs, parts[-1]["weight_versions"]))
         return self.ending(parts[-1]["finish_reason"], ids)
 

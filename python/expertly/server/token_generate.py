@@ -37,7 +37,7 @@ class _Request(Body):
 
 class TokenGenerate(Exchange):
     def __init__(self, model: Model, given: object) -> None:
-        body = _Request.parse(given)
+        self._model, body = model, _Request.parse(given)
         model.require_name(body.model)
         asked = body.sampling_params
         scored = asked.logprobs is not None
@@ -61,13 +61,17 @@ class TokenGenerate(Exchange):
     def _choice(self, pieces: list[Piece]) -> Json:
         params, drawn = self.params[0], [piece for piece in pieces if piece.token_id is not None]
         masks = [piece.candidates.tolist() for piece in drawn if piece.candidates is not None]
-        return {
+        choice: Json = {
             "index": pieces[-1].choice,
             "token_ids": [piece.token_id for piece in drawn],
             "finish_reason": pieces[-1].finish_reason,
             "logprobs": None if params.logprobs is None else {"content": list(map(_scores, drawn))},
             "sampling_mask": masks if params.return_candidates else None,
         }
+        if pieces[-1].finish_reason:
+            completion = self.results[0].outputs[pieces[-1].choice]
+            choice["weight_versions"] = self._model.spans(completion.weight_versions)
+        return choice
 
 
 def _scores(piece: Piece) -> Json:
