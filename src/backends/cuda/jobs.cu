@@ -3,6 +3,7 @@
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/teams.cuh"
+#include "backends/ptx/evict.cuh"
 
 namespace expertly::gpu {
 namespace {
@@ -68,8 +69,9 @@ __device__ void run_task(const QuantizeFp8& work, int64_t task) {
   for (int pass = 0; pass < kPasses; ++pass) {
     if (pass * kRowsInPass >= rows) continue;
     const uint4& vector = vectors[pass];
-    __stcs(reinterpret_cast<uint2*>(to + int64_t{pass * kRowsInPass} * work.to.cols),
-           uint2{quantize_four(vector.x, vector.y, scale), quantize_four(vector.z, vector.w, scale)});
+    ptx::store_streaming(
+        reinterpret_cast<uint2*>(to + int64_t{pass * kRowsInPass} * work.to.cols),
+        uint2{quantize_four(vector.x, vector.y, scale), quantize_four(vector.z, vector.w, scale)});
   }
 }
 

@@ -4,6 +4,7 @@
 #include "backends/cuda/half_warp.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/recurrent.h"
+#include "backends/ptx/evict.cuh"
 #include "backends/ptx/memory.cuh"
 
 namespace expertly::gpu {
@@ -37,7 +38,7 @@ class StatePart {
 
   __device__ void save(const RecurrentOp& op, int page, int head) {
     visit(op, page, head, [](const float4& own, float4* stored) {
-      if (stored) __stcs(stored, own);
+      if (stored) ptx::store_streaming(stored, own);
     });
   }
 
