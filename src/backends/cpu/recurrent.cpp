@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/recurrent_state.h"
 #include "backends/cpu/vectorise.h"
 #include "core/parallel.h"
 
@@ -15,13 +16,6 @@ namespace expertly::cpu {
 namespace {
 
 constexpr int kTileTokens = 16;
-constexpr int kMaxChannels = 2 * kMaxKeyWidth + kMaxValueWidth;
-
-struct Token {
-  std::array<float, kMaxChannels> channels;  // its query, key and value
-  std::array<float, kMaxKeyWidth> decay;
-  float beta;
-};
 
 void normalize(const RecurrentOp& op, float* values, bool is_query) {
   float squares = 0;
@@ -30,54 +24,18 @@ void normalize(const RecurrentOp& op, float* values, bool is_query) {
   for (int i = 0; i < op.key_width; ++i) values[i] *= scale;
 }
 
-void prepare(const RecurrentOp& op, int64_t index, int head, Token& token) {
+void prepare(const RecurrentOp& op, int64_t index, int head, RecurrentToken& token) {
   if (op.rule == RecurrentOp::Rule::delta) {
     normalize(op, token.channels.data(), true);
     normalize(op, token.channels.data() + op.key_width, false);
   }
   const float rate = expf(op.a_log[head]);
+  const auto decay = [&](int channel) { return expf(op.log_decay(rate, op.time_of(index, head, channel))); };
+  std::fill_n(token.decay.begin(), op.key_width, decay(0));
+  for (int i = 1; i < op.time_steps(); ++i) token.decay[i] = decay(i);
   for (int i = 0; i < op.key_width; ++i)
-    token.decay[i] = i == 0 || op.decays_by_channel ? expf(op.log_decay(rate, op.time_of(index, head, i)))
-                                                    : token.decay[0];
+    token.decayed_key[i] = token.channels[op.key_width + i] * token.decay[i];
   token.beta = op.beta_of(index, head);
-}
-
-// A state's columns are independent. kCols of them stay in the nearest cache while a tile's tokens pass, and
-// their sums stay in registers.
-template <int kCols>
-void recur(const RecurrentOp& op, std::span<const Token> tile, int head, int col, float* state, bf16* y) {
-  const int width = op.value_width;
-  for (; col + kCols <= width; col += kCols) {
-    for (size_t t = 0; t < tile.size(); ++t) {
-      const Token& token = tile[t];
-      const float* query = token.channels.data();
-      const float* key = query + op.key_width;
-      const float* value = key + op.key_width + col;
-      float update[kCols] = {};
-      for (int k = 0; k < op.key_width && op.rule == RecurrentOp::Rule::delta; ++k) {
-        const float decayed_key = key[k] * token.decay[k];
-#pragma GCC unroll 32
-        for (int c = 0; c < kCols; ++c) update[c] = fmaf(decayed_key, state[k * width + col + c], update[c]);
-      }
-      float sums[kCols];
-      for (int c = 0; c < kCols; ++c) {
-        update[c] = token.beta * (value[c] - update[c]);
-        sums[c] = op.skip ? op.skip[head] * value[c] : 0;
-      }
-      for (int k = 0; k < op.key_width; ++k) {
-        float* row = state + k * width + col;
-        const float decay = token.decay[k], own_key = key[k], own_query = query[k];
-#pragma GCC unroll 32
-        for (int c = 0; c < kCols; ++c) {
-          row[c] = fmaf(own_key, update[c], row[c] * decay);
-          sums[c] = fmaf(own_query, row[c], sums[c]);
-        }
-      }
-      if (op.replays()) continue;
-      for (int c = 0; c < kCols; ++c) y[t * op.heads * width + col + c] = bf16(sums[c]);
-    }
-  }
-  if constexpr (kCols > 1) recur<1>(op, tile, head, col, state, y);
 }
 
 bf16* output(const RecurrentOp& op, int64_t token, int head) {
@@ -114,7 +72,7 @@ void run_head(const RecurrentOp& op, const StepSequence& sequence, int head) {
   };
 
   const int snapshot = tokens_before_snapshot(op, sequence), tokens = op.tokens_of(sequence);
-  std::array<Token, kTileTokens> tile;
+  std::array<RecurrentToken, kTileTokens> tile;
   for (int first = 0, count = 0; first < tokens; first += count) {
     count = min(kTileTokens, (first < snapshot ? snapshot : tokens) - first);
     for (int t = 0; t < count; ++t) {
@@ -122,8 +80,12 @@ void run_head(const RecurrentOp& op, const StepSequence& sequence, int head) {
         tile[t].channels[c] = convolutions[c].next(static_cast<float>(*convolutions[c].input(first + t)));
       prepare(op, sequence.first_token + first + t, head, tile[t]);
     }
-    recur<32>(op, std::span(tile).first(count), head, 0, state,
-              output(op, sequence.first_token + first, head));
+    advance_state(op, head, std::span(tile).first(count), state);
+    for (int t = 0; t < count && !op.replays(); ++t) {
+      std::ranges::transform(std::span(tile[t].output).first(op.value_width),
+                             output(op, sequence.first_token + first + t, head),
+                             [](float value) { return bf16(value); });
+    }
     if (first + count == snapshot) {
       std::copy_n(state, elements, op.state(sequence.state.snapshot, head));
       save_inputs(sequence.state.snapshot);
