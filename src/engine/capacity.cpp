@@ -63,8 +63,9 @@ Limits wanted_limits(const Decoder& decoder, const CacheLayout& cache, bool on_g
 }
 
 // States and entries share the cache's memory as if every sequence had kUsualLength tokens, or the whole
-// context if that is less. A quarter of the states are left for snapshots.
-void fit_states(Limits& limits, const CacheLayout& cache, size_t cache_budget, const LlmOptions& options) {
+// context if that is less. A quarter of the states are left for snapshots. `least_pages` must still fit.
+void fit_states(Limits& limits, const CacheLayout& cache, size_t cache_budget, int least_pages,
+                const LlmOptions& options) {
   constexpr int kUsualLength = 8192;
   if (!cache.has_state()) return;
   Limits one = limits;
@@ -73,8 +74,14 @@ void fit_states(Limits& limits, const CacheLayout& cache, size_t cache_budget, c
   one.state_pages = 0;
   const size_t entries = cache.bytes(one) - cache.state_bytes();
   const size_t entries_for_each_state = entries * 3 / 4;
-  const auto affordable = static_cast<int>(
+  const auto share = static_cast<int>(
       min<size_t>(cache_budget / (cache.state_bytes() + entries_for_each_state), limits.state_pages));
+  const int affordable = largest(0, share, [&](int states) {
+    Limits least = limits;
+    least.pages = least_pages;
+    least.state_pages = states;
+    return cache.bytes(least) <= cache_budget;
+  });
   if (!options.max_sequences) limits.sequences = std::clamp(affordable * 3 / 4, 1, limits.sequences);
   limits.state_pages = max(affordable, limits.sequences + 1);
 }
@@ -89,15 +96,15 @@ Limits plan_capacity(const Decoder& decoder, size_t weight_bytes, Device device,
   const size_t free = Runtime::of(device).memory().free;
   const auto budget = static_cast<size_t>(options.memory_fraction * static_cast<double>(free));
   const size_t fixed = weight_bytes + Runner::work_bytes(decoder, limits);
-  fit_states(limits, cache, budget - min(fixed, budget), options);
+  const int least_pages =
+      options.cache_tokens ? limits.pages : cache.pages_for(options.max_context.value_or(1), limits.drafts);
+  fit_states(limits, cache, budget - min(fixed, budget), least_pages, options);
 
   const auto cache_bytes = [&](int pages) {
     Limits with_those = limits;
     with_those.pages = pages;
     return cache.bytes(with_those);
   };
-  const int least_pages =
-      options.cache_tokens ? limits.pages : cache.pages_for(options.max_context.value_or(1), limits.drafts);
   std::string reason = options.cache_tokens  ? fmt::format(" for cache_tokens {}", *options.cache_tokens)
                        : options.max_context ? fmt::format(" for max_context {}", *options.max_context)
                                              : "";

@@ -158,3 +158,26 @@ def test_inspect_shows_the_state(preset, mebibytes):
         info = _core.inspect(config, None)
         assert mebibytes < info.state_bytes / 2**20 < 1.07 * mebibytes
         assert f"{human_bytes(info.state_bytes)} for each sequence" in output("inspect", config)
+
+
+def test_max_sequences_follows_from_memory_and_too_little_is_an_error(device):
+    wide = {"linear_num_key_heads": 1, "linear_num_value_heads": 256, "linear_value_head_dim": 128}
+    small = {"vocab_size": 64, "hidden_size": 32, "num_experts": 8, "max_position_embeddings": 64}
+    with config_folder(PRESETS["qwen3.5-35b-a3b"] | wide | small | {"num_hidden_layers": 4}) as config:
+        state = _core.inspect(config, None).state_bytes
+
+        def with_room_for(states, **options):
+            fraction = states * state / _core.free_memory(device)
+            return ex.LLM(
+                config, device, memory_fraction=fraction, step_tokens=32, random_weights=True, **options
+            )
+
+        llm = with_room_for(10)
+        most = max(llm.stats().running for _ in llm.stream([[1]] * 12, sampled(3)))
+        assert 3 <= most < 9 and llm.cache_bytes < 10 * state
+        with pytest.raises(
+            ex.Error, match=r"not enough memory.*state of 4\d.\d MiB for each of max_sequences 1\b"
+        ):
+            with_room_for(1)
+        with pytest.raises(ex.Error, match="for each of max_sequences 20"):
+            with_room_for(10, max_sequences=20)
