@@ -71,7 +71,6 @@ void qwen_hybrid(const Json& config, const Family& family, ModelSpec& spec, bool
 
 void finish_mamba(const Json& config, const Json::Key& heads_key, MambaSpec& mamba) {
   if (mamba.heads % mamba.groups != 0) config.reject(heads_key, "a multiple of the number of groups");
-  mamba.norm_groups = mamba.groups;
   check_channels(config, heads_key, mamba.heads, std::max(mamba.head_width, mamba.state_size));
   const Json::Key limit_key = {"time_step_limit", "mamba_dt_limit"};
   const std::vector<double> limits = config.numbers(limit_key);

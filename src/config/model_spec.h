@@ -103,7 +103,6 @@ struct KdaSpec {
 struct MambaSpec {
   int heads = 0, head_width = 0;
   int groups = 0, state_size = 0;
-  int norm_groups = 1;  // the runs of heads that are normalised together
   int taps = 0;
   bool bias = false, convolution_bias = false;
   float min_time_step = 0, max_time_step = Activation::kUnbounded;

@@ -12,29 +12,29 @@ namespace {
 class Mamba final : public Mixer {
  public:
   Mamba(Layout& layout, const std::string& prefix, int hidden, const MambaSpec& spec) : spec_(spec) {
-    // Ranks divide the runs that the norm covers. These are the heads, channels and state rows of one.
-    const int runs = spec.norm_groups;
-    const int heads = spec.heads / runs;
+    // Ranks divide the groups, each of which has its own norm. These are the sizes of one.
+    const int groups = spec.groups;
+    const int heads = spec.heads / groups;
     const int values = heads * spec.head_width;
-    const int keys = spec.groups / runs * spec.state_size;
+    const int keys = spec.state_size;
     const Share own =
-        share_of_heads(runs, std::gcd(heads, keys), layout.granule(prefix, {"in_proj", "out_proj"}),
+        share_of_heads(groups, std::gcd(heads, keys), layout.granule(prefix, {"in_proj", "out_proj"}),
                        layout.ranks().rank(), layout.ranks().size());
-    const auto by_cols = [&](int width) { return Shard::of(Shard::Axis::cols, own, runs, width); };
+    const auto by_cols = [&](int width) { return Shard::of(Shard::Axis::cols, own, groups, width); };
 
     // z, x, B, C and the time step.
     inputs_ = layout.side_by_side(
-        Module::by_sections(prefix + "in_proj", own, runs, {values, values, keys, keys, heads}, spec.bias),
+        Module::by_sections(prefix + "in_proj", own, groups, {values, values, keys, keys, heads}, spec.bias),
         hidden);
     RecurrentOp op{.rule = RecurrentOp::Rule::mamba,
-                   .key_heads = own.count * spec.groups / runs,
+                   .key_heads = own.count,
                    .heads = own.count * heads,
                    .key_width = spec.state_size,
                    .value_width = spec.head_width,
                    .tap_count = spec.taps,
                    .min_time_step = spec.min_time_step,
                    .max_time_step = spec.max_time_step};
-    share_taps(layout.floats(Module::by_sections(prefix + "conv1d", own, runs, {values, keys, keys},
+    share_taps(layout.floats(Module::by_sections(prefix + "conv1d", own, groups, {values, keys, keys},
                                                  spec.convolution_bias),
                              spec.taps),
                {{&op.value, own.count * values}, {&op.key, own.count * keys}, {&op.query, own.count * keys}});
