@@ -153,6 +153,16 @@ Json Json::object(const Key& key) const {
   return {{value_, value}, origin};
 }
 
+std::vector<Json> Json::objects(const Key& key) const {
+  const auto [value, name] = find(key);
+  std::vector<Json> items;
+  if (!value) return items;
+  if (!value->is_array() || !std::ranges::all_of(*value, &Value::is_object)) reject(key, "a list of objects");
+  for (const Value& item : *value)
+    items.push_back({{value_, &item}, fmt::format("{}, in '{}'", origin_, name)});
+  return items;
+}
+
 int Json::count(const Key& key, std::optional<int> fallback, int least) const {
   return get(key, fallback, fmt::format("a whole number from {} to {}", least, kMaxCount),
              [&](const Value& value) {

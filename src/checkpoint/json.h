@@ -48,6 +48,7 @@ class Json {
   std::vector<int64_t> integers(const Key& key) const;
   std::vector<double> numbers(const Key& key) const;  // which may be infinite
   std::vector<std::string> texts(const Key& key) const;
+  std::vector<Json> objects(const Key& key) const;  // from a list alone
 
   // For messages: the value as JSON, cut short, or "absent".
   std::string show(const Key& key) const;

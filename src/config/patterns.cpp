@@ -92,12 +92,14 @@ ModulePattern::ModulePattern(std::string text) : text_(std::move(text)) {
 
 bool ModulePattern::matches(const std::string& module) const {
   if (matches_as_spelt(module)) return true;
+  const auto matches_under = [&](const char* prefix) {
+    constexpr std::string_view kModel = "model.";
+    return module.starts_with(kModel) && matches_as_spelt(prefix + module.substr(kModel.size()));
+  };
+  if (text_.find("backbone") != std::string::npos) return matches_under("backbone.");  // as in Nemotron's
   // The config of a model that also sees images names the text model's modules under one of two prefixes.
-  if (text_.find("language") == std::string::npos) return false;
-  constexpr std::string_view kModel = "model.";
-  return matches_as_spelt("language_model." + module) ||
-         (module.starts_with(kModel) &&
-          matches_as_spelt("model.language_model." + module.substr(kModel.size())));
+  return text_.find("language") != std::string::npos &&
+         (matches_as_spelt("language_model." + module) || matches_under("model.language_model."));
 }
 
 bool ModulePattern::matches_as_spelt(const std::string& module) const {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "checkpoint/file.h"
+#include "checkpoint/names.h"
 #include "core/check.h"
 #include "formats/weights.h"
 
@@ -49,7 +50,7 @@ Quantization read_fp8(const Json& config) {
   return {config.text("scale_fmt", "") == "ue8m0" ? Format::fp8_ue8m0 : Format::fp8, excluded, {}};
 }
 
-Quantization read_modelopt(const Json& config) {
+Format read_algorithm(const Json& config) {
   static const std::map<std::string, Format> algorithms = {
       {"NVFP4", Format::nvfp4},          {"W4A16_NVFP4", Format::nvfp4},
       {"FP8", Format::fp8_tensor},       {"FP8_PER_CHANNEL_PER_TOKEN", Format::fp8_channel},
@@ -59,7 +60,15 @@ Quantization read_modelopt(const Json& config) {
   if (found == algorithms.end())
     refuse(config, "quant_algo", "NVFP4, FP8, FP8_PER_CHANNEL_PER_TOKEN, FP8_PB_WO or MIXED_PRECISION",
            kForAny);
-  return {found->second, patterns(config, {"exclude_modules", "ignore"}), {}};
+  return found->second;
+}
+
+Quantization read_modelopt(const Json& config) {
+  Quantization quantization{read_algorithm(config), patterns(config, {"exclude_modules", "ignore"}), {}};
+  const Json layers = config.object("quantized_layers");
+  for (const std::string& module : layers.keys())
+    quantization.named[canonical_module(module)] = read_algorithm(layers.object(module));
+  return quantization;
 }
 
 Format read_scheme(const Json& weights) {
@@ -88,9 +97,22 @@ Format read_scheme(const Json& weights) {
   return floats ? Format::mxfp4 : Format::int4;
 }
 
+// A rotation of weights is already in the files. One of activations would have to run.
+void require_fused_rotations(const Json& config) {
+  const Json transforms = config.object("transform_config"), groups = transforms.object("config_groups");
+  const auto is_fused = [](const Json& use) { return use.text("location", "").starts_with("weight_"); };
+  const auto all_are_fused = [&](const std::string& name) {
+    const std::vector<Json> uses = groups.object(name).objects("apply");
+    return !uses.empty() && std::ranges::all_of(uses, is_fused);
+  };
+  const bool understood = transforms.keys().empty() || transforms.has("config_groups");
+  if (!understood || !std::ranges::all_of(groups.keys(), all_are_fused))
+    refuse(config, "transform_config", "rotations of weights alone: those of activations are not supported",
+           kForAny);
+}
+
 Quantization read_compressed_tensors(const Json& config) {
-  if (!config.object("transform_config").keys().empty())
-    refuse(config, "transform_config", "empty: rotations are not supported", kForAny);
+  require_fused_rotations(config);
   Quantization quantization{Format::bf16, patterns(config, "ignore"), {}};
   const Json groups = config.object("config_groups");
   for (const std::string& name : groups.keys()) {
@@ -147,10 +169,19 @@ Quantization Quantization::read(const Json& config, const std::filesystem::path&
          method == "awq" ? kForFourBit : kForAny);
 }
 
-bool Quantization::covers(const std::string& module) const {
-  const auto named = [&](const ModulePattern& pattern) { return pattern.matches(module); };
-  return is_quantized(format) && std::ranges::none_of(excluded, named) &&
-         (targets.empty() || std::ranges::any_of(targets, named));
+Format Quantization::format_of(const std::string& module, bool precise) const {
+  if (!named.empty()) {
+    // One name may stand for all the modules below it, as for a layer's experts.
+    const std::string name = canonical_module(module);
+    for (size_t end = name.size(); end != std::string::npos && end > 0; end = name.rfind('.', end - 1)) {
+      if (const auto found = named.find(name.substr(0, end)); found != named.end()) return found->second;
+    }
+    return Format::bf16;
+  }
+  const auto matches = [&](const ModulePattern& pattern) { return pattern.matches(module); };
+  const bool covered = is_quantized(format) && !precise && std::ranges::none_of(excluded, matches) &&
+                       (targets.empty() || std::ranges::any_of(targets, matches));
+  return covered ? format : Format::bf16;
 }
 
 }  // namespace expertly

@@ -55,12 +55,8 @@ Format FormatChooser::stored_format(const Stored& stored) const {
 Format FormatChooser::choose(const std::string& module, const std::string& fused, bool precise) const {
   auto found = stored_.find(canonical_module(module));
   if (found == stored_.end()) found = stored_.find(canonical_module(fused));
-  Format stored = Format::bf16;
-  if (found != stored_.end() && found->second.weight) {
-    stored = stored_format(found->second);
-  } else if (!precise && declared_.covers(module)) {
-    stored = declared_.format;
-  }
+  const bool has_tensor = found != stored_.end() && found->second.weight;
+  const Format stored = has_tensor ? stored_format(found->second) : declared_.format_of(module, precise);
   if (!wanted_ || precise) return stored;
   if (!is_quantized(stored))
     return declared_.covers(module) || !is_quantized(declared_.format) ? *wanted_ : stored;

@@ -1,6 +1,7 @@
 """Quantised checkpoints as their makers publish them, written with PyTorch alone."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -179,7 +180,7 @@ def encode_all(tensors, encode, keep=lambda name: False):
     """The tensors with every projection encoded, and what they decode to."""
     stored, decoded = {}, dict(tensors)
     for name, tensor in tensors.items():
-        if tensor.ndim == 2 and "_proj" in name and not keep(name):
+        if tensor.ndim == 2 and re.search(r"_proj|\.w[123]\.", name) and not keep(name):
             pieces, decoded[name] = encode(tensor.float())
             stored |= {name.removesuffix("weight") + suffix: piece for suffix, piece in pieces.items()}
         else:

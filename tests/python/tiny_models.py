@@ -203,6 +203,10 @@ def save(model, folder, **options):
     """`options` are those of save_pretrained. Experts are spelt as their makers publish them by default."""
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder, **options)
+    if type(model).__name__ == "KimiLinearForCausalLM":  # it gives its dense MLP the name of its MoE blocks
+        with edit_tensors(folder) as tensors:
+            for name in [name for name in tensors if ".0.block_sparse_moe." in name]:
+                tensors[name.replace("block_sparse_moe", "mlp")] = tensors.pop(name)
     return folder
 
 

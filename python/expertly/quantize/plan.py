@@ -17,12 +17,16 @@ from expertly.quantize.schemes import BLOCK, BLOCK_FORMATS, matrix_entries
 from expertly.quantize.shards import Entry
 
 _EXPERT = re.compile(r"(?P<block>.*)\.experts\.(?P<expert>\d+)\.(?P<part>\w+)")
+_ROOTS = ("language_model.model.", "model.language_model.", "backbone.")  # where others have "model."
+_GRANITES = ("granitemoe", "granitemoehybrid")
+_GRANITE_SHARED = re.compile(r"(?P<layer>.*)\.block_sparse_moe\.shared_experts\.(?P<part>\w+)")
 _GRANITE_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _FIRST_OF_PRODUCT = {
     "up_proj": "gate_proj",
     "w3": "w1",
     **dict.fromkeys(["k_proj", "v_proj"], "q_proj"),
     "kv_a_proj_with_mqa": "q_a_proj",
+    "in_proj_z": "in_proj_qkv",
 }
 
 
@@ -73,7 +77,7 @@ class Plan:
         self.has_head = any(matrix.module == "lm_head" for matrix in exporter.matrices)
         self._format = format
         stored = exporter.stored
-        self._prefix = "language_model." if any(t.name.startswith("language_model.") for t in stored) else ""
+        self._root = next((root for root in _ROOTS if any(t.name.startswith(root) for t in stored)), "model.")
 
         formats = {matrix.slot: self._format_of(matrix) for matrix in exporter.matrices}
         converted = [(matrix, to) for matrix in exporter.matrices if (to := formats[matrix.slot])]
@@ -95,7 +99,7 @@ class Plan:
         """The modules whose matrices are not quantised."""
         names = {output.name for output in self.outputs if output.format == "bf16"}
         names |= {t.name.removesuffix(".weight") for t in self.copies if len(t.shape) >= 2}
-        head = self._prefix + "lm_head"  # a tied head has no tensor
+        head = self._spelt("lm_head")  # a tied head has no tensor
         if all(output.name != head for output in self.outputs):
             names.add(head)
         return sorted(names)
@@ -108,6 +112,12 @@ class Plan:
             products[parent, _FIRST_OF_PRODUCT.get(last, last), output.format].append(output)
         return list(products.values())
 
+    def _spelt(self, module: str) -> str:
+        """With the source's prefix, which the copied tensors keep."""
+        if module.startswith("model."):
+            return self._root + module.removeprefix("model.")
+        return f"language_model.{module}" if self._root.startswith("language_model.") else module
+
     def _format_of(self, matrix: _core.StoredMatrix) -> str | None:
         """None for floats that are copied as they are."""
         only_experts = (self.family, self._format) == ("gpt_oss", "mxfp4")
@@ -118,14 +128,19 @@ class Plan:
         return self._format if self._format.startswith("fp8") else "bf16"
 
     def _arrange(self, converted: list[tuple[_core.StoredMatrix, str]]) -> list[Output]:
-        stacks_experts = self._stacks_experts([m for m, _ in converted if _EXPERT.fullmatch(m.module)])
+        stacks_experts = self._stacks_experts([m for m, _ in converted if "experts." in m.module])
         gpt_oss = self.family == "gpt_oss"
         outputs: dict[str, Output] = {}
         for matrix, format in converted:
-            name = self._prefix + matrix.module
+            name = self._spelt(matrix.module)
+            if self.family in _GRANITES and (shared := _GRANITE_SHARED.fullmatch(name)):
+                joined = "output_linear" if shared["part"] == "down_proj" else "input_linear"
+                name = f"{shared['layer']}.shared_mlp.{joined if stacks_experts else shared['part']}"
+                outputs.setdefault(name, Output(name, format, [[]])).experts[0].append(matrix)
+                continue
             found = _EXPERT.fullmatch(name)
             if not found or not stacks_experts:
-                if found and self.family == "granitemoe":
+                if found and self.family in _GRANITES:
                     name = name.removesuffix(found["part"]) + _GRANITE_PARTS[found["part"]]
                 outputs[name] = Output(name, format, [[matrix]])
                 continue
@@ -142,10 +157,10 @@ class Plan:
         return list(outputs.values())
 
     def _stacks_experts(self, experts: list[_core.StoredMatrix]) -> bool:
-        """Two families publish stacks, but only some formats have a stacked layout that others read."""
+        """Granite and gpt-oss publish stacks, but others read only some formats stacked."""
         if self.family == "gpt_oss":
             return self._format in ("bf16", "mxfp4")
-        if self.family != "granitemoe":
+        if self.family not in _GRANITES:
             return False
         if self._format in BLOCK_FORMATS:
             return all(matrix.rows % BLOCK == 0 for matrix in experts)
