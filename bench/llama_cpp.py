@@ -1,6 +1,6 @@
-"""The CPU engine beside llama.cpp, on a few layers of Qwen3-30B-A3B with random weights.
+"""The CPU engine beside llama.cpp, on a few layers of Qwen3-30B-A3B or Qwen3.5-35B-A3B with random weights.
 
-python bench/llama_cpp.py [--bin FOLDER] [--formats bf16 mxfp4]
+python bench/llama_cpp.py [--model qwen3.5-35b-a3b] [--bin FOLDER] [--formats bf16 mxfp4]
 """
 
 import argparse
@@ -20,9 +20,15 @@ import expertly as ex
 from expertly.bench.meters import seconds
 from expertly.bench.presets import PRESETS, Config, config_folder
 
+ARCHITECTURES = {"qwen3-30b-a3b": "qwen3moe", "qwen3.5-35b-a3b": "qwen35moe"}
 FORMATS = ["bf16", "int4", "mxfp4", "nvfp4"]
 PROMPT_TOKENS = 512
 OUTPUT_TOKENS = 64
+
+# Qwen3.5's Gated DeltaNet, which its preset leaves to the family's defaults. Every fourth layer attends.
+KEY_HEADS, VALUE_HEADS, STATE_WIDTH, TAPS, ATTENTION_INTERVAL = 16, 32, 128, 4, 4
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Rates(NamedTuple):
@@ -30,40 +36,92 @@ class Rates(NamedTuple):
     decode: float
 
 
-def shortened(layers: int) -> Config:
+def shortened(model: str, layers: int) -> Config:
     """The vocabulary shrinks with the depth, so that the output head keeps its share of a step."""
-    config = PRESETS["qwen3-30b-a3b"]
+    config = PRESETS[model]
     vocabulary = config["vocab_size"] * layers // config["num_hidden_layers"] // 64 * 64
     return {**config, "num_hidden_layers": layers, "vocab_size": vocabulary}
 
 
-def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
+def attention_shapes(config: Config, gated: bool) -> Shapes:
     hidden, head = config["hidden_size"], config["head_dim"]
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    experts, width = config["num_experts"], config["moe_intermediate_size"]
-    layer = {
-        "attn_norm": (hidden,),
-        "attn_q": (queries, hidden),
-        "attn_k": (keys, hidden),
-        "attn_v": (keys, hidden),
-        "attn_q_norm": (head,),
-        "attn_k_norm": (head,),
-        "attn_output": (hidden, queries),
-        "ffn_norm": (hidden,),
-        "ffn_gate_inp": (experts, hidden),
-        "ffn_gate_exps": (experts, width, hidden),
-        "ffn_up_exps": (experts, width, hidden),
-        "ffn_down_exps": (experts, hidden, width),
+    return {
+        "attn_q.weight": (2 * queries if gated else queries, hidden),
+        "attn_k.weight": (keys, hidden),
+        "attn_v.weight": (keys, hidden),
+        "attn_q_norm.weight": (head,),
+        "attn_k_norm.weight": (head,),
+        "attn_output.weight": (hidden, queries),
     }
-    yield "token_embd", (config["vocab_size"], hidden)
+
+
+def delta_net_shapes(hidden: int) -> Shapes:
+    values = VALUE_HEADS * STATE_WIDTH
+    convolved = 2 * KEY_HEADS * STATE_WIDTH + values
+    return {
+        "attn_qkv.weight": (convolved, hidden),
+        "attn_gate.weight": (values, hidden),
+        "ssm_alpha.weight": (VALUE_HEADS, hidden),
+        "ssm_beta.weight": (VALUE_HEADS, hidden),
+        "ssm_conv1d.weight": (convolved, TAPS),
+        "ssm_dt.bias": (VALUE_HEADS,),
+        "ssm_a": (VALUE_HEADS,),
+        "ssm_norm.weight": (STATE_WIDTH,),
+        "ssm_out.weight": (hidden, values),
+    }
+
+
+def moe_shapes(config: Config) -> Shapes:
+    hidden, experts, width = config["hidden_size"], config["num_experts"], config["moe_intermediate_size"]
+    shapes: Shapes = {
+        "ffn_gate_inp.weight": (experts, hidden),
+        "ffn_gate_exps.weight": (experts, width, hidden),
+        "ffn_up_exps.weight": (experts, width, hidden),
+        "ffn_down_exps.weight": (experts, hidden, width),
+    }
+    if shared := config.get("shared_expert_intermediate_size"):
+        shapes |= {
+            "ffn_gate_inp_shexp.weight": (hidden,),
+            "ffn_gate_shexp.weight": (shared, hidden),
+            "ffn_up_shexp.weight": (shared, hidden),
+            "ffn_down_shexp.weight": (hidden, shared),
+        }
+    return shapes
+
+
+def tensor_shapes(config: Config, hybrid: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
+    hidden = config["hidden_size"]
+    norms: Shapes = dict.fromkeys(
+        ["attn_norm.weight", "post_attention_norm.weight" if hybrid else "ffn_norm.weight"], (hidden,)
+    )
+    yield "token_embd.weight", (config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
+        recurs = hybrid and (index + 1) % ATTENTION_INTERVAL != 0
+        layer = (
+            norms
+            | (delta_net_shapes(hidden) if recurs else attention_shapes(config, hybrid))
+            | moe_shapes(config)
+        )
         yield from ((f"blk.{index}.{name}", shape) for name, shape in layer.items())
-    yield "output_norm", (hidden,)
-    yield "output", (config["vocab_size"], hidden)
+    yield "output_norm.weight", (hidden,)
+    yield "output.weight", (config["vocab_size"], hidden)
 
 
-def write_gguf(config: Config, path: Path) -> None:
-    writer = gguf.GGUFWriter(path, "qwen3moe")
+def describe_hybrid(writer: gguf.GGUFWriter, config: Config) -> None:
+    writer.add_expert_shared_feed_forward_length(config["shared_expert_intermediate_size"])
+    writer.add_full_attention_interval(ATTENTION_INTERVAL)
+    writer.add_rope_dimension_count(config["head_dim"] // 4)
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
+    writer.add_ssm_conv_kernel(TAPS)
+    writer.add_ssm_state_size(STATE_WIDTH)
+    writer.add_ssm_group_count(KEY_HEADS)
+    writer.add_ssm_time_step_rank(VALUE_HEADS)
+    writer.add_ssm_inner_size(VALUE_HEADS * STATE_WIDTH)
+
+
+def write_gguf(architecture: str, config: Config, path: Path) -> None:
+    writer, hybrid = gguf.GGUFWriter(path, architecture), architecture == "qwen35moe"
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -78,6 +136,8 @@ def write_gguf(config: Config, path: Path) -> None:
     writer.add_key_length(config["head_dim"])
     writer.add_value_length(config["head_dim"])
     writer.add_layer_norm_rms_eps(1e-6)
+    if hybrid:
+        describe_hybrid(writer, config)
 
     random = np.random.default_rng(0)
     bf16 = gguf.GGMLQuantizationType.BF16
@@ -90,17 +150,19 @@ def write_gguf(config: Config, path: Path) -> None:
         gguf.quantize(matrix((config["moe_intermediate_size"], config["hidden_size"]), 0.02), bf16),
         (config["num_experts"], 1),
     )
-    for name, shape in tensor_shapes(config):
-        if len(shape) == 1:
-            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
-        elif name.endswith("gate_inp"):
-            writer.add_tensor(f"{name}.weight", matrix(shape, 0.02))
-        elif name.endswith("exps"):
-            writer.add_tensor(f"{name}.weight", experts.reshape(*shape[:2], -1), raw_dtype=bf16)
+    for name, shape in tensor_shapes(config, hybrid):
+        if name.endswith("ssm_a"):  # -exp(A_log)
+            writer.add_tensor(name, np.full(shape, -0.1, np.float32))
+        elif "gate_inp" in name or "conv1d" in name:
+            writer.add_tensor(name, matrix(shape, 0.5 if "conv1d" in name else 0.02))
+        elif len(shape) == 1:
+            writer.add_tensor(name, np.ones(shape, np.float32))
+        elif "_exps" in name:
+            writer.add_tensor(name, experts.reshape(*shape[:2], -1), raw_dtype=bf16)
         else:
             # Large embeddings keep tokens apart, and so their experts, as in our own random weights.
-            values = matrix(shape, 8 if name == "token_embd" else 0.02)
-            writer.add_tensor(f"{name}.weight", gguf.quantize(values, bf16), raw_dtype=bf16)
+            values = matrix(shape, 8 if name == "token_embd.weight" else 0.02)
+            writer.add_tensor(name, gguf.quantize(values, bf16), raw_dtype=bf16)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -139,6 +201,7 @@ def report(name: str, ours: list[Rates], theirs: list[Rates]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="qwen3-30b-a3b", choices=ARCHITECTURES)
     parser.add_argument(
         "--bin", type=Path, default=Path(), help="holds llama-bench and llama-quantize, if PATH does not"
     )
@@ -147,12 +210,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="turns of each program; the median is shown")
     arguments = parser.parse_args()
 
-    config = shortened(arguments.layers)
+    config = shortened(arguments.model, arguments.layers)
     threads = int(os.environ.get("OMP_NUM_THREADS", len(os.sched_getaffinity(0))))
     random = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as files, config_folder(config) as folder:
         wide, narrow = Path(files, "bf16.gguf"), Path(files, "q4_0.gguf")
-        write_gguf(config, wide)
+        write_gguf(ARCHITECTURES[arguments.model], config, wide)
         if arguments.formats != ["bf16"]:
             run(arguments.bin / "llama-quantize", wide, narrow, "Q4_0")
         print(f"{threads} threads; tokens a second\n{'':14}  Expertly  llama.cpp  ratio")
