@@ -1,6 +1,7 @@
 #include "ops/recurrent.h"
 
 #include <fmt/format.h>
+#include <hwy/targets.h>
 
 #include <cmath>
 
@@ -286,6 +287,26 @@ TEST_P(Recurrent, GatesAndNormalisesEachHead) {
 }
 
 EX_ON_EVERY_BACKEND(Recurrent);
+
+class CpuRecurrent : public Recurrent {
+ protected:
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+TEST_P(CpuRecurrent, IsRightWithEveryInstructionSet) {
+  for (const Rule rule : {Rule::delta, Rule::mamba}) {
+    prepare({.rule = rule, .key_heads = 1, .heads = 1, .key_width = 24, .value_width = 124});
+    const Vector all = expected();
+    for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+      hwy::SetSupportedTargetsForTest(target);
+      const Vector outputs = step({{0, kLength, {StateSlots::kZero, 1}}})[0];
+      EXPECT_LT(reference::relative_error(outputs, all), 0.01) << hwy::TargetName(target);
+    }
+    hwy::SetSupportedTargetsForTest(0);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuRecurrent, ::testing::Values("cpu"), backend_name);
 
 }  // namespace
 }  // namespace expertly::testing
