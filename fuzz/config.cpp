@@ -6,6 +6,18 @@
 #include "moe/block.h"
 
 namespace expertly::fuzz {
+namespace {
+
+void promise_finite(float scale) { promise(std::isfinite(scale), "every scale is finite"); }
+
+template <class Spec>
+void check_scales(const Spec& spec) {
+  if constexpr (requires { spec.eps; }) promise_finite(spec.eps);
+  if constexpr (requires { spec.scale; }) promise_finite(spec.scale);
+  if constexpr (requires { spec.rope; }) promise_finite(spec.rope.amplitude);
+}
+
+}  // namespace
 
 void run(std::string_view input) {
   const Folder folder;
@@ -22,9 +34,12 @@ void run(std::string_view input) {
   }
 
   const ModelSpec spec = read_model_spec(folder.path, Scope::whole_model);
-  for (const float scale : {spec.eps, spec.embedding_scale, spec.branch_scale, spec.logit_scale,
-                            spec.attention.scale, spec.attention.rope.amplitude})
-    promise(std::isfinite(scale), "every scale is finite");
+  promise_finite(spec.embedding_scale);
+  promise_finite(spec.logit_scale);
+  for (const LayerSpec& layer : spec.layers) {
+    std::visit([](const auto& mixer) { check_scales(mixer); }, layer.mixer);
+    std::visit([](const auto& residual) { check_scales(residual); }, layer.residual);
+  }
   const ModelInfo info = inspect(folder.path, input.size() % 4 ? std::nullopt : std::optional(Format::fp8));
   promise(info.weight_bytes / 2 / info.vocab_size >= size_t{1} * info.hidden_size, "sizes do not wrap");
 }

@@ -13,7 +13,7 @@ from expertly.dtypes import DTYPES
 
 Json = dict[str, Any]
 
-SOURCES = Path(__file__).parents[1] / "src" / "checkpoint"
+SOURCES = Path(__file__).parents[1] / "src" / "config"
 FORMATS = ["bf16", "fp8", "fp8-ue8m0", "fp8-channel", "fp8-tensor", "nvfp4", "mxfp4", "int4"]
 
 
@@ -86,7 +86,7 @@ def refit() -> Iterator[Json]:
 
 
 def config() -> Iterator[Json]:
-    source = "".join((SOURCES / name).read_text() for name in ("families.cpp", "model_spec.cpp"))
+    source = "".join(path.read_text() for path in sorted(SOURCES.glob("*.cpp")))
     required = {"num_hidden_layers": 2, "num_experts": 4, "num_experts_per_tok": 2, "num_attention_heads": 2}
     widths = "hidden_size intermediate_size vocab_size max_position_embeddings kv_lora_rank v_head_dim"
     required |= dict.fromkeys([*widths.split(), "qk_nope_head_dim", "qk_rope_head_dim"], 64)
