@@ -4,7 +4,7 @@
 namespace expertly::simulated {
 namespace {
 
-const Model kHybrid{.windows = {0}, .has_state = true};
+Model hybrid() { return {.windows = {0}, .has_state = true}; }
 
 std::vector<int> windows(int histories, int sliding, int window) {
   std::vector<int> all(histories, 0);
@@ -54,7 +54,7 @@ TEST(Cache, ASequenceMayOutgrowACacheWhoseLayersAllSlide) {
 }
 
 TEST(Cache, AGroupReadsMostOfItsPromptOnceWithWindowsOrAState) {
-  for (const Model& model : {kHybrid, Model{{0, 100}}, Model{{}, true}}) {
+  for (const Model& model : {hybrid(), Model{{0, 100}}, Model{{}, true}}) {
     Engine engine(4000, 16, 200, model);
     for (int i = 0; i < 16; ++i) engine.submit(text(6 * kPageTokens + 40, i / 8), {.max_tokens = 1});
     engine.finish();
@@ -77,7 +77,7 @@ TEST(Cache, AStateServesTheNextTurnWhetherOrNotItKeepsTheReply) {
 }
 
 TEST(Cache, APrefixThatIsSeenTwiceGetsASnapshot) {
-  Engine engine(1000, 4, 60, kHybrid);
+  Engine engine(1000, 4, 60, hybrid());
   std::vector<int> cached;
   for (int i = 1; i <= 3; ++i) {
     const Client& client = engine.submit(text(200) + text(300, i), {.max_tokens = 1});

@@ -129,6 +129,7 @@ class Recurrent : public BackendTest {
     gated ? run_together({op, gate}) : run(op);
     if (op.verifying > 0) run(op.replay());
     std::vector<Vector> outputs;
+    outputs.reserve(sequences.size());
     for (const StepSequence& own : sequences)
       outputs.push_back(read(op.y + own.first_token * each, own.kept * each));
     return outputs;
