@@ -42,7 +42,8 @@ service, while the school says that late crossings cost its pupils nine days of 
 council will vote in March."""
 TASKS = {
     "code edit": (
-        f"Rename the variable `orders` to `sales`, and reply with the whole file.\n\n```python\n{CODE}```",
+        f'```python\n{CODE}```\n\nIn the code above, replace the string "paid" with "settled" everywhere. '
+        "Output all three functions.",
         ex.SamplingParams(256),
     ),
     "summary": (f"Summarise this report.\n\n{REPORT}", ex.SamplingParams(128)),

@@ -1,6 +1,7 @@
 #include "engine/draft_policy.h"
 
 #include <cmath>
+#include <ranges>
 
 namespace expertly {
 
@@ -26,16 +27,18 @@ double StepCosts::of(const DecodeLoad& load, int drafts) const {
 int DraftPolicy::choose(const DecodeLoad& load) const {
   constexpr double kHope = 0.9;     // high, since a draft that is never tried is never measured
   constexpr double kMargin = 1.02;  // that one more draft must gain, as the costs are rough
-  if (load.unmasked == 0) return 0;
+  if (load.sequences == 0) return 0;
   int best = 0;
   double tokens = load.sequences, best_rate = tokens / costs_.of(load, 0);
-  double chance = kHope, reach = 1;
+  std::array chances{kHope, kHope}, reaches{1.0, 1.0};
   for (int drafts = 1; drafts <= most_; ++drafts) {
-    // Each depth's estimate starts from that of the one before, with the weight of one observation.
-    const Tally& tally = tallies_[drafts - 1];
-    chance = (tally.kept + chance) / (tally.judged + 1);
-    reach *= chance;
-    tokens += reach * load.unmasked;
+    for (const bool repeats : {false, true}) {
+      // Each depth's estimate starts from that of the one before, with the weight of one observation.
+      const Tally& tally = tallies_[repeats][drafts - 1];
+      chances[repeats] = (tally.kept + chances[repeats]) / (tally.judged + 1);
+      reaches[repeats] *= chances[repeats];
+      tokens += reaches[repeats] * load.unmasked[repeats];
+    }
     if (const double rate = tokens / costs_.of(load, drafts); rate > kMargin * best_rate) {
       best = drafts;
       best_rate = rate;
@@ -44,10 +47,10 @@ int DraftPolicy::choose(const DecodeLoad& load) const {
   return best;
 }
 
-void DraftPolicy::observe(int drafts, int kept) {
+void DraftPolicy::observe(bool repeats, int drafts, int kept) {
   for (int depth = 0; depth < min(kept + 1, drafts); ++depth) {
-    tallies_[depth].judged += 1;
-    tallies_[depth].kept += depth < kept;
+    tallies_[repeats][depth].judged += 1;
+    tallies_[repeats][depth].kept += depth < kept;
   }
 }
 
@@ -55,7 +58,7 @@ void DraftPolicy::observe(int drafts, int kept) {
 // every retry of failed drafts costs time.
 void DraftPolicy::end_step() {
   constexpr double kPlenty = 8, kFast = 0.9, kSlow = 0.98;
-  for (Tally& tally : tallies_) {
+  for (Tally& tally : tallies_ | std::views::join) {
     const double retained = tally.judged > kPlenty ? kFast : kSlow;
     tally = {tally.judged * retained, tally.kept * retained};
   }

@@ -11,8 +11,10 @@ namespace expertly {
 // The sequences that decode in the next step.
 struct DecodeLoad {
   int sequences = 0;
-  int unmasked = 0;    // of those, the ones that can keep drafts
   int64_t tokens = 0;  // in their caches
+
+  // Those that can keep drafts, by Sequence::repeats. Lookup is right far more often within a repetition.
+  std::array<int, 2> unmasked{};
 };
 
 // A roofline model of a decode step. Its unit of time is that of reading one byte.
@@ -44,7 +46,7 @@ class DraftPolicy {
   int choose(const DecodeLoad& load) const;
 
   // A sequence kept the first `kept` of its `drafts`.
-  void observe(int drafts, int kept);
+  void observe(bool repeats, int drafts, int kept);
 
   // After each step, lets the past fade. With no drafts, optimism thus returns, and they are tried again.
   void end_step();
@@ -56,7 +58,8 @@ class DraftPolicy {
 
   int most_;
   StepCosts costs_;
-  std::array<Tally, kMaxDrafts> tallies_{};  // of the drafts at each depth whose predecessors were all kept
+  // By Sequence::repeats, and then by depth: of the drafts whose predecessors were all kept.
+  std::array<std::array<Tally, kMaxDrafts>, 2> tallies_{};
 };
 
 }  // namespace expertly

@@ -7,6 +7,31 @@
 #include "ops/draft_jobs.h"
 
 namespace expertly {
+namespace {
+
+// A Bloom filter of 4-grams. As it fills, ever more seem to repeat, which costs only the choice of how many
+// drafts to verify.
+class SeenPhrases {
+ public:
+  explicit SeenPhrases(std::span<const int> prompt) : bits_(max<size_t>(16 * prompt.size(), 1 << 16)) {
+    for (size_t end = 1; end <= prompt.size(); ++end) add_end_of(prompt.first(end));
+  }
+
+  // Returns whether it was there before.
+  bool add_end_of(std::span<const int> text) {
+    constexpr size_t kTokens = 4;
+    uint64_t hash = 0;
+    for (const int token : text.last(min(text.size(), kTokens))) hash = mix_bits(hash + token + 1);
+    const bool seen = bits_[hash % bits_.size()];
+    bits_[hash % bits_.size()] = true;
+    return seen;
+  }
+
+ private:
+  std::vector<bool> bits_;
+};
+
+}  // namespace
 
 // Its index is that of LZ77: the places where a pair of tokens ends form a chain, from the latest.
 struct TextGroup {
@@ -20,9 +45,11 @@ struct TextGroup {
 
   std::vector<std::vector<Entry>> texts;
   std::unordered_map<uint64_t, Place> latest;
+  SeenPhrases phrases;
   std::shared_ptr<size_t> room;
 
-  explicit TextGroup(std::shared_ptr<size_t> shared_room) : room(std::move(shared_room)) {}
+  TextGroup(std::span<const int> prompt, std::shared_ptr<size_t> shared_room)
+      : phrases(prompt), room(std::move(shared_room)) {}
   TextGroup(const TextGroup&) = delete;
   TextGroup& operator=(const TextGroup&) = delete;
   ~TextGroup() {
@@ -52,14 +79,18 @@ void GroupTexts::join(Sequence& sequence) {
   // A prompt that keeps arriving would keep its group, and all the room, for ever.
   constexpr size_t kMaxTexts = 1024;
   if (!sequence.group || sequence.group->texts.size() == kMaxTexts)
-    known = sequence.group = std::make_shared<TextGroup>(room_);
+    known = sequence.group = std::make_shared<TextGroup>(sequence.tokens, room_);
   sequence.place_in_group = static_cast<int>(sequence.group->texts.size());
   sequence.group->texts.emplace_back();
+  sequence.noted_tokens = sequence.length();
 }
 
-void GroupTexts::extend(const Sequence& sequence) {
-  if (!sequence.group || sequence.group->texts.size() == 1) return;
+void GroupTexts::extend(Sequence& sequence) {
+  if (!sequence.group) return;
   TextGroup& group = *sequence.group;
+  while (sequence.noted_tokens < sequence.length())
+    sequence.repeats = group.phrases.add_end_of(std::span(sequence.tokens).first(++sequence.noted_tokens));
+  if (group.texts.size() == 1) return;
   std::vector<TextGroup::Entry>& text = group.texts[sequence.place_in_group];
   for (auto index = static_cast<int>(text.size());
        sequence.prompt_tokens + index < sequence.length() && *group.room > 0; ++index, --*group.room) {

@@ -17,8 +17,8 @@ class GroupTexts {
 
   void join(Sequence& sequence);
 
-  // Takes the sequence's new tokens.
-  static void extend(const Sequence& sequence);
+  // Takes the sequence's new tokens, and notes whether it repeats.
+  static void extend(Sequence& sequence);
 
   // A few passages of the others' texts, each around a match of the sequence's end. The host is a step behind
   // the device, which therefore makes the last choice.

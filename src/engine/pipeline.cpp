@@ -145,7 +145,7 @@ void Pipeline::receive(const Chunk& chunk, int kept_drafts, const SampledRows& r
   }
   totals_.drafted_tokens += chunk.max_kept;
   totals_.accepted_tokens += kept_drafts;
-  if (finish == Finish::running) policy_.observe(chunk.max_kept, kept_drafts);
+  if (finish == Finish::running) policy_.observe(chunk.repeats, chunk.max_kept, kept_drafts);
   GroupTexts::extend(sequence);
   scheduler_.complete(chunk, kept_drafts);
   if (finish != Finish::running) scheduler_.remove(sequence.id);

@@ -46,7 +46,7 @@ DecodeLoad Scheduler::decode_load() const {
   for (const auto& sequence : running_) {
     if (!sequence->run.decoding) continue;
     ++load.sequences;
-    load.unmasked += !sequence->needs_mask(sequence->next_draw());
+    load.unmasked[sequence->repeats] += !sequence->needs_mask(sequence->next_draw());
     load.tokens += sequence->run.computed_tokens;
   }
   return load;
@@ -115,7 +115,8 @@ std::optional<Chunk> Scheduler::plan_decode(const std::shared_ptr<Sequence>& seq
               .tokens = drafts + 1,
               .rows = drafts + 1,
               .samples = true,
-              .max_kept = keeps_drafts ? drafts : 0};
+              .max_kept = keeps_drafts ? drafts : 0,
+              .repeats = sequence->repeats};
   chunk.state = cache_.plan_state(chunk);
   ++run.computed_tokens;
   ++run.pending_samples;

@@ -55,7 +55,9 @@ struct Sequence {
   // Only with drafts by lookup.
   std::shared_ptr<TextGroup> group{};
   int place_in_group = 0;
+  int noted_tokens = 0;     // that the group has seen
   std::vector<int> hint{};  // from the group, for the step being launched
+  bool repeats = false;     // its last few tokens occur earlier, in its own text or its group's
 
   // A run lasts from admission to preemption or the end.
   struct Run {
@@ -121,6 +123,7 @@ struct Chunk {
   bool samples = false;  // it draws the next token; in decoding, every row draws one
   int max_kept = 0;      // of its drafts
   StateSlots state{};
+  bool repeats = false;  // as its sequence did when this was planned
 
   bool decodes() const { return kind == Kind::decode; }
   int drafts() const { return decodes() ? tokens - 1 : 0; }

@@ -29,7 +29,7 @@ constexpr StepCosts kCosts{.dense_bytes = 2.5e9,
 
 // The tokens in a unit of the cost model's time, over those without drafts.
 double gain(DraftPolicy& policy, int sequences, double acceptance, const StepCosts& costs = kCosts) {
-  const DecodeLoad load{sequences, sequences, int64_t{1024} * sequences};
+  const DecodeLoad load{sequences, int64_t{1024} * sequences, {sequences, 0}};
   std::mt19937 generator(1);
   std::bernoulli_distribution keeps(acceptance);
   double tokens = 0, time = 0;
@@ -38,7 +38,7 @@ double gain(DraftPolicy& policy, int sequences, double acceptance, const StepCos
     for (int s = 0; s < sequences; ++s) {
       int kept = 0;
       while (kept < drafts && keeps(generator)) ++kept;
-      policy.observe(drafts, kept);
+      policy.observe(false, drafts, kept);
       tokens += 1 + kept;
     }
     policy.end_step();
@@ -58,9 +58,16 @@ TEST(DraftPolicy, FollowsTheAcceptanceDownAndUpAgain) {
 
 TEST(DraftPolicy, AsksForNoneWhereArithmeticOrMasksLeaveNothingToGain) {
   const DraftPolicy policy(DraftPolicy::kMostChosen, {.dense_bytes = 1e9, .ridge_tokens = 100});
-  EXPECT_GT(policy.choose({4, 4, 100}), 3);
-  EXPECT_EQ(policy.choose({1000, 1000, 100}), 0);
-  EXPECT_EQ(policy.choose({4, 0, 100}), 0);
+  EXPECT_GT(policy.choose({4, 100, {4, 0}}), 3);
+  EXPECT_EQ(policy.choose({1000, 100, {1000, 0}}), 0);
+  EXPECT_EQ(policy.choose({4, 100, {0, 0}}), 0);
+}
+
+TEST(DraftPolicy, StillDraftsARepetitionAfterNewTextHasFailed) {
+  DraftPolicy policy(DraftPolicy::kMostChosen, kCosts);
+  for (int step = 0; step < 10; ++step) policy.observe(false, 3, 0);
+  EXPECT_EQ(policy.choose({1, 100, {1, 0}}), 0);
+  EXPECT_GT(policy.choose({1, 100, {0, 1}}), 2);
 }
 
 Sequence joined(GroupTexts& groups, const std::vector<int>& prompt, const std::string& salt = "") {
@@ -87,6 +94,19 @@ TEST(GroupTexts, AFinishedSampleHintsOnlyToThoseWithItsPromptAndSalt) {
   EXPECT_THAT(say(sibling, {9, 6, 7}), ElementsAre(5, 6, 7, 8, 5, 6));
   EXPECT_THAT(say(stranger, {9, 6, 7}), IsEmpty());
   EXPECT_THAT(say(salted, {9, 6, 7}), IsEmpty());
+}
+
+TEST(GroupTexts, NotesARepetitionOfThePromptOrOfAnySample) {
+  GroupTexts groups;
+  Sequence first = joined(groups, {1, 2, 3, 4, 5}), second = joined(groups, {1, 2, 3, 4, 5});
+  const auto repeats = [](Sequence& sequence, const std::vector<int>& tokens) {
+    say(sequence, tokens);
+    return sequence.repeats;
+  };
+  EXPECT_FALSE(repeats(first, {9, 2, 3, 4}));
+  EXPECT_TRUE(repeats(first, {5}));
+  EXPECT_FALSE(repeats(first, {6, 7, 8}));
+  EXPECT_TRUE(repeats(second, {0, 5, 6, 7, 8}));
 }
 
 TEST(GroupTexts, TakesNoMoreThanItsCapacityUntilAGroupEnds) {
