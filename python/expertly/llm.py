@@ -76,6 +76,7 @@ class LLM:
             options.device = _core.resolve_device(options.device)
         if random_weights and chat_template is not None:
             raise Error("chat_template cannot be combined with random_weights, which loads no tokenizer")
+        options.draft = hub.resolve_draft(draft, weights=not random_weights, progress=progress is not False)
         folder = hub.resolve(
             model,
             weights=not random_weights,
@@ -83,7 +84,6 @@ class LLM:
             revision=revision,
             check=lambda config: preflight.check_llm(config, options, spread),
         )
-        options.draft = hub.resolve_draft(draft, weights=not random_weights, progress=progress is not False)
         tokenizer = None if random_weights else load_tokenizer(folder, chat_template)
         if tokenizer and tokenizer.eos_token_id is not None:
             options.end_tokens = [tokenizer.eos_token_id]
