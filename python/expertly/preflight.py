@@ -22,6 +22,8 @@ def check_llm(config: Path, options: _core.LlmOptions, spread: Seating) -> None:
     if context is not None and not 1 <= context <= info.max_positions:
         raise Error(f"max_context is {context}, and for this model must be 1 to {info.max_positions}")
     device, free = _free_memory(options, spread)
+    if device != "cpu" and info.why_not_on_gpu:
+        raise Error(f'{info.why_not_on_gpu}; device="cpu" can run it')
     if info.weight_bytes > fraction * free:
         raise Error(
             f"not enough memory on {device}: the weights alone need {human_bytes(info.weight_bytes)}, and "

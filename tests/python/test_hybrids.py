@@ -17,7 +17,7 @@ from tiny_models import (
 )
 
 import expertly as ex
-from expertly import _core
+from expertly import _core, preflight
 
 LONG = BATCHES[0][0]
 
@@ -236,3 +236,12 @@ def test_the_config_alone_shows_what_cannot_run(family, changes, cause, tmp_path
     tiny_config(family).save_pretrained(tmp_path)
     with pytest.raises(ex.Error, match=cause):
         _core.inspect(edit_config(tmp_path, **changes), None)
+
+
+def test_a_shape_that_no_gpu_runs_is_refused_before_a_download(tmp_path, monkeypatch):
+    tiny_config("qwen3_next", linear_value_head_dim=3).save_pretrained(tmp_path)
+    monkeypatch.setattr(preflight, "_free_memory", lambda *_: ("cpu", 1 << 40))
+    preflight.check_llm(tmp_path, _core.LlmOptions(), 0)
+    monkeypatch.setattr(preflight, "_free_memory", lambda *_: ("cuda:0", 1 << 40))
+    with pytest.raises(ex.Error, match=r'backend.*device="cpu" can run it'):
+        preflight.check_llm(tmp_path, _core.LlmOptions(), 0)
