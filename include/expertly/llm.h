@@ -36,6 +36,8 @@ struct LlmOptions {
   // of an EAGLE-3 or DFlash draft.
   std::string draft{};
   std::optional<int> draft_tokens{};  // by default, each step has as many as pay, which may be none
+
+  Format kv_format = Format::bf16;  // or fp8, in which the cache holds nearly twice the tokens
 };
 
 // The distribution that log-probabilities and ranks describe. It never changes which token is drawn.

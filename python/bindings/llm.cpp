@@ -22,6 +22,7 @@ void bind_options(nb::module_& module) {
       .def_rw("max_sequences", &LlmOptions::max_sequences, nb::arg().none())
       .def_rw("step_tokens", &LlmOptions::step_tokens, nb::arg().none())
       .def_rw("cache_tokens", &LlmOptions::cache_tokens, nb::arg().none())
+      .def_rw("kv_format", &LlmOptions::kv_format)
       .def_rw("end_tokens", &LlmOptions::end_tokens)
       .def_rw("draft", &LlmOptions::draft)
       .def_rw("draft_tokens", &LlmOptions::draft_tokens, nb::arg().none());

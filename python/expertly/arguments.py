@@ -43,6 +43,12 @@ def weight_format(name: str | None) -> _core.Format | None:
     return None if name is None else _core.parse_format(str(name))
 
 
+def cache_format(name: str) -> _core.Format:
+    if name not in ("bf16", "fp8"):
+        raise Error(f"kv_format must be bf16 or fp8, not {name!r}")
+    return _core.parse_format(name)
+
+
 def choice(name: str, value: str, choices: type[Choice]) -> Choice:
     try:
         return choices[str(value).replace("-", "_").replace("sqrtsoftplus", "sqrt_softplus")]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from expertly import _core, hub, preflight
 from expertly.admission import Admission, Params, Prompt
-from expertly.arguments import choice, filled, flag, weight_format, whole
+from expertly.arguments import cache_format, choice, filled, flag, weight_format, whole
 from expertly.broadcast import TrainerGroup
 from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
@@ -46,6 +46,7 @@ class LLM:
         *,
         backend: str = "auto",
         fp8_activations: bool = False,
+        kv_format: str = "bf16",
         random_weights: bool = False,
         progress: Progress = None,
         max_sequences: int | None = None,
@@ -66,6 +67,7 @@ class LLM:
             memory_fraction=memory_fraction,
             batch_invariant=batch_invariant,
             fp8_activations=fp8_activations,
+            kv_format=cache_format(kv_format),
             random_weights=random_weights,
             max_sequences=max_sequences,
             step_tokens=step_tokens,

@@ -169,6 +169,7 @@ struct ModelSpec {
   bool tied_embeddings = false;
   float embedding_scale = 1, logit_scale = 1;
   std::vector<int> end_tokens;
+  DType kv_dtype = DType::bf16;  // the user's choice, not the config's
 
   bool operator==(const ModelSpec&) const = default;
 };

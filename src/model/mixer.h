@@ -35,6 +35,6 @@ std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, cons
 
 // For a draft whose attention reads more than it writes. `prefix` is that of the mixer's own tensors.
 std::unique_ptr<Mixer> make_gqa(Layout& layout, const std::string& prefix, int input_width, int output_width,
-                                const GqaSpec& spec);
+                                const GqaSpec& spec, DType kv_dtype = DType::bf16);
 
 }  // namespace expertly

@@ -39,7 +39,7 @@ struct Step {
   AttentionOp attention(AttentionOp op, int cache, const bf16* queries, bf16* y) const {
     op.batch = caches[cache].batch;
     if (horizons) op.batch.positions = horizons;
-    op.cache.data = reinterpret_cast<bf16*>(caches[cache].data);
+    op.cache.data = caches[cache].data;
     op.cache.pages = caches[cache].pages;
     op.batch_invariant = batch_invariant;
     op.queries = queries;

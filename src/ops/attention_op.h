@@ -46,13 +46,29 @@ struct Batch {
 // One layer's cache: [pages, heads, kPageTokens, width]. An entry is a key and then a value, or for MLA
 // the latent and then the rotary key.
 struct KvCache {
-  bf16* data = nullptr;
+  void* data = nullptr;
   int heads = 0;
   int width = 0;
   int pages = 0;
+  DType dtype = DType::bf16;  // or e4m3
+  int split = 0;              // the column at which an entry's second part starts; in E4M3 each has a scale
 
-  EX_HD bf16* entry(int slot, int head) const {
-    return data + ((int64_t{slot / kPageTokens} * heads + head) * kPageTokens + slot % kPageTokens) * width;
+  EX_HD bool is_fp8() const { return dtype == DType::e4m3; }
+  EX_HD int entry_bytes() const { return expertly::entry_bytes(dtype, width); }
+
+  EX_HD bf16* entry(int slot, int head) const { return static_cast<bf16*>(data) + row(slot, head) * width; }
+  EX_HD uint8_t* bytes(int slot, int head) const {
+    return static_cast<uint8_t*>(data) + row(slot, head) * entry_bytes();
+  }
+
+  EX_HD int scale_offset(int column) const { return entry_bytes() - (column < split ? 8 : 4); }
+  EX_HD float scale(const uint8_t* entry, int column) const {
+    return *reinterpret_cast<const float*>(entry + scale_offset(column));
+  }
+
+ private:
+  EX_HD int64_t row(int slot, int head) const {
+    return (int64_t{slot / kPageTokens} * heads + head) * kPageTokens + slot % kPageTokens;
   }
 };
 
@@ -84,6 +100,15 @@ struct RopeOp {
   bf16* queries = nullptr;  // [tokens, query.heads, query_width], for attention alone to read
   int query_width = 0;
   KvCache cache;
+  bf16* staged = nullptr;  // [tokens, heads, width]: a backend's scratch, where entries wait to become FP8
+
+  size_t staged_bytes() const {
+    return cache.is_fp8() ? sizeof(bf16) * batch.tokens * cache.heads * cache.width : 0;
+  }
+
+  EX_HD bf16* entry(int64_t token, int slot, int head) const {
+    return cache.is_fp8() ? staged + (token * cache.heads + head) * cache.width : cache.entry(slot, head);
+  }
 };
 
 // Causal attention over the cache, which already holds this step's tokens.

@@ -3,11 +3,17 @@
 
 #include <vector>
 
+#include "core/common.h"
 #include "expertly/tensor.h"
 
 namespace expertly {
 
 constexpr int kPageTokens = 64;
+
+// An entry in E4M3 ends in two float scales, which start on a multiple of 8.
+EX_HD int entry_bytes(DType dtype, int width) {
+  return dtype == DType::e4m3 ? round_up(width, 8) + 8 : width * (dtype == DType::f32 ? 4 : 2);
+}
 
 // One array of a mixer. Its pages are [heads, kPageTokens, width], or for a state [heads, width].
 struct CacheSpec {
@@ -31,7 +37,7 @@ struct CacheSpec {
   int record_width = 0;
 
   size_t page_bytes() const {
-    return size_of(dtype) * heads * width * (keep == Keep::state ? 1 : kPageTokens);
+    return size_t{1} * entry_bytes(dtype, width) * heads * (keep == Keep::state ? 1 : kPageTokens);
   }
 };
 

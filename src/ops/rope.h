@@ -32,7 +32,7 @@ EX_HD void rope_head(Team team, const RopeOp& op, int64_t token, int index) {
   const int head = past_query < 0 ? index : past_key < 0 ? past_query : past_key;
   const bf16* x = part.x + token * part.x_stride + int64_t{head} * part.head_step;
   bf16* y = past_query < 0 ? op.queries + (token * op.query.heads + head) * op.query_width
-                           : op.cache.entry(op.batch.cache_slots[token], head);
+                           : op.entry(token, op.batch.cache_slots[token], head);
   y += part.column;
 
   float inverse_rms = 1;

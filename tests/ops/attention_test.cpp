@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "core/team.h"
 #include "model/mixers/expansion.h"
 #include "support/backend_test.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 struct Heads {
   int query, kv, key_width, value_column, value_width;
+  DType dtype = DType::bf16;  // of the cache
 
   bool latent() const { return value_column == 0; }
   int entry_width() const { return std::max(key_width, value_column + value_width); }
@@ -35,13 +37,36 @@ constexpr Heads kShapes[] = {kNarrow,
                              {20, 1, 24, 24, 24},
                              {20, 1, 96, 96, 96},
                              {2, 1, 256, 256, 256},
-                             {5, 1, 48, 0, 32}};
+                             {5, 1, 48, 0, 32},
+                             {8, 2, 64, 64, 64, DType::e4m3},
+                             {16, 2, 128, 128, 128, DType::e4m3},
+                             {4, 1, 256, 256, 256, DType::e4m3},
+                             {16, 1, 576, 0, 512, DType::e4m3},
+                             {20, 1, 24, 24, 24, DType::e4m3},
+                             {5, 1, 48, 0, 32, DType::e4m3}};
 
 class Attention : public BackendTest {
  protected:
   struct Token {
     int sequence, position;
   };
+
+  // Returns what the entry then holds.
+  Vector store_random_entry(const KvCache& cache, int slot, int head) {
+    Vector values = random(cache.width);
+    if (!cache.is_fp8()) {
+      std::ranges::copy(cast_to<bf16>(values), cache.entry(slot, head));
+      return values;
+    }
+    // A smaller second part shows a scale in the wrong place.
+    for (int i = cache.split; i < cache.width; ++i) values[i] /= 4;
+    uint8_t* entry = cache.bytes(slot, head);
+    encode_entry(SoloTeam{}, cache, cast_to<bf16>(values).data(), entry);
+    Vector rounded;
+    for (int i = 0; i < cache.width; ++i) rounded.push_back(from_e4m3(entry[i]) * cache.scale(entry, i));
+    EXPECT_LT(reference::relative_error(rounded, values), 1.0 / 16);
+    return rounded;
+  }
 
   // Scatters the sequences over shuffled pages of a cache whose other entries are NaN.
   AttentionOp prepare(const Heads& heads, const std::vector<Span>& spans) {
@@ -54,8 +79,9 @@ class Attention : public BackendTest {
     std::iota(pages.begin(), pages.end(), 0);
     std::ranges::shuffle(pages, generator_);
 
-    std::vector<bf16> stored(pages.size() * kPageTokens * heads.kv * heads.entry_width(), bf16(NAN));
-    const KvCache cache{stored.data(), heads.kv, heads.entry_width()};
+    KvCache cache{nullptr, heads.kv, heads.entry_width(), page_starts.back(), heads.dtype, heads.value_width};
+    std::vector<uint8_t> stored(pages.size() * kPageTokens * heads.kv * cache.entry_bytes(), 0xFF);
+    cache.data = stored.data();
     std::vector<int> positions;
     std::vector<int> slots;
     std::vector<int> token_starts = {0};
@@ -65,10 +91,8 @@ class Attention : public BackendTest {
       for (int position = 0; position < spans[s].length; ++position) {
         const int slot =
             pages[page_starts[s] + position / kPageTokens] * kPageTokens + position % kPageTokens;
-        for (int head = 0; head < heads.kv; ++head) {
-          std::ranges::copy(cast_to<bf16>(entries_[s * heads.kv + head].emplace_back(random(cache.width))),
-                            cache.entry(slot, head));
-        }
+        for (int head = 0; head < heads.kv; ++head)
+          entries_[s * heads.kv + head].push_back(store_random_entry(cache, slot, head));
         if (position < spans[s].length - spans[s].tokens) continue;
         tokens_.push_back({s, position});
         positions.push_back(position);
@@ -85,8 +109,9 @@ class Attention : public BackendTest {
     batch.pages = upload(pages);
     batch.prompt_pages = page_starts.back() - page_starts[batch.decoding];
     queries_ = random(positions.size() * heads.query * heads.key_width);
+    cache.data = upload(stored);
     return {.batch = batch,
-            .cache = {upload(stored), cache.heads, cache.width, page_starts.back()},
+            .cache = cache,
             .heads = heads.query,
             .key_width = heads.key_width,
             .value_column = heads.value_column,
@@ -191,7 +216,7 @@ TEST_P(Attention, MatchesTheReferenceWhenDecoding) {
 
 // The batch's size decides how the keys are split.
 TEST_P(Attention, MatchesTheReferenceWhenDecodingMany) {
-  for (const Heads& heads : {kNarrow, kGrouped, kLatent}) {
+  for (const Heads& heads : {kNarrow, kGrouped, kLatent, Heads{16, 2, 128, 128, 128, DType::e4m3}}) {
     for (const int sequences : {16, 40, 300}) {
       std::vector<Span> spans(sequences, {5, 1});
       spans[7].length = 1300;
@@ -273,7 +298,7 @@ TEST_P(Attention, GivesTheSameBitsWithRopeFoldedIn) {
       const auto results = [&] {
         Vector all = read(op.y, spans.size() * heads.query * heads.value_width);
         for (const int slot : download(op.batch.cache_slots, spans.size()))
-          append(all, read(op.cache.entry(slot, heads.kv - 1), op.cache.width));
+          append(all, read(op.cache.bytes(slot, heads.kv - 1), op.cache.entry_bytes()));
         return all;
       };
       run_together({rope, op});
@@ -281,6 +306,25 @@ TEST_P(Attention, GivesTheSameBitsWithRopeFoldedIn) {
       run(rope);
       run(op);
       EXPECT_TRUE(folded == results()) << reference::relative_error(folded, results());
+    }
+  }
+}
+
+TEST_P(Attention, RoundsRotatedEntriesToFp8AsTheHostDoes) {
+  for (const Heads& heads : kShapes) {
+    if (heads.dtype != DType::e4m3) continue;
+    const AttentionOp op = prepare(heads, {{70, 1}, {130, 67}});
+    RopeOp rope = rope_for(heads, op);
+    run(rope);
+    rope.cache.dtype = DType::bf16;
+    rope.cache.data = unwritten<bf16>(size_t{1} * op.cache.pages * heads.kv * kPageTokens * op.cache.width);
+    run(rope);
+    for (const int slot : download(op.batch.cache_slots, op.batch.tokens)) {
+      const int head = random_int(0, heads.kv - 1);
+      std::vector<uint8_t> expected(op.cache.entry_bytes());
+      encode_entry(SoloTeam{}, op.cache, download(rope.cache.entry(slot, head), op.cache.width).data(),
+                   expected.data());
+      ASSERT_EQ(download(op.cache.bytes(slot, head), expected.size()), expected);
     }
   }
 }

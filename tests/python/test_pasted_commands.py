@@ -121,6 +121,11 @@ def test_settings_reach_the_server(line, expected):
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(("name", "kv_format"), [("auto", "bf16"), ("fp8", "fp8"), ("fp8_e4m3", "fp8")])
+def test_the_kv_cache_dtype_reaches_the_engine(name, kv_format):
+    assert start(f"MODEL --kv-cache-dtype {name}").options["kv_format"] == kv_format
+
+
 def test_each_needless_flag_gets_one_line():
     flags = {
         "--enable-auto-tool-choice": "",
@@ -130,7 +135,7 @@ def test_each_needless_flag_gets_one_line():
         "--no-async-scheduling": "",
         "--compilation-config": """'{"mode": 3}'""",
         "-cc.pass_config.fuse_norm": "True",
-        "--kv-cache-dtype": "auto",
+        "--calculate-kv-scales": "",
     }
     started = start("MODEL " + " ".join(f"{flag} {value}" for flag, value in flags.items()))
     assert [line.split(" is not needed: ")[0] for line in started.err.splitlines()] == [
@@ -142,7 +147,7 @@ def test_each_needless_flag_gets_one_line():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--kv-cache-dtype fp8", "--memory-fraction"),
+        ("--kv-cache-dtype nvfp4", "bf16 or fp8"),
         ("--speculative-config.method dspark", "--draft takes mtp"),
         ("--speculative-config.method eagle3", "'eagle3' and no model"),
         ("--speculative-algorithm EAGLE --speculative-draft-model-path a/b", "'eagle' and a model"),

@@ -138,11 +138,7 @@ NEEDLESS = {
         harmless="auto|bfloat16|bf16",
         nearest="leave it out for BF16, which float16 and float32 checkpoints are converted to",
     ),
-    "--kv-cache-dtype": Needless(
-        "the KV cache is BF16",
-        harmless="auto|bfloat16|bf16",
-        nearest="leave it out for a BF16 cache, whose size --memory-fraction or --cache-tokens sets",
-    ),
+    "--calculate-kv-scales": Needless("each entry of an FP8 cache has its own scales", takes_value=False),
     **_each(
         "--tokenizer-mode --config-format --chat-template-content-format",
         Needless(
@@ -173,7 +169,7 @@ _LACKING = {
     "--kv-transfer-config --disaggregation-": "one server prefills and decodes; --ranks N spreads it",
     "--kv-offloading- --enable-hierarchical-cache --hicache-": "the prefix cache stays on the device",
     "--kv-cache-memory --num-gpu-blocks-override": "--cache-tokens sets the cache's size",
-    "--calculate-kv-scales --kv-cache-dtype-": "leave it out: the KV cache is BF16",
+    "--kv-cache-dtype-": "leave it out: --kv-cache-dtype holds for every layer",
     "--cpu-offload-gb": "--quantize shrinks the weights, and --device cpu keeps them all on the host",
     "--enable-lora --lora- --max-lora": "merge the adapter into the checkpoint, or refit with merged weights",
     "--enable-eplb --eplb-config": "experts stay on their ranks; `expertly experts` shows their load",

@@ -105,6 +105,7 @@ def serve(
     prefix_caching: Annotated[bool, Option(help="Let requests reuse the KV of earlier ones.")] = True,
     draft: options.Draft = None,
     draft_tokens: options.DraftTokens = None,
+    kv_format: options.KvFormat = "bf16",
     # vLLM's and SGLang's own, which need more than another name.
     quantization: Annotated[str | None, Option(hidden=True)] = None,
     base_gpu_id: Annotated[int | None, Option(min=0, hidden=True)] = None,
@@ -151,6 +152,7 @@ def serve(
             memory_fraction,
             batch_invariant,
             ranks,
+            kv_format=kv_format,
             random_weights=random_weights or preset is not None,
             max_sequences=max_sequences,
             step_tokens=step_tokens,

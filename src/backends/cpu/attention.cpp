@@ -26,23 +26,42 @@ constexpr int kTileVectors = 4;
 constexpr int kCachedKeys = 32;     // whose values stay in the nearest cache while their columns take turns
 constexpr float kVanishing = -200;  // its exponential is zero
 
-HWY_INLINE Vector load(const bf16* from) {
-  return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<hwy::bfloat16_t, Floats>(),
-                                          reinterpret_cast<const hwy::bfloat16_t*>(from)));
-}
-
-Vector load_first(const bf16* from, int count) {
-  std::array<bf16, kLanes> padded{};
-  std::copy_n(from, count, padded.begin());
-  return load(padded.data());
-}
-
-// Some columns of every key's entry.
+// Some columns of every key's entry. In FP8 they share a scale.
 struct Columns {
-  const bf16* const* entries;
+  const void* const* entries;
   int first, count;
+  int scale_offset = 0;
 
   int padded() const { return round_up(count, kLanes); }
+};
+
+// Those columns of one entry.
+template <class Element>
+struct Row {
+  const Element* elements;
+  float scale;
+
+  HWY_INLINE static Row of(const Columns& columns, int key) {
+    const auto* entry = static_cast<const Element*>(columns.entries[key]);
+    return {entry + columns.first, std::is_same_v<Element, bf16>
+                                       ? 1
+                                       : *reinterpret_cast<const float*>(entry + columns.scale_offset)};
+  }
+
+  HWY_INLINE Vector load(int col) const {
+    if constexpr (std::is_same_v<Element, bf16>) {
+      return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<hwy::bfloat16_t, Floats>(),
+                                              reinterpret_cast<const hwy::bfloat16_t*>(elements + col)));
+    } else {
+      return load_e4m3(elements + col, scale);
+    }
+  }
+
+  Vector load_until(int col, int end) const {
+    std::array<Element, kLanes> padded{};
+    std::copy(elements + col, elements + end, padded.begin());
+    return Row{padded.data(), scale}.load(0);
+  }
 };
 
 // Each head's floats, padded to whole vectors.
@@ -54,29 +73,29 @@ struct HeadRows {
 };
 
 // Adds each query's product with each key to its score.
-template <int kHeads>
+template <class Row, int kHeads>
 void add_scores(HeadRows queries, const Columns& keys, int count, HeadRows scores) {
   const int whole = keys.count / kLanes * kLanes;
   for (int first = 0; first < count; first += kTileKeys) {
-    const bf16* key[kTileKeys];
+    Row key[kTileKeys];
 #pragma GCC unroll 4
-    for (int k = 0; k < kTileKeys; ++k) key[k] = keys.entries[min(first + k, count - 1)] + keys.first;
+    for (int k = 0; k < kTileKeys; ++k) key[k] = Row::of(keys, min(first + k, count - 1));
     Vector sums[kHeads][kTileKeys];
 #pragma GCC unroll 16
     for (int i = 0; i < kHeads * kTileKeys; ++i) sums[i / kTileKeys][i % kTileKeys] = hn::Zero(kFloats);
     const auto accumulate = [&](int col, const auto& read) HWY_ATTR {
 #pragma GCC unroll 4
       for (int k = 0; k < kTileKeys; ++k) {
-        const Vector values = read(key[k] + col);
+        const Vector values = read(key[k], col);
 #pragma GCC unroll 4
         for (int h = 0; h < kHeads; ++h)
           sums[h][k] = hn::MulAdd(hn::LoadU(kFloats, queries[h] + col), values, sums[h][k]);
       }
     };
     for (int col = 0; col < whole; col += kLanes)
-      accumulate(col, [](const bf16* at) HWY_ATTR { return load(at); });
+      accumulate(col, [](Row row, int at) HWY_ATTR { return row.load(at); });
     if (whole < keys.count)
-      accumulate(whole, [&](const bf16* at) HWY_ATTR { return load_first(at, keys.count - whole); });
+      accumulate(whole, [&](Row row, int at) HWY_ATTR { return row.load_until(at, keys.count); });
 #pragma GCC unroll 4
     for (int h = 0; h < kHeads; ++h) {
       float totals[kTileKeys];
@@ -105,7 +124,7 @@ float exponentiate(float* scores, int count, float scale, float sink) {
   return hn::GetLane(hn::SumOfLanes(kFloats, total)) + expf(sink - hn::GetLane(top));
 }
 
-template <int kHeads, int kVectors, class Read>
+template <class Row, int kHeads, int kVectors, class Read>
 HWY_INLINE void mix_tile(HeadRows weights, const Columns& values, int first, int end, int col, HeadRows mixed,
                          const Read& read) {
   Vector sums[kHeads][kVectors];
@@ -113,9 +132,10 @@ HWY_INLINE void mix_tile(HeadRows weights, const Columns& values, int first, int
   for (int i = 0; i < kHeads * kVectors; ++i)
     sums[i / kVectors][i % kVectors] = hn::LoadU(kFloats, mixed[i / kVectors] + col + i % kVectors * kLanes);
   for (int key = first; key < end; ++key) {
+    const Row row = Row::of(values, key);
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      const Vector value = read(values.entries[key] + values.first + col + v * kLanes);
+      const Vector value = read(row, col + v * kLanes);
 #pragma GCC unroll 4
       for (int h = 0; h < kHeads; ++h)
         sums[h][v] = hn::MulAdd(hn::Set(kFloats, weights[h][key]), value, sums[h][v]);
@@ -127,19 +147,19 @@ HWY_INLINE void mix_tile(HeadRows weights, const Columns& values, int first, int
 }
 
 // Adds the weighted values to `mixed`.
-template <int kHeads>
+template <class Row, int kHeads>
 void mix(HeadRows weights, const Columns& values, int count, HeadRows mixed) {
-  const auto whole = [](const bf16* at) HWY_ATTR { return load(at); };
+  const auto whole = [](Row row, int at) HWY_ATTR { return row.load(at); };
   for (int first = 0; first < count; first += kCachedKeys) {
     const int end = min(first + kCachedKeys, count);
     int col = 0;
     for (; col + kTileVectors * kLanes <= values.count; col += kTileVectors * kLanes)
-      mix_tile<kHeads, kTileVectors>(weights, values, first, end, col, mixed, whole);
+      mix_tile<Row, kHeads, kTileVectors>(weights, values, first, end, col, mixed, whole);
     for (; col + kLanes <= values.count; col += kLanes)
-      mix_tile<kHeads, 1>(weights, values, first, end, col, mixed, whole);
+      mix_tile<Row, kHeads, 1>(weights, values, first, end, col, mixed, whole);
     if (col == values.count) continue;
-    mix_tile<kHeads, 1>(weights, values, first, end, col, mixed,
-                        [&](const bf16* at) HWY_ATTR { return load_first(at, values.count - col); });
+    mix_tile<Row, kHeads, 1>(weights, values, first, end, col, mixed,
+                             [&](Row row, int at) HWY_ATTR { return row.load_until(at, values.count); });
   }
 }
 
@@ -152,13 +172,13 @@ struct View {
   };
 
   int count;                  // of keys
-  std::array<Part, 2> parts;  // of a key: expanded MLA keeps the rotary one apart
+  std::array<Part, 2> parts;  // of a key: MLA's rotary one is apart if it is expanded, or has its own scale
   Columns values;
   bf16* y;  // of head 0
 };
 
 View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head,
-             const bf16** cached) {
+             const void** cached) {
   const Batch& batch = op.batch;
   const auto sequence = std::upper_bound(batch.token_starts, batch.token_starts + batch.sequences, token) -
                         batch.token_starts - 1;
@@ -170,18 +190,23 @@ View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int tok
 
   const int cache_head = head / op.group();
   for (unsigned key = first; key < static_cast<unsigned>(end); ++key)
-    cached[key - first] = op.cache.entry(pages[key / kPageTokens] * kPageTokens, cache_head) +
-                          int64_t{key % kPageTokens} * op.cache.width;
+    cached[key - first] = op.cache.bytes(pages[key / kPageTokens] * kPageTokens, cache_head) +
+                          int64_t{key % kPageTokens} * op.cache.entry_bytes();
   const int64_t place = int64_t{token} * op.heads;
   const bf16* queries = op.queries + place * op.key_width;
   if (!expanded) {
+    const auto columns = [&](int from, int to) {
+      return Columns{cached, from, to - from, op.cache.scale_offset(from)};
+    };
+    const int split = op.cache.is_fp8() ? op.cache.split : op.key_width;
     return {count,
-            {{{queries, op.key_width, {cached, 0, op.key_width}}}},
-            {cached, op.value_column, op.value_width},
+            {{{queries, op.key_width, columns(0, split)},
+              {queries + split, op.key_width, columns(split, op.key_width)}}},
+            columns(op.value_column, op.value_column + op.value_width),
             op.y + place * op.value_width};
   }
 
-  const bf16** own = cached + count;
+  const void** own = cached + count;
   const int64_t row =
       int64_t{batch.page_starts[sequence] - batch.page_starts[batch.decoding]} * kPageTokens + first;
   const int width = expanded->key_width + expanded->value_width;
@@ -197,7 +222,7 @@ View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int tok
           expanded->y + place * expanded->value_width};
 }
 
-template <int kHeads>
+template <class Row, int kHeads>
 void attend_tiles(const AttentionOp& op, const View& view, int head, int end, float* memory) {
   for (; head + kHeads <= end; head += kHeads) {
     const int64_t keys = round_up(view.count, kMaxLanes);
@@ -213,19 +238,19 @@ void attend_tiles(const AttentionOp& op, const View& view, int head, int end, fl
         for (int i = 0; i < columns.count; ++i)
           rows[h][i] = static_cast<float>(queries[(head + h) * step + i]);
       }
-      add_scores<kHeads>(rows, columns, view.count, scores);
+      add_scores<Row, kHeads>(rows, columns, view.count, scores);
       std::fill(rows[0], rows[kHeads], 0.0F);
     }
     float totals[kHeads];
     for (int h = 0; h < kHeads; ++h)
       totals[h] = exponentiate(scores[h], view.count, op.scale, op.sinks ? op.sinks[head + h] : -INFINITY);
-    mix<kHeads>(scores, view.values, view.count, rows);
+    mix<Row, kHeads>(scores, view.values, view.count, rows);
     for (int h = 0; h < kHeads; ++h) {
       bf16* y = view.y + int64_t{head + h} * view.values.count;
       for (int i = 0; i < view.values.count; ++i) y[i] = bf16(rows[h][i] / totals[h]);
     }
   }
-  if constexpr (kHeads > 1) attend_tiles<kHeads / 2>(op, view, head, end, memory);
+  if constexpr (kHeads > 1) attend_tiles<Row, kHeads / 2>(op, view, head, end, memory);
 }
 
 }  // namespace
@@ -233,8 +258,9 @@ void attend_tiles(const AttentionOp& op, const View& view, int head, int end, fl
 void attend_heads(const AttentionOp& op, const ExpandedAttentionOp* expanded, int token, int head, int count,
                   const AttentionBuffers& buffers) {
   static_assert(kTileHeads <= AttentionBuffers::kMaxHeads);
-  attend_tiles<kTileHeads>(op, view_of(op, expanded, token, head, buffers.entries), head, head + count,
-                           buffers.rows);
+  const auto attend =
+      op.cache.is_fp8() ? attend_tiles<Row<int8_t>, kTileHeads> : attend_tiles<Row<bf16>, kTileHeads>;
+  attend(op, view_of(op, expanded, token, head, buffers.entries), head, head + count, buffers.rows);
 }
 
 }  // namespace expertly::cpu::HWY_NAMESPACE

@@ -61,11 +61,15 @@ void normalize(const NormOp& op) {
   parallel_for(op.tokens, [&](int64_t token) { cpu::vectorise([&] { normalize_token(op, token); }); });
 }
 
-void rotate(const RopeOp& op) {
+void rotate(RopeOp op, std::byte* scratch) {
+  op.staged = reinterpret_cast<bf16*>(scratch);
   const int heads = rope_heads(op);
   parallel_for(int64_t{op.batch.tokens} * heads, [&](int64_t task) {
     cpu::vectorise([&] { rope_head(SoloTeam{}, op, task / heads, static_cast<int>(task % heads)); });
   });
+  if (!op.cache.is_fp8()) return;
+  parallel_for(int64_t{op.batch.tokens} * op.cache.heads,
+               [&](int64_t index) { cpu::vectorise([&] { encode_staged(SoloTeam{}, op, index); }); });
 }
 
 void gate(const GateOp& op) {
@@ -90,6 +94,7 @@ class CpuBackend final : public Backend {
     return std::visit(Overloaded{
                           [](const LinearOp& op) { return cpu::linear_scratch_bytes(op); },
                           [](const ExpertsOp& op) { return cpu::experts_scratch_bytes(op); },
+                          [](const RopeOp& op) { return op.staged_bytes(); },
                           [](const AttentionOp& op) { return cpu::attention_scratch_bytes(op); },
                           [](const ExpandedAttentionOp& op) { return cpu::attention_scratch_bytes(op); },
                           [](const RouteOp& op) {
@@ -113,7 +118,7 @@ class CpuBackend final : public Backend {
                      [&](const RouteOp& op) { route(op, next.scratch); },
                      [&](const ExpertsOp& op) { cpu::experts(op, next.scratch); },
                      [&](const MoeOp& op) { run(parts_of(op, next.scratch), stream); },
-                     [&](const RopeOp& op) { rotate(op); },
+                     [&](const RopeOp& op) { rotate(op, next.scratch); },
                      [&](const AttentionOp& op) { cpu::attend(op, next.scratch); },
                      [&](const ExpandedAttentionOp& op) { cpu::attend(op, next.scratch); },
                      [&](const RecurrentOp& op) { cpu::recur(op); },

@@ -38,14 +38,14 @@ void attend(const ExpandedAttentionOp& op, std::byte* scratch);
 struct AttentionBuffers {
   static constexpr int kMaxHeads = 4;  // that a thread takes at once
 
-  const bf16** entries;  // [2, keys]
+  const void** entries;  // [2, keys]
   float* rows;           // [kMaxHeads, keys + width]
 
   AttentionBuffers(Carver& scratch, const AttentionOp& op, const ExpandedAttentionOp* expanded) {
     const size_t keys = op.window > 0 ? min(op.window, op.batch.max_length) : op.batch.max_length;
     const int width = max(max(op.key_width, op.value_width),
                           expanded ? max(expanded->key_width, expanded->value_width) : 0);
-    entries = scratch.take<const bf16*>(2 * keys);
+    entries = scratch.take<const void*>(2 * keys);
     rows = scratch.take<float>(kMaxHeads * (round_up(keys, kMaxLanes) + round_up(width, kMaxLanes)));
   }
 };

@@ -59,14 +59,8 @@ struct Fp8Row {
             blocks ? &matrix.block_scale(row, 0) : matrix.scales + row, blocks ? -1 : 0};
   }
 
-  // Moved into a float16, an E4M3 reads as 2^-8 of itself, subnormals included.
   HWY_INLINE Vector load(int col) const {
-    const hn::Rebind<int16_t, Floats> halves;
-    const auto widened = hn::PromoteTo(halves, hn::LoadU(hn::Rebind<int8_t, Floats>(), codes + col));
-    const auto moved = hn::And(hn::ShiftLeft<7>(widened), hn::Set(halves, static_cast<int16_t>(0xBF80)));
-    const Vector values = hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), moved));
-    return hn::Mul(values,
-                   hn::Set(kFloats, 256 * scales[static_cast<unsigned>(col) / kScaleBlock & block_mask]));
+    return load_e4m3(codes + col, scales[static_cast<unsigned>(col) / kScaleBlock & block_mask]);
   }
 };
 

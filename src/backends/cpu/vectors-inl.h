@@ -29,6 +29,15 @@ HWY_INLINE float* align_to_line(float* floats) {
   return reinterpret_cast<float*>(round_up(reinterpret_cast<uintptr_t>(floats), kCacheLine));
 }
 
+// Moved into a float16, an E4M3 reads as 2^-8 of itself, subnormals included.
+HWY_INLINE Vector load_e4m3(const int8_t* codes, float scale) {
+  const hn::Rebind<int16_t, Floats> halves;
+  const auto widened = hn::PromoteTo(halves, hn::LoadU(hn::Rebind<int8_t, Floats>(), codes));
+  const auto moved = hn::And(hn::ShiftLeft<7>(widened), hn::Set(halves, static_cast<int16_t>(0xBF80)));
+  const Vector values = hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), moved));
+  return hn::Mul(values, hn::Set(kFloats, 256 * scale));
+}
+
 // Each lane of both factors holds a float or, if kPaired, two BF16 values.
 template <bool kPaired>
 HWY_INLINE Vector multiply_add(Vector weights, Vector x, Vector sum) {

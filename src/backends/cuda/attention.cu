@@ -21,15 +21,20 @@ struct SplitBuffers {
       : states(scratch.take<SoftmaxState>(rows)), values(scratch.take<float>(rows * width)) {}
 };
 
-template <AttentionForm kForm, class Body>
-auto with_shape(const AttentionOp& op, const Body& body) {
+template <AttentionForm kForm, bool kFp8, class Body>
+auto with_widths(const AttentionOp& op, const Body& body) {
   const int width = max(op.key_width, op.value_width);
   if constexpr (kForm != AttentionForm::clustered) {
-    if (op.value_column == 0) return body(AttentionShape<576, 512, true, kForm>{});
-    if (width > 128) return body(AttentionShape<256, 256, false, kForm>{});
+    if (op.value_column == 0) return body(AttentionShape<576, 512, true, kForm, kFp8>{});
+    if (width > 128) return body(AttentionShape<256, 256, false, kForm, kFp8>{});
   }
-  if (width > 64) return body(AttentionShape<128, 128, false, kForm>{});
-  return body(AttentionShape<64, 64, false, kForm>{});
+  if (width > 64) return body(AttentionShape<128, 128, false, kForm, kFp8>{});
+  return body(AttentionShape<64, 64, false, kForm, kFp8>{});
+}
+
+template <AttentionForm kForm, class Body>
+auto with_shape(const AttentionOp& op, const Body& body) {
+  return op.cache.is_fp8() ? with_widths<kForm, true>(op, body) : with_widths<kForm, false>(op, body);
 }
 
 template <class Shape>

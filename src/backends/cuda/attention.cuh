@@ -11,6 +11,7 @@
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/ptx/memory.cuh"
+#include "ops/fp8_cache.h"
 
 namespace expertly::gpu {
 
@@ -111,7 +112,7 @@ class AttentionBlock {
   __device__ void make_queries() {
     const RopeOp& rope = params_.rope;
     shared_.start.rotations.fill(rope.rope, first_position_);
-    newest_ = op_.cache.entry(op_.batch.cache_slots[tile_.first_token], kv_head_);
+    newest_ = Ring::fitted(op_.cache).bytes(op_.batch.cache_slots[tile_.first_token], kv_head_);
     __syncthreads();
     const int first_head = head_of(0);
     const bool has_newest = Shape::kClustered || !Shape::kApart || walk_.has_last_kv_tile(first_split_);
@@ -166,7 +167,13 @@ class AttentionBlock {
     int kv_tile = walk_.start(split);
     do {
       ring_.await_oldest();
-      if (rotates() && kv_tile == walk_.end - 1) add_newest();
+      const bool has_newest = rotates() && kv_tile == walk_.end - 1;
+      if constexpr (Shape::kFp8) {
+        if (has_newest) add_newest_in_fp8();
+        ring_.widen(stage_, ring_.keys_in(kv_tile) + (has_newest ? 1 : 0));
+      } else if (has_newest) {
+        add_newest();
+      }
       rows.take_kv_tile(memory_.stages[stage_], kv_tile, shared_.scores, sums);
       ring_.refill(stage_);
       stage_ = stage_ == Shape::kStages - 1 ? 0 : stage_ + 1;
@@ -184,9 +191,19 @@ class AttentionBlock {
       const uint4 run = *reinterpret_cast<const uint4*>(shared_.newest + source);
       *reinterpret_cast<uint4*>(memory_.stages[stage_].at(first_position_ & (Shape::kKvTileKeys - 1), col)) =
           run;
-      if (tile_.first_row == 0) *reinterpret_cast<uint4*>(newest_ + source) = run;
+      if (tile_.first_row == 0) *reinterpret_cast<uint4*>(newest_ + 2 * source) = run;
     }
     Ring::sync();
+  }
+
+  // The token sees its own entry rounded, as later tokens will.
+  __device__ void add_newest_in_fp8() const {
+    uint8_t* entry = ring_.fp8_entry(stage_, first_position_ & (Shape::kKvTileKeys - 1));
+    if (Ring::thread() < 32) encode_entry(WarpTeam{}, op_.cache, shared_.newest, entry);
+    Ring::sync();
+    if (tile_.first_row > 0) return;
+    for (int at = 8 * Ring::thread(); at < op_.cache.entry_bytes(); at += 8 * Shape::kRingThreads)
+      *reinterpret_cast<uint2*>(newest_ + at) = *reinterpret_cast<const uint2*>(entry + at);
   }
 
   // Stores one row's softmax state and unnormalised sums, padding columns included.
@@ -290,7 +307,7 @@ class AttentionBlock {
   int first_split_, end_split_;
   Ring ring_;
   int stage_ = 0;
-  bf16* newest_ = nullptr;  // where the cache keeps this token's entry
+  uint8_t* newest_ = nullptr;  // where the cache keeps this token's entry
 };
 
 // The grid's x is tiles * KV heads * blocks in a cluster. Its y is the split, in the `apart` form.

@@ -35,13 +35,14 @@ enum class AttentionForm : uint8_t {
 };
 
 // Narrower heads run in the next size up, padded with zeros.
-template <int kKey, int kValue, bool kValueInKey, AttentionForm kForm, bool kCompact = false>
+template <int kKey, int kValue, bool kValueInKey, AttentionForm kForm, bool kFp8Cache, bool kCompact = false>
 struct AttentionShape {
   template <AttentionForm kOther>
-  using As = AttentionShape<kKey, kValue, kValueInKey, kOther>;
+  using As = AttentionShape<kKey, kValue, kValueInKey, kOther, kFp8Cache>;
   // The same shape in the smaller shared memory of cards other than Hopper. It changes no arithmetic.
-  using Compact = AttentionShape<kKey, kValue, kValueInKey, kForm, true>;
+  using Compact = AttentionShape<kKey, kValue, kValueInKey, kForm, kFp8Cache, true>;
 
+  static constexpr bool kFp8 = kFp8Cache;
   static constexpr bool kPrefill = kForm == AttentionForm::prefill;
   static constexpr bool kClustered = kForm == AttentionForm::clustered;
   static constexpr bool kApart = kClustered || kForm == AttentionForm::apart;

@@ -9,7 +9,7 @@ constexpr int kMaxNormWidth = 16384;
 
 void choose_experts(const RouteOp& op, const float* raw_logits, Stream stream);
 void normalize(const NormOp& op, Stream stream);
-void rotate(const RopeOp& op, Stream stream);
+void rotate(RopeOp op, Context context);
 void sample(const SampleOp& op, Stream stream);
 void run_job(const Job& job, Stream stream);
 

@@ -53,6 +53,14 @@ std::string why_not_recurrent(const RecurrentOp& op) {
   return fmt::format("a recurrent head has values of width {}, which is not a multiple of 4", op.value_width);
 }
 
+// Hopper's prompt kernel reads an FP8 cache through a BF16 copy.
+size_t decoded_bytes(const Kernels& kernels, const AttentionOp& op) {
+  if (!op.cache.is_fp8() || !takes_wgmma(kernels, op)) return 0;
+  const int64_t pages = int64_t{op.batch.tokens} * ceil_div(op.batch.max_length, kPageTokens);
+  return carved_size<DecodePromptPages>(
+      op, static_cast<int>(min<int64_t>(pages, DecodePromptPages::most_pages(op.cache))));
+}
+
 std::string why_not_norm(const NormOp& op) {
   if (op.width % 8 == 0 && op.width <= kMaxNormWidth) return {};
   return fmt::format("a norm has width {}; it must be a multiple of 8, up to {}", op.width, kMaxNormWidth);
@@ -97,7 +105,8 @@ size_t GpuBackend::scratch_bytes(const Op& any) const {
             return max(carved_size<ExpertsPlan>(op), max(of_gemv(alone), of_mega(alone)));
           },
           [&](const MoeOp& op) { return max(of_gemv(op) + scratch_bytes(parts_of(op)), of_mega(op)); },
-          [](const AttentionOp& op) { return attention_scratch_bytes(op); },
+          [](const RopeOp& op) { return op.staged_bytes(); },
+          [&](const AttentionOp& op) { return decoded_bytes(kernels_, op) + attention_scratch_bytes(op); },
           [](const ExpandedAttentionOp& op) {
             AttentionOp absorbed = op.absorbed;
             absorbed.batch.tokens = 1;  // only decoding needs more for more

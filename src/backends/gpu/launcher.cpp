@@ -157,9 +157,14 @@ class Launcher {
 
   void run(const AttentionOp& op, std::byte* scratch) const {
     attend_decoding(op, {stream_, scratch});
-    if (kernels_.hopper && !op.batch_invariant && hopper::has_prompt_kernel(op))
-      return hopper::attend_prompts(op, {stream_, scratch});
-    attend_prompts(op, stream_);
+    if (op.batch.decodes()) return;
+    if (!takes_wgmma(kernels_, op)) return attend_prompts(op, stream_);
+    if (!op.cache.is_fp8()) return hopper::attend_prompts(op, {stream_, scratch});
+    if (op.batch.prompt_pages > DecodePromptPages::most_pages(op.cache)) return attend_prompts(op, stream_);
+    Carver memory(scratch);
+    const DecodePromptPages decode(memory, op, op.batch.prompt_pages);
+    run_job(decode, stream_);
+    hopper::attend_prompts(decode.over_copy(op), {stream_, memory.rest()});
   }
 
   void run(const ExpandedAttentionOp& op, std::byte* scratch) const {
@@ -175,7 +180,7 @@ class Launcher {
 
   void run(const GateOp& op, std::byte* /*scratch*/) const { gate(op, stream_); }
   void run(const NormOp& op, std::byte* /*scratch*/) const { normalize(op, stream_); }
-  void run(const RopeOp& op, std::byte* /*scratch*/) const { rotate(op, stream_); }
+  void run(const RopeOp& op, std::byte* scratch) const { rotate(op, {stream_, scratch}); }
   void run(const SampleOp& op, std::byte* /*scratch*/) const { sample(op, stream_); }
   void run(const Job& job, std::byte* /*scratch*/) const { run_job(job, stream_); }
   void run(const HostOp& op, std::byte* /*scratch*/) const { op.enqueue(stream_); }
@@ -266,6 +271,10 @@ class Launcher {
 };
 
 }  // namespace
+
+bool takes_wgmma(const Kernels& kernels, const AttentionOp& op) {
+  return kernels.hopper && !op.batch_invariant && hopper::has_prompt_kernel(op);
+}
 
 std::string why_not_mega(const ExpertsOp& op) {
   if (op.up.format == op.down.format) return {};

@@ -76,7 +76,7 @@ void launch_as(const AttentionOp& op, const ExpandedAttentionOp* expanded, Conte
                        .claimed = Carver(context.scratch).take<int>(1)};
   params.tile_tokens = Ring::kRows / params.group;
   params.queries = map_queries(params, op.queries, op.key_width, int64_t{op.heads} * op.key_width);
-  params.cache = map_pages(op.cache.data, op.cache.width, int64_t{op.cache.pages} * op.cache.heads);
+  params.cache = map_pages(op.cache.entry(0, 0), op.cache.width, int64_t{op.cache.pages} * op.cache.heads);
   constexpr int64_t kEntryWidth = 2 * Ring::kValueBlocks * kBlockColumns;
   if (expanded) {
     params.op.y = expanded->y;

@@ -23,18 +23,21 @@ class Expansion {
   bool pays(const Batch& batch) const;
 
   // For a batch that fits. The arguments are as in ExpandedAttentionOp.
-  void emit(Program& program, const AttentionOp& absorbed, const bf16* queries, int64_t query_stride,
-            bf16* y) const;
+  void emit(Program& program, AttentionOp absorbed, const bf16* queries, int64_t query_stride, bf16* y) const;
 
  private:
   struct Buffers;
 
   int head_width() const { return shape_.key_width + shape_.value_width; }
+  int64_t most_keys() const {
+    return shape_.absorbed.cache.is_fp8() ? int64_t{decoded_pages_} * kPageTokens : capacity_;
+  }
 
   const Backend* backend_ = nullptr;
   ExpandedAttentionOp shape_;
   Weights up_;
-  int64_t capacity_ = 0;  // keys times heads
+  int64_t capacity_ = 0;   // keys times heads
+  int decoded_pages_ = 0;  // the product reads an FP8 cache through a BF16 copy
 };
 
 }  // namespace expertly

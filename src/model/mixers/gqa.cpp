@@ -11,7 +11,8 @@ using QkNorm = GqaSpec::QkNorm;
 
 class Gqa final : public Mixer {
  public:
-  Gqa(Layout& layout, const std::string& prefix, int input_width, int hidden, const GqaSpec& spec)
+  Gqa(Layout& layout, const std::string& prefix, int input_width, int hidden, const GqaSpec& spec,
+      DType kv_dtype)
       : spec_(spec), ranks_(layout.ranks()), rope_(layout.rope(spec.rope)) {
     const int width = spec.head_width;
     // A gate with one row for each head can be cut only at whole blocks of heads.
@@ -40,7 +41,7 @@ class Gqa final : public Mixer {
     output_ =
         layout.linear({prefix + "o_proj", hidden, spec.output_bias, by_cols(width)}, queries.count * width);
 
-    attention_ = {.cache = {.heads = keys.count, .width = 2 * width},
+    attention_ = {.cache = {.heads = keys.count, .width = 2 * width, .dtype = kv_dtype, .split = width},
                   .heads = queries.count,
                   .key_width = width,
                   .value_column = width,
@@ -54,7 +55,8 @@ class Gqa final : public Mixer {
     CacheSpec cache{.keep = spec.window > 0 ? CacheSpec::Keep::window : CacheSpec::Keep::history,
                     .window = spec.window,
                     .heads = keys.count,
-                    .width = 2 * width};
+                    .width = 2 * width,
+                    .dtype = kv_dtype};
     for (int rank = 0; rank < ranks_.size(); ++rank) cache.heads_by_rank.push_back(heads_of(rank).keys.count);
     cache_ = layout.cache(cache);
   }
@@ -137,12 +139,12 @@ class Gqa final : public Mixer {
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const GqaSpec& spec) {
   return make_gqa(layout, layer + model.layer_names.attention + ".", model.hidden_size, model.hidden_size,
-                  spec);
+                  spec, model.kv_dtype);
 }
 
 std::unique_ptr<Mixer> make_gqa(Layout& layout, const std::string& prefix, int input_width, int output_width,
-                                const GqaSpec& spec) {
-  return std::make_unique<Gqa>(layout, prefix, input_width, output_width, spec);
+                                const GqaSpec& spec, DType kv_dtype) {
+  return std::make_unique<Gqa>(layout, prefix, input_width, output_width, spec, kv_dtype);
 }
 
 }  // namespace expertly

@@ -45,7 +45,7 @@ class Mla final : public Mixer {
                              Shard::of(Shard::Axis::cols, heads_, spec.heads, spec.value_width)},
                             heads_.count * spec.value_width);
 
-    absorbed_ = {.cache = {.heads = 1, .width = entry},
+    absorbed_ = {.cache = {.heads = 1, .width = entry, .dtype = model.kv_dtype, .split = latent},
                  .heads = heads_.count,
                  .key_width = entry,
                  .value_width = latent,
@@ -55,7 +55,7 @@ class Mla final : public Mixer {
         Expansion(layout.backend(),
                   {.absorbed = absorbed_, .key_width = spec.nope_width, .value_width = spec.value_width},
                   stored, model.max_positions);
-    cache_ = layout.cache({.heads = 1, .width = entry});
+    cache_ = layout.cache({.heads = 1, .width = entry, .dtype = model.kv_dtype});
   }
 
   void emit(Program& program, const Step& step, const bf16* x, bf16* y) const override {
