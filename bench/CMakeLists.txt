@@ -1,4 +1,6 @@
 if(EXPERTLY_HAS_CUDA)
-  add_executable(tile_forms tile_forms.cpp)
-  target_link_libraries(tile_forms PRIVATE expertly)
+  foreach(name recurrent tile_forms)
+    add_executable(${name} ${name}.cpp)
+    target_link_libraries(${name} PRIVATE expertly)
+  endforeach()
 endif()

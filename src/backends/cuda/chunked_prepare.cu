@@ -250,3 +250,8 @@ void prepare(const Params& params, Stream stream) {
 }
 
 }  // namespace expertly::gpu::chunked
+
+void expertly::gpu::convolve_prompts(const RecurrentOp& op, std::byte* scratch, Stream stream) {
+  Carver memory(scratch);
+  chunked::convolve({memory, op}, stream);
+}

@@ -21,5 +21,6 @@ void replay(const RecurrentOp& op, bool is_first, Stream stream);
 bool has_chunked_kernel(const RecurrentOp& op);
 size_t chunked_scratch_bytes(const RecurrentOp& op);
 void recur_by_chunks(const RecurrentOp& op, std::byte* scratch, Stream stream);
+void convolve_prompts(const RecurrentOp& op, std::byte* scratch, Stream stream);  // its first kernel alone
 
 }  // namespace expertly::gpu

@@ -64,6 +64,13 @@ __device__ __forceinline__ void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// Whole multiples of 16 bytes. It does nothing before sm_90.
+__device__ __forceinline__ void bulk_prefetch_l2(const void* global, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
 // These three order memory among the thread blocks of one GPU.
 
 __device__ __forceinline__ int load_acquire(const int* counter) {

@@ -1,0 +1,135 @@
+// Times one layer's delta rule at Qwen3.5-35B-A3B's shape, and with Kimi-Linear's decay by channel.
+#include <algorithm>
+#include <chrono>
+
+#include "backends/cuda/recurrent.h"
+#include "core/check.h"
+#include "core/memory.h"
+#include "ops/backend.h"
+
+namespace expertly {
+namespace {
+
+constexpr Device kGpu{0};
+constexpr int kHeads = 32, kWidth = 128;
+constexpr int kLayers = 8;  // each with its own states, so that none is found in L2
+
+class Bench {
+ public:
+  Bench(bool by_channel, int sequences, int tokens_each) {
+    const int tokens = sequences * tokens_each;
+    std::vector<StepSequence> list;
+    for (int s = 0; s < sequences; ++s)
+      list.push_back({.first_token = s * tokens_each, .tokens = tokens_each, .state = {s + 1, s + 1}});
+    constexpr int kPart = kHeads * kWidth;
+    const bf16* inputs = random(tokens, 5 * kPart);
+    const auto part = [&](int index, int step) { return HeadColumns{inputs + index * kPart, 5 * kPart, step}; };
+    const float* taps = upload(std::vector(size_t{kPart} * kConvolutionTaps, 0.5F));
+    op_ = {.key_heads = by_channel ? kHeads : kHeads / 2,
+           .heads = kHeads,
+           .key_width = kWidth,
+           .value_width = kWidth,
+           .query = {part(0, kWidth), taps},
+           .key = {part(1, kWidth), taps},
+           .value = {part(2, kWidth), taps},
+           .time_step = part(3, by_channel ? kWidth : 1),
+           .decays_by_channel = by_channel,
+           .time_bias = upload(std::vector(kPart, -3.0F)),
+           .a_log = upload(std::vector(kHeads, 0.0F)),
+           .beta = part(4, 1),
+           .tokens = tokens,
+           .sequence_count = sequences,
+           .decoding = tokens_each == 1 ? sequences : 0,
+           .sequences = upload(list),
+           .y = random(tokens, kPart)};
+    gate_ = {.tokens = tokens, .heads = kHeads, .width = kWidth, .norm = GateOp::Norm::before};
+    gate_.y = op_.y;
+    gate_.gate = part(4, kWidth);
+    gate_.weight = taps;
+    gate_.eps = 1e-6F;
+    for (RecurrentOp& layer : layers_) {
+      layer = op_;
+      layer.states = reinterpret_cast<float*>(random((sequences + 1) * kHeads, 2 * kWidth * kWidth));
+      layer.past_inputs = random((sequences + 1) * kHeads, Convolution::kPast * op_.channels());
+    }
+    scratch_ = allocate(gpu::chunked_scratch_bytes(op_));
+  }
+
+  double convolution() {
+    return microseconds([&](const RecurrentOp& op) { gpu::convolve_prompts(op, scratch_, stream_.get()); });
+  }
+  double convolution_and_chunks() {
+    return microseconds([&](const RecurrentOp& op) { gpu::recur_by_chunks(op, scratch_, stream_.get()); });
+  }
+  double gate() {
+    return microseconds([&](const RecurrentOp& /*op*/) { gpu::gate(gate_, stream_.get()); });
+  }
+  double decoding() {
+    return microseconds([&](const RecurrentOp& op) { gpu::recur(op, op.decoding, &gate_, stream_.get()); });
+  }
+
+ private:
+  std::byte* allocate(size_t bytes) { return memory_.emplace_back(kGpu, bytes).data(); }
+
+  template <class T>
+  const T* upload(const std::vector<T>& values) {
+    std::byte* to = allocate(values.size() * sizeof(T));
+    runtime_.copy(to, values.data(), values.size() * sizeof(T), stream_.get());
+    return reinterpret_cast<const T*>(to);
+  }
+
+  bf16* random(int rows, int cols) {
+    auto* values = reinterpret_cast<bf16*>(allocate(sizeof(bf16) * rows * cols));
+    cuda_backend().run(FillRandom{values, rows, cols, 0, 1, memory_.size()}, stream_.get());
+    return values;
+  }
+
+  // The median of 15 runs of a graph of all the layers, for one of them.
+  double microseconds(const std::function<void(const RecurrentOp&)>& launch) {
+    const auto graph = runtime_.capture(stream_.get(), [&] { std::ranges::for_each(layers_, launch); });
+    std::array<double, 15> times{};
+    for (double& time : times) {
+      runtime_.synchronize(stream_.get());
+      const auto start = std::chrono::steady_clock::now();
+      graph();
+      runtime_.synchronize(stream_.get());
+      time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+    }
+    std::ranges::sort(times);
+    return times[times.size() / 2] / kLayers;
+  }
+
+  Runtime& runtime_ = Runtime::of(kGpu);
+  Handle entered_ = runtime_.enter();
+  Handle stream_ = runtime_.create_stream();
+  std::vector<Memory> memory_;
+  RecurrentOp op_;
+  GateOp gate_;
+  std::array<RecurrentOp, kLayers> layers_;
+  std::byte* scratch_;
+};
+
+}  // namespace
+}  // namespace expertly
+
+int main() try {
+  using namespace expertly;
+  fmt::print("{}: microseconds a layer\n", Runtime::of(Device::parse("cuda")).hardware());
+  for (const bool by_channel : {false, true}) {
+    fmt::print("decay by {}\n", by_channel ? "channel" : "head");
+    for (const int tokens : {1024, 8192}) {
+      Bench bench(by_channel, 1, tokens);
+      const double convolution = bench.convolution();
+      fmt::print("  a prompt of {}: convolution {:.1f}, delta rule {:.1f}, gate {:.1f}\n", tokens, convolution,
+                 bench.convolution_and_chunks() - convolution, bench.gate());
+    }
+    for (const int sequences : {1, 8, 16, 64, 256}) {
+      const double time = Bench(by_channel, sequences, 1).decoding();
+      const double bytes = 2.0 * sizeof(float) * sequences * kHeads * kWidth * kWidth;
+      fmt::print("  decoding {}: {:.1f}, which moves the states at {:.2f} TB/s\n", sequences, time, bytes / time / 1e6);
+    }
+  }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "error: %s\n", error.what());
+  return 1;
+}
