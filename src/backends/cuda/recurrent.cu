@@ -159,8 +159,8 @@ class Head {
         state_(op_, sequence_.state.from, head()) {}
 
   __device__ void run() {
+    if (thread() == 0) prefetch_next_wave();
     fetch_weights();
-    prefetch_next_wave();
     const int snapshot = tokens_before_snapshot(op_, sequence_), tokens = op_.tokens_of(sequence_);
     if (!op_.replays()) grid_dependency_wait();
 #pragma unroll 1
@@ -236,10 +236,9 @@ class Head {
   // With many sequences, memory would idle while the resident blocks compute.
   __device__ void prefetch_next_wave() const {
     const int later = static_cast<int>(blockIdx.y) + sequences_ahead_;
-    if (later >= gridDim.y || op_.sequences[later].state.from == StateSlots::kZero) return;
-    const float* state = op_.state(op_.sequences[later].state.from, head());
-    for (int i = 32 * thread(); i < op_.key_width * op_.value_width; i += 32 * kThreads)
-      ptx::prefetch_l2(state + i);
+    const int page = later < gridDim.y ? op_.sequences[later].state.from : StateSlots::kZero;
+    if (page == StateSlots::kZero) return;
+    ptx::bulk_prefetch_l2(op_.state(page, head()), sizeof(float) * op_.key_width * op_.value_width);
   }
 
   // `fetch` takes an input's address, and the distance to the next token's.
