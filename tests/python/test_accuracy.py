@@ -74,7 +74,7 @@ FUSED_SUFFIXES = {
     "mxfp4": {"weight_packed": "_blocks", "weight_scale": "_scales"},
 }
 KEPT_IN_BF16 = re.compile(r"\.(kv_b_proj|in_proj_[ab]|[fg]_[ab]_proj|b_proj)\.")
-ONE_EXPERT = re.compile(r"\.experts\.\d+")
+ONE_EXPERT = re.compile(r"\.experts\.(\d+)")
 # Large embeddings keep tokens apart through all the layers, and so spread them over the experts, as do small
 # correction biases.
 SPREADS = {"embed_tokens.weight": 8, "embeddings.weight": 8, "e_score_correction_bias": 0.02, "A_log": 1.5}
@@ -124,6 +124,32 @@ class Parameter:
         return values.mT if self.transposed else values
 
 
+class Weights:
+    """A model's random tensors. Drawing and decoding thousands of experts one by one would be slow. So where
+    each is a module of its own, expert e is the rows from e on of a matrix that its layer shares."""
+
+    def __init__(self, config, weight_format, device):
+        self.config = config
+        self.draw = functools.partial(Parameter, config=config, weight_format=weight_format, device=device)
+        self.shared = functools.lru_cache(3)(self._shared)  # gate, up and down
+
+    def _shared(self, name, rows, cols, dtype):
+        tall = self.draw(name, torch.empty(rows + self.config.num_experts, cols, dtype=dtype, device="meta"))
+        return tall.pieces, tall.values()
+
+    def _of_expert(self, name, like):
+        first = int(ONE_EXPERT.search(name)[1])
+        pieces, values = self.shared(ONE_EXPERT.sub(".experts.all", name), *like.shape, like.dtype)
+        rows, module = slice(first, first + len(like)), name.removesuffix("weight")
+        return {module + suffix: piece[rows] for suffix, piece in pieces.items()}, values[rows]
+
+    def stored(self, name, like):
+        return self._of_expert(name, like)[0] if ONE_EXPERT.search(name) else self.draw(name, like).stored
+
+    def values(self, name, like):
+        return self._of_expert(name, like)[1] if ONE_EXPERT.search(name) else self.draw(name, like).values()
+
+
 def skeleton(config):
     """The judge, with no memory behind it."""
     options = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
@@ -143,7 +169,7 @@ def skeleton(config):
         ).eval()
 
 
-def run_engine(config, weight_format, device, model, draw):
+def run_engine(config, weight_format, device, model, weights):
     """Generates from the model's random weights, and returns the tokens, their experts and their trace."""
     quantize = None if weight_format in ("bf16", "mxfp4") else weight_format
     limits = {"cache_tokens": 1024, "step_tokens": 1024, "max_sequences": 4, "memory_fraction": 1.0}
@@ -152,7 +178,7 @@ def run_engine(config, weight_format, device, model, draw):
     assert llm.info.bytes_by_format.keys() == {"bf16", weight_format}
     with llm.refit() as refit:
         for name, tensor in model.state_dict().items():
-            refit.load(draw(name, tensor).stored)
+            refit.load(weights.stored(name, tensor))
 
     length = PROMPT + config.get("sliding_window", 0)
     prompt = np.random.default_rng(0).integers(config["vocab_size"], size=length).tolist()
@@ -188,12 +214,12 @@ class RouterSwap:
         return logits, weights.where(same, chosen), ids.where(same, ours)
 
 
-def fill_when_called(model, draw):
+def fill_when_called(model, weights):
     """Gives a layer its weights only while it runs. So too an expert that is a module of its own."""
 
     def fill(module, prefix, skipped):
         tensors = {name: like for name, like in module.state_dict().items() if not skipped.search(name)}
-        values = {name: draw(prefix + name, like).values() for name, like in tensors.items()}
+        values = {name: weights.values(prefix + name, like) for name, like in tensors.items()}
         module.load_state_dict(values, strict=False, assign=True)
 
     fill(model.model, "model.", re.compile(r"^layers\."))
@@ -251,10 +277,10 @@ def compare(model, device, tokens, trace):
 def check(name, config, weight_format, device):
     start = time.perf_counter()
     model = skeleton(config)
-    draw = functools.partial(Parameter, config=model.config, weight_format=weight_format, device=device)
-    tokens, experts, trace = run_engine(config, weight_format, device, model, draw)
+    weights = Weights(model.config, weight_format, device)
+    tokens, experts, trace = run_engine(config, weight_format, device, model, weights)
     gc.collect()  # the engine's memory
-    fill_when_called(model, draw)
+    fill_when_called(model, weights)
     errors, swap = compare(model, device, tokens, trace)
     shortfalls = torch.cat(swap.shortfalls)
     worst = ", ".join(
