@@ -186,8 +186,8 @@ TEST_P(Gemv, SpreadsWideLayersOverSeveralWaves) {
     Activation activation;
   };
   const Layer layers[] = {
-      {Format::bf16, 2048, 512, 10, Activation::swiglu()},         // Qwen3-Next
-      {Format::fp8, 2304, 1024, 8, Activation::swiglu()},          // Kimi-Linear
+      {Format::bf16, 2048, 512, 10, Activation::swiglu()},  // Qwen3-Next
+      {Format::fp8, 2304, 1024, 8, Activation::swiglu()},  // Kimi-Linear, with a block for each strip instead
       {Format::fp8_channel, 1024, 2688, 22, Activation::relu2()},  // Nemotron Super
       {Format::mxfp4, 3584, 96, 16, Activation::situ(4, 25)},      // Kimi K3's down
       {Format::mxfp4, 128, 3072, 16, Activation::situ(4, 25)},     // and its up
@@ -210,7 +210,7 @@ TEST_P(Gemv, SpreadsWideLayersOverSeveralWaves) {
       op.y = unwritten<bf16>(own.width);
       Carver scratch;
       const auto plan = hopper::gemv::LayerPlan::of(scratch, {.experts = op});
-      EXPECT_TRUE(plan && plan->down.spread);
+      EXPECT_TRUE(plan && (plan->down.spread || plan->down.grid_columns > multiprocessor_count()));
       return std::pair(own, op);
     };
     expect_the_same_bits(make,

@@ -65,7 +65,7 @@ def test_a_lone_token_has_its_bits_in_a_batch(weight_format, options, monkeypatc
         for row in x.split(1):
             moe(row, out=row)
         torch.cuda.synchronize()
-    assert any("lone_kernel" in event.name for event in recorded.events())
+    assert any("gemv_kernel" in event.name for event in recorded.events())
     torch.testing.assert_close(x, together, rtol=0, atol=0, equal_nan=True)
     assert (block[size:] == 0xFF).all()
 
