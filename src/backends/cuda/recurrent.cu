@@ -26,7 +26,8 @@ struct alignas(16) Tile {
   alignas(16) float time_bias[kKeys], gain[kMaxValueWidth];
 };
 
-// A thread's part of a state: four columns, and runs of four rows.
+// A thread's part of a state: four columns, and runs of four rows. Neighbouring lanes have neighbouring
+// columns, so that they read and write whole sectors.
 template <int kKeys>
 class StatePart {
  public:
@@ -72,22 +73,24 @@ class StatePart {
     }
     output = sum_over_keys(output);
     add_scaled(output, tile.skip, value);
-    if (threadIdx.x % kKeyLanes == 0)
+    if (key_lane() == 0)
       *reinterpret_cast<uint2*>(&tile.outputs[t][column()]) = {pack_bf16(output.x, output.y),
                                                                pack_bf16(output.z, output.w)};
   }
 
  private:
   static constexpr int kRuns = kKeys / (4 * kKeyLanes);
+  static constexpr int kColumnLanes = 32 / kKeyLanes;
 
   struct alignas(16) Four {
     float at[4];
   };
 
-  __device__ static int column() { return static_cast<int>(threadIdx.x / kKeyLanes * 4); }
-  __device__ static int first_row(int run) {
-    return 4 * static_cast<int>(run * kKeyLanes + threadIdx.x % kKeyLanes);
+  __device__ static int key_lane() { return WarpTeam::rank() / kColumnLanes; }
+  __device__ static int column() {
+    return 4 * static_cast<int>(threadIdx.x / 32 * kColumnLanes + threadIdx.x % kColumnLanes);
   }
+  __device__ static int first_row(int run) { return 4 * (run * kKeyLanes + key_lane()); }
   __device__ static Four four(const float* values, int run) {
     return *reinterpret_cast<const Four*>(values + first_row(run));
   }
@@ -97,9 +100,13 @@ class StatePart {
            fmaf(scale, x.w, sum.w)};
   }
 
-  __device__ static float4 sum_over_keys(const float4& x) {
-    return {sum_of_lanes<kKeyLanes>(x.x), sum_of_lanes<kKeyLanes>(x.y), sum_of_lanes<kKeyLanes>(x.z),
-            sum_of_lanes<kKeyLanes>(x.w)};
+  __device__ static float4 sum_over_keys(float4 x) {
+#pragma unroll
+    for (int distance = 16; distance >= kColumnLanes; distance /= 2) {
+      const auto both = [&](float own) { return own + __shfl_xor_sync(kAllLanes, own, distance); };
+      x = {both(x.x), both(x.y), both(x.z), both(x.w)};
+    }
+    return x;
   }
 
   // Calls body(registers, their place in the page), with null for those outside the state.
@@ -159,8 +166,9 @@ class Head {
         state_(op_, sequence_.state.from, head()) {}
 
   __device__ void run() {
-    if (thread() == 0) prefetch_next_wave();
+    const int next_page = page_of_next_wave();
     fetch_weights();
+    if (thread() == 0 && next_page != StateSlots::kZero) prefetch_state(next_page);
     const int snapshot = tokens_before_snapshot(op_, sequence_), tokens = op_.tokens_of(sequence_);
     if (!op_.replays()) grid_dependency_wait();
 #pragma unroll 1
@@ -234,11 +242,17 @@ class Head {
   }
 
   // With many sequences, memory would idle while the resident blocks compute.
-  __device__ void prefetch_next_wave() const {
+  __device__ int page_of_next_wave() const {
     const int later = static_cast<int>(blockIdx.y) + sequences_ahead_;
-    const int page = later < gridDim.y ? op_.sequences[later].state.from : StateSlots::kZero;
-    if (page == StateSlots::kZero) return;
+    return later < gridDim.y ? op_.sequences[later].state.from : StateSlots::kZero;
+  }
+
+  __device__ void prefetch_state(int page) const {
     ptx::bulk_prefetch_l2(op_.state(page, head()), sizeof(float) * op_.key_width * op_.value_width);
+    const int inputs = Convolution::kPast * op_.channels();
+    if (inputs % 8 == 0)
+      ptx::bulk_prefetch_l2(op_.past_inputs + (int64_t{page} * op_.heads + head()) * inputs,
+                            sizeof(bf16) * inputs);
   }
 
   // `fetch` takes an input's address, and the distance to the next token's.
