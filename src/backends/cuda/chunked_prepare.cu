@@ -137,44 +137,57 @@ __device__ void stage_by_channel(const Params& params, const Chunk& chunk, Works
   const RecurrentOp& op = params.op;
   const int col = 4 * WarpTeam::rank();
   const float rate = expf(op.a_log[chunk.head]);
-  const auto token_of = [&](int row) {
-    return chunk.first_token + min(max(row, chunk.begin), chunk.end - 1);
-  };
+  const auto nearest = [&](int row) { return min(max(row, chunk.begin), chunk.end - 1); };
   const float* bias = op.time_bias + chunk.head * kKeys + col;
-  float g[kTokens][4];
+  const bf16* times = op.time_step.at(chunk.first_token, chunk.head) + col;
+  bf16* queries = params.query(chunk.first_token, chunk.head) + col;
+  bf16* keys = params.key(chunk.first_token, chunk.head) + col;
+  bf16* late_keys = params.late_key(chunk.first_token, chunk.head) + col;
+
+  uint2 inputs[3][kTokens];  // time steps, queries and keys
 #pragma unroll
   for (int row = 0; row < kTokens; ++row) {
-    const Four times = Four::of(Four::read(op.time_step.at(token_of(row), chunk.head) + col));
+    inputs[0][row] = Four::read(times + nearest(row) * op.time_step.stride);
+    inputs[1][row] = chunk.has(row) ? Four::read(queries + row * params.width) : uint2{};
+    inputs[2][row] = chunk.has(row) ? Four::read(keys + row * params.width) : uint2{};
+  }
+  float g[kTokens][4];  // in units of log 2
+#pragma unroll
+  for (int row = 0; row < kTokens; ++row) {
+    const Four time = Four::of(inputs[0][row]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float step = chunk.has(row) ? max(op.log_decay(rate, times.at[i] + bias[i]), kLeastLogDecay) : 0;
-      g[row][i] = (row > 0 ? g[row - 1][i] : 0) + step;
+      const float step = max(op.log_decay(rate, time.at[i] + bias[i]), kLeastLogDecay);
+      g[row][i] = fmaf(chunk.has(row) ? step : 0, 1.44269504F, row > 0 ? g[row - 1][i] : 0);
     }
   }
-  uint2 queries[kTokens], keys[kTokens];
-#pragma unroll
-  for (int row = 0; row < kTokens; ++row) {
-    queries[row] = chunk.has(row) ? Four::read(params.query(token_of(row), chunk.head) + col) : uint2{};
-    keys[row] = chunk.has(row) ? Four::read(params.key(token_of(row), chunk.head) + col) : uint2{};
-  }
   const auto& middle = g[kTokens / 2 - 1];
-  const auto& last = g[kTokens - 1];
+  Four first_half, second_half;
 #pragma unroll
-  for (int row = 0; row < kTokens; ++row) {
-    const Four query = Four::of(queries[row]), key = Four::of(keys[row]);
-    const auto since_middle = [&](int i) { return __expf(g[row][i] - middle[i]); };
-    query.store(&own.queries.at[row][col], since_middle);
-    key.store(&own.keys[0].at[row][col], since_middle);
-    key.store(&own.keys[1].at[row][col], [&](int i) { return __expf(middle[i] - g[row][i]); });
-    if (!chunk.has(row)) continue;
-    const auto since_start = [&](int i) { return __expf(g[row][i]); };
-    query.store(params.query(token_of(row), chunk.head) + col, since_start);
-    key.store(params.key(token_of(row), chunk.head) + col, since_start);
-    key.store(params.late_key(token_of(row), chunk.head) + col,
-              [&](int i) { return __expf(last[i] - g[row][i]); });
+  for (int i = 0; i < 4; ++i) {
+    first_half.at[i] = ptx::exp2_approx(middle[i]);
+    second_half.at[i] = ptx::exp2_approx(g[kTokens - 1][i] - middle[i]);
+    record.decays[col + i] = first_half.at[i] * second_half.at[i];
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) record.decays[col + i] = __expf(last[i]);
+  for (int row = 0; row < kTokens; ++row) {
+    const Four query = Four::of(inputs[1][row]), key = Four::of(inputs[2][row]);
+    Four since_middle, until_middle;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      since_middle.at[i] = ptx::exp2_approx(g[row][i] - middle[i]);
+      until_middle.at[i] = ptx::exp2_approx(middle[i] - g[row][i]);
+    }
+    query.store(&own.queries.at[row][col], [&](int i) { return since_middle.at[i]; });
+    key.store(&own.keys[0].at[row][col], [&](int i) { return since_middle.at[i]; });
+    key.store(&own.keys[1].at[row][col], [&](int i) { return until_middle.at[i]; });
+    if (!chunk.has(row)) continue;
+    const auto since_start = [&](int i) { return first_half.at[i] * since_middle.at[i]; };
+    query.store(queries + row * params.width, since_start);
+    key.store(keys + row * params.width, since_start);
+    key.store(late_keys + row * op.heads * kKeys,
+              [&](int i) { return until_middle.at[i] * second_half.at[i]; });
+  }
 }
 
 // A warp takes one chunk of one head.
