@@ -133,7 +133,8 @@ bool lay_out_pair(Params& params) {
   auto& [first, second] = params.problems;
   if (!can_fetch(first) || !can_fetch(second)) return false;
   const auto block_bytes = [](const Problem& problem) { return problem.k_tiles * problem.stage_bytes; };
-  params.grid_columns = multiprocessor_count();
+  // A following pair leaves half of the SMs to the launch after it, which then starts beside the leading one.
+  params.grid_columns = multiprocessor_count() / (params.leads ? 1 : 2);
   for (int blocks = params.grid_columns - 1; blocks > 0; blocks = second.first_block - 1) {
     share_out(first, blocks, 1, true);
     if (first.strips > 4 * kGroups) break;
