@@ -62,7 +62,7 @@ def resolve(
 
 def resolve_draft(draft: str | os.PathLike[str] | None, *, weights: bool, progress: bool) -> str:
     """The name of a kind of draft, or else the folder of a separate one. Empty for none."""
-    if draft is None or draft in ("", "mtp", "lookup"):
+    if draft is None or (isinstance(draft, str) and draft in ("", "mtp", "lookup")):
         return str(draft or "")
     name = os.fspath(draft) if isinstance(draft, str | os.PathLike) else ""
     if "/" not in name and not os.path.isdir(os.path.expanduser(name)):
