@@ -44,7 +44,7 @@ def weight_format(name: str | None) -> _core.Format | None:
 
 
 def cache_format(name: str) -> _core.Format:
-    if name not in ("bf16", "fp8"):
+    if str(name) not in ("bf16", "fp8"):
         raise Error(f"kv_format must be bf16 or fp8, not {name!r}")
     return _core.parse_format(name)
 
