@@ -8,9 +8,9 @@ namespace {
 double bytes_of(const Weights& weights) { return static_cast<double>(weights.bytes_of_rows(weights.rows)); }
 
 StepCosts costs_of(const Decoder& decoder, const SlotTable& table, Device device) {
-  // An H100 reads this much in the 25 microseconds that a layer's launches add.
-  constexpr double kGpuLayerLatency = 75e6;
-  constexpr double kGpuRidgeTokens = 100, kCpuRidgeTokens = 6;
+  // With these, the costs are within 8% of what bench/drafts.py measures on an H200.
+  constexpr double kGpuLayerLatency = 60e6, kGpuRidgeTokens = 35;
+  constexpr double kCpuRidgeTokens = 6;
   const ModelSpec& spec = decoder.spec();
   StepCosts costs{.expert_share = static_cast<double>(spec.moe.routing.top_k) /
                                   max(spec.moe.num_experts, spec.moe.routing.top_k),

@@ -1,12 +1,12 @@
 #include "engine/draft_policy.h"
 
+#include <algorithm>
 #include <cmath>
-#include <ranges>
 
 namespace expertly {
 
 double StepCosts::of(const DecodeLoad& load, int drafts) const {
-  constexpr double kTiledLatency = 1.5;   // a single token has kernels of its own, with fewer launches
+  constexpr double kTiledLatency = 2.75;  // a single token has kernels of its own, with fewer launches
   constexpr double kKeysReadAgain = 0.5;  // by each draft; the processor's cache serves the rest
   // Reading and arithmetic overlap, but not perfectly.
   const auto products = [&](double read, double used, int tokens) {
@@ -34,7 +34,7 @@ int DraftPolicy::choose(const DecodeLoad& load) const {
   for (int drafts = 1; drafts <= most_; ++drafts) {
     for (const bool repeats : {false, true}) {
       // Each depth's estimate starts from that of the one before, with the weight of one observation.
-      const Tally& tally = tallies_[repeats][drafts - 1];
+      const Tally& tally = records_[repeats].tallies[drafts - 1];
       chances[repeats] = (tally.kept + chances[repeats]) / (tally.judged + 1);
       reaches[repeats] *= chances[repeats];
       tokens += reaches[repeats] * load.unmasked[repeats];
@@ -48,19 +48,25 @@ int DraftPolicy::choose(const DecodeLoad& load) const {
 }
 
 void DraftPolicy::observe(bool repeats, int drafts, int kept) {
+  Record& record = records_[repeats];
   for (int depth = 0; depth < min(kept + 1, drafts); ++depth) {
-    tallies_[repeats][depth].judged += 1;
-    tallies_[repeats][depth].kept += depth < kept;
+    record.tallies[depth].judged += 1;
+    record.tallies[depth].kept += depth < kept;
   }
+  if (kept > 0) record.steps_since_kept = 0;
 }
 
-// Plenty of evidence fades fast, so that the choice follows the text. Its last remains fade slowly, since
-// every retry of failed drafts costs time.
+// Plenty of evidence fades fast, so that the choice follows the text. Its last remains fade slowly, and ever
+// more so while nothing is kept, since every retry of failed drafts costs time.
 void DraftPolicy::end_step() {
-  constexpr double kPlenty = 8, kFast = 0.9, kSlow = 0.98;
-  for (Tally& tally : tallies_ | std::views::join) {
-    const double retained = tally.judged > kPlenty ? kFast : kSlow;
-    tally = {tally.judged * retained, tally.kept * retained};
+  constexpr double kPlenty = 32;
+  constexpr int64_t kShortLife = 20, kLongLife = 50, kLongestLife = 200;  // in steps
+  for (Record& record : records_) {
+    const int64_t long_life = std::clamp(++record.steps_since_kept, kLongLife, kLongestLife);
+    for (Tally& tally : record.tallies) {
+      const double retained = 1 - 1 / static_cast<double>(tally.judged > kPlenty ? kShortLife : long_life);
+      tally = {tally.judged * retained, tally.kept * retained};
+    }
   }
 }
 

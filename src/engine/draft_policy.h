@@ -56,10 +56,14 @@ class DraftPolicy {
     double judged = 0, kept = 0;
   };
 
+  struct Record {
+    std::array<Tally, kMaxDrafts> tallies{};  // by depth: of the drafts whose predecessors were all kept
+    int64_t steps_since_kept = 0;
+  };
+
   int most_;
   StepCosts costs_;
-  // By Sequence::repeats, and then by depth: of the drafts whose predecessors were all kept.
-  std::array<std::array<Tally, kMaxDrafts>, 2> tallies_{};
+  std::array<Record, 2> records_{};  // by Sequence::repeats
 };
 
 }  // namespace expertly

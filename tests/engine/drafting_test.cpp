@@ -24,8 +24,8 @@ constexpr StepCosts kCosts{.dense_bytes = 2.5e9,
                            .layers = 40,
                            .draft_bytes = 6e8,
                            .draft_layers = 2,
-                           .layer_latency = 75e6,
-                           .ridge_tokens = 100};
+                           .layer_latency = 60e6,
+                           .ridge_tokens = 35};
 
 // The tokens in a unit of the cost model's time, over those without drafts.
 double gain(DraftPolicy& policy, int sequences, double acceptance, const StepCosts& costs = kCosts) {
@@ -33,7 +33,7 @@ double gain(DraftPolicy& policy, int sequences, double acceptance, const StepCos
   std::mt19937 generator(1);
   std::bernoulli_distribution keeps(acceptance);
   double tokens = 0, time = 0;
-  for (int step = 0; step < 1000; ++step) {
+  for (int step = 0; step < 4000; ++step) {
     const int drafts = policy.choose(load);
     for (int s = 0; s < sequences; ++s) {
       int kept = 0;

@@ -144,8 +144,17 @@ def answers(llm):
     ]
 
 
-@pytest.mark.parametrize("family", [HYBRID, "deepseek_v3", "nemotron_h", "kimi_linear"])
-def test_drafts_change_no_token_and_no_bit(family, checkpoint, device, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "kv_format"),
+    [
+        (HYBRID, "bf16"),
+        (HYBRID, "fp8"),
+        ("deepseek_v3", "bf16"),
+        ("nemotron_h", "bf16"),
+        ("kimi_linear", "bf16"),
+    ],
+)
+def test_drafts_change_no_token_and_no_bit(family, kv_format, checkpoint, device, tmp_path):
     if family in FAMILIES:
         folder = checkpoint(family, num_experts_per_tok=3)[2]
         drafters = [("mtp", 3), ("mtp", None), ("lookup", 2)]
@@ -154,9 +163,9 @@ def test_drafts_change_no_token_and_no_bit(family, checkpoint, device, tmp_path)
         drafters = [("lookup", 4)]
     if family == HYBRID:
         drafters += [(Eagle().save(tmp_path / "eagle3"), 2), (Dflash().save(tmp_path / "dflash"), None)]
-    expected = answers(ex.LLM(folder, device, **SMALL))
+    expected = answers(ex.LLM(folder, device, **SMALL, kv_format=kv_format))
     for draft, count in drafters:
-        llm = ex.LLM(folder, device, **SMALL, draft=draft, draft_tokens=count)
+        llm = ex.LLM(folder, device, **SMALL, kv_format=kv_format, draft=draft, draft_tokens=count)
         assert answers(llm) == expected, (draft, count)
         stats = llm.stats()
         assert 0 < stats.accepted_tokens < stats.drafted_tokens
