@@ -19,11 +19,14 @@ class Bench {
   Bench(bool by_channel, int sequences, int tokens_each) {
     const int tokens = sequences * tokens_each;
     std::vector<StepSequence> list;
+    list.reserve(sequences);
     for (int s = 0; s < sequences; ++s)
       list.push_back({.first_token = s * tokens_each, .tokens = tokens_each, .state = {s + 1, s + 1}});
     constexpr int kPart = kHeads * kWidth;
     const bf16* inputs = random(tokens, 5 * kPart);
-    const auto part = [&](int index, int step) { return HeadColumns{inputs + index * kPart, 5 * kPart, step}; };
+    const auto part = [&](int index, int step) {
+      return HeadColumns{inputs + index * kPart, 5 * kPart, step};
+    };
     const float* taps = upload(std::vector(size_t{kPart} * kConvolutionTaps, 0.5F));
     op_ = {.key_heads = by_channel ? kHeads : kHeads / 2,
            .heads = kHeads,
@@ -120,13 +123,14 @@ int main() try {
     for (const int tokens : {1024, 8192}) {
       Bench bench(by_channel, 1, tokens);
       const double convolution = bench.convolution();
-      fmt::print("  a prompt of {}: convolution {:.1f}, delta rule {:.1f}, gate {:.1f}\n", tokens, convolution,
-                 bench.convolution_and_chunks() - convolution, bench.gate());
+      fmt::print("  a prompt of {}: convolution {:.1f}, delta rule {:.1f}, gate {:.1f}\n", tokens,
+                 convolution, bench.convolution_and_chunks() - convolution, bench.gate());
     }
     for (const int sequences : {1, 8, 16, 64, 256}) {
       const double time = Bench(by_channel, sequences, 1).decoding();
       const double bytes = 2.0 * sizeof(float) * sequences * kHeads * kWidth * kWidth;
-      fmt::print("  decoding {}: {:.1f}, which moves the states at {:.2f} TB/s\n", sequences, time, bytes / time / 1e6);
+      fmt::print("  decoding {}: {:.1f}, which moves the states at {:.2f} TB/s\n", sequences, time,
+                 bytes / time / 1e6);
     }
   }
 } catch (const std::exception& error) {
