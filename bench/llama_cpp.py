@@ -179,7 +179,8 @@ def run(*command: object) -> str:
 def time_llama(program: Path, model: Path, threads: int) -> Rates:
     """The better of its two kinds of attention, for each figure."""
     options = ("-p", PROMPT_TOKENS, "-n", OUTPUT_TOKENS, "-t", threads, "-fa", "0,1", "-ngl", 0, "-r", 1)
-    rows = json.loads(run(program, "-m", model, *options, "-o", "json"))
+    # Mapped weights may leave the page cache, and would then be timed as they come back from the disk.
+    rows = json.loads(run(program, "-m", model, *options, "-mmp", 0, "-o", "json"))
     return Rates(*(max(row["avg_ts"] for row in rows if row[kind]) for kind in ("n_prompt", "n_gen")))
 
 
