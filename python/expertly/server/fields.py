@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, FailFast, Field, PlainValidator, field_validator
+from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
 from expertly.llm import Prompt
 from expertly.server.body import Body, must_be, shown
@@ -31,7 +31,7 @@ def _check_prompts(given: Any) -> Prompts:
 
 
 OneOrMorePrompts = Annotated[Prompts, PlainValidator(_check_prompts)]
-TokenIds = Annotated[list[int], FailFast()]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[
     list[_Stop],

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import Discriminator, FailFast, Field, Tag
+from pydantic import Discriminator, Field, Tag
 
 from expertly.outputs import Completion, Piece
 from expertly.sampling import SamplingParams
@@ -55,11 +55,12 @@ class _Request(Body):
     text: OneOrMorePrompts | None = None
     input_ids: OneOrMorePrompts | None = None
     sampling_params: Annotated[
-        Annotated[_Sampling, Tag("one")] | Annotated[list[_Sampling | None], FailFast(), Tag("each")],
+        Annotated[_Sampling, Tag("one")]
+        | Annotated[list[_Sampling | None], Field(fail_fast=True), Tag("each")],
         Discriminator(_one_or_each),
     ] = Field(default_factory=_Sampling)
     rid: Annotated[
-        _Rid | Annotated[list[_Rid], FailFast()], must_be("1 to 256 characters, or a list of such")
+        _Rid | Annotated[list[_Rid], Field(fail_fast=True)], must_be("1 to 256 characters, or a list of such")
     ] = Field(default_factory=lambda: secrets.token_hex(16))
     stream: bool = False
     cache_salt: str | None = None
