@@ -84,7 +84,8 @@ auto named_views(const nb::list& pairs, const nb::callable& view) {
   std::pair<std::vector<NamedTensor>, std::set<int>> result;
   result.first.reserve(pairs.size());
   for (const nb::handle pair : pairs) {
-    const nb::object name = pair[0], array = pair[1];
+    const nb::object key = pair[0], array = pair[1];
+    const nb::str name{nb::handle(key)};
     std::optional<Tensor> tensor = torch ? torch->view(array) : std::nullopt;
     if (!tensor) tensor = nb::cast<Tensor>(view(name, array));
     if (tensor->device.is_gpu()) result.second.insert(tensor->device.gpu);

@@ -85,13 +85,13 @@ def named_pairs(tensors: NamedArrays) -> Iterator[tuple[str, Array]]:
         yield str(pair[0]), pair[1]
 
 
-def named_views(tensors: NamedArrays) -> tuple[list[_core.NamedTensor], list[Array]]:
+def named_views(tensors: NamedArrays) -> tuple[list[_core.NamedTensor], list[tuple[str, Array]]]:
     """Views of a bucket, and the arrays that must outlive them."""
-    pairs = list(named_pairs(tensors))
+    pairs = list(tensors.items() if isinstance(tensors, Mapping) else named_pairs(tensors))
     views, gpus = _core.named_views(pairs, lambda name, array: view(f"tensor {name}", array))
     for gpu in gpus:
         sys.modules["torch"].cuda.current_stream(gpu).synchronize()
-    return views, [array for _, array in pairs]
+    return views, pairs
 
 
 def empty(like: Array, shape: tuple[int, ...], dtype: str | None = None) -> Array:

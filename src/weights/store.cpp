@@ -2,6 +2,7 @@
 
 #include "checkpoint/names.h"
 #include "core/check.h"
+#include "core/parallel.h"
 
 namespace expertly {
 namespace {
@@ -15,6 +16,26 @@ std::string current_reason() {
   } catch (...) {
     return "it was interrupted";
   }
+}
+
+// Planning a matrix takes longer than quantising it on a GPU, so threads share a large bucket. A tensor that
+// is refused is left without a plan, for the caller to find the first such in order.
+std::vector<std::optional<std::vector<Write>>> try_planning(const SlotTable& table,
+                                                            std::span<const Incoming> tensors) {
+  constexpr int64_t kEach = 64;
+  std::vector<std::optional<std::vector<Write>>> plans(tensors.size());
+  const int64_t count = std::ssize(tensors);
+  if (count < 2 * kEach) return plans;
+  parallel_for(ceil_div(count, kEach), [&](int64_t task) {
+    for (int64_t i = task * kEach; i < min((task + 1) * kEach, count); ++i) {
+      try {
+        plans[i] = table.plan(tensors[i]);
+      } catch (const Error&) {
+        return;
+      }
+    }
+  });
+  return plans;
 }
 
 }  // namespace
@@ -65,8 +86,10 @@ std::vector<Write> WeightStore::plan(std::span<const Incoming> tensors) {
   writes.reserve(tensors.size());
   ranks_.all_or_none([&] {
     std::vector<const Incoming*> skipped;
-    for (const Incoming& tensor : tensors) {
-      const std::vector<Write> own = table_.plan(tensor);
+    auto plans = try_planning(table_, tensors);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const Incoming& tensor = tensors[i];
+      const std::vector<Write> own = plans[i] ? std::move(*plans[i]) : table_.plan(tensor);
       EX_CHECK(own.empty() || tensor.file || tensor.tensor.data, "tensor {} has no data", tensor.name);
       writes.insert(writes.end(), own.begin(), own.end());
       if (own.empty()) skipped.push_back(&tensor);

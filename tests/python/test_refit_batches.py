@@ -74,3 +74,16 @@ def test_more_matrices_than_a_batch_holds(device):
     with llm.refit() as refit:
         refit.load({name: tensor.to(device) for name, tensor in tensors.items()})
     assert len(tensors) > 4096 + 100 and llm.checksums() == expected
+
+
+def test_a_bucket_that_threads_share_names_its_first_fault_and_writes_nothing(device):
+    moe = ex.create_moe(128, 16, 16, ex.Routing(1), device=device)
+    tensors = weights(128, 16, 16)
+    moe.load_weights(tensors)
+    before = moe.checksums()
+    faulty = {name: -tensor for name, tensor in tensors.items()}
+    for expert in (40, 41, 100, 127):
+        faulty[f"experts.{expert}.up_proj.weight"] = torch.zeros(16, 8)
+    with pytest.raises(ex.Error, match=r"experts\.40\.up_proj\.weight has shape"):
+        moe.load_weights(faulty)
+    assert moe.checksums() == before
