@@ -164,12 +164,15 @@ def test_drafts_change_no_token_and_no_bit(family, kv_format, checkpoint, device
     if family == HYBRID:
         drafters += [(Eagle().save(tmp_path / "eagle3"), 2), (Dflash().save(tmp_path / "dflash"), None)]
     expected = answers(ex.LLM(folder, device, **SMALL, kv_format=kv_format))
+    preemptions = 0  # whether one engine has any depends on how many drafts it chooses
     for draft, count in drafters:
         llm = ex.LLM(folder, device, **SMALL, kv_format=kv_format, draft=draft, draft_tokens=count)
         assert answers(llm) == expected, (draft, count)
         stats = llm.stats()
         assert 0 < stats.accepted_tokens < stats.drafted_tokens
-        assert min(stats.preemptions, stats.cached_tokens) > 0
+        assert stats.cached_tokens > 0
+        preemptions += stats.preemptions
+    assert preemptions > 0
 
 
 @pytest.fixture(scope="module")
