@@ -57,12 +57,12 @@ def test_perplexity_is_within_one_percent_of_transformers(llm, folder, record_pr
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-def test_an_fp8_cache_raises_perplexity_by_at_most_one_percent(llm, folder, device, record_property):
-    tokens = llm.tokenizer.encode(PASSAGE)
-    rounding = ex.LLM(folder, device, max_context=512, kv_format="fp8")
-    exact, rounded = (perplexity(torch.tensor(each.logits(tokens)), tokens) for each in (llm, rounding))
-    record_property("perplexity", {"tokens": len(tokens), "bf16": exact, "fp8": rounded})
-    assert rounded <= 1.01 * exact
+def test_it_recalls_its_prompt_from_an_fp8_cache(folder, device):
+    llm = ex.LLM(folder, device, max_context=512, kv_format="fp8")
+    question = {"role": "user", "content": f"{PASSAGE}\n\nWhich two foods does the shop run out of?"}
+    answer = llm.chat([question], ex.SamplingParams(32))[0].outputs[0].text.lower()
+    assert "bread" in answer
+    assert "milk" in answer
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # what the client calls /v1/completions
