@@ -4,13 +4,11 @@
 
 #include "backends/cuda/recurrent.h"
 #include "core/check.h"
-#include "core/memory.h"
-#include "ops/backend.h"
+#include "gpu_arrays.h"
 
 namespace expertly {
 namespace {
 
-constexpr Device kGpu{0};
 constexpr int kHeads = 32, kWidth = 128;
 constexpr int kLayers = 8;  // each with its own states, so that none is found in L2
 
@@ -23,11 +21,11 @@ class Bench {
     for (int s = 0; s < sequences; ++s)
       list.push_back({.first_token = s * tokens_each, .tokens = tokens_each, .state = {s + 1, s + 1}});
     constexpr int kPart = kHeads * kWidth;
-    const bf16* inputs = random(tokens, 5 * kPart);
+    const bf16* inputs = arrays_.random(tokens, 5 * kPart);
     const auto part = [&](int index, int step) {
       return HeadColumns{inputs + index * kPart, 5 * kPart, step};
     };
-    const float* taps = upload(std::vector(size_t{kPart} * kConvolutionTaps, 0.5F));
+    const float* taps = arrays_.upload(std::vector(size_t{kPart} * kConvolutionTaps, 0.5F));
     op_ = {.key_heads = by_channel ? kHeads : kHeads / 2,
            .heads = kHeads,
            .key_width = kWidth,
@@ -37,14 +35,14 @@ class Bench {
            .value = {part(2, kWidth), taps},
            .time_step = part(3, by_channel ? kWidth : 1),
            .decays_by_channel = by_channel,
-           .time_bias = upload(std::vector(kPart, -3.0F)),
-           .a_log = upload(std::vector(kHeads, 0.0F)),
+           .time_bias = arrays_.upload(std::vector(kPart, -3.0F)),
+           .a_log = arrays_.upload(std::vector(kHeads, 0.0F)),
            .beta = part(4, 1),
            .tokens = tokens,
            .sequence_count = sequences,
            .decoding = tokens_each == 1 ? sequences : 0,
-           .sequences = upload(list),
-           .y = random(tokens, kPart)};
+           .sequences = arrays_.upload(list),
+           .y = arrays_.random(tokens, kPart)};
     gate_ = {.tokens = tokens, .heads = kHeads, .width = kWidth, .norm = GateOp::Norm::before};
     gate_.y = op_.y;
     gate_.gate = part(4, kWidth);
@@ -52,10 +50,10 @@ class Bench {
     gate_.eps = 1e-6F;
     for (RecurrentOp& layer : layers_) {
       layer = op_;
-      layer.states = reinterpret_cast<float*>(random((sequences + 1) * kHeads, 2 * kWidth * kWidth));
-      layer.past_inputs = random((sequences + 1) * kHeads, Convolution::kPast * op_.channels());
+      layer.states = reinterpret_cast<float*>(arrays_.random((sequences + 1) * kHeads, 2 * kWidth * kWidth));
+      layer.past_inputs = arrays_.random((sequences + 1) * kHeads, Convolution::kPast * op_.channels());
     }
-    scratch_ = allocate(gpu::chunked_scratch_bytes(op_));
+    scratch_ = arrays_.allocate(gpu::chunked_scratch_bytes(op_));
   }
 
   double convolution() {
@@ -72,21 +70,6 @@ class Bench {
   }
 
  private:
-  std::byte* allocate(size_t bytes) { return memory_.emplace_back(kGpu, bytes).data(); }
-
-  template <class T>
-  const T* upload(const std::vector<T>& values) {
-    std::byte* to = allocate(values.size() * sizeof(T));
-    runtime_.copy(to, values.data(), values.size() * sizeof(T), stream_.get());
-    return reinterpret_cast<const T*>(to);
-  }
-
-  bf16* random(int rows, int cols) {
-    auto* values = reinterpret_cast<bf16*>(allocate(sizeof(bf16) * rows * cols));
-    cuda_backend().run(FillRandom{values, rows, cols, 0, 1, memory_.size()}, stream_.get());
-    return values;
-  }
-
   // The median of 15 runs of a graph of all the layers, for one of them.
   double microseconds(const std::function<void(const RecurrentOp&)>& launch) {
     const auto graph = runtime_.capture(stream_.get(), [&] { std::ranges::for_each(layers_, launch); });
@@ -105,7 +88,7 @@ class Bench {
   Runtime& runtime_ = Runtime::of(kGpu);
   Handle entered_ = runtime_.enter();
   Handle stream_ = runtime_.create_stream();
-  std::vector<Memory> memory_;
+  GpuArrays arrays_{stream_.get()};
   RecurrentOp op_;
   GateOp gate_;
   std::array<RecurrentOp, kLayers> layers_;

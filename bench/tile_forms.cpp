@@ -9,13 +9,11 @@
 
 #include "backends/gpu/backend.h"
 #include "core/check.h"
-#include "core/memory.h"
+#include "gpu_arrays.h"
 #include "ops/encode.h"
 
 namespace expertly {
 namespace {
-
-constexpr Device kGpu{0};
 
 struct LayerShape {
   std::string_view name;
@@ -40,12 +38,12 @@ class Bench {
 
   void report(int tokens) {
     op_.tokens = tokens;
-    op_.x = random_matrix(tokens, shape_.hidden, 1);
-    op_.y = random_matrix(tokens, shape_.hidden, 1);
-    op_.weights = upload(std::vector<float>(op_.pairs(), 0.1F));
+    op_.x = arrays_.random(tokens, shape_.hidden, 1);
+    op_.y = arrays_.random(tokens, shape_.hidden, 1);
+    op_.weights = arrays_.upload(std::vector<float>(op_.pairs(), 0.1F));
     // Several routings, so that one call's experts are not the next call's L2 hits.
     std::vector<const int*> routings(tokens <= 64 ? 16 : 2);
-    for (const int*& ids : routings) ids = upload(random_ids(tokens));
+    for (const int*& ids : routings) ids = arrays_.upload(random_ids(tokens));
 
     fmt::print("{:16} {:9} {:5}", shape_.name, name_of(op_.up.format), tokens);
     std::vector<std::function<void()>> graphs;
@@ -61,26 +59,11 @@ class Bench {
   }
 
  private:
-  std::byte* allocate(size_t bytes) { return memory_.emplace_back(kGpu, bytes).data(); }
-
-  template <class T>
-  const T* upload(const std::vector<T>& values) {
-    std::byte* to = allocate(values.size() * sizeof(T));
-    runtime_.copy(to, values.data(), values.size() * sizeof(T), stream_.get());
-    return reinterpret_cast<const T*>(to);
-  }
-
-  bf16* random_matrix(int rows, int cols, float deviation) {
-    auto* values = reinterpret_cast<bf16*>(allocate(sizeof(bf16) * rows * cols));
-    hopper_backend().run(FillRandom{values, rows, cols, 0, deviation, generator_()}, stream_.get());
-    return values;
-  }
-
   Weights random_weights(const Weights& shape) {
-    Carver memory(allocate(shape.placed_bytes()));
+    Carver memory(arrays_.allocate(shape.placed_bytes()));
     const Weights weights = place_for(hopper_backend(), shape, memory);
-    const Source source{random_matrix(shape.rows, shape.cols, 0.02F), DType::bf16, shape.cols};
-    const float* amax = upload(std::vector{0.04F});
+    const Source source{arrays_.random(shape.rows, shape.cols, 0.02F), DType::bf16, shape.cols};
+    const float* amax = arrays_.upload(std::vector{0.04F});
     for (int i = 0; i < shape.experts * shape.parts; ++i) {
       hopper_backend().run(encode_job(source, weights.matrix(0, i), amax), stream_.get());
     }
@@ -100,7 +83,7 @@ class Bench {
   Peers group_of_one(int tokens) {
     const Mailbox layout = Mailbox::of({1, tokens, shape_.top_k, shape_.hidden});
     const std::vector none(size_t{1} * tokens * shape_.top_k, -1);
-    std::byte* mailbox = allocate(layout.bytes);
+    std::byte* mailbox = arrays_.allocate(layout.bytes);
     runtime_.copy(mailbox + layout.ids, none.data(), none.size() * sizeof(int), stream_.get());
     return {.size = 1,
             .experts = shape_.experts,
@@ -153,7 +136,7 @@ class Bench {
   Handle entered_ = runtime_.enter();
   Handle stream_ = runtime_.create_stream();
   std::mt19937 generator_;
-  std::vector<Memory> memory_;
+  GpuArrays arrays_{stream_.get()};
   ExpertsOp op_;
 };
 
