@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/overloaded.h"
+#include "model/output_head.h"
 
 namespace expertly {
 namespace {
@@ -76,15 +77,7 @@ void Decoder::emit(Program& program, const Step& step) const {
 }
 
 LinearOp Decoder::head(const Step& step, const int* tokens, int rows, float* logits) const {
-  return {.weights = head_,
-          .tokens = rows,
-          .x = step.hidden,
-          .x_stride = spec_.hidden_size,
-          .y = logits,
-          .y_stride = spec_.vocab_size,
-          .y_dtype = DType::f32,
-          .scale = spec_.logit_scale,
-          .x_rows = tokens};
+  return logits_product(head_, rows, step.hidden, tokens, logits, spec_.logit_scale);
 }
 
 }  // namespace expertly

@@ -1,19 +1,12 @@
 #include "model/draft_model.h"
 
+#include "model/output_head.h"
 #include "ops/encode.h"
 
 namespace expertly {
 
 void DraftModel::emit_logits(Program& program, Hidden hidden, int rows, float* logits) const {
-  const Weights& head = traits_.output_head;
-  program.add(LinearOp{.weights = head,
-                       .tokens = rows,
-                       .x = hidden.rows,
-                       .x_stride = head.cols,
-                       .y = logits,
-                       .y_stride = head.rows,
-                       .y_dtype = DType::f32,
-                       .x_rows = hidden.order});
+  program.add(logits_product(traits_.output_head, rows, hidden.rows, hidden.order, logits));
 }
 
 Weights DraftModel::cheaper_copy(Layout& layout, const Weights& output_head) {
