@@ -99,10 +99,7 @@ ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<F
   const FormatChooser formats(spec.quantization, quantize, tensors);
   Layout layout(formats, cpu_backend());
   const Decoder decoder(layout, spec);
-  std::vector<Write> writes;
-  for (const Incoming& tensor : tensors)
-    std::ranges::copy(layout.table().plan(tensor), std::back_inserter(writes));
-  if (!tensors.empty()) Coverage(layout.table()).rehearse(writes, false);
+  if (!tensors.empty()) require_whole(layout.table(), tensors);
   ModelInfo info = describe(layout, decoder, tensors);
   info.why_not_on_gpu = why_not_on_gpu(spec, formats);
   return info;

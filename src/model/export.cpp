@@ -72,9 +72,7 @@ SlotTable slots_for(const ModelSpec& spec, std::span<const Incoming> tensors) {
   if (!head) return table_with({});
   try {
     SlotTable table = table_with(*head);
-    std::vector<Write> writes;
-    for (const Incoming& tensor : tensors) std::ranges::copy(table.plan(tensor), std::back_inserter(writes));
-    Coverage(table).rehearse(writes, false);
+    require_whole(table, tensors);
     return table;
   } catch (const Error&) {
     return table_with({});

@@ -87,4 +87,10 @@ std::string Coverage::describe_gaps() const {
   return describe([](const Slot& slot, const State& state) { return slot.pieces() & ~state.held; });
 }
 
+void require_whole(const SlotTable& table, std::span<const Incoming> tensors) {
+  std::vector<Write> writes;
+  for (const Incoming& tensor : tensors) std::ranges::copy(table.plan(tensor), std::back_inserter(writes));
+  Coverage(table).rehearse(writes, false);
+}
+
 }  // namespace expertly

@@ -46,4 +46,7 @@ class Coverage {
   bool touched_ = false;
 };
 
+// Throws unless the tensors would load into the table, and fill it.
+void require_whole(const SlotTable& table, std::span<const Incoming> tensors);
+
 }  // namespace expertly
