@@ -184,15 +184,17 @@ TEST_P(Gemv, SpreadsWideLayersOverSeveralWaves) {
     Format format;
     int hidden, inner, top_k;
     Activation activation;
+    bool spreads = true;
   };
   const Layer layers[] = {
-      {Format::bf16, 2048, 512, 10, Activation::swiglu()},  // Qwen3-Next
-      {Format::fp8, 2304, 1024, 8, Activation::swiglu()},  // Kimi-Linear, with a block for each strip instead
+      {Format::bf16, 2048, 512, 10, Activation::swiglu()},         // Qwen3-Next
+      {Format::fp8, 2304, 1024, 8, Activation::swiglu(), false},   // Kimi-Linear: a block for each strip
       {Format::fp8_channel, 1024, 2688, 22, Activation::relu2()},  // Nemotron Super
       {Format::mxfp4, 3584, 96, 16, Activation::situ(4, 25)},      // Kimi K3's down
       {Format::mxfp4, 128, 3072, 16, Activation::situ(4, 25)},     // and its up
       {Format::mxfp4, 2080, 64, 12, Activation::swiglu()}};        // the last column of blocks is not full
-  for (const auto& [format, hidden, inner, top_k, activation] : layers) {
+  for (const Layer& layer : layers) {
+    const auto& [format, hidden, inner, top_k, activation, spreads] = layer;
     SCOPED_TRACE(fmt::format("{}, {} x {}, top {}", name_of(format), hidden, inner, top_k));
     const MlpOp routed = random_mlp(format, 2, hidden, inner, activation);
     std::vector<int> ids(top_k);
@@ -210,7 +212,8 @@ TEST_P(Gemv, SpreadsWideLayersOverSeveralWaves) {
       op.y = unwritten<bf16>(own.width);
       Carver scratch;
       const auto plan = hopper::gemv::LayerPlan::of(scratch, {.experts = op});
-      EXPECT_TRUE(plan && (plan->down.spread || plan->down.grid_columns > multiprocessor_count()));
+      EXPECT_TRUE(plan && plan->down.spread == layer.spreads);
+      EXPECT_TRUE(layer.spreads || (plan && plan->down.grid_columns > multiprocessor_count()));
       return std::pair(own, op);
     };
     expect_the_same_bits(make,
