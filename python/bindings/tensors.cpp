@@ -10,21 +10,20 @@
 namespace expertly::python {
 namespace {
 
-Tensor view_of(const nb::ndarray<nb::ro>& array, DType dtype) {
-  const int type = array.device_type();
+Device device_of(nb::dlpack::device device) {
+  const int type = device.device_type;
   EX_CHECK(type == nb::device::cpu::value || type == nb::device::cuda::value ||
                type == nb::device::cuda_host::value,
            "a tensor is on a device of DLPack type {}; only the CPU and CUDA are supported", type);
-  return {const_cast<void*>(array.data()),
-          dtype,
-          Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
-          {type == nb::device::cuda::value ? array.device_id() : -1},
-          Shape(array.stride_ptr(), array.stride_ptr() + array.ndim())};
+  return {type == nb::device::cuda::value ? device.device_id : -1};
 }
 
 // The dtype comes by name, because not every DLPack producer knows the narrow floats.
 Tensor view(const nb::ndarray<nb::ro>& array, std::string_view dtype) {
-  return view_of(array, dtype_named(dtype));
+  return {const_cast<void*>(array.data()), dtype_named(dtype),
+          Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+          device_of({array.device_type(), array.device_id()}),
+          Shape(array.stride_ptr(), array.stride_ptr() + array.ndim())};
 }
 
 std::optional<DType> wide_float(nb::dlpack::dtype dtype) {
@@ -35,6 +34,14 @@ std::optional<DType> wide_float(nb::dlpack::dtype dtype) {
   return dtype == nb::dtype<float>() ? std::optional(DType::f32) : std::nullopt;
 }
 
+// The start of DLPack's table of C functions, DLPackExchangeAPI, as it is in every version 1.x.
+struct ExchangeApi {
+  uint32_t major_version, minor_version;
+  const void* older_table;
+  const void* managed_tensor_functions[3];
+  int (*view)(void* object, nb::dlpack::dltensor* out);  // may be null; fails with a Python exception
+};
+
 // A refit sends tens of thousands of tensors, and viewing one from Python takes longer than quantising it on
 // a GPU.
 class Torch {
@@ -42,7 +49,13 @@ class Torch {
   explicit Torch(nb::handle torch)
       : tensor_(torch.attr("Tensor")),
         parameter_(torch.attr("nn").attr("Parameter")),
-        to_dlpack_(torch.attr("utils").attr("dlpack").attr("to_dlpack")) {}
+        to_dlpack_(torch.attr("utils").attr("dlpack").attr("to_dlpack")) {
+    constexpr const char* kName = "dlpack_exchange_api";
+    const nb::object capsule = nb::getattr(tensor_, "__dlpack_c_exchange_api__", nb::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), kName)) return;
+    const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+    if (api->major_version == 1) api_ = *api;
+  }
 
   // Only of an ordinary tensor of floats that lies wholly inside its storage.
   std::optional<Tensor> view(nb::handle object) const {
@@ -51,17 +64,17 @@ class Torch {
       const nb::object storage = object.attr(untyped_storage_)();
       const auto start = nb::cast<uintptr_t>(storage.attr(data_ptr_)());
       const uintptr_t end = start + nb::cast<size_t>(storage.attr(nbytes_)());
-      nb::ndarray<nb::ro> array;
-      if (start == 0 || nb::cast<bool>(object.attr(is_neg_)()) ||
-          !nb::try_cast(to_dlpack_(object), array, false))
-        return {};
-      const std::optional<DType> dtype = wide_float(array.dtype());
+      if (start == 0 || nb::cast<bool>(object.attr(is_neg_)())) return {};
+      nb::dlpack::dltensor array;
+      const nb::object owner = describe(object, array);
+      const std::optional<DType> dtype = wide_float(array.dtype);
       if (!dtype) return {};
       int64_t reach = 1;
-      for (size_t axis = 0; axis < array.ndim(); ++axis)
-        reach += (array.shape_ptr()[axis] - 1) * array.stride(axis);
-      if (reinterpret_cast<uintptr_t>(array.data()) + reach * size_of(*dtype) > end) return {};
-      return view_of(array, *dtype);
+      for (int axis = 0; axis < array.ndim; ++axis) reach += (array.shape[axis] - 1) * array.strides[axis];
+      std::byte* data = static_cast<std::byte*>(array.data) + array.byte_offset;
+      if (reinterpret_cast<uintptr_t>(data) + reach * size_of(*dtype) > end) return {};
+      return Tensor{data, *dtype, Shape(array.shape, array.shape + array.ndim), device_of(array.device),
+                    Shape(array.strides, array.strides + array.ndim)};
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
       return {};
@@ -69,8 +82,20 @@ class Torch {
   }
 
  private:
+  // Fills `array`, and returns what must outlive it. Older versions of PyTorch give only a capsule.
+  nb::object describe(nb::handle object, nb::dlpack::dltensor& array) const {
+    if (api_.view) {
+      if (api_.view(object.ptr(), &array) != 0) throw nb::python_error();
+      return {};
+    }
+    const nb::object capsule = to_dlpack_(object);
+    array = *static_cast<const nb::dlpack::dltensor*>(nb::borrow<nb::capsule>(capsule).data("dltensor"));
+    return capsule;
+  }
+
   static nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
 
+  ExchangeApi api_{};
   nb::object tensor_, parameter_, to_dlpack_;
   nb::object untyped_storage_ = interned("untyped_storage"), data_ptr_ = interned("data_ptr"),
              nbytes_ = interned("nbytes"), is_neg_ = interned("is_neg");
