@@ -60,43 +60,19 @@ std::optional<DType> dtype_of(const std::vector<Write>& writes, Pieces piece) {
   return found == writes.end() ? std::nullopt : std::optional(found->dtype);
 }
 
-// With the draft head's, unless its tensors do not fit: the model is of use without it.
-SlotTable slots_for(const ModelSpec& spec, std::span<const Incoming> tensors) {
-  const FormatChooser formats(spec.quantization, std::nullopt, tensors);
-  const auto table_with = [&](const DraftSpec& head) {
-    Layout layout(formats, cpu_backend());
-    const Decoder decoder(layout, spec, head);
-    return std::move(layout.table());
-  };
-  const std::optional<MtpSpec> head = find_mtp(spec, tensors);
-  if (!head) return table_with({});
-  try {
-    SlotTable table = table_with(*head);
-    require_whole(table, tensors);
-    return table;
-  } catch (const Error&) {
-    return table_with({});
-  }
-}
-
 }  // namespace
 
 Exporter::Exporter(const std::filesystem::path& folder) : writer_(Device{}, cpu_backend()) {
   ModelSpec spec = read_model_spec(folder, Scope::whole_model);
   tensors_ = read_weights(folder, spec);
   EX_CHECK(!tensors_.empty(), "{} holds no tensors", folder.string());
-  table_ = slots_for(spec, tensors_);
-
-  std::vector<Write> all;
-  for (const Incoming& tensor : tensors_) {
-    const std::vector<Write> writes = table_.plan(tensor);
-    all.insert(all.end(), writes.begin(), writes.end());
-    if (parse_name(tensor.name).role != Role::unused)
-      stored_.push_back({&tensor, writes.empty() ? -1 : writes.front().slot});
+  const std::optional<MtpSpec> head = find_mtp(spec, tensors_);
+  try {
+    plan(spec, head ? DraftSpec(*head) : DraftSpec());
+  } catch (const Error&) {
+    if (!head) throw;
+    plan(spec, {});  // the model is of use without a draft head whose tensors do not fit
   }
-  Coverage(table_).rehearse(all, false);
-  writes_.resize(table_.slots().size());
-  for (const Write& write : all) writes_[write.slot].push_back(write);
 
   for (int i = 0; i < std::ssize(table_.slots()); ++i) {
     const Slot& slot = table_.slots()[i];
@@ -108,6 +84,25 @@ Exporter::Exporter(const std::filesystem::path& folder) : writer_(Device{}, cpu_
     matrices_.push_back({i, slot.module, slot.weights.rows, slot.weights.cols, format, quantizable,
                          dtype_of(writes_[i], kBias)});
   }
+}
+
+void Exporter::plan(const ModelSpec& spec, const DraftSpec& draft) {
+  const FormatChooser formats(spec.quantization, std::nullopt, tensors_);
+  Layout layout(formats, cpu_backend());
+  const Decoder decoder(layout, spec, draft);
+  table_ = std::move(layout.table());
+
+  std::vector<Write> all;
+  stored_.clear();
+  for (const Incoming& tensor : tensors_) {
+    const std::vector<Write> writes = table_.plan(tensor);
+    all.insert(all.end(), writes.begin(), writes.end());
+    if (parse_name(tensor.name).role != Role::unused)
+      stored_.push_back({&tensor, writes.empty() ? -1 : writes.front().slot});
+  }
+  Coverage(table_).rehearse(all, false);
+  writes_.resize(table_.slots().size());
+  for (const Write& write : all) writes_[write.slot].push_back(write);
 }
 
 // Floats keep their dtype, so that nothing is rounded twice.

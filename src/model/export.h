@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "config/draft_spec.h"
 #include "weights/packing.h"
 #include "weights/writer.h"
 
@@ -46,6 +47,7 @@ class Exporter {
   Converted convert(int slot, Format format, std::optional<float> shared_peak = {});
 
  private:
+  void plan(const ModelSpec& spec, const DraftSpec& draft);
   Weights load(int slot);
   float peak_of(const Weights& matrix);
   Source values_of(const Weights& band);
