@@ -38,6 +38,8 @@ struct LlmOptions {
   std::optional<int> draft_tokens{};  // by default, each step has as many as pay, which may be none
 
   Format kv_format = Format::bf16;  // or fp8, in which the cache holds nearly twice the tokens
+
+  std::optional<Format> quantize_head{};  // for the output head, which `quantize` leaves alone
 };
 
 // The distribution that log-probabilities and ranks describe. It never changes which token is drawn.
@@ -147,6 +149,8 @@ struct ModelInfo {
   std::vector<std::string> warnings;
   size_t state_bytes = 0;     // that recurrent layers keep for each sequence, whatever its length
   bool has_mtp_head = false;  // which draft "mtp" can use
+  size_t routed_bytes = 0;    // of all the routed experts' matrices
+  std::map<int, size_t> kv_bytes_by_window;  // the parts of kv_bytes_per_token; window 0 keeps every token
 };
 
 // What each layer did with some tokens. An input has been through its norm, and an output has yet to join the
@@ -158,7 +162,8 @@ struct Trace {
 };
 
 // Reads the config, and the tensors' headers if there are any. Throws if the model cannot run.
-ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize = {});
+ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize = {},
+                  std::optional<Format> quantize_head = {});
 
 // Any thread may submit, cancel, give masks, step, pause and read counters at any time. Nothing else, such as
 // a refit or sleep, may overlap another call.

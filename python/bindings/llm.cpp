@@ -12,6 +12,7 @@ void bind_options(nb::module_& module) {
       .def_rw("device", &LlmOptions::device)
       .def_rw("backend", &LlmOptions::backend)
       .def_rw("quantize", &LlmOptions::quantize, nb::arg().none())
+      .def_rw("quantize_head", &LlmOptions::quantize_head, nb::arg().none())
       .def_rw("max_context", &LlmOptions::max_context, nb::arg().none())
       .def_rw("memory_fraction", &LlmOptions::memory_fraction)
       .def_rw("batch_invariant", &LlmOptions::batch_invariant)
@@ -131,8 +132,10 @@ void bind_reports(nb::module_& module) {
       .def_ro("bytes_by_format", &ModelInfo::bytes_by_format)
       .def_ro("weight_bytes", &ModelInfo::weight_bytes)
       .def_ro("active_bytes", &ModelInfo::active_bytes)
+      .def_ro("routed_bytes", &ModelInfo::routed_bytes)
       .def_ro("state_bytes", &ModelInfo::state_bytes)
       .def_ro("kv_bytes_per_token", &ModelInfo::kv_bytes_per_token)
+      .def_ro("kv_bytes_by_window", &ModelInfo::kv_bytes_by_window)
       .def_ro("has_mtp_head", &ModelInfo::has_mtp_head)
       .def_ro("has_weights", &ModelInfo::has_weights)
       .def_ro("why_not_on_gpu", &ModelInfo::why_not_on_gpu)
@@ -183,7 +186,8 @@ void allow_tokens(LLM& llm, int64_t request, const Mask& mask) {
 void bind_llm(nb::module_& module) {
   bind_options(module);
   bind_reports(module);
-  module.def("inspect", &inspect, nb::arg(), nb::arg().none(), WithoutGil());
+  module.def("inspect", &inspect, nb::arg("path"), nb::arg("quantize").none(),
+             nb::arg("quantize_head") = nb::none(), WithoutGil());
   nb::class_<LLM>(module, "LLM")
       .def(nb::init<const std::filesystem::path&, const LlmOptions&>(), WithoutGil())
       .def_prop_ro("info", &LLM::info)

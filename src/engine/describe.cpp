@@ -22,6 +22,10 @@ std::string describe_mixers(const Decoder& decoder) {
   return fmt::format("{}", fmt::join(kinds, "; "));
 }
 
+size_t bytes_of(const Weights& w) {
+  return w.bytes_of_rows(w.rows) + w.scales_of_rows(w.rows) * sizeof(float);
+}
+
 std::string why_not_on_gpu(const ModelSpec& spec, const FormatChooser& formats) {
   try {
     Layout layout(formats, hopper_backend());
@@ -52,26 +56,30 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
       info.state_bytes += cache.page_bytes();
     } else {
       info.kv_bytes_per_token += cache.page_bytes() / kPageTokens;
+      info.kv_bytes_by_window[cache.window] += cache.page_bytes() / kPageTokens;
     }
   }
   if (info.moe_layers > 0) info.moe = spec.moe;
   for (int layer = 0; layer < info.layers; ++layer) {
     if (spec.layers[layer].has_experts) info.moe_layer_ids.push_back(layer);
   }
-  size_t routed_bytes = 0;
   for (const Slot& slot : layout.table().slots()) {
     const Weights& w = slot.weights;
     if (slot.is_vector() || w.format == Format::bf16_pair) continue;
-    const size_t bytes = w.bytes_of_rows(w.rows) + w.scales_of_rows(w.rows) * sizeof(float);
+    const size_t bytes = bytes_of(w);
     info.bytes_by_format[std::string(name_of(w.format))] += bytes;
     if (slot.drafts) continue;
     if (slot.module.find(".experts.") != std::string::npos) {
-      routed_bytes += bytes;
-    } else if (spec.tied_embeddings || !slot.module.ends_with("embed_tokens")) {
+      info.routed_bytes += bytes;
+    } else if (!slot.module.ends_with("embed_tokens")) {
       info.active_bytes += bytes;
     }
   }
-  if (info.moe) info.active_bytes += routed_bytes / spec.moe.num_experts * spec.moe.routing.top_k;
+  if (const Weights& head = decoder.output_head(); spec.tied_embeddings) {
+    info.active_bytes += bytes_of(head);
+    if (is_quantized(head.format)) info.bytes_by_format[std::string(name_of(head.format))] += bytes_of(head);
+  }
+  if (info.moe) info.active_bytes += info.routed_bytes / spec.moe.num_experts * spec.moe.routing.top_k;
   if (info.has_weights && info.moe) info.warnings = router_warnings(spec, layout.table(), tensors);
   return info;
 }
@@ -92,11 +100,12 @@ std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem:
   return tensors;
 }
 
-ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize) {
+ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize,
+                  std::optional<Format> quantize_head) {
   ModelSpec spec = read_model_spec(folder_or_config, Scope::whole_model);
   const std::vector<Incoming> tensors =
       has_checkpoint(folder_or_config) ? read_weights(folder_or_config, spec) : std::vector<Incoming>();
-  const FormatChooser formats(spec.quantization, quantize, tensors);
+  const FormatChooser formats(spec.quantization, quantize, tensors, quantize_head);
   Layout layout(formats, cpu_backend());
   const Decoder decoder(layout, spec);
   if (!tensors.empty()) require_whole(layout.table(), tensors);

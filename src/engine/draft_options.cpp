@@ -22,10 +22,10 @@ StepCosts costs_of(const Decoder& decoder, const SlotTable& table, Device device
     costs.draft_layers = draft->traits().layers + 1;  // its projection, output head and sampler count as one
     costs.drafts_by_block = draft->traits().mask_token.has_value();
   }
+  costs.dense_bytes = bytes_of(decoder.output_head());
   for (const Slot& slot : table.slots()) {
-    const bool is_head =
-        slot.module.ends_with(spec.tied_embeddings && !slot.drafts ? "embed_tokens" : "lm_head");
-    if (slot.is_vector() || (is_head ? slot.drafts : slot.module.ends_with("embed_tokens"))) continue;
+    if (slot.is_vector() || slot.module.ends_with("lm_head") || slot.module.ends_with("embed_tokens"))
+      continue;
     const bool routed = slot.module.find(".experts.") != std::string::npos;
     if (slot.drafts) {
       costs.draft_bytes += bytes_of(slot.weights) * (routed ? costs.expert_share : 1);

@@ -95,7 +95,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   });
   if (std::ranges::any_of(spec.layers, &LayerSpec::has_experts)) MoeBlock::connect(ranks, backend, spec.moe);
   ranks.all_or_none([&] {
-    const FormatChooser formats(spec.quantization, options.quantize, tensors);
+    const FormatChooser formats(spec.quantization, options.quantize, tensors, options.quantize_head);
     state.store = std::make_shared<WeightStore>(state.device, backend, formats, build, ranks);
   });
   // Every rank runs the scheduler, and they must decide alike.

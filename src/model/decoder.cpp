@@ -40,7 +40,7 @@ Decoder::Decoder(Layout& layout, const ModelSpec& spec, const DraftSpec& draft)
     layers_.emplace_back(layout, fmt::format("model.layers.{}.", layers_.size()), spec, layer);
   final_norm_ = Residual::make(layout, "model.", Residual::Site::output, spec, spec.layers.back().residual);
   head_ = spec.tied_embeddings
-              ? embedding_
+              ? layout.converted("lm_head", embedding_, layout.formats().head().value_or(Format::bf16))
               : layout.linear({"lm_head", spec.vocab_size}, spec.hidden_size, Slot::Kind::precise);
   std::visit(
       Overloaded{[](std::monostate) {},

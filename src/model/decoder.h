@@ -14,6 +14,7 @@ class Decoder {
   const Ranks& ranks() const { return ranks_; }
   const std::vector<Layer>& layers() const { return layers_; }
   const std::vector<CacheSpec>& caches() const { return caches_; }
+  const Weights& output_head() const { return head_; }
   const DraftModel* draft() const { return draft_.get(); }
   int experts_per_token() const;  // over all layers
 

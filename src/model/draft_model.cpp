@@ -1,7 +1,6 @@
 #include "model/draft_model.h"
 
 #include "model/output_head.h"
-#include "ops/encode.h"
 
 namespace expertly {
 
@@ -14,9 +13,7 @@ Weights DraftModel::cheaper_copy(Layout& layout, const Weights& output_head) {
   if (output_head.format != Format::bf16 || shape.cols % kScaleBlock != 0 ||
       !layout.backend().why_not(shape).empty())
     return output_head;
-  const Weights copy = layout.derived(shape);
-  layout.after_loading(encode_job({output_head.codes, DType::bf16, shape.cols}, copy, nullptr));
-  return copy;
+  return layout.converted("lm_head", output_head, shape.format);
 }
 
 NormOp DraftModel::normalized(const float* weight, float eps, int tokens, int width, Hidden x, bf16* y,

@@ -19,9 +19,10 @@ bool is_one_for_each_row(Shape scales, Shape weight) {
 }  // namespace
 
 FormatChooser::FormatChooser(Quantization declared, std::optional<Format> wanted,
-                             std::span<const Incoming> tensors)
-    : declared_(std::move(declared)), wanted_(wanted) {
+                             std::span<const Incoming> tensors, std::optional<Format> head)
+    : declared_(std::move(declared)), wanted_(wanted), head_(head) {
   if (wanted) require_offered(*wanted);
+  if (head) require_offered(*head);
   for (const Incoming& tensor : tensors) {
     const TensorName name = parse_name(tensor.name);
     if (name.role == Role::weight) stored_[name.module].weight = &tensor;
@@ -57,13 +58,15 @@ Format FormatChooser::choose(const std::string& module, const std::string& fused
   if (found == stored_.end()) found = stored_.find(canonical_module(fused));
   const bool has_tensor = found != stored_.end() && found->second.weight;
   const Format stored = has_tensor ? stored_format(found->second) : declared_.format_of(module, precise);
-  if (!wanted_ || precise) return stored;
+  const bool is_head = module == "lm_head";
+  const std::optional<Format> wanted = is_head ? head_ : precise ? std::nullopt : wanted_;
+  if (!wanted) return stored;
   if (!is_quantized(stored))
-    return declared_.covers(module) || !is_quantized(declared_.format) ? *wanted_ : stored;
-  EX_CHECK(stored == *wanted_ || (has_block_scales(stored) && has_block_scales(*wanted_)),
+    return is_head || declared_.covers(module) || !is_quantized(declared_.format) ? *wanted : stored;
+  EX_CHECK(stored == *wanted || (has_block_scales(stored) && has_block_scales(*wanted)),
            "{} is stored as {} and cannot become {} while loading; `expertly quantize` converts checkpoints",
-           module, name_of(stored), name_of(*wanted_));
-  return *wanted_;
+           module, name_of(stored), name_of(*wanted));
+  return *wanted;
 }
 
 }  // namespace expertly

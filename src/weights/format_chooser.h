@@ -13,12 +13,14 @@ namespace expertly {
 // decides where there are none.
 class FormatChooser {
  public:
-  // `wanted` applies to the modules that are stored as floats.
-  FormatChooser(Quantization declared, std::optional<Format> wanted, std::span<const Incoming> tensors = {});
+  // `wanted` applies to the modules that are stored as floats, and `head` to the output head.
+  FormatChooser(Quantization declared, std::optional<Format> wanted, std::span<const Incoming> tensors = {},
+                std::optional<Format> head = {});
 
-  // `fused` names the stack that may hold the module instead. A `precise` module is never quantised here.
+  // `fused` names the stack that may hold the module instead. `wanted` never applies to a `precise` module.
   Format choose(const std::string& module, const std::string& fused, bool precise) const;
 
+  std::optional<Format> head() const { return head_; }
   bool stores(const std::string& module) const;
 
  private:
@@ -29,7 +31,7 @@ class FormatChooser {
   Format stored_format(const Stored& stored) const;
 
   Quantization declared_;
-  std::optional<Format> wanted_;
+  std::optional<Format> wanted_, head_;
   std::unordered_map<std::string, Stored> stored_;
 };
 

@@ -112,6 +112,20 @@ Rope Layout::rope(const RopeSpec& spec) {
 
 Weights Layout::derived(const Weights& shape) { return place("a derived matrix", shape, false); }
 
+Weights Layout::converted(const std::string& name, const Weights& source, Format format) {
+  if (format == source.format) return source;
+  const Weights copy = place(name, {format, 1, 1, source.rows, source.cols}, false);
+  const Source values{source.codes, DType::bf16, source.cols};
+  float* amax = nullptr;
+  if (has_matrix_scale(format)) {
+    amax = memory().take<float>(1);
+    after_loading(Convert{{constant({0}), DType::f32}, 1, 1, amax, DType::f32});
+    after_loading(Measure{values, source.rows, source.cols, amax, {}});
+  }
+  after_loading(encode_job(values, copy, amax));
+  return copy;
+}
+
 Weights Layout::linear(const Module& module, int cols, Slot::Kind kind) {
   const Format format = formats_.choose(module.name, {}, kind == Slot::Kind::precise);
   const Weights weights = place(module.name, {format, 1, 1, module.rows, cols}, module.bias);

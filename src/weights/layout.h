@@ -85,6 +85,7 @@ class Layout {
 
   // Memory with no tensor of its own, which `job` fills after each load.
   Weights derived(const Weights& shape);
+  Weights converted(const std::string& name, const Weights& source, Format format);  // from BF16
   void after_loading(const Job& job) { derivations_.push_back(job); }
 
   // What `declare` asks for is a draft head's. Trainers seldom have one, so a refit may leave its tensors
@@ -94,6 +95,7 @@ class Layout {
   // Throws if the backend cannot run it.
   void require(const std::string& what, const std::string& why_not) const;
 
+  const FormatChooser& formats() const { return formats_; }
   const Backend& backend() const { return backend_; }
   const Ranks& ranks() const { return ranks_; }
   SlotTable& table() { return table_; }

@@ -12,7 +12,7 @@ from tiny_models import relative_error, tiny_config
 
 import expertly as ex
 from expertly import _core
-from expertly.bench import layer, layer_table, workload
+from expertly.bench import layer, layer_table, sweep, workload
 from expertly.bench.meters import MemoryMeter
 from expertly.bench.presets import PRESETS, config_folder
 
@@ -129,6 +129,34 @@ def test_model_reports_each_batch(config, device):
     assert "of each layer's" in shown["experts"]
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+def test_a_sweep_counts_the_experts_of_each_batch_size(family, device, tmp_path):
+    (config := tiny_config(family)).save_pretrained(tmp_path)
+    options = ("--batch", "1-3,20", "--context", 128, "--seconds", 0, "--device", device)
+    printed = output("bench", "sweep", tmp_path, "--random-weights", *options)
+    experts = {int(row[0]): float(row[3]) for row in map(str.split, printed.splitlines()[2:])}
+    assert list(experts) == [1, 2, 3, 20]
+    assert config.num_experts_per_tok == experts[1] < experts[2] < experts[20] <= config.num_experts
+
+
+def test_the_limit_counts_touched_experts_and_what_windows_keep():
+    with config_folder(PRESETS["gpt-oss-20b"]) as folder:
+        info = _core.inspect(folder, None)
+    expert = 3 * 2880 * 2880 * 4.25 / 8
+    assert sweep.weight_bytes(info, 4) == info.active_bytes
+    assert sweep.weight_bytes(info, 9) - info.active_bytes == pytest.approx(24 * 5 * expert, rel=0.01)
+    assert sweep.cache_bytes(info, 1000) == 12 * (1000 + 128) * 8 * 2 * 64 * 2
+
+
+def test_cliffs_are_steps_over_the_line_or_fewer_tokens():
+    seconds = {1: 10, 2: 21, 3: 22, 4: 26, 5: 34, 6: 35, 8: 38}
+    found = {batch: list(sweep.cliffs(seconds, batch)) for batch in seconds}
+    assert {batch: lines for batch, lines in found.items() if lines} == {
+        2: ["1.37 times the line from 1 to 4", "4.8% fewer tokens than 1"],
+        5: ["1.17 times the line from 4 to 8", "4.4% fewer tokens than 4"],
+    }
+
+
 @pytest.mark.parametrize("family", ["deepseek_v2", "gpt_oss"])
 def test_start_writes_a_checkpoint_times_it_and_removes_it(family, device, tmp_path):
     tiny_config(family).save_pretrained(tmp_path)
@@ -156,6 +184,9 @@ def test_refit_sends_every_tensor(config, device):
         ("layer --peers peers.tsv", "GPU"),
         ("layer --output {config}/absent/out.tsv", "out.tsv"),
         ("model {config} --random-weights --prompt-tokens 500", "628 tokens"),
+        ("sweep {config} --random-weights --batch 3-1", "--batch"),
+        ("sweep {config} --random-weights", "1089 tokens"),
+        ("sweep {config} --random-weights --batch 257 --context 1", "257 sequences"),
         ("start {config}", "model.safetensors"),
         ("start {config}/config.json --directory {config}/absent", "absent"),
         ("refit gpt-oss-20b", "gpt_oss"),

@@ -3,17 +3,17 @@
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from expertly import LLM, Error, SamplingParams, _core, hub
+from expertly import LLM, Error, SamplingParams, _core
 from expertly.bench.cards import READ_BYTES_PER_S, card
 from expertly.bench.meters import MemoryMeter
-from expertly.bench.presets import config_folder, find_preset
+from expertly.bench.presets import checkpoint_or_preset
+from expertly.bench.sweep import cache_bytes
 from expertly.report import human_bytes
 
 _WARM_UP_PROMPTS = 256
@@ -31,10 +31,8 @@ def measure(
     simulated_acceptance: float | None = None,
     **engine_options: Any,
 ) -> Iterator[tuple[str, str]]:
-    preset = find_preset(model)
-    random_weights = random_weights or preset is not None
-    source = config_folder(preset) if preset else nullcontext(hub.resolve(model, weights=not random_weights))
-    with source as folder, MemoryMeter(device, interval=0.02) as memory:
+    source = checkpoint_or_preset(model, random_weights)
+    with source as (folder, random_weights), MemoryMeter(device, interval=0.02) as memory:
         start = time.perf_counter()
         llm = LLM(folder, device, random_weights=random_weights, **engine_options)
         load_time = time.perf_counter() - start
@@ -70,9 +68,7 @@ def measure(
             gain = _drafts(before, llm.stats(), batch * repeats, statistics.median(step_times))
             yield "  drafts", "simulated: " * simulated + gain
         elif batch == 1 and rates.decode and (ceiling := READ_BYTES_PER_S.get(card(device))):
-            read = (
-                llm.info.active_bytes + (prompt_tokens + params.max_tokens // 2) * llm.info.kv_bytes_per_token
-            )
+            read = llm.info.active_bytes + cache_bytes(llm.info, prompt_tokens + params.max_tokens // 2)
             yield (
                 "  reads",
                 f"{human_bytes(read)} a token, {rates.decode * read / ceiling:.0%} of the ceiling",

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from expertly import hub
+
 Config = dict[str, Any]
 
 PRESETS: dict[str, Config] = {
@@ -200,3 +202,13 @@ def config_folder(config: Config) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         yield Path(folder)
+
+
+@contextmanager
+def checkpoint_or_preset(model: str, random_weights: bool) -> Iterator[tuple[Path, bool]]:
+    """Its folder, and whether its weights are random, as a preset's always are."""
+    if preset := find_preset(model):
+        with config_folder(preset) as folder:
+            yield folder, True
+    else:
+        yield hub.resolve(model, weights=not random_weights), random_weights

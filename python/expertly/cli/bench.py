@@ -1,6 +1,7 @@
-"""`bench layer`, `bench attention`, `bench model`, `bench start`, `bench serve` and `bench refit`."""
+"""The subcommands of `expertly bench`."""
 
 import json
+import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,15 +10,16 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from expertly import Error, SamplingParams, _core
-from expertly.bench.cards import card
-from expertly.bench.presets import PRESETS
+from expertly import LLM, Error, SamplingParams, _core
+from expertly.bench.cards import READ_BYTES_PER_S, card
+from expertly.bench.presets import PRESETS, checkpoint_or_preset
 from expertly.cli import options
+from expertly.cli.generation_config import json_object
 from expertly.report import print_facts
 
 app = typer.Typer(
     no_args_is_help=True,
-    help="Measure a layer, attention, a model, a start, a server or a refit. Lists take commas.",
+    help="Measure a layer, attention, a model, a start, a server or a refit. Lists take commas, and counts ranges.",
 )
 
 Formats = Annotated[str, Option("--formats", "--format", help=f"A list of {options.FORMATS}.")]
@@ -96,6 +98,7 @@ def attention(
 def model(
     model: options.ModelOrPreset = "deepseek-v2-lite",
     quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
     batch: Annotated[str, Option(help="A list of batch sizes.")] = "1",
     prompt_tokens: Annotated[int, Option(min=1, help="In each prompt.")] = 512,
     output_tokens: Annotated[int, Option(min=1, help="For each prompt.")] = 128,
@@ -147,6 +150,7 @@ def model(
         repeats=repeats,
         device=_core.resolve_device(device),
         quantize=quantize,
+        quantize_head=quantize_head,
         max_context=max_context,
         random_weights=random_weights,
         batch_invariant=batch_invariant,
@@ -157,6 +161,39 @@ def model(
         simulated_acceptance=simulated_acceptance,
     )
     print_facts(facts, width=11)
+
+
+@app.command()
+def sweep(
+    model: options.ModelOrPreset = "deepseek-v2-lite",
+    quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
+    batch: Annotated[str, Option(help="A list of batch sizes.")] = "1-64",
+    context: Annotated[int, Option(min=1, help="The tokens that each sequence has read.")] = 1024,
+    seconds: Annotated[float, Option(min=0, help="Time each batch size for at least this long.")] = 0.025,
+    batch_invariant: Annotated[bool, Option("--batch-invariant", help="The same bits in any batch.")] = False,
+    kv_format: options.KvFormat = "bf16",
+    random_weights: options.RandomWeights = False,
+    device: options.Device = "auto",
+) -> None:
+    """Time a decoding step at each batch size, beside the memory's limit, and find cliffs."""
+    from expertly.bench import sweep
+
+    batches = sorted(set(_counts("--batch", batch)))
+    with checkpoint_or_preset(model, random_weights) as (folder, random_weights):
+        llm = LLM(
+            folder,
+            device,
+            quantize,
+            batch_invariant=batch_invariant,
+            quantize_head=quantize_head,
+            kv_format=kv_format,
+            random_weights=random_weights,
+        )
+    print(f"{model} ({', '.join(llm.info.bytes_by_format)}) on {_core.hardware(llm.device)}")
+    steps = sweep.measure(llm, batches, context, seconds)
+    for line in sweep.table(steps, READ_BYTES_PER_S.get(card(llm.device))):
+        print(line)
 
 
 @app.command()
@@ -213,7 +250,7 @@ def serve(
         fields |= (
             {"logprobs": True, "top_logprobs": logprobs} if prompts == "chat" else {"logprobs": logprobs}
         )
-    fields |= _json_object("--extra", extra)
+    fields |= json_object("--extra", extra)
     load = serve.Load(streams, requests or 4 * streams, prompts, prompt_tokens, vocab_size, fields)
     figures = serve.measure(serve_client.Server(url, api_key, timeout), model, load)
     if as_json:
@@ -241,20 +278,14 @@ def refit(
 
 
 def _counts(option: str, text: str) -> list[int]:
-    items = [item.strip() for item in text.split(",")]
-    if not all(item.isdecimal() and 0 < int(item) <= 1 << 24 for item in items):
-        raise Error(f"{option} is {text!r}, and must be counts with commas between them, such as 1,8,64")
-    return [int(item) for item in items]
-
-
-def _json_object(option: str, text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise Error(f"{option} is {text!r}, and must be a JSON object")
-    return value
+    counts: list[int] = []
+    for item in text.split(","):
+        found = re.fullmatch(r"(\d{1,8})(?:-(\d{1,4}))?", item.strip())
+        first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+        if not 0 < first <= last <= 1 << 24:
+            raise Error(f"{option} is {text!r}, and must be counts or ranges with commas, such as 1-4,8,64")
+        counts += range(first, last + 1)
+    return counts
 
 
 def _formats(text: str, also: str | None = None) -> list[str]:

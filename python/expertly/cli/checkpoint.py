@@ -15,20 +15,23 @@ from expertly.report import human_bytes, print_facts
 def inspect(
     model: Annotated[str, typer.Argument(help="A folder, a config.json or a Hugging Face Hub id.")],
     quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
 ) -> None:
     """Show a model's family, router, formats and memory need, or why it cannot run."""
-    print_facts(_facts(_core.inspect(hub.resolve(model, weights=False), weight_format(quantize))))
+    folder = hub.resolve(model, weights=False)
+    print_facts(_facts(_core.inspect(folder, weight_format(quantize), weight_format(quantize_head))))
 
 
 def quantize(
     model: options.Model,
     out: Annotated[Path, typer.Argument(help="The folder to write.", show_default=False)],
     format: Annotated[str, typer.Option(help="The format to write, such as fp8, nvfp4, mxfp4 or int4.")],
+    quantize_head: options.QuantizeHead = None,
 ) -> None:
     """Write a quantised copy of a checkpoint, and show each layer's relative error."""
     from expertly.quantize import quantize_checkpoint
 
-    reports = quantize_checkpoint(model, out, format)
+    reports = quantize_checkpoint(model, out, format, quantize_head=quantize_head)
     print_facts((report.layer, f"{report.relative_error:.2%}") for report in reports)
     typer.echo(f"Wrote {out}", err=True)
 

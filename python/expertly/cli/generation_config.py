@@ -48,7 +48,7 @@ def json_object(origin: str, text: str | bytes) -> Defaults:
     except (ValueError, RecursionError) as error:
         raise Error(f"{origin} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise Error(f"{origin} must be a JSON object")
+        raise Error(f"{origin} must be a JSON object, not {value!r:.80}")
     return value
 
 

@@ -25,6 +25,7 @@ ModelOrPreset = Annotated[
 RandomWeights = Annotated[bool, Option("--random-weights", help="Read only the config.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Quantize = Annotated[str | None, Option(help=f"Convert the weights as they load: {FORMATS}.")]
+QuantizeHead = Annotated[str | None, Option(help="A format for the output head, which is otherwise kept.")]
 KvFormat = Annotated[
     str, Option("--kv-cache-dtype", callback=_kv_format, help="fp8 holds nearly twice the tokens of bf16.")
 ]

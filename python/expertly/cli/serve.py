@@ -55,6 +55,7 @@ def serve(
     ] = False,
     device: options.Device = "auto",
     quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
     max_context: options.MaxContext = None,
     memory_fraction: options.MemoryFraction = 0.9,
     batch_invariant: Annotated[
@@ -152,6 +153,7 @@ def serve(
             memory_fraction,
             batch_invariant,
             ranks,
+            quantize_head=quantize_head,
             kv_format=kv_format,
             random_weights=random_weights or preset is not None,
             max_sequences=max_sequences,

@@ -26,6 +26,7 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. May repeat.")] = None,
     device: options.Device = "auto",
     quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
     max_context: options.MaxContext = None,
     memory_fraction: options.MemoryFraction = 0.9,
     draft: options.Draft = None,
@@ -36,7 +37,16 @@ def generate(
         raise Error("--system needs --chat")
     params = SamplingParams(max_tokens, temperature, top_p, top_k, seed, stop)
     prompts = [_read_stdin() if prompt == "-" else prompt for prompt in prompts]
-    llm = LLM(model, device, quantize, max_context, memory_fraction, draft=draft, draft_tokens=draft_tokens)
+    llm = LLM(
+        model,
+        device,
+        quantize,
+        max_context,
+        memory_fraction,
+        quantize_head=quantize_head,
+        draft=draft,
+        draft_tokens=draft_tokens,
+    )
     inputs = [llm.chat_prompt([*_opening(system), _turn("user", p)]) if chat else p for p in prompts]
     _print_in_order(llm.stream(inputs, params), [""] * len(prompts) if chat else prompts)
 
@@ -51,6 +61,7 @@ def chat(
     seed: options.Seed = None,
     device: options.Device = "auto",
     quantize: options.Quantize = None,
+    quantize_head: options.QuantizeHead = None,
     max_context: options.MaxContext = None,
     memory_fraction: options.MemoryFraction = 0.9,
     draft: options.Draft = None,
@@ -58,7 +69,16 @@ def chat(
 ) -> None:
     """Talk to a model, a line at a time. /clear starts again; /exit or Ctrl-D ends."""
     params = SamplingParams(max_tokens, temperature, top_p, top_k, seed)
-    llm = LLM(model, device, quantize, max_context, memory_fraction, draft=draft, draft_tokens=draft_tokens)
+    llm = LLM(
+        model,
+        device,
+        quantize,
+        max_context,
+        memory_fraction,
+        quantize_head=quantize_head,
+        draft=draft,
+        draft_tokens=draft_tokens,
+    )
     history = _opening(system)
     llm.chat_prompt([*history, _turn("user", "Hello")])  # a model that cannot chat says so at once
     interactive = sys.stdin.isatty()

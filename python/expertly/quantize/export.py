@@ -39,14 +39,27 @@ class LayerReport:
 
 
 def quantize_checkpoint(
-    model: str | os.PathLike[str], out: str | os.PathLike[str], format: str, *, progress: Progress = None
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    format: str,
+    *,
+    quantize_head: str | None = None,
+    progress: Progress = None,
 ) -> list[LayerReport]:
-    """Writes `model` to the new folder `out` in `format`. By default, progress shows only on a terminal."""
+    """Writes `model` to the new folder `out` in `format`. By default, progress shows only on a terminal.
+
+    The output head is converted only if `quantize_head` names that format too.
+    """
     if not isinstance(out, str | os.PathLike):
         raise Error(f"out is {out!r}, and must be a folder's path")
     require_progress(progress)
     format = str(format)
     _core.parse_format(format)
+    if quantize_head is not None and str(quantize_head) != format:
+        raise Error(
+            f"quantize_head is {quantize_head!r:.80}, but an export has one format, here {format}: "
+            "give the head another as the model loads"
+        )
     try:
         target = Path(out).expanduser().resolve()
 
@@ -59,7 +72,7 @@ def quantize_checkpoint(
         with new_folder(target) as folder:
             exporter = _core.Exporter(source)
             config = json.loads((source / "config.json").read_bytes())
-            plan = Plan(exporter, config, format)
+            plan = Plan(exporter, config, format, converts_head=quantize_head is not None)
             with byte_progress("Quantising", progress) as update:
                 errors = _write_weights(exporter, plan, folder, update)
             _copy_side_files(source, folder)

@@ -71,11 +71,23 @@ class Output:
 
 
 class Plan:
-    def __init__(self, exporter: _core.Exporter, config: dict[str, Any], format: str) -> None:
+    def __init__(
+        self, exporter: _core.Exporter, config: dict[str, Any], format: str, converts_head: bool
+    ) -> None:
         text_config = config.get("text_config") or config
         self.family: str = text_config["model_type"]
         self.has_head = any(matrix.module == "lm_head" for matrix in exporter.matrices)
-        self._format = format
+        self._format, self._converts_head = format, converts_head
+        self._only_experts = (self.family, format) == ("gpt_oss", "mxfp4")
+        if converts_head and (self._only_experts or not self.has_head):
+            cause = (
+                "gpt-oss's MXFP4 layout holds only experts"
+                if self.has_head
+                else "it is tied to the embedding"
+            )
+            raise Error(
+                f"the output head cannot be exported in {format}, as {cause}: convert it as the model loads"
+            )
         stored = exporter.stored
         self._root = next((root for root in _ROOTS if any(t.name.startswith(root) for t in stored)), "model.")
 
@@ -120,8 +132,9 @@ class Plan:
 
     def _format_of(self, matrix: _core.StoredMatrix) -> str | None:
         """None for floats that are copied as they are."""
-        only_experts = (self.family, self._format) == ("gpt_oss", "mxfp4")
-        if matrix.quantizable and (not only_experts or _EXPERT.fullmatch(matrix.module)):
+        if self._converts_head and matrix.module == "lm_head":
+            return self._format
+        if matrix.quantizable and (not self._only_experts or _EXPERT.fullmatch(matrix.module)):
             return self._format
         if matrix.format == "bf16":
             return None
