@@ -44,7 +44,7 @@ target_compile_options(expertly PUBLIC
                        $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off>)
 # Lets loops with comparisons vectorise. It changes no result.
 set_source_files_properties(src/backends/cpu/products.cpp src/backends/cpu/backend.cpp src/backends/cpu/jobs.cpp
-                            PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+                            src/backends/cpu/rows.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 # The kernels keep vectors in arrays, which scalable vectors do not allow.
 target_compile_definitions(expertly PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 

@@ -36,6 +36,7 @@ void run(std::string_view input) {
   const ModelSpec spec = read_model_spec(folder.path, Scope::whole_model);
   promise_finite(spec.embedding_scale);
   promise_finite(spec.logit_scale);
+  promise_finite(spec.logit_cap);
   for (const LayerSpec& layer : spec.layers) {
     std::visit([](const auto& mixer) { check_scales(mixer); }, layer.mixer);
     std::visit([](const auto& residual) { check_scales(residual); }, layer.residual);

@@ -151,6 +151,7 @@ struct ModelInfo {
   bool has_mtp_head = false;  // which draft "mtp" can use
   size_t routed_bytes = 0;    // of all the routed experts' matrices
   std::map<int, size_t> kv_bytes_by_window;  // the parts of kv_bytes_per_token; window 0 keeps every token
+  size_t host_bytes = 0;  // of n-gram tables, which stay on the host and are not among weight_bytes
 };
 
 // What each layer did with some tokens. An input has been through its norm, and an output has yet to join the

@@ -133,6 +133,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("weight_bytes", &ModelInfo::weight_bytes)
       .def_ro("active_bytes", &ModelInfo::active_bytes)
       .def_ro("routed_bytes", &ModelInfo::routed_bytes)
+      .def_ro("host_bytes", &ModelInfo::host_bytes)
       .def_ro("state_bytes", &ModelInfo::state_bytes)
       .def_ro("kv_bytes_per_token", &ModelInfo::kv_bytes_per_token)
       .def_ro("kv_bytes_by_window", &ModelInfo::kv_bytes_by_window)

@@ -867,6 +867,9 @@ class ModelInfo:
     def routed_bytes(self) -> int: ...
 
     @property
+    def host_bytes(self) -> int: ...
+
+    @property
     def state_bytes(self) -> int: ...
 
     @property

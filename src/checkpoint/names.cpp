@@ -19,6 +19,7 @@ constexpr Spelling kComponents[] = {
     {".feed_forward.", ".mlp."},
     {".ffn.", ".mlp."},
     {".mixer.", ".mlp."},
+    {".moe.experts.", ".experts."},
     {".embeddings.", ".embed_tokens."},
     {".norm_f.", ".norm."},
     {".forget_gate.", "."},
@@ -119,6 +120,7 @@ TensorName parse_name(std::string_view name) {
   constexpr std::string_view kWeight = ".weight";
   if (name.ends_with(kWeight))
     return {canonical_module(name.substr(0, name.size() - kWeight.size())), Role::weight};
+  if (name.ends_with(".router.scale")) return {canonical_module(name), Role::weight};  // Gemma 4's gain
   if (calibrates_activations(name)) return {canonical_module(name), Role::unused};
   for (const auto& [suffix, role] : kSuffixes) {
     if (name.ends_with(suffix)) return {canonical_module(name.substr(0, name.size() - suffix.size())), role};

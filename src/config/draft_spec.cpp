@@ -36,8 +36,11 @@ ModelSpec read_layers(const Json& config, const std::filesystem::path& folder, c
     EX_CHECK(!layer.has_experts && std::get<GqaSpec>(layer.mixer).window == 0,
              "{}: a draft's layers cannot have experts or sliding windows", config.origin());
   }
-  EX_CHECK(std::holds_alternative<PreNormSpec>(model.layers.front().residual),
-           "a separate draft cannot read the attention residuals of this {} model", model.family);
+  const ResidualSpec& residual = model.layers.front().residual;
+  EX_CHECK(std::holds_alternative<PreNormSpec>(residual) || std::holds_alternative<SandwichSpec>(residual),
+           "a separate draft cannot read the {} of this {} model",
+           std::holds_alternative<AttentionResidualSpec>(residual) ? "attention residuals" : "wide residual",
+           model.family);
   return own;
 }
 

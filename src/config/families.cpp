@@ -29,6 +29,7 @@ std::vector<Family> list_families() {
   const Family::Fixed vl{.normalizes_top_k = true, .transposed_by_transformers_4 = true};
   const Family::Defaults v3{.routed_scale = 2.5, .groups = 8, .top_groups = 4};
   const Family::Defaults kimi{.eps = 1e-5, .routed_scale = 2.446};
+  const Family::Defaults gemma{.activation = "gelu_pytorch_tanh", .tied = true};
 
   return {
       {"deepseek_v2", deepseek_experts, deepseek_mixers, {}, {.topk_method = "greedy"}},
@@ -48,6 +49,7 @@ std::vector<Family> list_families() {
       {"olmoe", qwen_experts, olmoe_mixers, qwen, {.eps = 1e-5}},
       {"qwen2_moe", qwen_experts, qwen2_mixers, qwen},
       {"qwen3_moe", qwen_experts, qwen3_mixers, qwen},
+      {"gemma4_text", gemma4_experts, gemma4_mixers, {.router = "router.proj"}, gemma, {}, "gemma4"},
       {"granitemoehybrid", granite_hybrid_experts, granite_hybrid_mixers, granite},
       {"kimi_linear", kimi_linear_experts, kimi_linear_mixers, mixtral, kimi, {}, "kimi_k3"},
       {"laguna", laguna_experts, laguna_mixers, laguna},

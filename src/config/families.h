@@ -17,6 +17,7 @@ struct Family {
     const char* scoring = nullptr;  // by default it follows from the method
     double routed_scale = 1;
     int groups = 1, top_groups = Json::kMaxCount;
+    bool tied = false;  // the embedding is the output head
   };
 
   // What holds whatever the config says.

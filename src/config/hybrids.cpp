@@ -42,29 +42,41 @@ void read_layer_types(const Json& config, ModelSpec& spec, const MixerSpec& atte
   });
 }
 
-void qwen_hybrid(const Json& config, const Family& family, ModelSpec& spec, bool interleaved) {
-  require_silu(config, "hidden_act");
-  require_silu(config, "output_gate_type");
+GqaSpec read_gated_attention(const Json& config, const Family& family, const ModelSpec& spec) {
   GqaSpec attention = read_gqa(config, family, spec);
   attention.qk_norm = GqaSpec::QkNorm::each_head;
   attention.zero_centred = true;
   attention.gate = GqaSpec::Gate::beside_query;
+  return attention;
+}
+
+DeltaNetSpec read_delta_net(const Json& config, const Family& family) {
+  require_silu(config, "hidden_act");
   const DeltaNetSpec delta{.key_heads = config.count("linear_num_key_heads", 16),
                            .heads = config.count("linear_num_value_heads", 32),
                            .key_width = config.count("linear_key_head_dim", 128),
                            .value_width = config.count("linear_value_head_dim", 128),
                            .taps = read_taps(config, "linear_conv_kernel_dim"),
-                           .interleaved = interleaved,
                            .eps = norm_eps(config, family)};
   if (delta.heads % delta.key_heads != 0)
     config.reject("linear_num_key_heads", "a divisor of linear_num_value_heads");
   check_channels(config, "linear_num_value_heads", delta.heads, std::max(delta.key_width, delta.value_width));
+  return delta;
+}
 
+void alternate(const Json& config, ModelSpec& spec, const MixerSpec& attention, const MixerSpec& recurrent) {
   const int interval = config.count("full_attention_interval", 4);
-  for (int i = 0; i < std::ssize(spec.layers); ++i) {
-    spec.layers[i].mixer = (i + 1) % interval == 0 ? MixerSpec(attention) : delta;
-    std::get<PreNormSpec>(spec.layers[i].residual).zero_centred = true;
-  }
+  for (int i = 0; i < std::ssize(spec.layers); ++i)
+    spec.layers[i].mixer = (i + 1) % interval == 0 ? attention : recurrent;
+}
+
+void qwen_hybrid(const Json& config, const Family& family, ModelSpec& spec, bool interleaved) {
+  require_silu(config, "output_gate_type");
+  const GqaSpec attention = read_gated_attention(config, family, spec);
+  DeltaNetSpec delta = read_delta_net(config, family);
+  delta.interleaved = interleaved;
+  for (LayerSpec& layer : spec.layers) std::get<PreNormSpec>(layer.residual).zero_centred = true;
+  alternate(config, spec, attention, delta);
   read_layer_types(config, spec, attention, delta);
   spec.mtp_kind = MtpKind::qwen;
 }
@@ -89,6 +101,22 @@ void qwen3_5_mixers(const Json& config, const Family& family, ModelSpec& spec) {
 
 void qwen3_next_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   qwen_hybrid(config, family, spec, true);
+}
+
+// Its attention layers have several names, and all are sparse.
+void qwen4_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+  const GqaSpec attention = read_gated_attention(config, family, spec);
+  DeltaNetSpec delta = read_delta_net(config, family);
+  delta.sigmoid_gate = config.text("output_gate_type", "") == "sigmoid";
+  if (!delta.sigmoid_gate && config.text("output_gate_type", "silu") != "silu")
+    config.reject("output_gate_type", "sigmoid or silu");
+  alternate(config, spec, attention, delta);
+  read_layer_list(config, "layer_types", spec, [&](LayerSpec& layer, const std::string& kind) {
+    const bool attends = kind == "indexed_attention" || kind == "qwen_sparse_attention" ||
+                         is_attention(config, "layer_types", kind);
+    layer.mixer = attends ? MixerSpec(attention) : delta;
+  });
+  read_gated_residual(config, family, spec);
 }
 
 // Kimi K3 is this family with more keys.

@@ -17,7 +17,7 @@ using readers::real;
 constexpr int kMaxLayers = 512;
 
 Activation read_activation(const Json& config, const Family& family) {
-  const Json::Key key = {"mlp_hidden_act", "hidden_act"};
+  const Json::Key key = {"mlp_hidden_act", "hidden_act", "hidden_activation"};
   const std::string name = config.text(key, family.defaults.activation);
   if (name == "relu2") return Activation::relu2();
   if (name == "silu" || name == "swish")
@@ -88,7 +88,8 @@ ModelSpec read_model_spec(const Json& outer, const std::filesystem::path& folder
   if (scope == Scope::moe_blocks) return spec;
 
   read_decoder(config, family, spec);
-  spec.tied_embeddings = outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", false));
+  spec.tied_embeddings =
+      outer.flag("tie_word_embeddings", config.flag("tie_word_embeddings", family.defaults.tied));
   read_end_tokens(config, folder, spec);
   return spec;
 }

@@ -5,6 +5,7 @@
 
 #include "config/quantization.h"
 #include "expertly/moe.h"
+#include "ops/ngram_op.h"
 
 namespace expertly {
 
@@ -52,8 +53,10 @@ struct GqaSpec {
   int heads = 0, kv_heads = 0, head_width = 0;
   int window = 0;  // 0 sees the whole history
   QkNorm qk_norm = QkNorm::none;
-  float eps = 0;              // of those norms
-  bool zero_centred = false;  // their weights are stored less 1
+  float eps = 0;                 // of those norms
+  bool zero_centred = false;     // their weights are stored less 1
+  bool norms_values = false;     // by their RMS alone
+  bool keys_are_values = false;  // before their norms, so there is no v_proj
   Gate gate = Gate::none;
   bool qkv_bias = false, output_bias = false, sinks = false;
   float scale = 0;
@@ -83,7 +86,8 @@ struct DeltaNetSpec {
   int key_heads = 0, heads = 0;
   int key_width = 0, value_width = 0;
   int taps = 0;
-  bool interleaved = false;  // its input projections are two matrices, ordered by key head
+  bool interleaved = false;   // its input projections are two matrices, ordered by key head
+  bool sigmoid_gate = false;  // rather than SiLU
   float eps = 0;
 
   bool operator==(const DeltaNetSpec&) const = default;
@@ -132,12 +136,51 @@ struct AttentionResidualSpec {
   bool operator==(const AttentionResidualSpec&) const = default;
 };
 
+// stream += rms_norm(block(rms_norm(stream))), and each layer ends by scaling the stream.
+struct SandwichSpec {
+  float eps = 0;
+
+  bool operator==(const SandwichSpec&) const = default;
+};
+
+// Manifold-constrained hyper-connections. ops/streams_op.h has the formulas of this and the next.
+struct HyperSpec {
+  enum class Ending : uint8_t { weighted, mean };  // how the streams become one, after the last layer
+
+  float eps = 0;
+  float floor = 0;  // keeps every weight above zero
+  int sinkhorn_rounds = 0;
+  Ending ending = Ending::weighted;
+
+  bool operator==(const HyperSpec&) const = default;
+};
+
+struct GatedResidualSpec {
+  float eps = 0;
+  int rank = 0;  // of the gates' projection
+
+  bool operator==(const GatedResidualSpec&) const = default;
+};
+
 // How a block reads the residual stream, and adds to it.
-using ResidualSpec = std::variant<PreNormSpec, AttentionResidualSpec>;
+using ResidualSpec =
+    std::variant<PreNormSpec, AttentionResidualSpec, SandwichSpec, HyperSpec, GatedResidualSpec>;
+
+// An n-gram embedding, which needs a gated residual. ops/ngram_op.h has its formulas.
+struct NgramSpec {
+  NgramHash hash;
+  int width = 0;  // of all the heads' rows
+  int taps = 0;
+  int rows = 0, shards = 0;  // of the table, and the tensors that files cut it into
+  float eps = 0;
+
+  bool operator==(const NgramSpec&) const = default;
+};
 
 struct LayerSpec {
   bool has_experts = false;  // its feed-forward block is ModelSpec::moe, and not an MLP
   bool hashed = false;       // a table of token ids chooses its experts
+  bool beside_mlp = false;   // an MLP runs beside its experts, as in model/parallel_ffn.h
 
   // These are read only with Scope::whole_model.
   bool has_mixer = true, has_ffn = true;
@@ -145,6 +188,7 @@ struct LayerSpec {
   bool dense_bias = false;
   MixerSpec mixer{};
   ResidualSpec residual{};
+  std::optional<NgramSpec> ngram{};
 
   bool operator==(const LayerSpec&) const = default;
 };
@@ -168,6 +212,7 @@ struct ModelSpec {
   int prediction_layers = 0;  // the heads that the config announces, which the files may lack
   bool tied_embeddings = false;
   float embedding_scale = 1, logit_scale = 1;
+  float logit_cap = 0;  // if positive, logits become cap * tanh(logit / cap)
   std::vector<int> end_tokens;
   DType kv_dtype = DType::bf16;  // the user's choice, not the config's
 

@@ -16,6 +16,12 @@ Reader llama_mixers, mixtral_mixers, granite_mixers, olmoe_mixers, qwen2_mixers,
     glm_mixers, minimax_mixers, deepseek_mixers;
 Reader qwen3_dense_mixers, qwen3_5_mixers, qwen3_next_mixers, kimi_linear_mixers, laguna_mixers,
     nemotron_mixers, granite_hybrid_mixers;
+Reader gemma4_experts, gemma4_mixers, qwen4_mixers;
+
+// These give every layer a wide residual. The second also reads the n-gram embeddings.
+void read_hyper_connections(const Json& config, const Family& family, ModelSpec& spec,
+                            HyperSpec::Ending ending);
+void read_gated_residual(const Json& config, const Family& family, ModelSpec& spec);
 
 GqaSpec read_gqa(const Json& config, const Family& family, const ModelSpec& spec);
 MlaSpec read_mla(const Json& config, const Family& family);

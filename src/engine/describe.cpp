@@ -50,7 +50,8 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
                  .end_tokens = spec.end_tokens,
                  .weight_bytes = layout.weight_bytes() + layout.draft_bytes(),
                  .has_weights = !tensors.empty(),
-                 .has_mtp_head = find_mtp(spec, tensors).has_value()};
+                 .has_mtp_head = find_mtp(spec, tensors).has_value(),
+                 .host_bytes = layout.host_bytes()};
   for (const CacheSpec& cache : decoder.caches()) {
     if (cache.keep == CacheSpec::Keep::state) {
       info.state_bytes += cache.page_bytes();
@@ -92,9 +93,12 @@ std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem:
   std::vector<std::pair<std::string, Shape>> tensors;
   for (const Slot& slot : layout.table().slots()) {
     const Weights& w = slot.weights;
+    if (slot.cut && slot.cut->first_col > 0) continue;
+    const bool is_list = slot.is_vector() && slot.kind != Slot::Kind::table;
     tensors.emplace_back(slot.tensor_name(kCodes), slot.kind == Slot::Kind::taps ? Shape{w.rows, 1, w.cols}
-                                                   : slot.is_vector()            ? Shape{w.cols}
-                                                                                 : Shape{w.rows, w.cols});
+                                                   : is_list
+                                                       ? Shape{w.cols}
+                                                       : Shape{w.rows, slot.cut ? slot.cut->cols : w.cols});
     if (slot.pieces() & kBias) tensors.emplace_back(slot.tensor_name(kBias), Shape{w.rows});
   }
   return tensors;

@@ -108,11 +108,16 @@ void Drafter::emit_sampling(Program& program, const Context& context, const int*
 
 void Drafter::emit_catch_up(Program& program, const Context& context) const {
   std::vector<RecurrentOp> replays;
+  std::vector<KeepInputsOp> keeps;
   for (const Instruction& instruction : program.instructions()) {
     if (const auto* op = std::get_if<RecurrentOp>(&instruction.op); op && op->verifying > 0)
       replays.push_back(op->replay());
+    if (const auto* op = std::get_if<KeepInputsOp>(std::get_if<RowOp>(&instruction.op));
+        op && op->verifying > 0)
+      keeps.push_back(op->replay());
   }
   for (const RecurrentOp& replay : replays) program.add(replay);
+  for (const KeepInputsOp& keep : keeps) program.add(keep);
   if (!model_) return;
 
   // Drafting wrote its entries from guesses of the model's states. Steps without drafts come here too, so

@@ -75,7 +75,8 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
     state.decoder = std::make_unique<Decoder>(layout, spec, draft);
     if (!measuring) return;
     state.info = describe(layout, *state.decoder, tensors);
-    state.limits = plan_capacity(*state.decoder, state.info.weight_bytes, state.device, options);
+    const size_t bytes = state.info.weight_bytes + (state.device.is_gpu() ? 0 : state.info.host_bytes);
+    state.limits = plan_capacity(*state.decoder, bytes, state.device, options);
     drafting = plan_drafting(*state.decoder, layout.table(), state.device, options);
   };
   ranks.all_or_none([&] {

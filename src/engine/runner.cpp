@@ -58,7 +58,7 @@ size_t Runner::work_bytes(const Decoder& decoder, const Limits& limits) {
   work.drafter.lend_memory(step);
   Program program;
   decoder.emit(program, step);
-  program.add(decoder.head(step, nullptr, head_rows(limits), work.sampler.logits));
+  decoder.emit_head(program, step, nullptr, head_rows(limits), work.sampler.logits);
   work.drafter.measure(program, step, head_rows(limits));
   return memory.used() + decoder.backend().scratch_bytes(program);
 }
@@ -126,6 +126,7 @@ Program Runner::program_of(const StepShape& shape) const {
 
   Step step{.tokens = shape.tokens,
             .token_ids = inputs.token_ids,
+            .history = history,
             .sequence_count = shape.sequences,
             .sequences = inputs.sequences,
             .verifying = shape.verifying,
@@ -151,7 +152,7 @@ Program Runner::program_of(const StepShape& shape) const {
   work.drafter.emit_drafts(program, context);
   decoder_.emit(program, step);
   const auto head = [&](int first, int rows, float* logits) {
-    program.add(decoder_.head(step, inputs.row_tokens + first, rows, logits));
+    decoder_.emit_head(program, step, inputs.row_tokens + first, rows, logits);
   };
   sampling.emit(program, shape.rows, head, inputs.rules, results.samples, work.state.sampled);
   AcceptTokens accept = work.state.accept(inputs, shape, results.kept_drafts);

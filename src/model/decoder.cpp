@@ -18,6 +18,9 @@ void skip_unused(SlotTable& table, const ModelSpec& spec) {
                                        "visual.",
                                        "model.visual.",
                                        "model.vision_tower.",
+                                       "model.embed_vision.",
+                                       "model.audio_tower.",
+                                       "model.embed_audio.",
                                        "model.multi_modal_projector.",
                                        "vision_model.",
                                        "mm_projector.",
@@ -76,8 +79,11 @@ void Decoder::emit(Program& program, const Step& step) const {
   final_norm_->read(program, stream, step.hidden);
 }
 
-LinearOp Decoder::head(const Step& step, const int* tokens, int rows, float* logits) const {
-  return logits_product(head_, rows, step.hidden, tokens, logits, spec_.logit_scale);
+void Decoder::emit_head(Program& program, const Step& step, const int* tokens, int rows,
+                        float* logits) const {
+  program.add(logits_product(head_, rows, step.hidden, tokens, logits, spec_.logit_scale));
+  if (spec_.logit_cap > 0)
+    program.add(CapLogitsOp{int64_t{rows} * spec_.vocab_size, spec_.logit_cap, logits});
 }
 
 }  // namespace expertly

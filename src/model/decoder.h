@@ -22,7 +22,7 @@ class Decoder {
   void emit(Program& program, const Step& step) const;
 
   // The logits, [rows, vocab], of the given tokens of that pass.
-  LinearOp head(const Step& step, const int* tokens, int rows, float* logits) const;
+  void emit_head(Program& program, const Step& step, const int* tokens, int rows, float* logits) const;
 
  private:
   const Backend* backend_;

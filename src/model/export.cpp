@@ -76,7 +76,7 @@ Exporter::Exporter(const std::filesystem::path& folder) : writer_(Device{}, cpu_
 
   for (int i = 0; i < std::ssize(table_.slots()); ++i) {
     const Slot& slot = table_.slots()[i];
-    if (slot.is_vector()) continue;
+    if (slot.is_vector() || slot.cut) continue;  // these are copied
     const Format format = is_quantized(slot.weights.format) ? slot.weights.format : Format::bf16;
     const bool excluded = is_quantized(spec.quantization.format) && !is_quantized(format) &&
                           !spec.quantization.covers(slot.module);

@@ -3,6 +3,7 @@
 namespace expertly {
 
 Layer::Layer(Layout& layout, const std::string& prefix, const ModelSpec& model, const LayerSpec& spec) {
+  if (spec.ngram) ngram_.emplace(layout, prefix, model.hidden_size, *spec.ngram);
   if (spec.has_mixer) {
     mixer_residual_ = Residual::make(layout, prefix, Residual::Site::mixer, model, spec.residual);
     mixer_ =
@@ -10,7 +11,9 @@ Layer::Layer(Layout& layout, const std::string& prefix, const ModelSpec& model, 
   }
   if (!spec.has_ffn) return;
   ffn_residual_ = Residual::make(layout, prefix, Residual::Site::ffn, model, spec.residual);
-  if (spec.has_experts) {
+  if (spec.has_experts && spec.beside_mlp) {
+    ffn_.emplace<ParallelFfn>(layout, prefix, model, spec);
+  } else if (spec.has_experts) {
     ffn_.emplace<MoeBlock>(layout, prefix + model.names.block + ".", model.moe, model.names);
   } else {
     ffn_.emplace<Mlp>(layout, prefix + model.layer_names.mlp + ".", model.hidden_size, spec.dense_size,
@@ -29,8 +32,14 @@ void Layer::emit(Program& program, const Step& step, ResidualStream& stream, bf1
     }
     if (step.observer) step.observer(residual ? x : nullptr, residual ? y : nullptr);
   };
+  if (ngram_) ngram_->emit(program, step, stream);
   inside(mixer_residual_.get(), [&] { mixer_->emit(program, step, x, y); });
   if (step.only_caches) return;
+  if (const auto* parallel = std::get_if<ParallelFfn>(&ffn_)) {
+    const Program::Scope scope(program);
+    const ParallelFfn::Inputs inputs = parallel->request_inputs(program, stream);
+    return inside(ffn_residual_.get(), [&] { parallel->emit(program, step.tokens, x, inputs, y, experts); });
+  }
   inside(ffn_residual_.get(), [&] {
     if (const auto* moe = std::get_if<MoeBlock>(&ffn_))
       return moe->forward(program, step.tokens, x, y, experts);

@@ -3,8 +3,8 @@
 #include <variant>
 
 #include "model/mixer.h"
-#include "model/residual.h"
-#include "moe/block.h"
+#include "model/ngram_embedding.h"
+#include "model/parallel_ffn.h"
 
 namespace expertly {
 
@@ -22,10 +22,11 @@ class Layer {
   const Mixer* mixer() const { return mixer_.get(); }
 
  private:
+  std::optional<NgramEmbedding> ngram_;
   std::unique_ptr<Residual> mixer_residual_;
   std::unique_ptr<Mixer> mixer_;
   std::unique_ptr<Residual> ffn_residual_;
-  std::variant<std::monostate, Mlp, MoeBlock> ffn_;
+  std::variant<std::monostate, Mlp, MoeBlock, ParallelFfn> ffn_;
 };
 
 }  // namespace expertly

@@ -37,4 +37,8 @@ std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, cons
 std::unique_ptr<Mixer> make_gqa(Layout& layout, const std::string& prefix, int input_width, int output_width,
                                 const GqaSpec& spec, DType kv_dtype = DType::bf16);
 
+// For a spec whose keys are its values.
+std::unique_ptr<Mixer> make_tied_gqa(Layout& layout, const std::string& prefix, int hidden,
+                                     const GqaSpec& spec, DType kv_dtype);
+
 }  // namespace expertly

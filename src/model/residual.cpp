@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/check.h"
-#include "core/overloaded.h"
 
 namespace expertly {
 namespace {
@@ -47,27 +46,26 @@ class AttentionResidual final : public Residual {
   AttentionResidualSpec spec_;
 };
 
+std::unique_ptr<Residual> make_residual(Layout& layout, const Residual::Place& place,
+                                        const PreNormSpec& spec) {
+  return std::make_unique<PreNorm>(layout.gain(place.norm(), place.model.hidden_size, spec.zero_centred),
+                                   spec);
+}
+
+std::unique_ptr<Residual> make_residual(Layout& layout, const Residual::Place& place,
+                                        AttentionResidualSpec spec) {
+  spec.starts_block &= place.site == Residual::Site::mixer;
+  return std::make_unique<AttentionResidual>(layout,
+                                             place.name("self_attention_res", "mlp_res", "output_attn_res"),
+                                             place.norm(), place.model.hidden_size, spec);
+}
+
 }  // namespace
 
 std::unique_ptr<Residual> Residual::make(Layout& layout, const std::string& prefix, Site site,
                                          const ModelSpec& model, const ResidualSpec& spec) {
-  const auto by_site = [&](const std::string& mixer, const std::string& ffn, const std::string& output) {
-    return prefix + (site == Site::mixer ? mixer : site == Site::ffn ? ffn : output);
-  };
-  const std::string norm = by_site(model.layer_names.mixer_norm, model.layer_names.ffn_norm, "norm");
-  return std::visit(Overloaded{
-                        [&](const PreNormSpec& own) -> std::unique_ptr<Residual> {
-                          return std::make_unique<PreNorm>(
-                              layout.gain(norm, model.hidden_size, own.zero_centred), own);
-                        },
-                        [&](AttentionResidualSpec own) -> std::unique_ptr<Residual> {
-                          own.starts_block &= site == Site::mixer;
-                          return std::make_unique<AttentionResidual>(
-                              layout, by_site("self_attention_res", "mlp_res", "output_attn_res"), norm,
-                              model.hidden_size, own);
-                        },
-                    },
-                    spec);
+  const Place place{prefix, site, model};
+  return std::visit([&](const auto& own) { return make_residual(layout, place, own); }, spec);
 }
 
 ResidualStream::ResidualStream(Program& program, int tokens, const int* order, const bf16* rows, int width,
@@ -114,8 +112,7 @@ void ResidualStream::read(Program& program, const float* weight, float eps, bf16
   next_.eps = eps;
   next_.y = x;
   program.add(next_);
-  for (const auto& [rows, stride] : std::exchange(taps_, {}))
-    program.add(TapStream{next_.residual, next_.tokens, next_.width, rows, stride});
+  emit_taps(program);
   next_.token_ids = nullptr;
   // A single token's stream alternates between two rows. Every thread block of the next GEMV can then repeat
   // the norm for itself, since none overwrites what another has yet to read.
@@ -123,6 +120,49 @@ void ResidualStream::read(Program& program, const float* weight, float eps, bf16
     next_.earlier_residual = next_.residual;
     std::swap(next_.residual, spare_row_);
   }
+}
+
+void ResidualStream::emit_taps(Program& program) {
+  for (const auto& [rows, stride] : std::exchange(taps_, {}))
+    program.add(TapStream{next_.residual, next_.tokens, next_.width, rows, stride});
+}
+
+void ResidualStream::add_normed(const bf16* rows, const float* gain, const float* scalar) {
+  add(rows, 1);
+  sandwich_.y_gain = gain;
+  sandwich_.scalar = scalar;
+}
+
+void ResidualStream::also_read(const SandwichOp::Output& output) {
+  auto* spare = std::ranges::find(sandwich_.outputs, nullptr, &SandwichOp::Output::x);
+  EX_ASSERT(spare != std::end(sandwich_.outputs));
+  *spare = output;
+}
+
+void ResidualStream::read_sandwiched(Program& program, const float* gain, float eps, bf16* x) {
+  also_read({x, gain});
+  SandwichOp op = std::exchange(sandwich_, SandwichOp());
+  op.tokens = next_.tokens;
+  op.width = next_.width;
+  op.eps = eps;
+  op.y = take_addend();
+  op.stream = next_.residual;
+  program.add(op);
+  emit_taps(program);
+}
+
+ResidualStream::Wide ResidualStream::widen(Program& program) {
+  const size_t tokens = next_.tokens;
+  if (!wide_) {
+    wide_ = {
+        {next_.tokens, next_.width, program.buffers().take<float>(tokens * Streams::kCount * next_.width)},
+        program.buffers().take<StreamWeights>(tokens)};
+  }
+  return *wide_;
+}
+
+Addend ResidualStream::take_addend() {
+  return {std::exchange(next_.x, nullptr), std::exchange(next_.token_ids, nullptr), next_.x_scale};
 }
 
 }  // namespace expertly

@@ -34,8 +34,26 @@ class ResidualStream {
   // x = a softmax mix of the stream and of its saved states. With `save`, the stream then joins those.
   void mix(Program& program, const float* norm, const float* direction, float eps, bool save, bf16* x);
 
+  // The same three for a SandwichOp, which can make several inputs at once.
+  void add_normed(const bf16* rows, const float* gain, const float* scalar);
+  void also_read(const SandwichOp::Output& output);
+  void read_sandwiched(Program& program, const float* gain, float eps, bf16* x);
+
+  // A wide scheme has these in place of the one stream, and does its own additions. The first call takes
+  // their buffers, so it must come outside any scope that ends before the pass does.
+  struct Wide {
+    Streams streams;
+    StreamWeights* weights;
+  };
+  Wide widen(Program& program);
+  Addend take_addend();
+
  private:
+  void emit_taps(Program& program);
+
   NormOp next_;
+  SandwichOp sandwich_;
+  std::optional<Wide> wide_;
   float* spare_row_;
   std::vector<const bf16*> saved_;
   std::vector<std::pair<bf16*, int64_t>> taps_;
@@ -48,6 +66,20 @@ class Residual {
   // What reads the stream.
   enum class Site : uint8_t { mixer, ffn, output };
 
+  struct Place {
+    const std::string& prefix;
+    Site site;
+    const ModelSpec& model;
+
+    // The tensor's name, given its ending at each site.
+    std::string name(const std::string& mixer, const std::string& ffn, const std::string& output) const {
+      return prefix + (site == Site::mixer ? mixer : site == Site::ffn ? ffn : output);
+    }
+    std::string norm() const {
+      return name(model.layer_names.mixer_norm, model.layer_names.ffn_norm, "norm");
+    }
+  };
+
   // `prefix` is that of the layer's tensors, or for the output that of the model's.
   static std::unique_ptr<Residual> make(Layout& layout, const std::string& prefix, Site site,
                                         const ModelSpec& model, const ResidualSpec& spec);
@@ -56,5 +88,12 @@ class Residual {
   virtual void read(Program& program, ResidualStream& stream, bf16* x) const = 0;
   virtual void write(Program& program, ResidualStream& stream, const bf16* y) const = 0;
 };
+
+// Each of these is one file in residuals/.
+std::unique_ptr<Residual> make_residual(Layout& layout, const Residual::Place& place,
+                                        const SandwichSpec& spec);
+std::unique_ptr<Residual> make_residual(Layout& layout, const Residual::Place& place, const HyperSpec& spec);
+std::unique_ptr<Residual> make_residual(Layout& layout, const Residual::Place& place,
+                                        const GatedResidualSpec& spec);
 
 }  // namespace expertly

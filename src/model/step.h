@@ -20,6 +20,7 @@ struct CacheView {
 struct Step {
   int tokens = 0;
   const int* token_ids = nullptr;
+  const int* history = nullptr;  // the id in each slot of cache group 0
   int sequence_count = 0;
   const StepSequence* sequences = nullptr;
   int verifying = 0, drafts = 0;    // the leading sequences that have drafts, and how many each has

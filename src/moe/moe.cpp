@@ -196,6 +196,9 @@ Moe load_moe(const std::filesystem::path& folder, int layer, const MoeOptions& o
     EX_CHECK(layer >= 0 && layer < std::ssize(model.layers), "there is no layer {}: the model has {}", layer,
              model.layers.size());
     EX_CHECK(model.layers[layer].has_experts, "layer {} is dense: it has no MoE block", layer);
+    EX_CHECK(!model.layers[layer].beside_mlp,
+             "load_moe cannot read family '{}', whose router and experts take different inputs",
+             model.family);
     tensors = read_block(folder, layer);
   });
   const Quantization declared{model.quantization.format, {}, {}};

@@ -18,6 +18,7 @@
 #include "ops/rank_jobs.h"
 #include "ops/recurrent.h"
 #include "ops/row_jobs.h"
+#include "ops/row_op.h"
 #include "ops/sample_op.h"
 #include "ops/step_jobs.h"
 
@@ -36,7 +37,7 @@ struct HostOp {
 };
 
 using Op = std::variant<LinearOp, NormOp, MlpOp, RouteOp, ExpertsOp, MoeOp, RopeOp, AttentionOp,
-                        ExpandedAttentionOp, RecurrentOp, GateOp, SampleOp, Job, HostOp>;
+                        ExpandedAttentionOp, RecurrentOp, GateOp, SampleOp, RowOp, Job, HostOp>;
 
 struct Instruction {
   Op op;

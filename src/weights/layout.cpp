@@ -32,6 +32,21 @@ std::vector<Module> Module::by_sections(const std::string& name, const Share& ow
   return sections;
 }
 
+const float* ByColumns::emit(Program& program, int tokens, const bf16* x) const {
+  const int64_t width = int64_t{stack.experts} * stack.rows;
+  auto* products = program.buffers().take<float>(tokens * width);
+  program.add(LinearOp{.weights = stack,
+                       .tokens = tokens,
+                       .x = x,
+                       .x_stride = int64_t{stack.experts} * stack.cols,
+                       .y = products,
+                       .y_stride = width,
+                       .y_dtype = DType::f32,
+                       .x_step = stack.cols,
+                       .y_step = stack.rows});
+  return products;
+}
+
 void Layout::require(const std::string& what, const std::string& why_not) const {
   EX_CHECK(why_not.empty(), "the {} backend cannot run {}: {}", backend_.name(), what, why_not);
 }
@@ -60,6 +75,7 @@ void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {
   table_.add({.module = module.name,
               .weights = weights,
               .kind = kind,
+              .bare = module.bare,
               .cut = cut_of(module.shard, weights),
               .drafts = drafts_});
 }
@@ -67,7 +83,7 @@ void Layout::add_slot(const Module& module, Weights weights, Slot::Kind kind) {
 const float* Layout::vector(const std::string& name, int size, Slot::Kind kind, Shard shard) {
   if (kind == Slot::Kind::gain) require(name, backend_.why_not(NormOp{.width = size}));
   const Weights row = Weights{.format = Format::f32, .rows = 1, .cols = size}.place(
-      kind == Slot::Kind::optional ? kept_ : memory());
+      kind == Slot::Kind::optional || kind == Slot::Kind::buffer ? kept_ : memory());
   table_.add({.module = name,
               .weights = row,
               .kind = kind,
@@ -166,6 +182,43 @@ SideBySide Layout::side_by_side(const std::vector<Module>& modules, int cols) {
     result.width += round_up(shape.rows, 8);
   }
   return result;
+}
+
+ByColumns Layout::by_columns(Format format, const std::vector<Module>& modules, int cols, int runs) {
+  const int halves = format == Format::bf16_pair ? 2 : 1;
+  int rows = 0;
+  for (const Module& module : modules) rows += module.rows;
+  const Weights stack = place(
+      modules[0].name, {Format::bf16, runs, 1, round_up(halves * rows, Atom::kRows), cols / runs}, false);
+  for (int run = 0; run < runs; ++run) {
+    Weights matrix = stack.matrix(run);
+    matrix.format = format;
+    rows = 0;
+    for (Module module : modules) {
+      module.shard = {Shard::Axis::cols, run * stack.cols, cols};
+      add_slot(module, matrix.slice(rows, module.rows), Slot::Kind::precise);
+      rows += module.rows;
+    }
+  }
+  return {stack};
+}
+
+HostTable Layout::host_table(const std::string& module, int rows, int cols, int shards) {
+  const auto name_of_shard = [&](int index) { return fmt::format("{}.shard_{}", module, index); };
+  const bool fp8 = is_fp8(formats_.choose(name_of_shard(0), module, true));
+  const int each = ceil_div(rows, shards);
+  const Share own = ranks_.share(rows, each);
+  const Weights held =
+      Weights{.format = fp8 ? Format::fp8_tensor : Format::bf16, .rows = own.count, .cols = cols}.place(
+          host_);
+  for (int first = 0; first < rows; first += each) {
+    const int count = min(each, rows - first);
+    const bool here = first >= own.first && first < own.first + own.count;
+    add_slot({name_of_shard(first / each), count, false, here ? Shard{} : Shard{Shard::Axis::rows, 0, count}},
+             here ? held.slice(first - own.first, count) : held.slice(0, 0), Slot::Kind::table);
+  }
+  table_.join_last(ceil_div(rows, each), module);
+  return {held, own};
 }
 
 Weights Layout::stack(const std::vector<Module>& modules, int cols, SlotRun fused, std::optional<Share> held,

@@ -26,6 +26,7 @@ struct Module {
   bool bias = false;
   Shard shard{};
   bool precise = false;  // side_by_side quantises it only if it is stored so
+  bool bare = false;     // its tensor's name has no ".weight"
 
   static Module by_rows(std::string name, const Share& own, int items, int width, bool bias = false) {
     return {std::move(name), own.count * width, bias, Shard::of(Shard::Axis::rows, own, items, width)};
@@ -52,12 +53,31 @@ struct SideBySide {
   }
 };
 
+// A matrix of few rows, held as a stack of runs of its columns, so that its product can take several SMs.
+struct ByColumns {
+  Weights stack;  // BF16, in which a row of bf16_pair is two
+
+  // Returns each run's products, [tokens, runs, stack.rows], for the caller to add up.
+  const float* emit(Program& program, int tokens, const bf16* x) const;
+};
+
+// The rows of a table that one rank holds.
+struct HostTable {
+  Weights held;
+  Share share;
+};
+
 // What a model's constructor asks for its weights and caches. It runs twice: once with no memory, to measure.
 class Layout {
  public:
   Layout(const FormatChooser& formats, const Backend& backend, Ranks ranks = {}, void* weights = nullptr,
-         void* kept = nullptr)
-      : formats_(formats), backend_(backend), ranks_(std::move(ranks)), weights_(weights), kept_(kept) {}
+         void* kept = nullptr, void* host = nullptr)
+      : formats_(formats),
+        backend_(backend),
+        ranks_(std::move(ranks)),
+        weights_(weights),
+        kept_(kept),
+        host_(host) {}
 
   const float* vector(const std::string& name, int size, Slot::Kind kind = Slot::Kind::gain,
                       Shard shard = {});
@@ -69,6 +89,13 @@ class Layout {
   Weights linear(const Module& module, int cols, Slot::Kind kind = Slot::Kind::linear);
   Weights fixed(Format format, const std::vector<Module>& modules, int cols);
   SideBySide side_by_side(const std::vector<Module>& modules, int cols);
+
+  // The modules lie one below the other, in BF16 or bf16_pair.
+  ByColumns by_columns(Format format, const std::vector<Module>& modules, int cols, int runs);
+
+  // In the host's memory, which a GPU reads over the bus. It comes whole, or as `module`.shard_0 and so on.
+  // It is BF16, or FP8 with one scale if it is stored so.
+  HostTable host_table(const std::string& module, int rows, int cols, int shards);
 
   // Each expert's parts, expert by expert. With no fused name it is a single MLP. Only the `held` experts
   // get memory. With fp8_tokens, MXFP4 is to be multiplied as mxfp4_fp8.
@@ -105,6 +132,7 @@ class Layout {
   const std::vector<CacheSpec>& caches() const { return caches_; }
   size_t weight_bytes() const { return weights_.used(); }
   size_t kept_bytes() const { return kept_.used(); }
+  size_t host_bytes() const { return host_.used(); }
   size_t draft_bytes() const { return draft_bytes_; }  // among those that are kept
 
  private:
@@ -117,6 +145,7 @@ class Layout {
   Ranks ranks_;
   Carver weights_;
   Carver kept_;  // survives sleep
+  Carver host_;
   bool drafts_ = false;
   size_t draft_bytes_ = 0;
   SlotTable table_;

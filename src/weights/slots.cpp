@@ -179,6 +179,19 @@ Write plan_ids(const Incoming& incoming, const Slot& slot, int index) {
           slot.weights.cols, 0,     words * shape[1], words};
 }
 
+// A tensor with no data is only being asked about.
+void require_values(const Incoming& incoming, const std::vector<int64_t>& expected) {
+  const Tensor& tensor = incoming.tensor;
+  EX_CHECK(tensor.dtype == DType::i64 && tensor.shape == Shape{std::ssize(expected)},
+           "tensor {} is {} of shape {}, and must be int64 of shape [{}]", incoming.name,
+           name_of(tensor.dtype), tensor.shape, expected.size());
+  if (!incoming.file && !tensor.data) return;
+  std::vector<int64_t> values(expected.size());
+  std::memcpy(values.data(), incoming.read().data(), incoming.bytes());
+  EX_CHECK(values == expected, "tensor {} holds {}, and the config gives {}", incoming.name, values,
+           expected);
+}
+
 // From a piece of the whole matrix to the part of it that the slot holds.
 void narrow(Write& write, const Slot& slot) {
   const Cut& cut = *slot.cut;
@@ -269,10 +282,18 @@ void SlotTable::hold_ids(const std::string& module, int cols, int limit) {
   slot.id_limit = limit;
 }
 
+void SlotTable::expect(const std::string& module, std::vector<int64_t> values) {
+  expected_.emplace(canonical_module(module), std::move(values));
+}
+
 std::vector<Write> SlotTable::plan(const Incoming& tensor) const {
   const auto alias = aliases_.empty() ? aliases_.end() : aliases_.find(canonical_module(tensor.name));
   const TensorName name = parse_name(alias == aliases_.end() ? tensor.name : alias->second);
   if (name.role == Role::unused) return {};
+  if (const auto found = expected_.find(name.module); found != expected_.end()) {
+    require_values(tensor, found->second);
+    return {};
+  }
   const auto [begin, end] = runs_.equal_range(name.module);
   EX_CHECK(
       begin != end || std::ranges::any_of(skip_rules_, [&](const auto& rule) { return rule(name.module); }),

@@ -28,6 +28,9 @@ struct Slot {
     precise,   // a matrix that is quantised only if it is stored so
     gain,      // a norm's vector
     offset,    // any other vector
+    factor,    // a vector of multipliers that is a parameter of no norm
+    buffer,    // the same, but trainers do not send it: once loaded, it keeps its value
+    table,     // rows that are looked up, in the host's memory
     taps,      // a depthwise convolution's, with a row for each channel
     optional,  // a vector that keeps its value when it is not sent, and when the model sleeps
   };
@@ -41,7 +44,7 @@ struct Slot {
   int id_limit = 0;     // if not 0, its elements are int32 ids below this, and not floats
   bool drafts = false;  // a draft head's: once loaded, it keeps its value as an optional vector does
 
-  bool keeps_its_value() const { return drafts || kind == Kind::optional; }
+  bool keeps_its_value() const { return drafts || kind == Kind::optional || kind == Kind::buffer; }
 
   // Another rank's expert has a slot with no rows, so that every rank checks a refit alike.
   bool is_held() const { return weights.rows > 0; }
@@ -84,6 +87,9 @@ class SlotTable {
   // Makes a vector into a table of ids below `limit`, with `cols` in each row.
   void hold_ids(const std::string& module, int cols, int limit);
 
+  // A tensor of int64 that has no slot, since the config gives its values. If it comes, it must have those.
+  void expect(const std::string& module, std::vector<int64_t> values);
+
   // Modules, in canonical spelling, that are left out on purpose.
   void skip(std::function<bool(std::string_view)> rule) { skip_rules_.push_back(std::move(rule)); }
 
@@ -98,6 +104,7 @@ class SlotTable {
   std::vector<SlotRun> fused_;
   std::unordered_multimap<std::string, SlotRun> runs_;  // a rank may hold several parts of one tensor
   std::unordered_map<std::string, std::string> aliases_;
+  std::unordered_map<std::string, std::vector<int64_t>> expected_;
   std::vector<std::function<bool(std::string_view)>> skip_rules_;
 };
 

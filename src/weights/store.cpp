@@ -52,8 +52,14 @@ WeightStore::WeightStore(Device device, const Backend& backend, const FormatChoo
            device.name(), human_bytes(measured.weight_bytes()), human_bytes(free));
   weights_ = Memory(device, measured.weight_bytes());
   kept_ = Memory(device, measured.kept_bytes());
+  if (const size_t bytes = measured.host_bytes(); bytes > 0) {
+    const size_t room = Runtime::of({}).memory().free;
+    EX_CHECK(bytes <= room, "not enough host memory: the model's tables need {} and {} is free",
+             human_bytes(bytes), human_bytes(room));
+    host_ = runtime.allocate_host(bytes);
+  }
 
-  Layout layout(formats, backend, ranks_, weights_.data(), kept_.data());
+  Layout layout(formats, backend, ranks_, weights_.data(), kept_.data(), host_.get());
   build(layout);
   for (const auto& [to, values] : layout.constants())
     runtime.copy(to, values.data(), values.size() * sizeof(float), nullptr);

@@ -58,6 +58,7 @@ class WeightStore {
   const Backend& backend_;
   Ranks ranks_;
   Memory weights_, kept_;
+  Handle host_;  // of the tables, which sleep() does not give back
   SlotTable table_;
   std::vector<Job> derivations_;
   std::optional<Coverage> coverage_;

@@ -80,7 +80,9 @@ void Writer::fill_randomly(const Slot& slot, int index) {
       slot.is_vector() && slot.kind != Slot::Kind::taps ? 0.01F : 1 / std::sqrt(static_cast<float>(to.cols));
   // Attention makes tokens alike. Embeddings that outweigh it keep them apart, and so their experts.
   if (slot.module.ends_with("embed_tokens")) deviation = 8;
-  const float mean = slot.kind == Slot::Kind::gain ? 1 : 0;
+  const bool multiplies =
+      slot.kind == Slot::Kind::gain || slot.kind == Slot::Kind::factor || slot.kind == Slot::Kind::buffer;
+  const float mean = multiplies ? 1 : 0;
   const FillRandom noise{nullptr, 0, to.cols, mean, deviation, static_cast<uint64_t>(index) << 32};
   queue_.push_back({write, to, 0, Route::random, noise});
 }

@@ -31,6 +31,11 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     "v3_groups": ("deepseek_v3", GROUPS | {"rope_parameters": DEEPSEEK_YARN | {"mscale": 1.0}}),
     "v3_halves": ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}),
     "k2": ("deepseek_v3", {"rope_parameters": DEEPSEEK_YARN | {"beta_fast": 1.0, "beta_slow": 1.0}}),
+    "gemma_dense": ("gemma4_text", {"enable_moe_block": False, "tie_word_embeddings": True}),
+    "gemma_values": (
+        "gemma4_text",
+        {"attention_k_eq_v": False, "global_head_dim": 128, "attention_bias": True},
+    ),
     "glm_norms": ("glm4_moe", GROUPS | {"use_qk_norm": True, "attention_bias": True}),
     "glm_lite_wide": ("glm4_moe_lite", {"qk_nope_head_dim": 192, "v_head_dim": 256, "kv_lora_rank": 512}),
     "granite_tied": ("granitemoe", {"tie_word_embeddings": True, "attention_bias": True}),

@@ -35,6 +35,7 @@ MODELS = [
     ("qwen3.5-35b-a3b", "bf16"),
     ("qwen3.5-35b-a3b", "fp8"),
     ("kimi-linear-48b-a3b", "nvfp4"),
+    ("gemma-4-26b-a4b", "bf16"),
     ("laguna-xs", "bf16"),
     ("nemotron-3-nano", "bf16"),
     (K3, "mxfp4"),
@@ -53,6 +54,7 @@ ALTERNATING = {"layer_types": ["linear_attention", "full_attention", "linear_att
 SHRUNKEN_MIXERS = {
     "qwen3.5-35b-a3b": ALTERNATING | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     "kimi-linear-48b-a3b": ALTERNATING | {"linear_num_heads": 2, "num_attention_heads": 4},
+    "gemma-4-26b-a4b": {"num_hidden_layers": 2, "num_attention_heads": 8, "sliding_window": 64},
     "laguna-xs": {
         "num_hidden_layers": 2,
         "layer_types": ["full_attention", "sliding_attention"],
@@ -95,6 +97,8 @@ class Parameter:
         if not quantizable or name.endswith("bias") or KEPT_IN_BF16.search(name):
             mean, spread = distribution(name, like, config)
             spread = next((own for ending, own in SPREADS.items() if name.endswith(ending)), spread)
+            if config.model_type == "gemma4_text" and "embed_tokens" in name:  # which scales them up
+                spread /= config.hidden_size**0.5
             values = torch.empty(shape, dtype=torch.bfloat16, device=device)
             values.normal_(mean, spread, generator=generator)
             self.pieces, self.stored = {"weight": values}, {name: values}
@@ -178,7 +182,8 @@ def run_engine(config, weight_format, device, model, weights):
     assert llm.info.bytes_by_format.keys() == {"bf16", weight_format}
     with llm.refit() as refit:
         for name, tensor in model.state_dict().items():
-            refit.load(weights.stored(name, tensor))
+            if name != "lm_head.weight" or not getattr(model.config, "tie_word_embeddings", False):
+                refit.load(weights.stored(name, tensor))
 
     length = PROMPT + config.get("sliding_window", 0)
     prompt = np.random.default_rng(0).integers(config["vocab_size"], size=length).tolist()
@@ -204,9 +209,14 @@ class RouterSwap:
                 logits.sigmoid() + router.e_score_correction_bias,
                 logits.gather(-1, ours).sigmoid(),
             )
+        elif hasattr(router, "per_expert_scale"):  # Gemma's, which returns its softmax
+            ranking, chosen = logits.log(), logits.gather(-1, ours)
+            chosen *= router.per_expert_scale[ours] / chosen.sum(-1, keepdim=True)
         else:
             ranking, chosen = logits, logits.softmax(-1).gather(-1, ours)
-        if self.normalizes:  # to the same sum, which includes the router's scale
+        if self.normalizes and not hasattr(
+            router, "per_expert_scale"
+        ):  # to the same sum, which includes the router's scale
             chosen *= weights.sum(-1, keepdim=True) / chosen.sum(-1, keepdim=True)
         same = (ours.sort().values == ids.sort().values).all(-1, keepdim=True)
         shortfall = ranking.gather(-1, ids).amin(-1) - ranking.gather(-1, ours).amin(-1)
@@ -229,11 +239,25 @@ def fill_when_called(model, weights):
             module.register_forward_hook(lambda own, _, output: own.to("meta") and output)
 
 
+def parallel_ffn(layer):
+    """Gemma's layer adds its two branches itself. This passes their sum through a module with its router."""
+    block = torch.nn.Identity()
+    block.router = layer.router
+    layer.post_feedforward_layernorm.register_forward_pre_hook(lambda _, inputs: block(*inputs))
+    layer.router.proj.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16().float())  # as ours is
+    return block
+
+
 def blocks_of(layer):
     """Its norms, each with the block that follows, and whether that is a mixer."""
     if hasattr(layer, "mixer"):  # Nemotron's layers have one block
         return [(layer.norm, layer.mixer, "attention" in layer.block_type)]
     mixer = getattr(layer, "linear_attn", None) or layer.self_attn
+    if hasattr(layer, "pre_feedforward_layernorm"):
+        return [
+            (layer.input_layernorm, mixer, True),
+            (layer.pre_feedforward_layernorm, parallel_ffn(layer), False),
+        ]
     mlp = layer.mlp or layer.block_sparse_moe
     return [(layer.input_layernorm, mixer, True), (layer.post_attention_layernorm, mlp, False)]
 
@@ -260,6 +284,8 @@ def compare(model, device, tokens, trace):
     )
     if rope := getattr(model.model, "rotary_emb", None):
         model.model.rotary_emb = type(rope)(config).to(device)
+    if config.model_type == "gemma4_text":  # as in a BF16 model
+        model.model.embed_tokens.embed_scale = torch.tensor(config.hidden_size**0.5, device=device).bfloat16()
     for index, layer in enumerate(model.model.layers):
         for norm, block, mixes in blocks_of(layer):
             judge_and_replace(norm, "norm", (trace.attention_input if mixes else trace.mlp_input)[index])

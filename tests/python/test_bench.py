@@ -25,6 +25,7 @@ GIGABYTES = {
     "qwen3.5-35b-a3b": 69.3,  # without its vision tower and its draft head
     "kimi-linear-48b-a3b": 98.2,
     "kimi-k3-4-layers": 57.6,
+    "gemma-4-26b-a4b": 50.5,
     "laguna-xs": 66.9,
     "nemotron-3-nano": 63.2,
 }

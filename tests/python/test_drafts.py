@@ -152,6 +152,7 @@ def answers(llm):
         ("deepseek_v3", "bf16"),
         ("nemotron_h", "bf16"),
         ("kimi_linear", "bf16"),
+        ("gemma4_text", "bf16"),
     ],
 )
 def test_drafts_change_no_token_and_no_bit(family, kv_format, checkpoint, device, tmp_path):

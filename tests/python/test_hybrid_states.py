@@ -30,9 +30,9 @@ def alone(llm, prompt, params):
     return bits(complete(llm, prompt, params))
 
 
-@pytest.mark.parametrize("family", [*RECURRENT, "laguna"])
+@pytest.mark.parametrize("family", [*RECURRENT, "laguna", "gemma4_text"])
 def test_bits_survive_chunking_prefix_hits_and_preemption(family, device):
-    cramped = engine(device, family=family, cache_tokens=512 if family != "laguna" else 384, step_tokens=50)
+    cramped = engine(device, family=family, cache_tokens=512 if family in RECURRENT else 384, step_tokens=50)
     roomy = engine(device, family=family)
     prompts = [PROMPT[:length] + text(1, length) for length in (130, 120, 123, 58, 50, 0)]
     params = [sampled(80, seed=i, return_experts=True) for i in range(len(prompts))]
@@ -45,7 +45,7 @@ def test_bits_survive_chunking_prefix_hits_and_preemption(family, device):
         assert completion.logprobs == scored.prompt_logprobs[len(prompt) :]
 
 
-@pytest.mark.parametrize("family", [QWEN, "kimi_k3", "nemotron_h", "laguna"])
+@pytest.mark.parametrize("family", [QWEN, "kimi_k3", "nemotron_h", "laguna", "gemma4_text"])
 def test_repeats_groups_and_next_turns_reuse_all_but_two_pages(family, device):
     llm, fresh = engine(device, family=family), engine(device, family=family)
 

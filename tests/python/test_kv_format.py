@@ -8,8 +8,8 @@ from tiny_models import relative_error
 
 import expertly as ex
 
-# GQA, MLA, sliding windows with sinks, and attention between recurrent layers.
-FAMILIES = ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_next"]
+# GQA, MLA, sliding windows with sinks, attention between recurrent layers, and keys that are values.
+FAMILIES = ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_next", "gemma4_text"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -90,7 +90,7 @@ def edit_tensors(folder, edit):
     save_file(edited, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("family", sorted({*FAMILIES, *OTHER_FAMILIES} - {*DENSE}))
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *OTHER_FAMILIES} - {*DENSE, "gemma4_text"}))
 def test_family(family, device, tmp_path):
     model = other_model(family) if family in OTHER_FAMILIES else tiny_model(family)
     check(model, save(model, tmp_path / "published"), device)

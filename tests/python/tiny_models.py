@@ -63,6 +63,22 @@ _QWEN_SHARED = _QWEN | {"shared_expert_intermediate_size": 160}
 _CONFIGS = {
     "deepseek_v2": _LATENT | _DEEPSEEK | _FIRST_DENSE,
     "deepseek_v3": _LATENT | _DEEPSEEK | _FIRST_DENSE,
+    "gemma4_text": _GROUPED
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "sliding_window": 12,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 96,
+        "intermediate_size": 224,
+        "final_logit_softcapping": 3.0,  # lower than the real cap, so that it bites
+    },
     "glm4_moe": _GROUPED | _DEEPSEEK | _FIRST_DENSE,
     "glm4_moe_lite": _LATENT | _DEEPSEEK,
     "gpt_oss": _GROUPED | _EXPERTS | {"sliding_window": 12},
@@ -149,9 +165,12 @@ _CONFIGS = {
 FAMILIES = list(_CONFIGS)
 RECURRENT = ["granitemoehybrid", "kimi_k3", "kimi_linear", "nemotron_h", "qwen3_5_moe_text", "qwen3_next"]
 DENSE = ["llama", "qwen3", "qwen3_5_text"]
+_ZERO_CENTRED = ("qwen3_5", "qwen3_next", "qwen4")
 
 
 def tiny_config(family, **overrides):
+    if family == "gemma4_text" and "num_experts_per_tok" in overrides:
+        overrides["top_k_experts"] = overrides.pop("num_experts_per_tok")
     return transformers.AutoConfig.for_model(family, **copy.deepcopy(_COMMON | _CONFIGS[family] | overrides))
 
 
@@ -171,6 +190,8 @@ def tiny_model(family, seed=0, **config_overrides):
 def randomized(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         mean, spread = distribution(name, tensor, model.config)
         tensor.copy_((mean + spread * torch.randn(tensor.shape, generator=generator)).bfloat16())
     return model.eval().requires_grad_(False)
@@ -178,8 +199,17 @@ def randomized(model, seed=0):
 
 def distribution(name, tensor, config):
     """The mean and the spread of a tensor's values."""
+    if config.model_type.startswith("gemma4"):  # whose attention has no scale, and whose embedding has one
+        if name.endswith("q_norm.weight"):
+            return len(tensor) ** -0.5, 0.2 * len(tensor) ** -0.5
+        if "embed_tokens" in name:
+            return 0, tensor.shape[-1] ** -0.5
+        if name.endswith("router.scale"):
+            return len(tensor) ** 0.5, 0.2 * len(tensor) ** 0.5
+        if name.endswith(("per_expert_scale", "layer_scalar")):
+            return 1, 0.2
     if "norm" in name:
-        zero_centred = config.model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        zero_centred = config.model_type.startswith(_ZERO_CENTRED) and "linear_attn" not in name
         return (0 if zero_centred else 1), 0.2
     if name.endswith("dt_bias"):  # so that a state remembers tens of tokens
         return -3, 1
@@ -193,7 +223,7 @@ def distribution(name, tensor, config):
         return 0, 0.3
     if name.endswith("bias"):
         return 0, 0.2
-    if "embed_tokens" in name or "embeddings" in name:
+    if "embed_tokens" in name or "embedding" in name:
         return 0, 1
     transposed = config.model_type == "gpt_oss" and tensor.ndim == 3
     return 0, tensor.shape[1 if transposed else -1] ** -0.5

@@ -51,6 +51,8 @@ def _facts(info: _core.ModelInfo) -> Iterator[tuple[str, str]]:
     yield "weights", human_bytes(info.weight_bytes)
     full_context = human_bytes(info.kv_bytes_per_token * info.max_positions)
     yield "KV cache", f"{human_bytes(info.kv_bytes_per_token)} a token, {full_context} for a full context"
+    if info.host_bytes:
+        yield "host tables", human_bytes(info.host_bytes)
     if info.state_bytes:
         yield "state", f"{human_bytes(info.state_bytes)} for each sequence"
     if info.has_mtp_head:

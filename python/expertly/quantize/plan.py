@@ -39,6 +39,7 @@ class Output:
     experts: list[list[_core.StoredMatrix]]
     stacked: bool = False
     gpt_oss: bool = False  # gate and up rows alternate, BF16 is transposed, and suffixes have no dot
+    bare: bool = False  # its one tensor has no ".weight"
 
     def entries(self) -> dict[str, Entry]:
         parts = self.experts[0]
@@ -49,6 +50,8 @@ class Output:
         elif self.gpt_oss:
             entries["codes"] = Entry("_blocks", "uint8", (rows, cols // 32, 16))
             entries["scales"] = replace(entries["scales"], name="_scales")
+        elif self.bare:
+            entries["codes"] = replace(entries["codes"], name="")
         if parts[0].bias:
             entries["bias"] = Entry("_bias" if self.gpt_oss else ".bias", parts[0].bias, (rows,))
         stack = (len(self.experts),) if self.stacked else ()
@@ -142,7 +145,7 @@ class Plan:
 
     def _arrange(self, converted: list[tuple[_core.StoredMatrix, str]]) -> list[Output]:
         stacks_experts = self._stacks_experts([m for m, _ in converted if "experts." in m.module])
-        gpt_oss = self.family == "gpt_oss"
+        gpt_oss, gemma = self.family == "gpt_oss", self.family == "gemma4_text"
         outputs: dict[str, Output] = {}
         for matrix, format in converted:
             name = self._spelt(matrix.module)
@@ -159,20 +162,22 @@ class Plan:
                 continue
             stacks = (
                 ("experts.gate_up_proj", "experts.down_proj")
-                if gpt_oss
+                if gpt_oss or gemma
                 else ("input_linear", "output_linear")
             )
             name = f"{found['block']}.{stacks[found['part'] == 'down_proj']}"
-            experts = outputs.setdefault(name, Output(name, format, [], True, gpt_oss)).experts
+            experts = outputs.setdefault(name, Output(name, format, [], True, gpt_oss, gemma)).experts
             if int(found["expert"]) == len(experts):
                 experts.append([])
             experts[-1].append(matrix)
         return list(outputs.values())
 
     def _stacks_experts(self, experts: list[_core.StoredMatrix]) -> bool:
-        """Granite and gpt-oss publish stacks, but others read only some formats stacked."""
+        """Gemma, Granite and gpt-oss publish stacks, but others read only some formats stacked."""
         if self.family == "gpt_oss":
             return self._format in ("bf16", "mxfp4")
+        if self.family == "gemma4_text":
+            return self._format == "bf16"
         if self.family not in _GRANITES:
             return False
         if self._format in BLOCK_FORMATS:

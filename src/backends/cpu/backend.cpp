@@ -124,6 +124,7 @@ class CpuBackend final : public Backend {
                      [&](const RecurrentOp& op) { cpu::recur(op); },
                      [&](const GateOp& op) { gate(op); },
                      [&](const SampleOp& op) { cpu::sample(op); },
+                     [&](const RowOp& op) { cpu::run_rows(op); },
                      [&](const Job& job) { cpu::run_job(job); },
                      [&](const HostOp& op) { op.enqueue(stream); },
                  },

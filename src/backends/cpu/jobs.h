@@ -5,5 +5,6 @@
 namespace expertly::cpu {
 
 void run_job(const Job& job);
+void run_rows(const RowOp& op);
 
 }  // namespace expertly::cpu

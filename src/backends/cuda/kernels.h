@@ -11,6 +11,7 @@ void choose_experts(const RouteOp& op, const float* raw_logits, Stream stream);
 void normalize(const NormOp& op, Stream stream);
 void rotate(RopeOp op, Context context);
 void sample(const SampleOp& op, Stream stream);
+void run_rows(const RowOp& op, Stream stream);
 void run_job(const Job& job, Stream stream);
 
 size_t attention_scratch_bytes(const AttentionOp& op);

@@ -33,12 +33,13 @@ std::string why_not_weights(const Kernels& kernels, const Weights& weights) {
 
 std::string why_not_attention(const AttentionOp& op) {
   const bool latent = op.value_column == 0;
+  if (latent && op.key_width > 576 && op.cache.is_fp8()) return "an FP8 cache holds keys of up to 576 values";
   const bool fits =
-      latent ? op.key_width <= 576 && op.value_width <= 512 : max(op.key_width, op.value_width) <= 256;
+      latent ? op.key_width <= 640 && op.value_width <= 512 : max(op.key_width, op.value_width) <= 256;
   if (fits && op.key_width % 8 == 0 && op.value_width % 8 == 0) return {};
   return fmt::format(
       "attention has keys of width {} and values of width {}; both must be multiples of 8, up to {}",
-      op.key_width, op.value_width, latent ? "576 and 512" : "256");
+      op.key_width, op.value_width, latent ? "640 and 512" : "256");
 }
 
 std::string why_not_expanded(const Kernels& kernels, const ExpandedAttentionOp& op) {

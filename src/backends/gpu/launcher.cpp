@@ -182,6 +182,7 @@ class Launcher {
   void run(const NormOp& op, std::byte* /*scratch*/) const { normalize(op, stream_); }
   void run(const RopeOp& op, std::byte* scratch) const { rotate(op, {stream_, scratch}); }
   void run(const SampleOp& op, std::byte* /*scratch*/) const { sample(op, stream_); }
+  void run(const RowOp& op, std::byte* /*scratch*/) const { run_rows(op, stream_); }
   void run(const Job& job, std::byte* /*scratch*/) const { run_job(job, stream_); }
   void run(const HostOp& op, std::byte* /*scratch*/) const { op.enqueue(stream_); }
 

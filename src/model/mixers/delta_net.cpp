@@ -52,7 +52,7 @@ class DeltaNet final : public Mixer {
     op.a_log = layout.vector(prefix + "A_log", op.heads, Slot::Kind::offset, by_cols(group));
     const GateOp gate{.heads = op.heads,
                       .width = spec.value_width,
-                      .function = GateOp::Function::silu,
+                      .function = spec.sigmoid_gate ? GateOp::Function::sigmoid : GateOp::Function::silu,
                       .norm = GateOp::Norm::before,
                       .weight = layout.vector(prefix + "norm", spec.value_width),
                       .eps = spec.eps};

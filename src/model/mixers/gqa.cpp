@@ -37,6 +37,7 @@ class Gqa final : public Mixer {
       query_norm_ = layout.gain(prefix + "q_norm", each ? width : spec.heads * width, spec.zero_centred);
       key_norm_ = layout.gain(prefix + "k_norm", each ? width : spec.kv_heads * width, spec.zero_centred);
     }
+    if (spec.norms_values) value_norm_ = layout.constant(std::vector(width, 1.0F));
     const auto by_cols = [&](int each) { return Shard::of(Shard::Axis::cols, queries, spec.heads, each); };
     output_ =
         layout.linear({prefix + "o_proj", hidden, spec.output_bias, by_cols(width)}, queries.count * width);
@@ -90,7 +91,7 @@ class Gqa final : public Mixer {
                        .rope = rope_,
                        .query = part(0, heads_.queries.count, query_norm_),
                        .key = part(1, heads_.keys.count, key_norm_),
-                       .value = part(2, heads_.keys.count, nullptr),
+                       .value = part(2, heads_.keys.count, value_norm_),
                        .eps = spec_.eps,
                        .clip = spec_.clip,
                        .queries = queries,
@@ -130,6 +131,7 @@ class Gqa final : public Mixer {
   Weights output_;
   const float* query_norm_ = nullptr;
   const float* key_norm_ = nullptr;
+  const float* value_norm_ = nullptr;
   AttentionOp attention_;  // without a step's batch and buffers
   int cache_ = 0;
 };
@@ -138,8 +140,9 @@ class Gqa final : public Mixer {
 
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const GqaSpec& spec) {
-  return make_gqa(layout, layer + model.layer_names.attention + ".", model.hidden_size, model.hidden_size,
-                  spec, model.kv_dtype);
+  const std::string prefix = layer + model.layer_names.attention + ".";
+  if (spec.keys_are_values) return make_tied_gqa(layout, prefix, model.hidden_size, spec, model.kv_dtype);
+  return make_gqa(layout, prefix, model.hidden_size, model.hidden_size, spec, model.kv_dtype);
 }
 
 std::unique_ptr<Mixer> make_gqa(Layout& layout, const std::string& prefix, int input_width, int output_width,
