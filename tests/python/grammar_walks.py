@@ -5,6 +5,13 @@ import numpy as np
 # Chance would never write these a byte at a time.
 SPELT_OUT = ["</think>", "</parameter>", "<|end|>", "<tool_call>", "</tool_call>", "</arg_value>"]
 SPELT_OUT += ["<|close|>argument<|sep|>", "<|close|>response<|sep|>", "<|close|>think<|sep|>"]
+SPELT_OUT += ["</\uff5cDSML\uff5cparameter>", '<|"|>', "<channel|>"]
+# These hold a marker, which is allowed only after the character before it.
+AROUND_DSML = [
+    "<\uff5cDSML\uff5cfunction_calls>",
+    "<\uff5cDSML\uff5ctool_calls>",
+    "</\uff5cDSML\uff5cparameter>",
+]
 
 
 def allowed(matcher):
@@ -22,6 +29,8 @@ def walk(matcher, tokenizer, ends, seed):
         token = int(random.choice(closing if closing and random.random() < 0.3 else choices))
         if not spelling and random.random() < 0.1:
             spelling = list(random.choice(SPELT_OUT).encode())
+        if not spelling and "\uff5cDSML\uff5c" in tokenizer.markers and random.random() < 0.2:
+            spelling = tokenizer.encode(str(random.choice(AROUND_DSML)))
         if spelling and spelling[0] in choices:
             token = spelling.pop(0)
         else:

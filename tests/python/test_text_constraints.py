@@ -18,7 +18,7 @@ from expertly.text.constraint import MAX_BRACKETS, MAX_RULES
 from expertly.text.schema import MAX_PROPERTIES
 
 ASK = [{"role": "user", "content": "a"}]
-TAGGED = ["qwen3-coder", "glm", "minimax-m2", "kimi-k3"]
+TAGGED = ["qwen3-coder", "glm", "minimax-m2", "kimi-k3", "deepseek-v4", "gemma-4"]
 
 
 class Cat(BaseModel, extra="forbid"):

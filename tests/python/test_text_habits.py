@@ -41,7 +41,9 @@ def whole(turn, text):
 def test_a_call_ends_the_reasoning(chats, name):
     turn, closed = chats[name].turn(ASK, tools=TOOLS), REPLIES[name]
     unclosed = re.sub(
-        r"</think>\n\nWell.|<\|close\|>think.*?(?=<\|open\|>tools)|<\|end\|>.*Well.<\|end\|>", "", closed
+        r"(</think>\n\n|<channel\|>)Well.|<\|close\|>think.*?(?=<\|open\|>tools)|<\|end\|>.*Well.<\|end\|>",
+        "",
+        closed,
     )
     assert unclosed != closed
     assert whole(turn, unclosed) == ("Hm.", "", whole(turn, closed)[2])

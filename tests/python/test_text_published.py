@@ -23,18 +23,23 @@ DIALECTS = {
     "qwen3_5_think": "qwen3-coder",
     "qwen3_5_nothink": "qwen3-coder",
     "qwen3_6": "qwen3-coder",
+    "qwen3_8": "qwen3-coder",  # as Qwen3.8-Flash-Next's
     "nemotron_3_nano": "qwen3-coder",
     "nemotron_3_super": "qwen3-coder",
     "glm4moe": "glm",
     "glm4_7": "glm",
     "glm5": "glm",
+    "glm5_2": "glm",
+    "glm5_3": "glm",
+    "glm5_3_flash": "glm",
     "laguna": "glm",
     "laguna_v4": "glm",
     "llama3_1": "llama3",
     "llama3_2": "llama3",
     "gptoss": "harmony",
+    "gemma4_v5": "gemma-4",
 }
-TURN_ENDS = r"<\|(im_end|eot_id|call)\|>\n?$|</assistant>\n$"
+TURN_ENDS = r"<\|(im_end|eot_id|call)\|>\n?$|</assistant>\n$|<\|tool_response>$"
 PARAMETERS = {
     "type": "object",
     "properties": {

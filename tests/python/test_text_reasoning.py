@@ -74,7 +74,7 @@ def ramble(tokenizer, turn, budget, lead="", inner=None, steps=40):
 @pytest.mark.parametrize("budget", [0, 5])
 def test_a_budget_closes_the_reasoning(tmp_path, name, markers, budget):
     tokenizer = write_chat(tmp_path, name, markers)
-    lead = {"harmony": ANALYSIS, "kimi-k3": ""}.get(name, "<think>")
+    lead = {"harmony": ANALYSIS, "kimi-k3": "", "gemma-4": "<|channel>thought"}.get(name, "<think>")
     reply = ramble(tokenizer, Chat(tokenizer).turn(ASK), budget, lead, steps=70)
     assert (reply.reasoning, set(reply.content)) == ("x" * budget, {"x"})
 

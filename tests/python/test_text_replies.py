@@ -196,9 +196,9 @@ def test_forced_calls(tmp_path, name, markers):
 @families
 @pytest.mark.parametrize("opening", ["", "<think>", "</think>"])
 def test_only_the_answer_is_held_to_the_schema(tokenizers, name, opening):
-    replies = list(
-        walks(tokenizers[name], 12, response_format=FORMAT, template_variables={"opening": opening})
-    )
+    own = {"<think>": "<|channel>thought", "</think>": "<channel|>"} if name == "gemma-4" else {}
+    spelt = own.get(opening, opening)
+    replies = list(walks(tokenizers[name], 12, response_format=FORMAT, template_variables={"opening": spelt}))
     for reply in replies:
         jsonschema.validate(json.loads(reply.content), FORMAT["json_schema"]["schema"])
     assert any(reply.reasoning for reply in replies) == (opening != "</think>" or name == "harmony")

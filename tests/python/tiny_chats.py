@@ -16,6 +16,14 @@ def deepseek(text):
     return text
 
 
+DSML = "\uff5cDSML\uff5c"
+
+
+def dsml(text):
+    """Spells the tags of DeepSeek V3.2 and V4, given without their marker."""
+    return re.sub(r"(</?)(?=invoke|parameter|(function|tool)_calls)", rf"\1{DSML}", text)
+
+
 class Family(NamedTuple):
     markers: str
     call: str  # how its template writes an earlier call
@@ -25,6 +33,11 @@ class Family(NamedTuple):
 ADD, SAY = '{"a": 1, "b": [2.5, {}]}', r'{"text": "é \"}\\ </tool_call>```"}'
 SAID = json.loads(SAY)["text"]
 THOUGHT = "<think>\nHm.\n</think>\n\nWell."
+INVOCATIONS = (
+    '<invoke name="add">\n<parameter name="a" string="false">1</parameter>\n'
+    '<parameter name="b" string="false">[2.5, {}]</parameter>\n</invoke>\n'
+    f'<invoke name="say">\n<parameter name="text" string="true">{SAID}</parameter>\n</invoke>\n'
+)
 DEEPSEEK = deepseek("<think> </think> [calls begin] [calls end] [call begin] [call end] [sep]")
 FAMILIES = {
     "hermes": Family(
@@ -61,6 +74,20 @@ FAMILIES = {
             f"{THOUGHT}[calls begin][call begin]add[sep]{ADD}[call end]"
             f"[call begin]say[sep]{SAY}[call end][calls end]"
         ),
+    ),
+    **{
+        name: Family(
+            f"<think> </think> {DSML}",
+            dsml(f"<{section}>") + "{{ f.name }}{{ f.arguments | tojson }}",
+            dsml(f"{THOUGHT}\n\n<{section}>\n{INVOCATIONS}</{section}>"),
+        )
+        for name, section in (("deepseek-v3.2", "function_calls"), ("deepseek-v4", "tool_calls"))
+    },
+    "gemma-4": Family(
+        '<|channel> <channel|> <|tool_call> <tool_call|> <|"|>',
+        '{# <|channel> <|"|> #}<|tool_call>{{ f.name }}{{ f.arguments | tojson }}',
+        "<|channel>thought\nHm.\n<channel|>Well.<|tool_call>call:add{a:1,b:[2.5,{}]}<tool_call|>"
+        f'<|tool_call>call:say{{text:<|"|>{SAID}<|"|>}}<tool_call|>',
     ),
     "kimi-k2": Family(
         "<think> </think> <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> "
@@ -135,7 +162,7 @@ def write_chat(folder, name, markers=True):
         return write_k3(folder)
     family = FAMILIES[name]
     template = (
-        ("" if "deepseek" in name else "{% if tools %}{{ tools | tojson }}{% endif %}")
+        ("" if family.markers == DEEPSEEK else "{% if tools %}{{ tools | tojson }}{% endif %}")
         + "{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}]{{ m.content or '' }}"
         + "{% for call in m.tool_calls %}{% set f = call.function %}"
         + family.call

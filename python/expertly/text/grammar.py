@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # llguidance's defaults would end a reply midway at some 500 optional properties. Each needs four items.
 _LIMITS: dict[str, Any] = {"max_items_in_row": 16 * MAX_SUBSCHEMAS, "step_max_items": 250 * MAX_SUBSCHEMAS}
-_MARKER = re.compile(r"(<[^<>]*>|\[\w+\])")
+# A marker is a whole tag, but for DeepSeek's DSML, which is part of one.
+_MARKER = re.compile(r"(<(?!/?\uff5cDSML)[^<>]*>|\[\w+\]|\uff5cDSML\uff5c)")
 
 
 class Matcher:

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Any
 
 from expertly.errors import Error
@@ -69,6 +70,16 @@ def one_call_each(messages: list[Message]) -> list[Message]:
             if matching := results.get(call.get("id")) or results.get(None):
                 arranged.append(matching.popleft())
         arranged += [result for others in results.values() for result in others]
+    return arranged
+
+
+def results_in_order(messages: list[Message]) -> list[Message]:
+    """With each run of results in the order of their calls."""
+    arranged: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = arranged[-1].get("tool_calls", ()) if arranged and is_result else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        arranged += sorted(run, key=lambda message: places.get(message.get("tool_call_id"), len(calls)))
     return arranged
 
 

@@ -43,7 +43,7 @@ class Rules:
         spelt = [json.dumps(marker, ensure_ascii=False) for marker in markers]
         tokens = [token for marker in markers if (token := self.literal(marker)) not in spelt]
         lazy = self._define(f"TEXT ({' | '.join(spelt)})", "[lazy]")
-        return self.either([lazy, *(f"TEXT {token}" for token in tokens)])
+        return self.either([lazy, *map(_after_text, tokens)])
 
     def matcher(self, start: str) -> Matcher:
         rules = [f"{name}{options}: {expression}" for (options, expression), name in self._names.items()]
@@ -54,3 +54,12 @@ class Rules:
         if self._written > _MAX_WRITTEN:
             raise Error("the tools' schemas are too large, once each parameter has its own definitions")
         return self._names.setdefault((options, expression), f"rule_{len(self._names)}")
+
+
+def _after_text(marker: str) -> str:
+    """The lexer is greedy, so any characters before the marker's token must be one lexeme with the text."""
+    before, opening, rest = marker.partition("<[")
+    if not before:
+        return f"TEXT {marker}"
+    characters = "".join(f"\\x{{{ord(character):x}}}" for character in json.loads(before))
+    return f"/(?s:.*){characters}/ {opening}{rest}"

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from expertly.errors import Error
+from expertly.text import deepseek
 from expertly.text.config import TokenizerConfig, read_config
 from expertly.text.controls import ControlTokens
 from expertly.text.conversation import check_conversation, check_flag, check_variables, render_unfinished
@@ -19,7 +20,7 @@ from expertly.text.files import present, read_text
 from expertly.text.length import EXACT_CHARACTERS, LongestTokens, check_length
 
 _UNSUPPORTED = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt")
-_BARRED = re.compile("<[|\uff5c].*[|\uff5c]>")
+_BARRED = re.compile("<[|\uff5c].*[|\uff5c]>|\uff5c.+\uff5c")
 
 
 class Vocabulary(Protocol):
@@ -210,7 +211,7 @@ def _load(folder: Path) -> Tokenizer | None:
     if present(path := folder / "tokenizer.json"):
         from expertly.text.huggingface import HuggingFaceVocabulary
 
-        config = read_config(folder)
+        config = deepseek.with_own_template(read_config(folder), folder)
         return Tokenizer(HuggingFaceVocabulary(path, config), config)
     if present(path := folder / "tiktoken.model"):
         from expertly.text.kimi import KimiVocabulary, with_own_template

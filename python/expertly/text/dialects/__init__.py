@@ -2,6 +2,8 @@
 
 from expertly.text.dialects.base import Dialect, Expected
 from expertly.text.dialects.deepseek import DeepSeekV3, DeepSeekV31
+from expertly.text.dialects.dsml import DeepSeekV4, DeepSeekV32
+from expertly.text.dialects.gemma import Gemma4
 from expertly.text.dialects.glm import Glm
 from expertly.text.dialects.granite import Granite
 from expertly.text.dialects.harmony import Harmony
@@ -17,7 +19,7 @@ __all__ = ["Dialect", "Expected", "choose_dialect"]
 
 # Where one's signs include another's, the more particular comes first.
 _DIALECTS: tuple[type[Dialect], ...] = (
-    *(Harmony, Kimi, KimiK3, DeepSeekV3, DeepSeekV31, MiniMax),
+    *(Harmony, Kimi, KimiK3, DeepSeekV32, DeepSeekV4, DeepSeekV3, DeepSeekV31, MiniMax, Gemma4),
     *(QwenCoder, Glm, Hermes, Granite, Llama3, Mistral),
 )
 

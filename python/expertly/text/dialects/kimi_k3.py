@@ -1,12 +1,11 @@
 """Kimi K3: the elements `think`, `response` and `tools`, each <|open|>TAG<|sep|>...<|close|>TAG<|sep|>."""
 
 from collections.abc import Mapping
-from itertools import groupby
 from typing import Any
 
 from expertly.text.dialects.base import Expected, Schema, read_arguments
 from expertly.text.dialects.tagged import Key, Tagged, read_name, read_word
-from expertly.text.messages import Message
+from expertly.text.messages import Message, results_in_order
 from expertly.text.reply import Writer
 from expertly.text.rules import Rules
 from expertly.text.scanner import Scanner, Steps
@@ -77,13 +76,7 @@ class KimiK3(Tagged):
         return f"{call}{'+' if parallel else ''} {rules.literal(END_TOOLS, END_MESSAGE)}"
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        """Results come in the order of their calls."""
-        adapted: list[Message] = []
-        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-            calls = adapted[-1].get("tool_calls", ()) if adapted and is_result else ()
-            places = {call["id"]: place for place, call in enumerate(calls)}
-            adapted += sorted(run, key=lambda message: places.get(message.get("tool_call_id"), len(calls)))
-        return adapted
+        return results_in_order(messages)
 
     def request_variables(self, tool_choice: object, response_format: object) -> dict[str, Any]:
         return {"tool_choice": tool_choice, "response_format": response_format}

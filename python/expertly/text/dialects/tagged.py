@@ -161,6 +161,27 @@ class Tagged(Dialect):
         return " ".join(parameters) or '""'
 
 
+class Invoked(Tagged):
+    """A section of calls, each of which begins with `begin_call`, the tool's name and `">`."""
+
+    def read_calls(self, scanner: Scanner, writer: Writer, expected: Expected, opener: str) -> Steps[bool]:
+        called = False
+        while name := (yield from scanner.attempt(read_name(scanner, self.begin_call, '">'))):
+            called = True
+            writer.begin_call(name)
+            yield from self.read_parameters(scanner, writer, expected, name)
+            if (yield from scanner.skip(self.call_ends[1])):
+                break
+        return called
+
+    def call_grammar(self, rules: Rules, name: str, schema: Schema, enforced: bool) -> str:
+        head, end = rules.literal(self.begin_call, name, '">\n'), rules.literal(self.call_ends[0], "\n")
+        return f"{head} {self.parameters_grammar(rules, name, schema, enforced)} {end}"
+
+    def calls_grammar(self, rules: Rules, call: str, parallel: bool, opener: str) -> str:
+        return rf'"\n" {call}{"+" if parallel else ""} {rules.literal(self.call_ends[1])}'
+
+
 def read_word(scanner: Scanner, opening: str, *closing: str) -> Steps[str | None]:
     """A name or a key, with the tags around it."""
     if not (yield from scanner.skip(opening)):

@@ -57,6 +57,11 @@ class Value:
         return dump(text)
 
 
+def literal_as_json(text: str) -> str:
+    """Empty unless it is a value in JSON's spelling or in Python's."""
+    return text if _is_json(text) else _from_python(text)
+
+
 def _is_json(text: str) -> bool:
     try:
         strict_json(text)
