@@ -176,7 +176,7 @@ def skeleton(config):
 def run_engine(config, weight_format, device, model, weights):
     """Generates from the model's random weights, and returns the tokens, their experts and their trace."""
     quantize = None if weight_format in ("bf16", "mxfp4") else weight_format
-    limits = {"cache_tokens": 1024, "step_tokens": 1024, "max_sequences": 4, "memory_fraction": 1.0}
+    limits = {"cache_tokens": 2048, "step_tokens": 2048, "max_sequences": 4, "memory_fraction": 1.0}
     with config_folder(config) as folder:
         llm = ex.LLM(folder, device, quantize, random_weights=True, **limits)
     assert llm.info.bytes_by_format.keys() == {"bf16", weight_format}
