@@ -3,8 +3,10 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
+#include "expertly/error.h"
 #include "expertly/tensor.h"
 
 namespace expertly {
@@ -26,6 +28,19 @@ class Collective {
 
   // False if the calls wait for the stream, so that no graph can hold them.
   virtual bool capturable() const { return true; }
+
+  struct Transfer {
+    int peer;  // which may be this rank
+    void* data;
+    size_t bytes;  // never 0
+  };
+
+  // Sends and receives all at once. Only the ranks that are named take part, and what one sends to another is
+  // received in that order. Only an engine with several attention groups calls it.
+  virtual void exchange(std::span<const Transfer> /*sends*/, std::span<const Transfer> /*receives*/,
+                        Stream /*stream*/) {
+    throw Error("attention_ranks needs a collective that has exchange()");
+  }
 
   const int rank, size;
   const Device device;

@@ -40,6 +40,11 @@ struct LlmOptions {
   Format kv_format = Format::bf16;  // or fp8, in which the cache holds nearly twice the tokens
 
   std::optional<Format> quantize_head{};  // for the output head, which `quantize` leaves alone
+
+  // Divides the collective's ranks into attention groups of this many; by default they are all one. Each
+  // group has its own requests and cache, and the experts span all ranks. max_sequences, step_tokens and
+  // cache_tokens are then each group's. Every rank still makes the same calls, and gets the same results.
+  std::optional<int> attention_ranks{};
 };
 
 // The distribution that log-probabilities and ranks describe. It never changes which token is drawn.
@@ -191,6 +196,8 @@ class LLM {
   std::vector<Generated> step();
   void cancel(int64_t request);  // with no further event
   bool busy() const;
+  bool stalled()
+      const;  // the last step() found nothing to do, and so will the next unless another call comes
 
   // For a masked request's next token. Bit t % 32 of word t / 32 allows token t; missing words allow none.
   void allow_tokens(int64_t request, std::span<const int32_t> mask);
@@ -202,6 +209,7 @@ class LLM {
   // new requests wait, and refits and sleep are allowed although requests are unfinished.
   std::vector<Generated> pause(Pause mode);
   void resume();
+  void check_resume() const;  // throws what resume() would
   bool paused() const;
 
   // Empties the prefix cache, as every refit and sleep does.

@@ -23,6 +23,7 @@ void bind_tensors(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_moe(nb::module_& module);
 void bind_llm(nb::module_& module);
+void bind_remote(nb::module_& module);
 void bind_export(nb::module_& module);
 void bind_ipc(nb::module_& module);
 void bind_attention(nb::module_& module);

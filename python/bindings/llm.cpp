@@ -25,6 +25,7 @@ void bind_options(nb::module_& module) {
       .def_rw("cache_tokens", &LlmOptions::cache_tokens, nb::arg().none())
       .def_rw("kv_format", &LlmOptions::kv_format)
       .def_rw("end_tokens", &LlmOptions::end_tokens)
+      .def_rw("attention_ranks", &LlmOptions::attention_ranks, nb::arg().none())
       .def_rw("draft", &LlmOptions::draft)
       .def_rw("draft_tokens", &LlmOptions::draft_tokens, nb::arg().none());
   nb::enum_<LogprobsMode>(module, "LogprobsMode")
@@ -171,9 +172,14 @@ auto trace(LLM& llm, const std::vector<int>& tokens, const std::vector<int>& ste
 }
 
 auto expert_load(LLM& llm, bool reset) {
+  std::vector<int64_t> counts;
+  {
+    const nb::gil_scoped_release released;
+    counts = llm.expert_load(reset);
+  }
   const ModelInfo& info = llm.info();
-  return to_numpy(llm.expert_load(reset), {static_cast<size_t>(info.moe_layers),
-                                           static_cast<size_t>(info.moe ? info.moe->num_experts : 0)});
+  return to_numpy(std::move(counts), {static_cast<size_t>(info.moe_layers),
+                                      static_cast<size_t>(info.moe ? info.moe->num_experts : 0)});
 }
 
 using Mask = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
@@ -198,6 +204,7 @@ void bind_llm(nb::module_& module) {
       .def_prop_ro("weight_version", &LLM::weight_version)
       .def_prop_ro("scratch_bytes", &LLM::scratch_bytes)
       .def_prop_ro("paused", &LLM::paused)
+      .def_prop_ro("stalled", &LLM::stalled)
       .def("submit", &LLM::submit)
       .def("step", &LLM::step, WithoutGil())
       .def("cancel", &LLM::cancel)
@@ -205,6 +212,7 @@ void bind_llm(nb::module_& module) {
       .def("defer_masks", &LLM::defer_masks)
       .def("pause", &LLM::pause, WithoutGil())
       .def("resume", &LLM::resume)
+      .def("check_resume", &LLM::check_resume)
       .def("flush_cache", &LLM::flush_cache)
       .def("stats", &LLM::stats)
       .def("expert_load", &expert_load)

@@ -1,6 +1,30 @@
+#include <chrono>
+
 #include "bindings.h"
+#include "core/memory.h"
 
 namespace expertly::python {
+namespace {
+
+// The seconds that an all-gather and an all-to-all take, with `bytes` from each rank to each other.
+std::pair<double, double> time_collective(Collective& collective, size_t bytes, int repeats) {
+  const Runtime& runtime = Runtime::of(collective.device);
+  const Handle entered = runtime.enter();
+  const Memory from(collective.device, bytes * collective.size),
+      to(collective.device, bytes * collective.size);
+  const auto time = [&](auto call) {
+    const auto run = [&](int count) {
+      for (int i = 0; i < count; ++i) (collective.*call)(from.data(), to.data(), bytes, nullptr);
+      runtime.synchronize(nullptr);
+      return std::chrono::steady_clock::now();
+    };
+    const auto start = run(2);
+    return std::chrono::duration<double>(run(repeats) - start).count() / repeats;
+  };
+  return {time(&Collective::all_gather), time(&Collective::all_to_all)};
+}
+
+}  // namespace
 
 void bind_ranks(nb::module_& module) {
   nb::class_<Collective>(module, "Collective")
@@ -24,6 +48,7 @@ void bind_ranks(nb::module_& module) {
                                 return std::string(value.c_str(), value.size());
                               }};
       });
+  module.def("time_collective", &time_collective, WithoutGil());
   module.def(
       "connect_nccl",
       [](const Rendezvous& rendezvous, std::string_view device) {

@@ -33,14 +33,14 @@ int longest_context(const CacheLayout& cache, const Limits& limits) {
 }
 
 // With the most pages that could be wanted.
-Limits wanted_limits(const Decoder& decoder, const CacheLayout& cache, bool on_gpu,
+Limits wanted_limits(const Decoder& decoder, const CacheLayout& cache, Device device,
                      const LlmOptions& options) {
   const ModelSpec& spec = decoder.spec();
   const int context = options.max_context.value_or(spec.max_positions);
   EX_CHECK(context >= 1 && context <= spec.max_positions,
            "max_context is {}, and for this model must be 1 to {}", context, spec.max_positions);
-  const int step_tokens =
-      checked("step_tokens", options.step_tokens.value_or(on_gpu ? 8192 : 512), kMaxStepTokens);
+  const bool on_gpu = device.is_gpu();
+  const int step_tokens = choose_step_tokens(device, decoder.ranks().groups(), options);
   const int sequences =
       std::min(checked("max_sequences", options.max_sequences.value_or(on_gpu ? 1024 : 256), kMaxSequences),
                step_tokens);
@@ -88,11 +88,17 @@ void fit_states(Limits& limits, const CacheLayout& cache, size_t cache_budget, i
 
 }  // namespace
 
+// The experts take every group's tokens at once, so the groups share a step's size.
+int choose_step_tokens(Device device, int groups, const LlmOptions& options) {
+  const int usual = device.is_gpu() ? max(8192 / groups, 1024) : 512;
+  return checked("step_tokens", options.step_tokens.value_or(usual), kMaxStepTokens / groups);
+}
+
 Limits plan_capacity(const Decoder& decoder, size_t weight_bytes, Device device, const LlmOptions& options) {
   EX_CHECK(options.memory_fraction > 0 && options.memory_fraction <= 1,
            "memory_fraction is {}, and must be above 0 and at most 1", options.memory_fraction);
   const CacheLayout cache(decoder.caches());
-  Limits limits = wanted_limits(decoder, cache, device.is_gpu(), options);
+  Limits limits = wanted_limits(decoder, cache, device, options);
   const size_t free = Runtime::of(device).memory().free;
   const auto budget = static_cast<size_t>(options.memory_fraction * static_cast<double>(free));
   const size_t fixed = weight_bytes + Runner::work_bytes(decoder, limits);

@@ -1,5 +1,7 @@
 #include "engine/drafter.h"
 
+#include <algorithm>
+
 namespace expertly {
 namespace {
 
@@ -11,6 +13,13 @@ Batch leading(Batch batch, int tokens) {
   batch.prompt_pages = 0;
   batch.prompt_pairs = 0;
   return batch;
+}
+
+// Each attention group's tokens in a round.
+std::vector<int> tokens_in_round(std::span<const StepShape> groups, int round) {
+  std::vector<int> tokens;
+  for (const StepShape& shape : groups) tokens.push_back(round < shape.drafts ? shape.verifying : 0);
+  return tokens;
 }
 
 }  // namespace
@@ -69,9 +78,19 @@ void Drafter::emit_rounds(Program& program, const Context& context, const Drafts
     program.add(BeginDraftRound{drafts, index, sampled_, whole.page_starts, whole.pages, context.inputs.rules,
                                 inputs_, sources_, positions_, cache_slots_, page_starts_, rules_});
     if (index == drafts.each) break;
+    round.group_tokens = tokens_in_round(context.groups, index);
     model_->emit(program, round, index == 0 ? Hidden{last_hidden_, sources_} : Hidden{step.hidden},
                  inputs_.rows);
     emit_sampling(program, context, nullptr, drafts.count);
+  }
+}
+
+void Drafter::serve(Program& program, const StepShape& own, std::span<const StepShape> groups) const {
+  if (!model_ || groups.empty()) return;
+  for (int round = own.drafts; round < std::ranges::max(groups, {}, &StepShape::drafts).drafts; ++round) {
+    for (const Layer& layer : model_->layers()) {
+      if (layer.moe()) layer.moe()->serve(program, tokens_in_round(groups, round));
+    }
   }
 }
 

@@ -19,6 +19,7 @@ class Drafter {
     const Sampling& sampling;
     int* history;
     std::function<void(int rows)> drafted;  // is told when the sampler has a draft's logits
+    std::span<const StepShape> groups{};    // the attention groups' shapes, unless they are of one size
   };
 
   Drafter(Carver& memory, const Decoder& decoder, const Limits& limits);
@@ -28,6 +29,9 @@ class Drafter {
 
   // After BeginStep.
   void emit_drafts(Program& program, const Context& context) const;
+
+  // After emit_drafts: serves the draft's experts to the attention groups that have more rounds than `own`.
+  void serve(Program& program, const StepShape& own, std::span<const StepShape> groups) const;
 
   // After AcceptTokens: brings the states and the draft's caches up to the tokens that were kept.
   void emit_catch_up(Program& program, const Context& context) const;

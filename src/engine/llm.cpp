@@ -64,7 +64,10 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   state.device = choose_device(options.device, options.backend);
   const Backend& backend = choose_backend(options.backend, state.device);
   const Handle entered = Runtime::of(state.device).enter();
-  const Ranks& ranks = state.ranks = Ranks(options.collective, state.device, backend);
+  const Ranks& ranks = state.ranks =
+      Ranks(options.collective, state.device, backend, options.attention_ranks);
+  EX_CHECK(ranks.all_min(ranks.size()) == -ranks.all_min(-ranks.size()),
+           "attention_ranks is {}, and another rank has another", ranks.size());
 
   ModelSpec spec;
   std::vector<Incoming> tensors;
@@ -94,7 +97,13 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
     draft = draft_to_load(spec, tensors, options);
     state.config.emplace(folder);
   });
-  if (std::ranges::any_of(spec.layers, &LayerSpec::has_experts)) MoeBlock::connect(ranks, backend, spec.moe);
+  if (std::ranges::any_of(spec.layers, &LayerSpec::has_experts)) {
+    const int own_tokens =
+        ranks.groups() > 1 && backend.reaches_peers()
+            ? ceil_div(choose_step_tokens(state.device, ranks.groups(), options), ranks.size())
+            : 0;
+    MoeBlock::connect(ranks, backend, spec.moe, own_tokens);
+  }
   ranks.all_or_none([&] {
     const FormatChooser formats(spec.quantization, options.quantize, tensors, options.quantize_head);
     state.store = std::make_shared<WeightStore>(state.device, backend, formats, build, ranks);
@@ -117,7 +126,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   });
   state.pipeline = std::make_unique<Pipeline>(
       *state.runner, CacheLayout(state.decoder->caches()), state.limits,
-      ExpertLog(state.info.moe_layers, spec.moe.num_experts, spec.moe.routing.top_k), drafting);
+      ExpertLog(state.info.moe_layers, spec.moe.num_experts, spec.moe.routing.top_k), drafting, ranks);
 }
 
 LLM::LLM(LLM&&) noexcept = default;
@@ -136,6 +145,8 @@ std::vector<Generated> LLM::step() { return state_->pipeline->step(weight_versio
 std::vector<Generated> LLM::pause(Pause mode) { return state_->pipeline->pause(mode, weight_version()); }
 void LLM::cancel(int64_t request) { state_->pipeline->cancel(request); }
 bool LLM::busy() const { return state_->pipeline->busy(); }
+bool LLM::stalled() const { return state_->pipeline->stalled(); }
+void LLM::check_resume() const { state_->require_generating(); }
 bool LLM::paused() const { return state_->pipeline->paused(); }
 void LLM::flush_cache() { state_->pipeline->flush_cache(); }
 EngineStats LLM::stats() const { return state_->pipeline->stats(); }
@@ -143,7 +154,7 @@ std::vector<int64_t> LLM::expert_load(bool reset) { return state_->pipeline->exp
 
 int64_t LLM::submit(std::vector<int> prompt, const SamplingParams& params) {
   Sequence sequence = make_sequence(std::move(prompt), params, info(), max_context());
-  if (!params.seed && state_->ranks.size() > 1) sequence.params.seed = mix_bits(state_->next_seed++);
+  if (!params.seed && state_->ranks.all().size() > 1) sequence.params.seed = mix_bits(state_->next_seed++);
   if (!paused()) state_->require_generating();
   return state_->pipeline->submit(std::move(sequence));
 }
@@ -157,7 +168,7 @@ void LLM::allow_tokens(int64_t request, std::span<const int32_t> mask) {
 void LLM::defer_masks(int64_t request, int tokens) { state_->pipeline->defer_masks(request, tokens); }
 
 void LLM::resume() {
-  state_->require_generating();
+  check_resume();
   state_->pipeline->resume();
 }
 

@@ -22,15 +22,17 @@ Finish finish_of(const Sequence& sequence) {
 int64_t Pipeline::submit(Sequence sequence) {
   const Lock lock(state_);
   sequence.id = next_id_;
-  if (groups_) groups_->join(sequence);
-  scheduler_.add(std::move(sequence));
+  if (!attention_ || attention_->place(sequence)) {
+    if (groups_) groups_->join(sequence);
+    scheduler_.add(std::move(sequence));
+  }
   return next_id_++;
 }
 
 void Pipeline::allow_tokens(int64_t request, std::vector<int32_t> mask) {
   const Lock lock(state_);
   Sequence* sequence = scheduler_.find(request);
-  if (!sequence) return;  // it has just ended
+  if (!sequence) return;  // it has just ended, or another attention group has it
   EX_CHECK(sequence->params.masked, "request {} was not submitted as masked", request);
   EX_CHECK(sequence->mask.empty(), "request {} already has a mask for its next token", request);
   EX_CHECK(sequence->needs_mask(sequence->length()),
@@ -47,6 +49,7 @@ void Pipeline::defer_masks(int64_t request, int tokens) {
 void Pipeline::cancel(int64_t request) {
   const Lock lock(state_);
   scheduler_.remove(request);
+  if (attention_) attention_->remove(request);
 }
 
 void Pipeline::set_draft_tokens(std::optional<int> count) {
@@ -57,25 +60,56 @@ void Pipeline::set_draft_tokens(std::optional<int> count) {
 std::vector<Generated> Pipeline::step(int64_t weight_version) {
   const Lock turn(stepping_);
   Lock lock(state_);
+  stalled_ = in_flight_.empty();
+  std::vector<Generated> events;
   try {
+    if (attention_) {
+      // A meeting waits for the device anyway, so only one step is under way.
+      events = collect_all(lock);
+      std::vector<Chunk> chunks = paused_ ? std::vector<Chunk>() : plan();
+      events = meet(chunks, std::move(events));
+      if (!attention_->shapes().empty()) launch(std::move(chunks), weight_version);
+      return events;
+    }
     while (!paused_ && in_flight_.size() < 2) {
       std::vector<Chunk> chunks = plan();
       if (chunks.empty()) break;
-      std::function<StepResults()> wait = executor_.launch(chunks);
-      in_flight_.push_back({std::move(chunks), std::move(wait), weight_version});
-      ++totals_.steps;
+      launch(std::move(chunks), weight_version);
     }
   } catch (...) {
     drop_everything();
     throw;
   }
-  std::vector<Generated> events;
   if (!in_flight_.empty()) collect(lock, events);
   return events;
 }
 
+void Pipeline::launch(std::vector<Chunk> chunks, int64_t weight_version) {
+  std::function<StepResults()> wait =
+      executor_.launch(chunks, attention_ ? attention_->shapes() : std::span<const StepShape>());
+  in_flight_.push_back({std::move(chunks), std::move(wait), weight_version});
+  ++totals_.steps;
+  stalled_ = false;
+}
+
+// Returns every attention group's events. `chunks` is this group's next step.
+std::vector<Generated> Pipeline::meet(std::span<const Chunk> chunks, std::vector<Generated> events) {
+  if (!attention_) return events;
+  AttentionGroups::Plan plan;
+  if (!chunks.empty()) {
+    plan.shape = StepShape::of(chunks, limits_);
+    if (const int decoding = scheduler_.decode_load().sequences; decoding > 0)
+      plan.drafts = std::clamp(limits_.verified_tokens() / decoding - 1, 0, choose_drafts());
+  }
+  return attention_->meet(plan, own_stats(), std::move(events));
+}
+
+int Pipeline::choose_drafts() const {
+  return draft_tokens_ ? *draft_tokens_ : policy_.choose(scheduler_.decode_load());
+}
+
 std::vector<Chunk> Pipeline::plan() {
-  const int drafts = draft_tokens_ ? *draft_tokens_ : policy_.choose(scheduler_.decode_load());
+  const int drafts = attention_ && attention_->drafts() ? *attention_->drafts() : choose_drafts();
   std::vector<Chunk> chunks = scheduler_.plan(limits_.step_tokens, drafts);
   for (const Chunk& chunk : chunks) {
     if (chunk.max_kept > 0) chunk.sequence->hint = GroupTexts::hint(*chunk.sequence);
@@ -198,7 +232,13 @@ void Pipeline::fail_request(Sequence& sequence, int length, float logprob, std::
 // After a failed step, no page can be trusted.
 void Pipeline::drop_everything() {
   for (const int64_t id : scheduler_.ids()) scheduler_.remove(id);
+  if (attention_) attention_->remove_all();
+  flush();
+}
+
+void Pipeline::flush() {
   scheduler_.flush();
+  if (attention_) attention_->flush();
 }
 
 std::vector<Generated> Pipeline::pause(Pause mode, int64_t weight_version) {
@@ -213,7 +253,7 @@ std::vector<Generated> Pipeline::pause(Pause mode, int64_t weight_version) {
       events.push_back({.request = id, .finish = Finish::abort, .weight_version = weight_version});
     }
   }
-  return events;
+  return meet({}, std::move(events));
 }
 
 void Pipeline::resume() {
@@ -228,22 +268,28 @@ bool Pipeline::paused() const {
 
 bool Pipeline::busy() const {
   const Lock lock(state_);
-  return scheduler_.busy();
+  return has_requests();
+}
+
+bool Pipeline::stalled() const {
+  const Lock lock(state_);
+  return stalled_;
 }
 
 void Pipeline::flush_cache() {
   const Lock lock(state_);
-  scheduler_.flush();
+  flush();
 }
 
 void Pipeline::quiesce(const char* action, bool keeps_kv) {
   const Lock turn(stepping_);
   Lock lock(state_);
-  EX_CHECK(paused_ || !scheduler_.busy(),
+  EX_CHECK(paused_ || !has_requests(),
            "cannot {} while requests are unfinished: pause the engine, or finish or cancel them", action);
   collect_all(lock);  // only stale chunks are left, and they give no events
   if (!keeps_kv) scheduler_.retract_all();
-  scheduler_.flush();
+  flush();
+  meet({}, {});
 }
 
 void Pipeline::read_alone(const char* action, const std::vector<int>& tokens,
@@ -251,11 +297,10 @@ void Pipeline::read_alone(const char* action, const std::vector<int>& tokens,
                           const std::function<void(const Chunk&, const StepResults&)>& done) {
   const Lock turn(stepping_);
   Lock lock(state_);
-  EX_CHECK(!scheduler_.busy(), "cannot {} while requests are unfinished: finish or cancel them first",
-           action);
+  EX_CHECK(!has_requests(), "cannot {} while requests are unfinished: finish or cancel them first", action);
   collect_all(lock);
   const int length = static_cast<int>(tokens.size());
-  const int64_t id = next_id_++;
+  const int64_t id = -1;  // requests' own are consecutive, so another process can foretell them
   scheduler_.add({.id = id,
                   .tokens = tokens,
                   .prompt_tokens = length,
@@ -265,7 +310,7 @@ void Pipeline::read_alone(const char* action, const std::vector<int>& tokens,
   try {
     for (int read = 0; read < length;) {
       const std::vector<Chunk> chunks = scheduler_.plan(step_tokens.front());
-      done(chunks.front(), executor_.launch(chunks)());
+      done(chunks.front(), executor_.launch(chunks, {})());
       read = chunks.front().end;
       if (step_tokens.size() > 1) step_tokens = step_tokens.subspan(1);
     }
@@ -276,16 +321,22 @@ void Pipeline::read_alone(const char* action, const std::vector<int>& tokens,
   scheduler_.remove(id);
 }
 
-EngineStats Pipeline::stats() const {
-  const Lock lock(state_);
+EngineStats Pipeline::own_stats() const {
   EngineStats stats = totals_;
   scheduler_.report(stats);
   return stats;
 }
 
+EngineStats Pipeline::stats() const {
+  const Lock lock(state_);
+  EngineStats stats = attention_ ? attention_->stats() : own_stats();
+  stats.steps = totals_.steps;
+  return stats;
+}
+
 std::vector<int64_t> Pipeline::expert_load(bool reset) {
   const Lock lock(state_);
-  return experts_.load(reset);
+  return attention_ ? attention_->sum(experts_.load(reset)) : experts_.load(reset);
 }
 
 }  // namespace expertly

@@ -5,6 +5,7 @@
 #include <deque>
 #include <mutex>
 
+#include "engine/attention_groups.h"
 #include "engine/expert_log.h"
 #include "engine/group_texts.h"
 #include "engine/sample_rules.h"
@@ -25,8 +26,9 @@ class Executor {
   virtual ~Executor() = default;
 
   // Takes what it needs from the chunks before it returns. The function waits for the step; its results
-  // last until the next launch but one.
-  virtual std::function<StepResults()> launch(std::span<const Chunk> chunks) = 0;
+  // last until the next launch but one. `shapes` has every attention group's step; without it, all are alike.
+  virtual std::function<StepResults()> launch(std::span<const Chunk> chunks,
+                                              std::span<const StepShape> shapes) = 0;
 };
 
 // The host's part in drafting.
@@ -40,7 +42,7 @@ struct Drafting {
 class Pipeline {
  public:
   Pipeline(Executor& executor, const CacheLayout& cache, const Limits& limits, ExpertLog experts,
-           const Drafting& drafting)
+           const Drafting& drafting, const Ranks& ranks = {})
       : executor_(executor),
         limits_(limits),
         scheduler_(cache, limits),
@@ -48,6 +50,7 @@ class Pipeline {
         draft_tokens_(drafting.count),
         policy_(limits.drafts, drafting.costs) {
     if (drafting.from_groups) groups_.emplace();
+    if (ranks.groups() > 1) attention_.emplace(ranks, own_stats());
   }
 
   int64_t submit(Sequence sequence);
@@ -61,6 +64,7 @@ class Pipeline {
   void resume();
   bool paused() const;
   bool busy() const;
+  bool stalled() const;
 
   void flush_cache();
 
@@ -84,7 +88,10 @@ class Pipeline {
   };
   using Lock = std::unique_lock<std::mutex>;
 
+  int choose_drafts() const;
   std::vector<Chunk> plan();
+  void launch(std::vector<Chunk> chunks, int64_t weight_version);
+  std::vector<Generated> meet(std::span<const Chunk> chunks, std::vector<Generated> events);
   void collect(Lock& lock, std::vector<Generated>& events);
   std::vector<Generated> collect_all(Lock& lock);
   void log_experts(std::span<const Chunk> chunks, const StepResults& results);
@@ -92,6 +99,9 @@ class Pipeline {
   Generated take_token(Sequence& sequence, const SampledRows& rows, int row);
   void fail_request(Sequence& sequence, int length, float logprob, std::vector<Generated>& events);
   void drop_everything();
+  void flush();
+  bool has_requests() const { return attention_ ? attention_->busy() : scheduler_.busy(); }
+  EngineStats own_stats() const;
 
   Executor& executor_;
   Limits limits_;
@@ -102,10 +112,11 @@ class Pipeline {
   std::optional<int> draft_tokens_;
   DraftPolicy policy_;
   std::optional<GroupTexts> groups_;
+  std::optional<AttentionGroups> attention_;  // if there are several
   std::deque<InFlightStep> in_flight_;
   EngineStats totals_;
   int64_t next_id_ = 0;
-  bool paused_ = false;
+  bool paused_ = false, stalled_ = true;
 };
 
 }  // namespace expertly

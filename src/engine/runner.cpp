@@ -1,10 +1,27 @@
 #include "engine/runner.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "engine/drafter.h"
 
 namespace expertly {
+namespace {
+
+std::vector<int> tokens_of(std::span<const StepShape> groups) {
+  std::vector<int> tokens(groups.size());
+  std::ranges::transform(groups, tokens.begin(), &StepShape::tokens);
+  return tokens;
+}
+
+bool of_one_size(std::span<const StepShape> groups) {
+  const auto size = [](const StepShape& shape) {
+    return std::tuple(shape.tokens, shape.verifying, shape.drafts);
+  };
+  return std::ranges::adjacent_find(groups, std::not_equal_to(), size) == groups.end();
+}
+
+}  // namespace
 
 // Host memory. Each array has two halves, of step_tokens places each.
 struct Runner::Pinned {
@@ -116,7 +133,19 @@ void Runner::record_logits(Program& program, const float* logits, int rows) cons
   }
 }
 
-Program Runner::program_of(const StepShape& shape) const {
+// The step of an attention group with no tokens, whose experts the others need.
+Program Runner::serving(std::span<const StepShape> shapes) const {
+  const Work work = this->work();
+  Program program(work.scratch);
+  work.drafter.serve(program, {}, shapes);
+  for (const Layer& layer : decoder_.layers()) {
+    if (layer.moe()) layer.moe()->serve(program, tokens_of(shapes));
+  }
+  return program;
+}
+
+Program Runner::program_of(const StepShape& shape, std::span<const StepShape> shapes) const {
+  if (shape.tokens == 0) return serving(shapes);
   const Pinned results = pinned();
   const Work work = this->work();
   Carver memory(work.inputs);
@@ -133,7 +162,8 @@ Program Runner::program_of(const StepShape& shape) const {
             .drafts = shape.drafts,
             .batch_invariant = batch_invariant_,
             .hidden = work.hidden,
-            .experts = work.experts};
+            .experts = work.experts,
+            .group_tokens = tokens_of(shapes)};
   for (const CacheLayout::Place& place : layout_.places()) {
     Batch batch = work.state.batch(inputs, shape, max(place.group, 0));
     batch.max_length = limits_.context;
@@ -148,8 +178,10 @@ Program Runner::program_of(const StepShape& shape) const {
       work.sampler, decoder_.spec().vocab_size, head_rows(limits_), shape.adjusts, inputs.words, history};
   const Drafter::Context context{
       inputs,   work.state, step,
-      sampling, history,    [&](int rows) { record_logits(program, work.sampler.logits, rows); }};
+      sampling, history,    [&](int rows) { record_logits(program, work.sampler.logits, rows); },
+      shapes};
   work.drafter.emit_drafts(program, context);
+  work.drafter.serve(program, shape, shapes);
   decoder_.emit(program, step);
   const auto head = [&](int first, int rows, float* logits) {
     decoder_.emit_head(program, step, inputs.row_tokens + first, rows, logits);
@@ -166,9 +198,11 @@ Program Runner::program_of(const StepShape& shape) const {
   return program;
 }
 
-std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
+std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks,
+                                            std::span<const StepShape> shapes) {
   const Handle entered = runtime_.enter();
-  const StepShape shape = StepShape::of(chunks, limits_);
+  const StepShape shape = shapes.empty() ? StepShape::of(chunks, limits_) : shapes[decoder_.ranks().group()];
+  if (of_one_size(shapes)) shapes = {};
   const Pinned host = pinned();
   const int half = 1 - half_;
   const int place = half * limits_.step_tokens;
@@ -178,8 +212,10 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks) {
   reports_[half].assign(std::span(inputs.rules, shape.rows));
   runtime_.copy(work().inputs, host.inputs[half], end - host.inputs[half], stream_.get());
 
-  const auto enqueue = [this, shape] { decoder_.backend().run(program_of(shape), stream_.get()); };
-  if (shape.is_uniform() && !blocks_ && !draft_logits_ && decoder_.ranks().capturable()) {
+  const auto enqueue = [this, shape, shapes] {
+    decoder_.backend().run(program_of(shape, shapes), stream_.get());
+  };
+  if (shape.is_uniform() && shapes.empty() && !blocks_ && !draft_logits_ && decoder_.ranks().capturable()) {
     std::function<void()>& graph = graphs_[shape];
     if (!graph) graph = runtime_.capture(stream_.get(), enqueue);
     graph();

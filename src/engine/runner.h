@@ -19,7 +19,8 @@ class Runner final : public Executor {
 
   Runner(Device device, const Decoder& decoder, const Limits& limits, bool batch_invariant);
 
-  std::function<StepResults()> launch(std::span<const Chunk> chunks) override;
+  std::function<StepResults()> launch(std::span<const Chunk> chunks,
+                                      std::span<const StepShape> shapes) override;
 
   // The output head takes this many rows at a time, which bounds the logits' memory.
   static int head_rows(const Limits& limits) { return min(limits.step_tokens, 256); }
@@ -54,7 +55,8 @@ class Runner final : public Executor {
   Work work() const;
   void record(Program& program, Step& step) const;
   void record_logits(Program& program, const float* logits, int rows) const;
-  Program program_of(const StepShape& shape) const;
+  Program program_of(const StepShape& shape, std::span<const StepShape> shapes) const;
+  Program serving(std::span<const StepShape> shapes) const;
 
   const Runtime& runtime_;
   const Decoder& decoder_;

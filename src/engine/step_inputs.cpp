@@ -36,11 +36,26 @@ StepShape StepShape::of(std::span<const Chunk> chunks, const Limits& limits) {
     const int width = shape.drafts + 1;
     const int spacing = max(static_cast<int>(std::bit_floor(chunks.size())) / 8, 1);
     const int room = shape.drafts > 0 ? limits.verified_tokens() : limits.step_tokens;
-    shape.sequences = min(round_up(shape.sequences, spacing), min(limits.sequences, room / width));
-    shape.tokens = shape.rows = shape.decoding = shape.sequences * width;
-    if (shape.drafts > 0) shape.verifying = shape.sequences;
+    shape.pad(min(round_up(shape.sequences, spacing), min(limits.sequences, room / width)));
   }
   return shape;
+}
+
+void StepShape::pad(int sequence_count) {
+  sequences = sequence_count;
+  tokens = rows = decoding = sequences * (drafts + 1);
+  if (drafts > 0) verifying = sequences;
+}
+
+void StepShape::align(std::span<StepShape> groups) {
+  const StepShape largest = std::ranges::max(groups, {}, &StepShape::tokens);
+  for (const StepShape& shape : groups) {
+    if (shape.tokens > 0 && !(shape.is_uniform() && shape.drafts == largest.drafts)) return;
+  }
+  for (StepShape& shape : groups) {
+    shape.drafts = largest.drafts;
+    shape.pad(largest.sequences);
+  }
 }
 
 StepInputs::StepInputs(Carver& memory, const StepShape& shape, int group_count)

@@ -25,6 +25,11 @@ struct StepShape {
   // A uniform step is padded to one of a few sizes, so that a few graphs serve all.
   static StepShape of(std::span<const Chunk> chunks, const Limits& limits);
 
+  // The attention groups' shapes. If every step is uniform, with as many drafts, they are padded to one size,
+  // an idle group's too. Then no group's operations depend on the others' shapes, and graphs can hold them.
+  static void align(std::span<StepShape> groups);
+  void pad(int sequence_count);
+
   // Every sequence has one token, or every sequence verifies drafts.
   bool is_uniform() const { return tokens == sequences || verifying == sequences; }
 

@@ -37,6 +37,9 @@ class DraftModel {
 
   const Traits& traits() const { return traits_; }
 
+  // Those that may have experts, which other attention groups' passes need too.
+  virtual std::span<const Layer> layers() const { return {}; }
+
   // From the step's `taps`, makes the states that the draft reads, in the step's `hidden`.
   virtual void emit_fusion(Program& /*program*/, const Step& /*step*/) const {}
 

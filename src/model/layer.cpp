@@ -22,6 +22,11 @@ Layer::Layer(Layout& layout, const std::string& prefix, const ModelSpec& model, 
   }
 }
 
+const MoeBlock* Layer::moe() const {
+  const auto* parallel = std::get_if<ParallelFfn>(&ffn_);
+  return parallel ? &parallel->moe() : std::get_if<MoeBlock>(&ffn_);
+}
+
 void Layer::emit(Program& program, const Step& step, ResidualStream& stream, bf16* y, int* experts) const {
   bf16* x = step.hidden;
   const auto inside = [&](const Residual* residual, const auto& block) {
@@ -38,11 +43,11 @@ void Layer::emit(Program& program, const Step& step, ResidualStream& stream, bf1
   if (const auto* parallel = std::get_if<ParallelFfn>(&ffn_)) {
     const Program::Scope scope(program);
     const ParallelFfn::Inputs inputs = parallel->request_inputs(program, stream);
-    return inside(ffn_residual_.get(), [&] { parallel->emit(program, step.tokens, x, inputs, y, experts); });
+    return inside(ffn_residual_.get(), [&] { parallel->emit(program, step, x, inputs, y, experts); });
   }
   inside(ffn_residual_.get(), [&] {
     if (const auto* moe = std::get_if<MoeBlock>(&ffn_))
-      return moe->forward(program, step.tokens, x, y, experts);
+      return moe->forward(program, step.tokens, x, y, experts, step.group_tokens);
     std::get<Mlp>(ffn_).emit(program, step.tokens, x, y);
   });
 }

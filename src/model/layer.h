@@ -20,6 +20,7 @@ class Layer {
   void emit(Program& program, const Step& step, ResidualStream& stream, bf16* y, int* experts) const;
 
   const Mixer* mixer() const { return mixer_.get(); }
+  const MoeBlock* moe() const;
 
  private:
   std::optional<NgramEmbedding> ngram_;

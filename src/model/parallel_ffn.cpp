@@ -23,14 +23,16 @@ ParallelFfn::Inputs ParallelFfn::request_inputs(Program& program, ResidualStream
   return inputs;
 }
 
-void ParallelFfn::emit(Program& program, int tokens, const bf16* x, Inputs inputs, bf16* y, int* ids) const {
+void ParallelFfn::emit(Program& program, const Step& step, const bf16* x, Inputs inputs, bf16* y,
+                       int* ids) const {
   const Program::Scope scope(program);
+  const int tokens = step.tokens;
   const int pairs = tokens * moe_.spec().routing.top_k;
   const Choices choices{ids ? ids : program.buffers().take<int>(pairs), program.buffers().take<float>(pairs)};
   bf16* routed = inputs.router;  // which is free once the experts are chosen
   moe_.route(program, tokens, inputs.router, choices);
   program.add(ScaleChoicesOp{pairs, choices.ids, expert_scales_, choices.weights});
-  moe_.experts(program, tokens, inputs.experts, choices, routed);
+  moe_.experts(program, tokens, inputs.experts, choices, routed, step.group_tokens);
   mlp_.emit(program, tokens, x, y);
   program.add(JoinBranchesOp{tokens, width_, eps_, y, after_mlp_, routed, after_experts_});
 }

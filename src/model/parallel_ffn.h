@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/residual.h"
+#include "model/step.h"
 #include "moe/block.h"
 
 namespace expertly {
@@ -18,7 +19,9 @@ class ParallelFfn {
   // Has the stream's next read, which makes the MLP's input, make the other two as well.
   Inputs request_inputs(Program& program, ResidualStream& stream) const;
 
-  void emit(Program& program, int tokens, const bf16* x, Inputs inputs, bf16* y, int* ids) const;
+  void emit(Program& program, const Step& step, const bf16* x, Inputs inputs, bf16* y, int* ids) const;
+
+  const MoeBlock& moe() const { return moe_; }
 
  private:
   Mlp mlp_;

@@ -32,6 +32,8 @@ struct Step {
   bf16* hidden = nullptr;  // [tokens, hidden_size]: each block's input, and at last the final norm's output
   int* experts = nullptr;  // [MoE layers, tokens, top_k]
 
+  std::vector<int> group_tokens{};  // of each attention group, unless all have as many as this one
+
   // If set, it is called after each block's operations have been listed, with the block's input and output.
   // They are null for a block that the layer lacks.
   std::function<void(const bf16* x, const bf16* y)> observer{};

@@ -64,27 +64,30 @@ struct MoeBlock::Buffers {
   float* shared_gate;
   bf16* shared;
   bf16* latent;
+  std::span<const int> group_tokens;
 
-  Buffers(Program& program, const MoeSpec& spec, size_t tokens)
+  Buffers(Program& program, const MoeSpec& spec, size_t tokens, std::span<const int> of_groups = {})
       : scope(program),
         choices{program.buffers().take<int>(tokens * spec.routing.top_k),
                 program.buffers().take<float>(tokens * spec.routing.top_k)},
         shared_gate(spec.shared_gate ? program.buffers().take<float>(tokens) : nullptr),
         shared(spec.shared_size > 0 ? program.buffers().take<bf16>(tokens * spec.hidden_size) : nullptr),
-        latent(program.buffers().take<bf16>(tokens * spec.latent_size)) {}
+        latent(program.buffers().take<bf16>(tokens * spec.latent_size)),
+        group_tokens(of_groups) {}
 };
 
 void MoeBlock::connect(const Ranks& ranks, const Backend& backend, const MoeSpec& spec, int own_tokens) {
+  const int size = ranks.all().size();
   ranks.all_or_none([&] {
     validate(spec);
-    const int most = kMaxPairs / spec.routing.top_k / ranks.size();
+    const int most = kMaxPairs / spec.routing.top_k / size;
     EX_CHECK(own_tokens >= 0 && own_tokens <= most, "own_tokens is {}, and must be 0 to {}", own_tokens,
              most);
-    EX_CHECK(own_tokens == 0 || ranks.size() == 1 || backend.reaches_peers(),
+    EX_CHECK(own_tokens == 0 || size == 1 || backend.reaches_peers(),
              "the {} backend cannot run with own_tokens: that takes mega, on Hopper GPUs", backend.name());
   });
-  const Mailbox::Shape shape{ranks.size(),
-                             own_tokens > 0 ? own_tokens : kRoundTokens / ranks.size(),
+  const Mailbox::Shape shape{size,
+                             own_tokens > 0 ? own_tokens : kRoundTokens / size,
                              spec.routing.top_k,
                              experts_width(spec),
                              spec.routing.weight_on_input,
@@ -95,9 +98,10 @@ void MoeBlock::connect(const Ranks& ranks, const Backend& backend, const MoeSpec
 MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spec, const MoeNames& names)
     : backend_(&layout.backend()), ranks_(layout.ranks()), spec_(spec) {
   validate(spec);
-  EX_CHECK(ranks_.size() <= spec.num_experts,
-           "ranks is {}, and there are only {} experts to spread over them", ranks_.size(), spec.num_experts);
-  own_ = ranks_.share(spec.num_experts);
+  const Ranks all = ranks_.all();
+  EX_CHECK(all.size() <= spec.num_experts, "ranks is {}, and there are only {} experts to spread over them",
+           all.size(), spec.num_experts);
+  own_ = all.share(spec.num_experts);
   if (spec.has_router) {
     std::vector<Module> rows = {{prefix + names.router, spec.num_experts, spec.routing.logit_bias}};
     if (spec.shared_gate) rows.push_back({prefix + "shared_expert_gate", 1});
@@ -122,9 +126,9 @@ MoeBlock::MoeBlock(Layout& layout, const std::string& prefix, const MoeSpec& spe
 
   if (spec.shared_size > 0) {
     // Where it cannot join the experts' sum over ranks, every rank holds all of it.
-    shared_.emplace(
-        layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation,
-        Mlp::Options{.whole = spec.latent_size > 0 || ranks_.mailboxes(), .fused = names.fused_mlps});
+    const bool whole = spec.latent_size > 0 || ranks_.mailboxes() || ranks_.groups() > 1;
+    shared_.emplace(layout, prefix + names.shared + ".", spec.hidden_size, spec.shared_size, spec.activation,
+                    Mlp::Options{.whole = whole, .fused = names.fused_mlps});
   }
   if (spec.latent_size > 0) {
     latent_ = {layout.linear({prefix + names.latent_down, width}, spec.hidden_size, Slot::Kind::precise),
@@ -177,6 +181,7 @@ size_t MoeBlock::scratch_bytes(int tokens) const {
 
 void MoeBlock::emit_over_ranks(Program& program, MoeOp op, const Buffers& buffers) const {
   if (own_.parts == 1) return program.add(op);
+  if (ranks_.groups() > 1) return emit_over_groups(program, op, buffers.group_tokens);
   if (ranks_.mailboxes()) return emit_with_peers(program, op);
   ExpertsOp& experts = op.experts;
   int* own_ids = buffers.choices.ids;  // the caller's, if it gave any, must stay as they are
@@ -210,6 +215,43 @@ void MoeBlock::emit_with_peers(Program& program, MoeOp op) const {
   }
 }
 
+void MoeBlock::emit_over_groups(Program& program, MoeOp op, std::span<const int> group_tokens) const {
+  const TokenOwners owners(ranks_, op.experts.tokens, group_tokens);
+  // Every rank of a group needs all its tokens' ids, and with latent experts, their shared expert's results.
+  if (op.route && (ranks_.size() > 1 || latent_ || !ranks_.mailboxes()))
+    program.add(*std::exchange(op.route, std::nullopt));
+  if (latent_ && op.shared) program.add(*std::exchange(op.shared, std::nullopt));
+
+  MoeOp own = slice_of(op, owners.first(), owners.count());
+  own.experts.y += int64_t{owners.first()} * down_.rows;
+  if (ranks_.mailboxes()) {
+    ranks_.require_peers();
+    own.peers = peers_for(owners.count());
+    own.peers->most_tokens = owners.most();
+    program.add(own);
+  } else {
+    if (own.shared) program.add(*own.shared);
+    emit_exchange(program, own.experts, owners);
+  }
+  owners.share_in_group(program, op.experts.y, down_.rows);
+}
+
+// The shared expert joins after the sum, so a token's bits do not depend on which rank owns it.
+void MoeBlock::emit_exchange(Program& program, const ExpertsOp& own, const TokenOwners& owners) const {
+  const Program::Scope scope(program);
+  const int width = down_.rows, pairs = owners.total() * own.top_k;
+  bf16* rows = program.buffers().take<bf16>(size_t{1} * owners.total() * width);
+  const Choices choices{program.buffers().take<int>(pairs), program.buffers().take<float>(pairs)};
+  owners.dispatch(program, {{own.x, rows, sizeof(bf16) * width},
+                            {own.ids, choices.ids, sizeof(int) * own.top_k},
+                            {own.weights, choices.weights, sizeof(float) * own.top_k}});
+  program.add(OwnExperts{choices.ids, pairs, own_.first, own_.count, choices.ids});
+  program.add(experts_op(owners.total(), rows, choices, rows));
+  owners.combine(program, rows, width, own.y);
+  if (own.shared && own.tokens > 0)
+    program.add(AddRows{own.shared, own.shared_gate, own.tokens, width, own.y});
+}
+
 void MoeBlock::emit(Program& program, const MoeOp& op, const Buffers& buffers) const {
   if (!latent_) return emit_over_ranks(program, op, buffers);
   const ExpertsOp& whole = op.experts;
@@ -228,20 +270,26 @@ void MoeBlock::emit(Program& program, const MoeOp& op, const Buffers& buffers) c
   if (whole.shared) program.add(AddRows{whole.shared, whole.shared_gate, tokens, spec_.hidden_size, whole.y});
 }
 
-void MoeBlock::forward(Program& program, int tokens, const bf16* x, bf16* y, int* ids) const {
+void MoeBlock::forward(Program& program, int tokens, const bf16* x, bf16* y, int* ids,
+                       std::span<const int> group_tokens) const {
   require_router();
-  const Buffers buffers(program, spec_, tokens);
+  const Buffers buffers(program, spec_, tokens, group_tokens);
   const Choices choices{ids ? ids : buffers.choices.ids, buffers.choices.weights};
   MoeOp op = with_shared(experts_op(tokens, x, choices, y), buffers);
   op.route = route_op(tokens, x, choices, buffers.shared_gate);
   emit(program, op, buffers);
 }
 
-void MoeBlock::forward(Program& program, int tokens, const bf16* x, Choices choices, bf16* y) const {
-  const Buffers buffers(program, spec_, tokens);
+void MoeBlock::forward(Program& program, int tokens, const bf16* x, Choices choices, bf16* y,
+                       std::span<const int> group_tokens) const {
+  const Buffers buffers(program, spec_, tokens, group_tokens);
   // The shared expert's gate is a row of the router.
   if (spec_.shared_gate) program.add(route_op(tokens, x, buffers.choices, buffers.shared_gate));
   emit(program, with_shared(experts_op(tokens, x, choices, y), buffers), buffers);
+}
+
+void MoeBlock::serve(Program& program, std::span<const int> group_tokens) const {
+  emit_over_groups(program, {.experts = experts_op(0, nullptr, {}, nullptr)}, group_tokens);
 }
 
 void MoeBlock::require_router() const {
@@ -256,8 +304,10 @@ void MoeBlock::route(Program& program, int tokens, const bf16* x, Choices choice
   program.add(op);
 }
 
-void MoeBlock::experts(Program& program, int tokens, const bf16* x, Choices choices, bf16* y) const {
-  emit(program, {.experts = experts_op(tokens, x, choices, y)}, Buffers(program, spec_, tokens));
+void MoeBlock::experts(Program& program, int tokens, const bf16* x, Choices choices, bf16* y,
+                       std::span<const int> group_tokens) const {
+  emit(program, {.experts = experts_op(tokens, x, choices, y)},
+       Buffers(program, spec_, tokens, group_tokens));
 }
 
 }  // namespace expertly

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "moe/mlp.h"
+#include "ranks/token_owners.h"
 
 namespace expertly {
 
@@ -14,7 +15,8 @@ struct Choices {
 
 // One MoE block on BF16 rows: the engine's layers and create_moe's are both this. With several ranks, each
 // runs its own experts on every token, and their results are summed. If the ranks have mailboxes, each token
-// has one owner instead, whose kernel sends it to its experts.
+// has one owner instead, whose kernel sends it to its experts. With several attention groups, each has other
+// tokens, and ranks/token_owners.h moves them where there are no mailboxes.
 class MoeBlock {
  public:
   // Opens the ranks' mailboxes, if the backend can use them. It comes first, and waits for the other ranks.
@@ -27,11 +29,16 @@ class MoeBlock {
   // Enough for any of these calls.
   size_t scratch_bytes(int tokens) const;
 
-  // Each adds its operations to the program. y may be x.
-  void forward(Program& program, int tokens, const bf16* x, bf16* y, int* ids = nullptr) const;
-  void forward(Program& program, int tokens, const bf16* x, Choices choices, bf16* y) const;
+  // Each adds its operations to the program. y may be x. `group_tokens` has each attention group's number of
+  // tokens, unless all have as many as this one.
+  void forward(Program& program, int tokens, const bf16* x, bf16* y, int* ids = nullptr,
+               std::span<const int> group_tokens = {}) const;
+  void forward(Program& program, int tokens, const bf16* x, Choices choices, bf16* y,
+               std::span<const int> group_tokens = {}) const;
+  void serve(Program& program, std::span<const int> group_tokens) const;  // for a group with no tokens
   void route(Program& program, int tokens, const bf16* x, Choices choices, bool ids_given = false) const;
-  void experts(Program& program, int tokens, const bf16* x, Choices choices, bf16* y) const;
+  void experts(Program& program, int tokens, const bf16* x, Choices choices, bf16* y,
+               std::span<const int> group_tokens = {}) const;
 
  private:
   struct Buffers;
@@ -48,6 +55,8 @@ class MoeBlock {
   void emit(Program& program, const MoeOp& op, const Buffers& buffers) const;
   void emit_over_ranks(Program& program, MoeOp op, const Buffers& buffers) const;
   void emit_with_peers(Program& program, MoeOp op) const;
+  void emit_over_groups(Program& program, MoeOp op, std::span<const int> group_tokens) const;
+  void emit_exchange(Program& program, const ExpertsOp& own, const TokenOwners& owners) const;
 
   const Backend* backend_;
   Ranks ranks_;

@@ -5,6 +5,9 @@
 #include <gloo/transport/tcp/device.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstring>
+
 #include "core/check.h"
 #include "expertly/collective.h"
 
@@ -85,13 +88,41 @@ class Gloo final : public Collective {
     run(gloo::alltoall, from, bytes * size, to, bytes * size);
   }
 
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                Stream /*stream*/) override {
+    constexpr uint64_t kSlot = uint64_t{0x7F} << 56;  // Gloo's own collectives use the low prefixes
+    with_peers([&] {
+      std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> outgoing, incoming;
+      for (const auto& [peer, data, bytes] : sends) {
+        if (peer != rank)
+          outgoing.emplace_back(context_->createUnboundBuffer(data, bytes))->send(peer, kSlot);
+      }
+      auto own = sends.begin();
+      for (const auto& [peer, data, bytes] : receives) {
+        if (peer != rank) {
+          incoming.emplace_back(context_->createUnboundBuffer(data, bytes))->recv(peer, kSlot);
+        } else {
+          own = std::ranges::find(own, sends.end(), rank, &Transfer::peer);
+          std::memcpy(data, own++->data, bytes);
+        }
+      }
+      for (const auto& buffer : incoming) buffer->waitRecv();
+      for (const auto& buffer : outgoing) buffer->waitSend();
+    });
+  }
+
  private:
-  template <class Options>
-  void run(void (*operation)(Options&), const void* from, size_t sent, void* to, size_t received) {
+  template <class Work>
+  void with_peers(const Work& work) {
     // A forked child has the sockets, but not the thread that serves them.
     EX_CHECK(getpid() == pid_,
              "the ranks belong to the process that connected them, and this one is a fork of it");
-    checked("another rank is lost", [&] {
+    checked("another rank is lost", work);
+  }
+
+  template <class Options>
+  void run(void (*operation)(Options&), const void* from, size_t sent, void* to, size_t received) {
+    with_peers([&] {
       Options options(context_);
       options.setInput(static_cast<char*>(const_cast<void*>(from)), sent);
       options.setOutput(static_cast<char*>(to), received);

@@ -87,6 +87,14 @@ class Nccl final : public Collective {
     group_end_();
   }
 
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives, Stream stream) override {
+    group_start_();
+    for (const auto& [peer, data, bytes] : sends) send_(data, bytes, kUint8, peer, communicator_, stream);
+    for (const auto& [peer, data, bytes] : receives)
+      receive_(data, bytes, kUint8, peer, communicator_, stream);
+    group_end_();
+  }
+
  private:
   Function<const void*, void*, size_t, int, Communicator, Stream> all_gather_{"ncclAllGather"};
   Function<const void*, size_t, int, int, Communicator, Stream> send_{"ncclSend"};

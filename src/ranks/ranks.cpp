@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "core/check.h"
 
@@ -10,6 +11,9 @@ namespace {
 
 // Up to this many elements, one exchange beats two that move fewer bytes.
 constexpr int64_t kShortSum = 1 << 16;
+
+// Messages of any length travel in parts. The first holds the events of a step of over a hundred sequences.
+constexpr size_t kFirstPartBytes = 16 << 10, kPartBytes = 128 << 10;
 
 struct Complaint {
   std::array<char, 1023> text{};  // empty if all went well
@@ -24,9 +28,13 @@ Complaint complaint_of(std::string_view text, bool of_device = false) {
 
 }  // namespace
 
-Ranks::Ranks(std::shared_ptr<Collective> collective, Device device, const Backend& backend) {
+Ranks::Ranks(std::shared_ptr<Collective> collective, Device device, const Backend& backend,
+             std::optional<int> attention_ranks) {
+  const int size = collective ? collective->size : 1;
+  size_ = attention_ranks.value_or(size);
+  EX_CHECK(!attention_ranks || (size_ >= 1 && size % size_ == 0),
+           "attention_ranks is {}, and must divide ranks ({})", size_, size);
   if (!collective) return;
-  const int size = collective->size;
   EX_CHECK(collective->rank >= 0 && collective->rank < size, "there is no rank {} among {}", collective->rank,
            size);
   EX_CHECK(collective->device == device, "the device is {}, and the collective joined from {}", device.name(),
@@ -35,7 +43,22 @@ Ranks::Ranks(std::shared_ptr<Collective> collective, Device device, const Backen
   const Runtime& runtime = Runtime::of(device);
   const Handle entered = runtime.enter();
   link_ = std::make_shared<Link>(Link{std::move(collective), &backend, runtime.create_stream(),
-                                      Memory(device, sizeof(Complaint) * (size + 1))});
+                                      Memory(device, kPartBytes * (size + 1))});
+}
+
+Ranks Ranks::all() const {
+  Ranks all = *this;
+  all.size_ = size() * groups();
+  return all;
+}
+
+void Ranks::exchange(Program& program, Transfers sends, Transfers receives) const {
+  for (Transfers* transfers : {&sends, &receives})
+    std::erase_if(*transfers, [](const Collective::Transfer& transfer) { return transfer.bytes == 0; });
+  if (sends.empty() && receives.empty()) return;
+  program.add(
+      HostOp{[collective = link_->collective.get(), sends = std::move(sends), receives = std::move(receives)](
+                 Stream stream) { collective->exchange(sends, receives, stream); }});
 }
 
 void Ranks::all_reduce(Program& program, bf16* y, int64_t count, int parts) const {
@@ -44,23 +67,35 @@ void Ranks::all_reduce(Program& program, bf16* y, int64_t count, int parts) cons
   // Enough for any smaller count too, which may be gathered whole.
   const int64_t gathered = size() * min(count, max<int64_t>(kShortSum, 8 * size()));
   bf16* received = program.buffers().take<bf16>(max(gathered, count + count / size()));
-  const auto exchange = [&](auto call, const bf16* from, bf16* to, int64_t each) {
-    program.add(HostOp{[=, collective = link_->collective.get()](Stream stream) {
-      (collective->*call)(from, to, sizeof(bf16) * each, stream);
-    }});
+  // Rank i of the group gets the elements from `i * stride` on, and its own arrive in block i.
+  const auto move = [&](bf16* from, int64_t stride, bf16* to, int64_t each) {
+    const size_t bytes = sizeof(bf16) * each;
+    if (groups() == 1) {
+      const auto call = stride == 0 ? &Collective::all_gather : &Collective::all_to_all;
+      return program.add(HostOp{[=, collective = link_->collective.get()](Stream stream) {
+        (collective->*call)(from, to, bytes, stream);
+      }});
+    }
+    Transfers sends, receives;
+    for (int i = 0; i < size(); ++i) {
+      const int peer = group() * size() + i;
+      sends.push_back({peer, from + i * stride, bytes});
+      receives.push_back({peer, to + i * each, bytes});
+    }
+    exchange(program, std::move(sends), std::move(receives));
   };
 
   // Each rank sums one piece of a long array, and hands it round.
   const int64_t piece = count > kShortSum ? count / size() / 8 * 8 : 0;
   if (piece > 0) {
     bf16* summed = received + piece * size();
-    exchange(&Collective::all_to_all, y, received, piece);
+    move(y, piece, received, piece);
     program.add(SumRows{received, parts, piece, summed});
-    exchange(&Collective::all_gather, summed, y, piece);
+    move(summed, 0, y, piece);
   }
   // Every rank sums all of what is left.
   if (const int64_t left = count - piece * size(); left > 0) {
-    exchange(&Collective::all_gather, y + count - left, received, left);
+    move(y + count - left, 0, received, left);
     program.add(SumRows{received, parts, left, y + count - left});
   }
 }
@@ -69,18 +104,47 @@ void Ranks::require_peers() const {
   if (const std::string reason = failure(); !reason.empty()) throw DeviceError(reason);
 }
 
+void Ranks::gather(const void* own, void* all, size_t bytes) const {
+  Collective& collective = *link_->collective;
+  const Runtime& runtime = Runtime::of(collective.device);
+  const Handle entered = runtime.enter();
+  std::byte* notes = link_->notes.data();
+  const Stream stream = link_->stream.get();
+  runtime.copy(notes, own, bytes, stream);
+  collective.all_gather(notes, notes + kPartBytes, bytes, stream);
+  runtime.copy(all, notes + kPartBytes, bytes * collective.size, stream);
+  runtime.synchronize(stream);
+}
+
 template <class Note>
 std::vector<Note> Ranks::gather(const Note& own) const {
-  static_assert(sizeof(Note) <= sizeof(Complaint));
-  const Runtime& runtime = Runtime::of(link_->collective->device);
-  const Handle entered = runtime.enter();
-  auto* notes = reinterpret_cast<Note*>(link_->notes.data());
-  const Stream stream = link_->stream.get();
-  std::vector<Note> all(size());
-  runtime.copy(notes + size(), &own, sizeof own, stream);
-  link_->collective->all_gather(notes + size(), notes, sizeof own, stream);
-  runtime.copy(all.data(), notes, sizeof own * size(), stream);
-  runtime.synchronize(stream);
+  static_assert(sizeof(Note) <= kPartBytes);
+  std::vector<Note> all(link_->collective->size);
+  gather(&own, all.data(), sizeof own);
+  return all;
+}
+
+std::vector<std::string> Ranks::all_gather(std::string_view own) const {
+  if (!link_) return {std::string(own)};
+  size_t length = own.size();
+  std::string sent = std::string(reinterpret_cast<const char*>(&length), sizeof length).append(own);
+  std::vector<std::string> all(link_->collective->size);
+  std::string parts;
+  for (size_t done = 0, longest = kFirstPartBytes; done < longest;) {
+    const size_t bytes = min(round_up(longest - done, size_t{16}), kPartBytes);
+    sent.resize(max(sent.size(), done + bytes));
+    parts.resize(bytes * all.size());
+    gather(&sent[done], parts.data(), bytes);
+    done += bytes;
+    for (size_t rank = 0; rank < all.size(); ++rank) {
+      std::memcpy(&length, all[rank].append(parts, rank * bytes, bytes).data(), sizeof length);
+      longest = max(longest, sizeof length + length);
+    }
+  }
+  for (std::string& message : all) {
+    std::memcpy(&length, message.data(), sizeof length);
+    message = message.substr(sizeof length, length);
+  }
   return all;
 }
 
@@ -96,7 +160,7 @@ void Ranks::all_or_none(const std::function<void()>& work) const {
     throw;
   }
   const std::vector<Complaint> complaints = gather(Complaint{});
-  for (int rank = 0; rank < size(); ++rank) {
+  for (size_t rank = 0; rank < complaints.size(); ++rank) {
     const auto& [text, of_device] = complaints[rank];
     if (of_device) fail_device("on rank {}: {}", rank, text.data());
     EX_CHECK(text[0] == 0, "on rank {}: {}", rank, text.data());
@@ -110,7 +174,7 @@ void Ranks::open_mailboxes(const std::optional<Mailbox::Shape>& shape) const {
   const auto wanted = gather(shape);
   const auto other = std::ranges::find_if(wanted, [&](const auto& each) { return each != shape; });
   EX_CHECK(other == wanted.end(), "rank {} has another backend, width, top_k or own_tokens than rank {}",
-           other - wanted.begin(), rank());
+           other - wanted.begin(), link_->collective->rank);
   if (!shape) return;
   auto& opened = link_->collective->mailboxes_;
   auto found = std::ranges::find(opened, *shape, &Mailboxes::shape);

@@ -45,7 +45,8 @@ class Device final : public Executor {
     }
   }
 
-  std::function<StepResults()> launch(std::span<const Chunk> chunks) override {
+  std::function<StepResults()> launch(std::span<const Chunk> chunks,
+                                      std::span<const StepShape> /*shapes*/) override {
     if (std::exchange(fails_next, false)) throw std::runtime_error("the device failed");
     EXPECT_LE(++unfinished_, 2);
     overlapped += unfinished_ == 2;

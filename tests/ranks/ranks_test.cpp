@@ -9,7 +9,10 @@
 #include <fstream>
 #include <map>
 #include <random>
+#include <set>
 
+#include "engine/balancer.h"
+#include "engine/draft_options.h"
 #include "expertly/llm.h"
 #include "model/decoder.h"
 #include "model/mixers/heads.h"
@@ -29,6 +32,7 @@ constexpr int kVocabulary = 200;
 constexpr const char* kLatent = R"({
   "model_type": "deepseek_v3", "vocab_size": 200, "hidden_size": 256, "max_position_embeddings": 512,
   "num_hidden_layers": 2, "first_k_dense_replace": 1, "intermediate_size": 352, "n_group": 1, "topk_group": 1,
+  "num_nextn_predict_layers": 1,
   "n_routed_experts": 11, "num_experts_per_tok": 3, "n_shared_experts": 3, "moe_intermediate_size": 96,
   "num_attention_heads": 8, "q_lora_rank": 96, "kv_lora_rank": 128,
   "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64
@@ -42,12 +46,14 @@ constexpr const char* kGrouped = R"({
 // A config in a folder, and random weights for it.
 class Model {
  public:
-  explicit Model(const char* config) {
+  explicit Model(const char* config, bool with_mtp = false) {
     std::filesystem::create_directories(folder_);
     std::ofstream(folder_ / "config.json") << config;
     const FormatChooser formats({}, {});
     Layout layout(formats, cpu_backend());
-    const Decoder decoder(layout, read_model_spec(folder_, Scope::whole_model));
+    const ModelSpec spec = read_model_spec(folder_, Scope::whole_model);
+    std::vector<Incoming> none;
+    const Decoder decoder(layout, spec, draft_to_load(spec, none, {.draft = with_mtp ? "mtp" : ""}));
     std::mt19937 generator(1);
     for (const Slot& slot : layout.table().slots()) {
       const int rows = slot.weights.rows, cols = slot.weights.cols;
@@ -119,10 +125,10 @@ class Ranks : public ::testing::TestWithParam<std::tuple<std::string, int>> {
   int size() const { return std::get<1>(GetParam()); }
 
   template <class Work>
-  auto on_engines(const Model& model, LlmOptions options, const Work& work) const {
+  auto on_engines(const Model& model, LlmOptions options, const Work& work, int ranks = 0) const {
     options.device = device_.name();
     if (with_mega()) options.backend = "mega";
-    return on_ranks(size(), device_, [&](const std::shared_ptr<Collective>& collective) {
+    return on_ranks(ranks > 0 ? ranks : size(), device_, [&](const std::shared_ptr<Collective>& collective) {
       LlmOptions own = options;
       own.collective = collective;
       LLM llm = model.load(own);
@@ -240,9 +246,108 @@ TEST_P(Ranks, ARefitThatFailsOnOneRankFailsOnAll) {
   EXPECT_THAT(versions, Each(2));
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    , Ranks, ::testing::Combine(::testing::Values("cpu", "cuda", "mega"), ::testing::Values(2, 4, 8)),
-    [](const auto& info) { return fmt::format("{}_{}", std::get<0>(info.param), std::get<1>(info.param)); });
+// The parameter's number is that of the attention groups. There are four ranks.
+class AttentionGroups : public Ranks {
+ protected:
+  template <class Work>
+  auto on_groups(const Model& model, LlmOptions options, const Work& work) const {
+    options.attention_ranks = 4 / size();
+    const auto results = on_engines(model, options, work, 4);
+    EXPECT_THAT(results, Each(results.front()));
+    return results.front();
+  }
+
+  // The tokens, and their log-probabilities.
+  using Output = std::pair<std::vector<int>, std::vector<float>>;
+
+  // Requests join one by one, so prefills of any length meet decoding and idle groups.
+  static std::vector<Output> staggered(LLM& llm, const std::vector<int>& lengths) {
+    std::map<int64_t, size_t> places;
+    std::vector<Output> outputs;
+    while (outputs.size() < lengths.size() || llm.busy()) {
+      if (const size_t next = outputs.size(); next < lengths.size()) {
+        const SamplingParams params{.max_tokens = 4 + lengths[next] % 7, .temperature = 1, .seed = 1};
+        places[llm.submit(outputs.emplace_back(text(lengths[next]), 0).first, params)] = next;
+      }
+      for (const Generated& event : llm.step()) {
+        outputs[places.at(event.request)].first.push_back(event.token);
+        outputs[places.at(event.request)].second.push_back(event.logprob);
+      }
+    }
+    return outputs;
+  }
+
+  void expect_scores_of(LLM& alone, const std::vector<Output>& outputs, Format format) const {
+    for (const auto& [tokens, logprobs] : outputs) {
+      const SamplingParams scoring{
+          .max_tokens = 0,
+          .prompt_logprobs = 0,
+          .prompt_logprobs_start = static_cast<int>(tokens.size() - logprobs.size())};
+      std::vector<float> errors = alone.generate({tokens}, scoring).front().front().prompt_logprobs;
+      ASSERT_GE(logprobs.size(), 4);
+      for (size_t i = 0; i < errors.size(); ++i) errors[i] = std::abs(errors[i] - logprobs[i]);
+      std::ranges::sort(errors);
+      EXPECT_LT(errors[(errors.size() - 1) / 2], format == Format::fp8 && device_.is_gpu() ? 0.2 : 0.04);
+    }
+  }
+};
+
+TEST_P(AttentionGroups, MatchOneRankUnderUnevenLoad) {
+  for (const auto& [config, format] : {std::pair(kLatent, Format::fp8), {kGrouped, Format::bf16}}) {
+    const Model model(config);
+    const auto [outputs, logits] = on_groups(model, {.quantize = format}, [](LLM& llm) {
+      return std::pair(staggered(llm, {5, 300, 1, 40, 41, 2, 17}), llm.logits(text(24)));
+    });
+    LLM alone = model.load({.device = device_.name(), .quantize = format});
+    expect_scores_of(alone, outputs, format);
+    EXPECT_LT(typical_error(logits, alone.logits(text(24))),
+              format == Format::fp8 && device_.is_gpu() ? 0.1 : 0.02);
+  }
+}
+
+TEST_P(AttentionGroups, NeitherDraftsNorItsGroupChangeAnInvariantRequest) {
+  const Model model(kLatent, true);
+  const std::vector lengths{6, 70, 3, 20, 13};
+  const auto one_at_a_time = on_groups(model, {.batch_invariant = true}, [&](LLM& llm) {
+    std::vector<Output> outputs;
+    for (int i = 4; i >= 0; --i) outputs.insert(outputs.begin(), staggered(llm, {lengths[i]}).front());
+    return outputs;
+  });
+  const auto [drafted, count] =
+      on_groups(model, {.batch_invariant = true, .draft = "mtp", .draft_tokens = 2}, [&](LLM& llm) {
+        const std::vector<Output> outputs = staggered(llm, lengths);
+        return std::pair(outputs, llm.stats().drafted_tokens);
+      });
+  EXPECT_GT(count, 0);
+  EXPECT_EQ(drafted, one_at_a_time);
+}
+
+TEST_P(AttentionGroups, EachHoldsItsOwnTokens) {
+  const auto [pages, running, preemptions] = on_groups(Model(kGrouped), {.cache_tokens = 128}, [&](LLM& llm) {
+    for (int i = 0; i < size(); ++i) llm.submit(std::vector(120, i), {.max_tokens = 5});
+    llm.step();
+    const EngineStats stats = llm.stats();
+    while (llm.busy()) llm.step();
+    return std::tuple(stats.pages, stats.running, llm.stats().preemptions);
+  });
+  EXPECT_EQ(pages, 2 * size());
+  EXPECT_EQ(running, size());
+  EXPECT_EQ(preemptions, 0);
+}
+
+const auto name_of_case = [](const auto& info) {
+  return fmt::format("{}_{}", std::get<0>(info.param), std::get<1>(info.param));
+};
+
+INSTANTIATE_TEST_SUITE_P(, AttentionGroups,
+                         ::testing::Combine(::testing::Values("cpu", "cuda", "mega"),
+                                            ::testing::Values(2, 4)),
+                         name_of_case);
+
+INSTANTIATE_TEST_SUITE_P(, Ranks,
+                         ::testing::Combine(::testing::Values("cpu", "cuda", "mega"),
+                                            ::testing::Values(2, 4, 8)),
+                         name_of_case);
 
 // Rank 0 of two, to whom the other seems to send whatever it sends. NCCL's group of one moves the bytes.
 class Echo final : public Collective {
@@ -258,6 +363,16 @@ class Echo final : public Collective {
 
   void all_to_all(const void* from, void* to, size_t bytes, Stream stream) override {
     all_gather(from, to, bytes, stream);
+  }
+
+  // As the other rank has as many tokens, it sends back what it is sent.
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives, Stream stream) override {
+    Transfers out(sends.begin(), sends.end()), in(receives.begin(), receives.end());
+    for (Transfers* transfers : {&out, &in}) {
+      for (Transfer& transfer : *transfers) transfer.peer = 0;
+    }
+    nccl_->exchange(out, in, stream);
+    ++calls;
   }
 
   bool capturable() const override { return in_graphs_; }
@@ -276,18 +391,50 @@ TEST(NcclRanks, AGraphHoldsTheSums) {
   const std::shared_ptr<Collective> nccl = connect_nccl(
       {0, 1, [&](auto&, auto& value) { id = value; }, [&](auto&) { return id; }}, Device::parse("cuda"));
   const Model model(kLatent);
-  const auto run = [&](bool in_graphs) {
-    const auto echo = std::make_shared<Echo>(nccl, in_graphs);
-    LLM llm = model.load({.device = "cuda", .collective = echo});
-    const auto outputs = llm.generate({text(5), text(300)}, {.max_tokens = 20, .temperature = 1, .seed = 3});
-    return std::tuple(tokens_of(outputs[0]), outputs[1].back().logprob, echo->calls);
+  for (const int attention_ranks : {2, 1}) {
+    // With two groups, the other's events are an echo too, and the prompts' common page keeps both in this
+    // one.
+    const auto run = [&](bool in_graphs) {
+      const auto echo = std::make_shared<Echo>(nccl, in_graphs);
+      LLM llm = model.load({.device = "cuda", .collective = echo, .attention_ranks = attention_ranks});
+      const auto outputs =
+          llm.generate({text(100), text(300)}, {.max_tokens = 20, .temperature = 1, .seed = 3});
+      return std::tuple(tokens_of(outputs[0]), outputs[1].back().logprob, echo->calls);
+    };
+    const auto [tokens, logprob, calls] = run(false);
+    const auto [replayed_tokens, replayed_logprob, captured_calls] = run(true);
+    EXPECT_EQ(tokens.size(), 20 * 2 / attention_ranks);
+    EXPECT_EQ(replayed_tokens, tokens);
+    EXPECT_EQ(replayed_logprob, logprob);
+    EXPECT_LT(captured_calls, calls);
+  }
+}
+
+TEST(Balancer, FollowsAPrefixUntilItsGroupIsFarBusierThanAnother) {
+  Balancer balancer(4, 100);
+  int64_t id = 0;
+  const auto place = [&](const std::vector<int>& prompt, const std::string& salt = "") {
+    return balancer.place(id++, prompt, salt);
   };
-  const auto [tokens, logprob, calls] = run(false);
-  const auto [replayed_tokens, replayed_logprob, captured_calls] = run(true);
-  EXPECT_EQ(tokens.size(), 20);
-  EXPECT_EQ(replayed_tokens, tokens);
-  EXPECT_EQ(replayed_logprob, logprob);
-  EXPECT_LT(captured_calls, calls);
+  EXPECT_EQ(place(std::vector(900, 7)), 0);
+  EXPECT_EQ(place(text(640)), 1);
+  EXPECT_EQ(place(text(700)), 1);
+  EXPECT_EQ(place(text(640), "salt"), 2);
+  EXPECT_EQ(place(text(5)), 3);
+  EXPECT_EQ(place(text(5)), 3);  // it is still the least busy
+
+  for (int i = 0; i < 400; ++i) place(text(640));
+  for (int group = 0; group < 4; ++group) EXPECT_NEAR(balancer.unfinished(group), 101, 3);
+
+  balancer.remove_all();
+  balancer.forget_prefixes();
+  EXPECT_FALSE(balancer.busy());
+  std::set<int> used;
+  for (int i = 0; i < 4; ++i) {
+    used.insert(place(std::vector(900, i + 7)));
+    balancer.remove(id - 1);
+  }
+  EXPECT_EQ(used.size(), 4);
 }
 
 TEST(Heads, EveryQueryHeadIsSummedOnceBesideItsKeys) {

@@ -5,6 +5,8 @@
 
 #include <condition_variable>
 #include <cstdlib>
+#include <deque>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -26,6 +28,8 @@ class ThreadCollective final : public Collective {
     std::mutex mutex;
     std::condition_variable changed;
     int64_t arrivals = 0;
+    std::map<std::pair<int, int>, std::deque<Transfer>>
+        sent;  // from one rank to another, until it is received
   };
 
   ThreadCollective(Meeting& meeting, int rank, Device device)
@@ -39,9 +43,36 @@ class ThreadCollective final : public Collective {
     fetch(from, rank * bytes, to, bytes, stream);
   }
 
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives, Stream stream) override {
+    const Runtime& runtime = Runtime::of(device);
+    runtime.synchronize(stream);
+    std::unique_lock lock(meeting_.mutex);
+    for (const Transfer& send : sends) meeting_.sent[{rank, send.peer}].push_back(send);
+    meeting_.changed.notify_all();
+    for (const Transfer& receive : receives) {
+      std::deque<Transfer>& queue = meeting_.sent[{receive.peer, rank}];
+      wait(lock, [&] { return !queue.empty(); });
+      const Transfer send = queue.front();
+      EX_CHECK(send.bytes == receive.bytes, "rank {} sent {} bytes, and rank {} expects {}", receive.peer,
+               send.bytes, rank, receive.bytes);
+      lock.unlock();
+      runtime.copy(receive.data, send.data, send.bytes, stream);
+      runtime.synchronize(stream);
+      lock.lock();
+      queue.pop_front();
+      if (queue.empty()) meeting_.changed.notify_all();
+    }
+    for (const Transfer& send : sends) wait(lock, [&] { return meeting_.sent[{rank, send.peer}].empty(); });
+  }
+
   bool capturable() const override { return false; }
 
  private:
+  template <class Done>
+  void wait(std::unique_lock<std::mutex>& lock, const Done& done) {
+    EX_CHECK(meeting_.changed.wait_for(lock, std::chrono::seconds(20), done), "rank {} waited in vain", rank);
+  }
+
   void fetch(const void* from, size_t offset, void* to, size_t bytes, Stream stream) {
     const Runtime& runtime = Runtime::of(device);
     meeting_.offers[rank] = static_cast<const std::byte*>(from);
@@ -56,9 +87,7 @@ class ThreadCollective final : public Collective {
     std::unique_lock lock(meeting_.mutex);
     const int64_t all = round_up(++meeting_.arrivals, size);
     if (meeting_.arrivals == all) meeting_.changed.notify_all();
-    const bool met =
-        meeting_.changed.wait_for(lock, std::chrono::seconds(20), [&] { return meeting_.arrivals >= all; });
-    EX_CHECK(met, "rank {} waited in vain", rank);
+    wait(lock, [&] { return meeting_.arrivals >= all; });
   }
 
   Meeting& meeting_;

@@ -21,6 +21,8 @@ class Mtp final : public DraftModel {
     });
   }
 
+  std::span<const Layer> layers() const override { return layers_; }
+
   void emit(Program& program, const Step& step, Hidden hidden, const int* iota) const override {
     const Program::Scope scope(program);
     const size_t size = size_t{1} * step.tokens * width_;

@@ -1,0 +1,71 @@
+#include "engine/report.h"
+
+#include <algorithm>
+#include <cstring>
+#include <ranges>
+
+#include "core/check.h"
+
+namespace expertly {
+namespace {
+
+// Passes each plain value in `value` to the archive, which either reads it or writes it.
+template <class Archive, class Value>
+void walk(Archive& archive, Value& value) {
+  const auto each = [&](auto&... parts) { (walk(archive, parts), ...); };
+  if constexpr (std::is_trivially_copyable_v<Value>) {
+    archive.copy(&value, sizeof value);
+  } else if constexpr (std::ranges::range<Value>) {
+    auto size = static_cast<uint32_t>(value.size());
+    each(size);
+    if constexpr (!std::is_const_v<Value>) value.resize(size);
+    for (auto& item : value) each(item);
+  } else if constexpr (requires { value.token; }) {
+    // A new field must be added here, or this does not compile.
+    auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o] = value;
+    each(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o);
+  } else {
+    auto& [first, second] = value;
+    each(first, second);
+  }
+}
+
+struct Packer {
+  std::string bytes;
+
+  void copy(const void* value, size_t size) { bytes.append(static_cast<const char*>(value), size); }
+};
+
+struct Unpacker {
+  std::string_view bytes;
+
+  void copy(void* value, size_t size) {
+    EX_ASSERT(size <= bytes.size());
+    std::memcpy(value, bytes.data(), size);
+    bytes.remove_prefix(size);
+  }
+};
+
+}  // namespace
+
+std::string Report::pack() const {
+  Packer packer;
+  walk(packer, *this);
+  return std::move(packer.bytes);
+}
+
+Report Report::unpack(std::string_view bytes) {
+  Unpacker unpacker{bytes};
+  Report report;
+  walk(unpacker, report);
+  return report;
+}
+
+EngineStats with_unfinished(EngineStats stats, int unfinished) {
+  stats.running = std::min(stats.running, unfinished);
+  stats.waiting = unfinished - stats.running;
+  if (unfinished == 0) stats.cached_pages = stats.pages - stats.free_pages;
+  return stats;
+}
+
+}  // namespace expertly
