@@ -1,10 +1,9 @@
-"""The engine for asyncio: one thread steps it, and runs commands between steps."""
+"""The engine for asyncio: a thread serves its loop, and the calls here are that loop's commands."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,7 +19,6 @@ from expertly.request import Request
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
-Command = Callable[[], object]
 Message = tuple[Callable[[Any], object], Any]  # for the event loop to call, and with what
 
 
@@ -91,15 +89,14 @@ class AsyncLLM:
             raise Error("an AsyncLLM needs a running event loop: make it inside a coroutine") from None
         self.llm = llm
         self.stats = llm.stats()  # as of the last step or command; reading it never waits
-        self._step_failed = False
         self._dispatcher = llm._dispatcher
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._outbox: deque[Message] = deque()
         self._unfinished: set[Request] = set()
-        self._closed = self._stopped = False
+        self._closed = False
+        self._stopped = threading.Event()
+        self._ending: threading.Thread | None = None
         self._process = os.getpid()
-        self._thread = threading.Thread(target=self._serve, name="expertly-engine", daemon=True)
-        self._thread.start()
+        self._dispatcher.attach(self._send)
 
     async def submit(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> AsyncStream:
         """Returns once the engine has queued them all, or raises and queues none."""
@@ -135,7 +132,7 @@ class AsyncLLM:
                 reply = future.set_exception, error
             self._outbox.append((lambda outcome: future.done() or reply[0](outcome), reply[1]))
 
-        self._commands.put(command)
+        self._dispatcher.post(command)
         return await future
 
     async def pause(self, mode: str = "abort") -> None:
@@ -164,15 +161,18 @@ class AsyncLLM:
 
     async def close(self) -> None:
         """Aborts what is unfinished, and ends the thread. The LLM stays usable."""
-        self._closed = True
-        self._commands.put(self._stop)
-        await asyncio.to_thread(self._thread.join)
+        self._close_soon()
+        await asyncio.to_thread(self._join)
 
     async def __aenter__(self) -> AsyncLLM:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    @property
+    def _step_failed(self) -> bool:
+        return self._dispatcher.fault is not None
 
     def _require_open(self) -> None:
         if self._closed:
@@ -181,24 +181,21 @@ class AsyncLLM:
             raise Error("this AsyncLLM was made before a fork, and its thread is not in this process")
 
     def _abort(self, requests: list[Request]) -> None:
-        self._commands.put(lambda: self._dispatcher.abort(requests))
+        if not self._closed:  # closing aborts them all
+            self._dispatcher.post(lambda: self._dispatcher.abort(requests))
+
+    def _close_soon(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._dispatcher.post(self._stop)
+
+    def _join(self) -> None:
+        if self._process == os.getpid():
+            self._stopped.wait()
+        if self._ending:
+            self._ending.join()
 
     # The rest runs on the engine's thread.
-
-    def _serve(self) -> None:
-        while not self._stopped:
-            if not self._dispatcher.runnable and not self._outbox:
-                self._commands.get()()
-            for _ in range(self._commands.qsize()):  # not those that come meanwhile, or steps could starve
-                self._commands.get()()
-            self._send()
-            if self._dispatcher.runnable:
-                try:
-                    self._dispatcher.step()
-                    self._step_failed = False
-                except Exception:  # every request has been given it
-                    self._step_failed = True
-                self._send()
 
     def _send(self) -> None:
         self.stats = self.llm.stats()
@@ -206,7 +203,7 @@ class AsyncLLM:
             try:
                 self._loop.call_soon_threadsafe(_call_each, messages)
             except RuntimeError:  # the loop is closed
-                self._stop()
+                self._close_soon()
 
     def _submit(self, requests: list[Request], receive: Callable[[Piece], None]) -> None:
         by_place = {(request.index, request.choice): request for request in requests}
@@ -223,8 +220,11 @@ class AsyncLLM:
         self._dispatcher.abort(list(self._unfinished))
 
     def _stop(self) -> None:
-        self._abort_all()
-        self._stopped = True
+        if not self._stopped.is_set():
+            self._abort_all()
+            self._send()
+            self._ending = self._dispatcher.detach(self._send)
+            self._stopped.set()
 
 
 def _call_each(messages: list[Message]) -> None:

@@ -12,7 +12,7 @@ from expertly.arguments import whole
 from expertly.dtypes import tensor_bytes
 from expertly.errors import Error
 from expertly.ranks.remote import Remote, RemoteOwner, RemoteRefit
-from expertly.ranks.worker import RemoteCall
+from expertly.ranks.wire import COLLECTIVE, RemoteCall
 from expertly.receiver import Announced, Receiver
 
 _LONGEST_TIMEOUT = 2**31 // 1000  # sockets count milliseconds in an int
@@ -52,15 +52,22 @@ class TrainerGroup:
             raise Error(
                 f"timeout is {timeout!r:.80}, and must be above 0 and at most {_LONGEST_TIMEOUT} seconds"
             )
-        place = (world_size, host, port, name, backend, native.device, timeout)
+        place: dict[str, Any] = {
+            "world_size": world_size,
+            "host": host,
+            "port": port,
+            "name": name,
+            "backend": backend,
+            "timeout": timeout,
+        }
         self._receiver: Receiver | Remote
         if isinstance(native, RemoteOwner):
-            self._receiver = own = Remote(native.team)
-            own.team.run_each(
-                lambda rank: RemoteCall(Receiver, (rank_offset + rank, *place), own.held.key), alone=True
+            self._receiver = own = Remote(native)
+            own.team.call_each(
+                RemoteCall(_receiver, (COLLECTIVE, rank_offset, place), own.held.key), alone=True
             )
         else:
-            self._receiver = Receiver(rank_offset, *place)
+            self._receiver = Receiver(rank_offset, device=native.device, **place)
 
     def receive(self, names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
         """Waits for one broadcast of each tensor, in order. Refit.load_received then takes them."""
@@ -84,7 +91,7 @@ class TrainerGroup:
 
     def _on_each_rank(self, method: str, *args: Any) -> None:
         if isinstance(own := self._receiver, Remote):
-            own.team.run_each(lambda _: RemoteCall(method, (own.held, *args)), alone=True)
+            own.team.call_each(RemoteCall(method, (own.held, *args)), alone=True)
         else:
             getattr(own, method)(*args)
 
@@ -92,9 +99,14 @@ class TrainerGroup:
         if isinstance(own := self._receiver, Remote):
             if not isinstance(refit, RemoteRefit) or refit.team is not own.team:
                 raise Error("this group was joined by another engine")
-            own.team.run_each(lambda _: RemoteCall("load_into", (own.held, refit.held)))
+            own.team.call(RemoteCall("load_into", (own.held, refit.held)))
         else:
             own.load_into(refit)
+
+
+def _receiver(collective: _core.Collective, rank_offset: int, place: dict[str, Any]) -> Receiver:
+    """For one of several ranks, on its own device."""
+    return Receiver(rank_offset + collective.rank, device=collective.device, **place)
 
 
 def _checked(names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sequence[int]]) -> Announced:

@@ -10,24 +10,27 @@ import numpy as np
 
 from expertly import _core
 from expertly.errors import Error
+from expertly.loop import Courier, Loop
 from expertly.outputs import Piece
 from expertly.request import Request
 
 Deliver = Callable[[Piece], None]
 
 
-class Dispatcher:
+class Dispatcher(Loop):
     """Whoever needs a token runs a step for all, and each piece goes where its request said.
 
     The lock is never held across a yield, so a stream may be left open or passed to another thread.
     """
 
-    def __init__(self, engine: _core.LLM, lock: threading.RLock) -> None:
+    def __init__(self, engine: _core.LLM) -> None:
+        super().__init__()
         self._engine = engine
-        self._lock = threading.Condition(lock)
         self._running: dict[int, tuple[Request, Deliver]] = {}
         self._pausers: list[None] = []  # an entry for each thread that wants the lock in order to pause
         self._paused_by: threading.Thread | None = None
+        self._listeners: list[Callable[[], None]] = []
+        self._thread: threading.Thread | None = None  # serves the loop while anyone listens
 
     @property
     def paused(self) -> bool:
@@ -35,27 +38,56 @@ class Dispatcher:
 
     @property
     def runnable(self) -> bool:
-        return bool(self._running) and self._paused_by is None
+        return bool(self._running) and self._paused_by is None and not self._pausers
+
+    def attach(self, listener: Callable[[], None]) -> None:
+        """Until it is detached, a thread serves the loop, and calls it after commands and after each step."""
+        with self.lock:
+            self._listeners.append(listener)
+            if not (self._thread and self._thread.is_alive()):  # a fork leaves it dead
+                self.fault = None
+                self._thread = threading.Thread(target=self._serve, name="expertly-engine", daemon=True)
+                self._thread.start()
+
+    def detach(self, listener: Callable[[], None]) -> threading.Thread | None:
+        """As a command. After the last listener, it returns the thread, which is about to end."""
+        with self.lock:
+            self._listeners.remove(listener)
+            ending, self._thread = (None, self._thread) if self._listeners else (self._thread, None)
+            return ending
+
+    def publish(self) -> None:
+        for listener in self._listeners.copy():
+            listener()
 
     def run(self, requests: list[Request]) -> Generator[Piece, None, None]:
         inbox: deque[Piece] = deque()
+
+        def arrived() -> bool:
+            if not inbox and self._paused_by and self._paused_by is threading.current_thread():
+                raise Error("this thread paused the engine, so it cannot wait for tokens: call resume()")
+            return bool(inbox)
+
         try:
             self.submit(requests, inbox.append)
             unfinished = len(requests)
             while unfinished:
                 if not inbox:
-                    self._fill(inbox)
+                    self.run_until(arrived)
                 piece = inbox.popleft()
                 unfinished -= piece.finish_reason is not None
                 yield piece
         finally:
-            self.abort(requests)
+            if isinstance(threading.current_thread(), Courier):  # where the garbage collector happened to run
+                threading.Thread(target=self.abort, args=[requests], daemon=True).start()
+            else:
+                self.abort(requests)
 
     def submit(self, requests: list[Request], deliver: Deliver) -> None:
         """All of them, or if one is refused, none."""
         prompts = [request.result.prompt_token_ids for request in requests]
         tickets: list[int] = []
-        with self._lock:
+        with self.lock:
             try:
                 # Ctrl-C cannot come between a submission and extend()'s keeping its ticket.
                 tickets.extend(map(self._engine.submit, prompts, [request.params for request in requests]))
@@ -73,40 +105,38 @@ class Dispatcher:
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Gives a last piece to each that is unfinished."""
-        with self._lock:
+        with self.lock:
             for request in requests:
                 self._end(request, "abort")
 
     def step(self) -> None:
-        with self._lock:
+        with self.lock:
             self._hand_out(self._engine.step)
 
     def pause(self, mode: _core.Pause) -> None:
         self._pausers.append(None)
         try:
-            with self._lock:
+            with self.lock:
                 self._hand_out(lambda: self._engine.pause(mode))
         finally:
-            with self._lock:
+            with self.lock:
                 self._paused_by = threading.current_thread() if self._engine.paused else None
                 self._pausers.pop()
-                self._lock.notify_all()
+                self._wake()
 
     def resume(self) -> None:
-        with self._lock:
+        with self.lock:
             self._engine.resume()
             self._paused_by = None
-            self._lock.notify_all()
+            self._wake()
 
-    def _fill(self, inbox: deque[Piece]) -> None:
-        with self._lock:
-            while not inbox:
-                if self._paused_by is threading.current_thread():
-                    raise Error("this thread paused the engine, so it cannot wait for tokens: call resume()")
-                if self._pausers or self._paused_by:
-                    self._lock.wait()
-                else:
-                    self._hand_out(self._engine.step)
+    def _serve(self) -> None:
+        self.serve(lambda: self._thread is threading.current_thread())
+
+    def _wake(self) -> None:
+        self.lock.notify_all()
+        if self._thread:
+            self.post(lambda: None)
 
     def _hand_out(self, advance: Callable[[], list[_core.Generated]]) -> None:
         try:

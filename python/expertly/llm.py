@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -20,7 +19,7 @@ from expertly.dispatcher import Dispatcher
 from expertly.errors import Error
 from expertly.outputs import Piece, Result, Trace
 from expertly.progress import Progress, byte_progress, generation_progress, require_progress
-from expertly.ranks.cluster import Seating
+from expertly.ranks.cluster import Seating, count_ranks
 from expertly.ranks.remote import RemoteLLM, ranks_to_start
 from expertly.ranks.worker import describe
 from expertly.refit import Refit
@@ -57,6 +56,7 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         draft: str | os.PathLike[str] | None = None,
         draft_tokens: int | None = None,
+        attention_ranks: int | None = None,
     ) -> None:
         require_progress(progress)
         options = filled(
@@ -75,9 +75,13 @@ class LLM:
             step_tokens=step_tokens,
             cache_tokens=cache_tokens,
             draft_tokens=draft_tokens,
+            attention_ranks=attention_ranks,
         )
         if not (spread := ranks_to_start(ranks, options)) and options.backend == "auto":
             options.device = _core.resolve_device(options.device)
+        size = options.collective.size if options.collective else count_ranks(spread or 1)
+        if attention_ranks is not None and (attention_ranks < 1 or size % attention_ranks):
+            raise Error(f"attention_ranks is {attention_ranks}, and must divide ranks ({size})")
         if random_weights and chat_template is not None:
             raise Error("chat_template cannot be combined with random_weights, which loads no tokenizer")
         options.draft = hub.resolve_draft(draft, weights=not random_weights, progress=progress is not False)
@@ -93,15 +97,15 @@ class LLM:
             options.end_tokens = [tokenizer.eos_token_id]
         with byte_progress("Loading", False if random_weights else progress) as update:
             if spread:
-                remote = RemoteLLM(spread, folder, options)
+                remote = RemoteLLM(spread, folder, options, update)
                 self._native, self.ranks = cast(_core.LLM, remote), remote.ranks
             else:
                 options.progress = update
                 self._native = _core.LLM(folder, options)
                 self.ranks = [describe(self._native)]
-        self._lock = threading.RLock()
         self._progress = progress
-        self._dispatcher = Dispatcher(self._native, self._lock)
+        self._dispatcher = Dispatcher(self._native)
+        self._lock = self._dispatcher.lock
         self.info = self._native.info
         self.device: str = self._native.device
         self.max_context: int = self._native.max_context

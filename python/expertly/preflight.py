@@ -9,7 +9,9 @@ from expertly import _core
 from expertly.errors import Error
 from expertly.ranks import worker
 from expertly.ranks.cluster import Seating
-from expertly.ranks.remote import kind_of_device, start_team
+from expertly.ranks.remote import kind_of_device
+from expertly.ranks.team import RankGroup
+from expertly.ranks.wire import COLLECTIVE, RemoteCall
 from expertly.report import human_bytes
 
 
@@ -41,14 +43,14 @@ def check_moe(config: Path, layer: int, options: _core.MoeOptions, spread: Seati
 
 
 def _free_memory(options: _core.LlmOptions | _core.MoeOptions, spread: Seating) -> tuple[str, int]:
-    """Of all the ranks. Only starting them shows that Ray, its GPUs and NCCL or Gloo are there."""
+    """Of all the ranks. Only starting them shows that their GPUs and NCCL or Gloo are there."""
     if not spread:
         device = _core.choose_device(options.device, options.backend)
         return device, _core.free_memory(device) * (options.collective.size if options.collective else 1)
     device = kind_of_device(spread, options)
-    team = start_team(spread, device)
+    team = RankGroup(spread, device)
     try:
-        free = team.run_each(lambda _: worker.RemoteCall(worker.free_memory, [team.collective]))
+        free = team.call_each(RemoteCall(worker.free_memory, [COLLECTIVE]))
     finally:
         team.stop("they were only tried")
     return (device, free[0]) if device == "cpu" else (f"{len(free)} GPUs", sum(free))

@@ -16,6 +16,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     WANDB_MODE="disabled",
 )
+os.environ.pop("RAY_ADDRESS", None)  # or several ranks would join the cluster that it names
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,10 +1,11 @@
-"""A trainer that broadcasts its weights as reinforcement-learning frameworks do to SGLang."""
+"""For tests of ranks: a trainer that broadcasts its weights as RL frameworks do to SGLang, and processes."""
 
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -66,3 +67,10 @@ def trainer(receivers, name="weight_update_group"):
         sender = Trainer(thread, receivers, name)
         yield sender
     dist.destroy_process_group(sender._joined.result())
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False

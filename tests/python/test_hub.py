@@ -204,6 +204,7 @@ SMALL = {
         ({}, lambda out: ex.LLM("org/model", "cpu", max_context=65), "max_context"),
         ({}, lambda out: ex.LLM("org/model", "cpu", backend="hoper"), "unknown backend"),
         ({}, lambda out: ex.LLM("org/model", "cpu", ranks=2), "need Ray"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", ranks=4, attention_ranks=3), "must divide"),
         ({}, lambda out: ex.load_moe("org/model", 2), "no layer 2"),
         ({}, lambda out: quantize_checkpoint("org/model", out.parent, "fp8"), "already exists"),
     ],
@@ -211,6 +212,7 @@ SMALL = {
 )
 def test_what_cannot_work_is_refused_before_any_weights_come(changes, use, cause, hub, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
     hub.files = {"config.json": json.dumps(SMALL | changes).encode(), "model.safetensors": b"weights"}
     with pytest.raises(Error, match=cause):
         use(tmp_path / "out")

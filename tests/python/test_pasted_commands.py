@@ -46,11 +46,11 @@ def start(line, model=None):
         ),
         (
             "--trust-remote-code MODEL -tp 2 -dp 2 -pp 1 -O3 --max-model-len -1",
-            {"ranks": 4, "max_context": None},
+            {"ranks": 4, "attention_ranks": 2, "max_context": None},
         ),
         (
             "--model-path MODEL --tp 8 --dp 8 --enable-dp-attention --context-length 9 --max-total-tokens 64",
-            {"ranks": 8, "max_context": 9, "cache_tokens": 64},
+            {"ranks": 8, "attention_ranks": 1, "max_context": 9, "cache_tokens": 64},
         ),
         (
             "MODEL --enable-deterministic-inference --load-format dummy",
@@ -159,6 +159,7 @@ def test_each_needless_flag_gets_one_line():
         ("--enable-lora", "merge"),
         ("--hf-overrides '{}'", "config.json"),
         ("--tp 2 --ranks 3", "make 2"),
+        ("--tp 4 --dp 3 --enable-dp-attention", "must divide"),
         ("--tp two", "number of GPUs"),
         ("--reasoning-parser", "needs a value"),
         ("--max-model-length 5", "No such option"),

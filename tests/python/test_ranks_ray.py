@@ -1,253 +1,170 @@
-"""Ranks as real Ray processes, judged by one rank. They share a private Ray, which stays on loopback."""
+"""Ranks that a real Ray places, judged by one rank. Their Ray has made-up GPUs."""
 
-import json
+import gc
 import os
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from engine_support import assert_idle, sampled
-from layer_reference import Reference, probe_input, probe_tensors
-from published import LAYOUTS, SIZES, publish, read_tensors
-from ranks_support import trainer
-from refit_support import refit
-from server_support import Client, Script, logprobs_of, rollout, until
-from tiny_models import relative_error, save, tiny_config, tiny_model
+from engine_support import assert_idle, folder, sampled, text
+from published import read_tensors
+from ranks_support import is_alive
+from server_support import Script, until
+from tiny_heads import Head, save_with_head
+from tiny_models import tiny_model
 
 import expertly as ex
+from expertly import _core, preflight
+from expertly.errors import DeviceError
+from expertly.ranks import cluster
 
 ray = pytest.importorskip("ray")
 pytest.importorskip("expertly._gloo")
 
-TOKENS = list(range(5, 245, 10))
-LAST_EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+EVERY_EXPERT = {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def private_ray():
+    from local_ray import local_ray
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("RAY_ADDRESS", raising=False)
-        yield
-    ray.shutdown()
+        patch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+        with local_ray(num_gpus=2):
+            yield
+
+
+@pytest.mark.parametrize(
+    ("hidden", "expected"), [(True, ["cuda:0", "cuda:0"]), (False, ["cuda:0", "cuda:1"])]
+)
+def test_each_rank_takes_the_gpu_that_ray_gave_it(hidden, expected):
+    class Rank:
+        def device(self):
+            return cluster.own_gpu()
+
+    variables = {} if hidden else {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+    actor = ray.remote(num_cpus=0, num_gpus=1, runtime_env={"env_vars": variables})(Rank)
+    ranks = [actor.remote() for _ in expected]
+    assert sorted(ray.get([rank.device.remote() for rank in ranks], timeout=120)) == expected
+    for rank in ranks:
+        ray.kill(rank)
+
+
+def test_too_few_gpus_are_found_from_the_config():
+    options = _core.LlmOptions()
+    options.device = "cuda"
+    with pytest.raises(ex.Error, match="Ray has 2"):
+        preflight.check_llm(folder() / "config.json", options, 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_seated_layer_refuses_a_fork_and_says_why_it_has_stopped():
+    group = ray.util.placement_group([{"CPU": 0.5}])
+    ray.get(group.ready(), timeout=120)
+    moe = ex.load_moe(folder(), 0, device="cpu", ranks=[cluster.Seat(group, None)] * 2)
+    x = np.ones((1, moe.hidden_size), np.float32)
+    expected = moe(x)
+
+    gc.disable()  # or the child might collect one of Ray's objects, whose threads it lacks
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        try:
+            moe(x)
+        except ex.Error as error:
+            os._exit(0 if "fork" in str(error) else 1)
+        finally:
+            os._exit(1)
+    gc.enable()
+    assert os.waitpid(child, 0)[1] == 0
+    assert np.array_equal(moe(x), expected) and moe.failure is None
+
+    os.kill(moe.ranks[1].pid, signal.SIGKILL)
+    with pytest.raises(DeviceError, match="rank 1 died"):
+        moe(x)
+    assert "rank 1 died" in moe.failure
+    assert ray.util.placement_group_table(group)["state"] == "CREATED"
+
+
+def test_a_cluster_that_cannot_be_joined_is_an_error(monkeypatch):
+    def refuse(*_, **__):
+        raise ConnectionError("no running Ray instance")
+
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", refuse)
+    with pytest.raises(ex.Error, match="cannot join the Ray at auto: no running"):
+        ex.create_moe(2, 32, 32, ex.Routing(1), device="cpu", ranks=2)
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """Two FP8 checkpoints. An even split of their MLPs (384) or heads (96) would cut a scale block.
-
-    The correction bias settles the routing on experts 0 and 1, so the last rank never gets a token.
-    """
-    folders = []
-    for seed in (0, 1):
-        sizes = SIZES | {"intermediate_size": 384, "n_shared_experts": 3, "num_experts_per_tok": 2}
-        model = tiny_model("deepseek_v3", seed, **sizes, num_attention_heads=8, num_key_value_heads=8)
-        model.model.layers[1].mlp.gate.e_score_correction_bias[:2] += 10
-        folders.append(tmp_path_factory.mktemp("fp8"))
-        publish(save(model, tmp_path_factory.mktemp("source")), folders[-1], LAYOUTS["block-f32"])
-    return folders
+    """Two checkpoints with MTP heads. Every expert is chosen, so that rounding cannot change the routing."""
+    models = [tiny_model("deepseek_v3", seed, **EVERY_EXPERT) for seed in (0, 1)]
+    return [
+        save_with_head(model, Head(model, 2, **EVERY_EXPERT), tmp_path_factory.mktemp("mtp"))
+        for model in models
+    ]
 
 
-def engine(folder, ranks=1):
-    return ex.LLM(folder, "cpu", max_context=256, max_sequences=4, batch_invariant=True, ranks=ranks)
+def engine(folder, **options):
+    limits = {"cache_tokens": 256, "step_tokens": 48, "max_sequences": 4}
+    return ex.LLM(folder, "cpu", batch_invariant=True, **limits, **options)
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def spread(request, folders):
-    return engine(folders[0], request.param)
+@pytest.fixture(scope="module", params=[2, 4])
+def groups(request):
+    return request.param
 
 
-@pytest.fixture
-def llm(spread, folders):
-    yield spread
-    if not spread.failure:
-        assert_idle(spread)
-        spread.refit_from(folders[0])
-
-
-def assert_scores_match(alone, prompt, output, logprobs):
-    scores = torch.from_numpy(alone.logits(prompt + output)).log_softmax(-1)
-    np.testing.assert_allclose(logprobs, scores[len(prompt) - 1 + torch.arange(6), output], atol=0.05)
+@pytest.fixture(scope="module")
+def llm(groups, folders):
+    return engine(folders[0], ranks=4, attention_ranks=4 // groups, draft="mtp", draft_tokens=2)
 
 
 def assert_matches_one_rank(llm, folder):
-    alone = engine(folder)
-    assert relative_error(llm.logits(TOKENS), alone.logits(TOKENS)) <= 0.02
-    for result in llm.generate([TOKENS, TOKENS[:3]], [sampled(6), sampled(6, temperature=0.0)]):
+    """The groups get unlike prompts and end at different times, and then all but one are idle."""
+    alone, prompts = engine(folder), [text(length, length) for length in (130, 2, 31, 7, 60, 1)]
+    # So hot that noise decides most tokens, and a random head that shares it is often right.
+    params = [sampled(count, temperature=2.0) for count in (4, 12, 6, 9, 5, 8)]
+    results = llm.generate(prompts, params)
+    for result in results:
         output = result.outputs[0]
-        assert_scores_match(alone, result.prompt_token_ids, output.token_ids, output.logprobs)
+        logits = alone.logits(result.prompt_token_ids + output.token_ids[:-1])[-len(output.token_ids) :]
+        expected = logits[range(len(logits)), output.token_ids] - np.logaddexp.reduce(logits, -1)
+        np.testing.assert_allclose(output.logprobs, expected, atol=0.05)
+    llm.flush_cache()
+    for index in (1, 2):
+        assert llm.generate([prompts[index]], params[index]) == [results[index]]
+    assert_idle(llm)
 
 
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
-
-
-def test_generation_matches_one_rank(llm, folders):
-    assert len({rank.pid for rank in llm.ranks} - {os.getpid()}) == len(llm.ranks) > 1
+def test_attention_groups_match_one_rank_with_drafts_and_across_a_refit(llm, folders):
     assert_matches_one_rank(llm, folders[0])
-    assert llm.expert_load()[0, :2].all() and not llm.expert_load()[0, 2:].any()
-    assert llm.checksums()[LAST_EXPERT] == engine(folders[0]).checksums()[LAST_EXPERT]
-
-
-def test_requests_come_and_go(llm):
-    alone = llm.generate([TOKENS], sampled(5))[0].outputs[0]
-    abandoned = llm.stream([TOKENS[:4]], sampled(100))
-    next(abandoned)
-    llm.pause("retract")
-    llm.sleep()
-    llm.wake()
-    llm.resume()
-    assert llm.generate([TOKENS], sampled(5))[0].outputs[0].logprobs == alone.logprobs
-    abandoned.close()
-    forced = ex.SamplingParams(3, matcher=lambda: Script([7, 8, 9]))
-    assert llm.generate([TOKENS], forced)[0].outputs[0].token_ids == [7, 8, 9]
-    with pytest.raises(ex.Error, match="token id 999"):
-        llm.generate([[1], [999]])
-
-
-def test_a_refit_matches_one_rank(llm, folders):
-    tensors, version = list(read_tensors(folders[1]).items()), llm.weight_version
-    with llm.refit() as opened, ex.SharedBucket(4 << 20, "cpu") as bucket:
-        opened.load({name: tensor.t().contiguous().t() for name, tensor in tensors[::2]})
-        opened.load_shared(bucket.pack(tensors[1::2]))
-    assert llm.weight_version == version + 1
+    assert llm.stats().drafted_tokens > llm.stats().accepted_tokens > 0
+    with llm.refit() as refit:
+        refit.load(read_tensors(folders[1]))
     assert_matches_one_rank(llm, folders[1])
 
 
-def test_all_ranks_commit_or_none_serves(llm, folders):
-    before, version = llm.logits(TOKENS), llm.weight_version
-    with pytest.raises(ex.Error, match="unknown tensor"):
-        refit(llm, {"model.layers.1.mlp.experts.4.up_proj.weight": torch.zeros(128, 256)}, partial=True)
-    assert np.array_equal(llm.logits(TOKENS), before)
-
-    with pytest.raises(ex.Error, match=rf"on rank {len(llm.ranks) - 1}: tensor {LAST_EXPERT} holds a NaN"):
-        refit(llm, {LAST_EXPERT: torch.full((128, 256), torch.nan)}, partial=True)
-    with pytest.raises(ex.Error, match=f"a refit must still write {LAST_EXPERT}"):
-        llm.generate([TOKENS])
-    assert llm.weight_version == version
-
-    repair = {name: tensor for name, tensor in read_tensors(folders[0]).items() if LAST_EXPERT in name}
-    refit(llm, repair, partial=True)
-    assert np.array_equal(llm.logits(TOKENS), before)
+def test_each_group_holds_its_own_tokens_and_gets_the_requests_that_share_them(llm, groups, folders):
+    llm.flush_cache()
+    llm.expert_load(reset=True)
+    prompts = [text(200, seed) for seed in range(groups)]  # one rank has room for only one of these
+    llm.generate(prompts, sampled(1))
+    assert llm.expert_load()[0].sum() == groups * 200 * llm.info.moe.routing.top_k
+    assert llm.stats().pages == groups * engine(folders[0], draft="mtp", draft_tokens=2).stats().pages
+    again = llm.generate(prompts[::-1], sampled(1))
+    assert [result.outputs[0].cached_tokens for result in again] == [192] * groups
 
 
-def test_a_killed_rank_is_an_error_and_takes_the_others_with_it(llm):
-    pieces = llm.stream([TOKENS], sampled(200))
+def test_a_killed_rank_is_an_error_within_30_seconds(llm):
+    pieces = llm.stream([text(9)], sampled(200, matcher=lambda: Script([7] * 200)))  # it waits for us
     next(pieces)
-    os.kill(llm.ranks[-1].pid, signal.SIGKILL)
+    os.kill(llm.ranks[2].pid, signal.SIGKILL)
     start = time.monotonic()
-    with pytest.raises(ex.Error, match=f"rank {len(llm.ranks) - 1} died"):
+    with pytest.raises(DeviceError, match="rank 2 died"):
         list(pieces)
     until(lambda: not any(is_alive(rank.pid) for rank in llm.ranks))
     assert time.monotonic() - start < 30
-    with pytest.raises(ex.Error, match="must be loaded again"):
-        llm.logits(TOKENS)
-
-
-def descendants(pid):
-    children = [
-        int(child)
-        for task in Path(f"/proc/{pid}/task").iterdir()
-        for child in (task / "children").read_text().split()
-    ]
-    return children + [grandchild for child in children for grandchild in descendants(child)]
-
-
-def test_the_server_takes_broadcasts_reports_a_lost_rank_and_leaves_no_process(folders):
-    options = ["--port", "0", "--device", "cpu", "--ranks", "2", "--max-context", "64", "--enable-refit"]
-    command = [sys.executable, "-m", "expertly", "serve", folders[0], *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            server = Client(next(line for line in process.stderr if line.startswith("Serving")).split()[-1])
-            with trainer(2) as sender:
-                server.post("/init_weights_update_group", **sender.invitation)
-                server.post("/update_weights_from_distributed", **sender.send(read_tensors(folders[1])))
-            reply = server.post("/generate", **rollout(TOKENS, 6))
-            assert_scores_match(engine(folders[1]), TOKENS, reply["output_ids"], logprobs_of(reply))
-
-            started = descendants(process.pid)
-            ranks = [
-                pid for pid in started if Path(f"/proc/{pid}/cmdline").read_text().startswith("ray::Worker")
-            ]
-            assert len(ranks) == 2
-            os.kill(ranks[0], signal.SIGKILL)
-            assert "died" in server.refusal("/generate", 503, **rollout(TOKENS))
-            assert server.ask("/health").status == 503
-            process.terminate()
-            process.communicate(timeout=60)
-            assert process.returncode == 0
-            until(lambda: not any(map(is_alive, started)))
-        finally:
-            process.kill()
-
-
-def resident_bytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0]) << 10
-
-
-def test_each_rank_holds_only_its_share(tmp_path):
-    sizes = {"hidden_size": 512, "moe_intermediate_size": 1024, "num_experts": 32, "vocab_size": 4096}
-    (tmp_path / "config.json").write_text(json.dumps(tiny_config("qwen3_moe", **sizes).to_dict()))
-    llm = ex.LLM(tmp_path, "cpu", max_context=64, max_sequences=1, random_weights=True, ranks=3)
-    expert, replicated = (
-        2 * 3 * 512 * 1024 * 2,
-        2 * 4096 * 512 * 2,
-    )  # in two layers; the embedding and the head
-
-    llm.sleep()
-    before = [resident_bytes(rank.pid) for rank in llm.ranks]
-    llm.sleep(weights=True)
-    for rank, held, experts in zip(llm.ranks, before, (10, 11, 11), strict=True):
-        share = pytest.approx(experts * expert + replicated, rel=0.1)
-        assert (rank.weight_bytes, held - resident_bytes(rank.pid)) == (share, share)
-
-    pids = [rank.pid for rank in llm.ranks]
-    del llm
-    until(lambda: not any(map(is_alive, pids)))
-
-
-def test_a_shared_expert_and_the_routed_scale_count_once():
-    moe = ex.create_moe(
-        2, 128, 128, ex.Routing(1, normalize=True, scale=2.5), shared_size=128, device="cpu", ranks=2
-    )
-    tensors = probe_tensors(2, logits=[1, 0])
-    parts = (*tensors["experts.gate_up_proj"][0].chunk(2), tensors["experts.down_proj"][0])
-    names = (f"shared_experts.{part}_proj.weight" for part in ("gate", "up", "down"))
-    moe.load_weights(tensors | dict(zip(names, parts, strict=True)))
-    assert moe(probe_input(1, "cpu"))[0, 0] / torch.nn.functional.silu(torch.tensor(1.0)) == pytest.approx(
-        3.5, rel=0.01
-    )
-    assert moe(np.zeros((0, 128), np.float32)).shape == (0, 128)
-
-
-def test_the_latent_norm_follows_the_whole_sum():
-    block = Reference(
-        routing=ex.Routing(4, "sigmoid", normalize=True),
-        activation=ex.SiTU(4.0, 25.0),
-        latent_size=64,
-        latent_norm_eps=1e-5,
-        shared_size=64,
-    )
-    moe = ex.create_moe(**block.options, device="cpu", ranks=3)
-    moe.load_weights(block.tensors)
-    x = block.inputs(21)
-    assert torch.equal(moe.route(x)[0].long(), block.route(x)[0])
-    assert relative_error(moe(x), block(x)) <= 0.01
-    assert relative_error(moe(x.float().t().contiguous().t()), block(x)) <= 0.01
-
-
-def test_a_ray_that_does_not_start_is_an_error(monkeypatch):
-    def time_out(*_, **__):
-        raise Exception("The current node timed out during startup")
-
-    monkeypatch.setattr(ray, "is_initialized", lambda: False)
-    monkeypatch.setattr(ray, "init", time_out)
-    with pytest.raises(ex.Error, match="Ray did not start: The current node timed out"):
-        ex.create_moe(2, 32, 32, ex.Routing(1), device="cpu", ranks=2)

@@ -39,14 +39,31 @@ def assert_matches_one_rank(folder, size, **options):
     assert relative_error(spread, logits(folder, 1, **options)) <= 0.02
 
 
+def every_expert(family):
+    """So that rounding cannot change the routing."""
+    return {"num_experts_per_token" if family == "kimi_k3" else "num_experts_per_tok": 8}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(family, tmp_path):
-    # Every expert is chosen, so that rounding cannot change the routing.
-    options = {"num_experts_per_token" if family == "kimi_k3" else "num_experts_per_tok": 8}
-    options |= {"attention_bias": True, "mlp_bias": True} if family == "llama" else {}
+    options = every_expert(family) | ({"attention_bias": True, "mlp_bias": True} if family == "llama" else {})
     folder = save(tiny_model(family, **options), tmp_path)
     for size in (3, 4):
         assert_matches_one_rank(folder, size)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_in_attention_groups(family, tmp_path):
+    """Two groups of two. One reads a long prompt in parts while the other decodes, and then is idle."""
+    folder = save(tiny_model(family, **every_expert(family)), tmp_path)
+    params = [ex.SamplingParams(count, ignore_eos=True, prompt_logprobs=0) for count in (4, 3)]
+    prompts, options = [TOKENS, TOKENS[3:6]], {"max_context": 64, "max_sequences": 2, "step_tokens": 16}
+
+    def scores(ranks, **changes):
+        results = ex.LLM(folder, "cpu", ranks=ranks, **options, **changes).generate(prompts, params)
+        return np.array([score for result in results for score in result.prompt_logprobs[1:]])
+
+    assert relative_error(on_ranks(4, lambda ranks: scores(ranks, attention_ranks=2)), scores(1)) <= 0.01
 
 
 # 384 is three scale blocks, 320 ends in a short one, and a head is 96, 64 or half a block wide.
@@ -136,6 +153,7 @@ def test_a_rank_that_leaves_is_an_error_for_the_others():
 
 def test_what_is_missing_is_named(monkeypatch):
     monkeypatch.delattr(ex, "_gloo", raising=False)
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
     with mock.patch.dict(sys.modules, {"ray": None, "expertly._gloo": None}):
         with pytest.raises(ex.Error, match=r"need Ray: pip install 'expertly\[ray\]'"):
             ex.create_moe(4, 64, 64, ex.Routing(top_k=1), device="cpu", ranks=2)
@@ -143,7 +161,7 @@ def test_what_is_missing_is_named(monkeypatch):
             ex.connect_ranks(0, 2, torch.distributed.HashStore(), "cpu")
     with pytest.raises(ex.Error, match="there is no rank 2 among 2"):
         ex.connect_ranks(2, 2, torch.distributed.HashStore(), "cpu")
-    with pytest.raises(ex.Error, match="Ray chooses the GPUs"):
+    with pytest.raises(ex.Error, match="each take their own GPU"):
         ex.create_moe(4, 64, 64, ex.Routing(top_k=1), device="cuda:1", ranks=2)
 
 

@@ -1,4 +1,4 @@
-"""Every sampling option and result crosses between a caller and its ranks, on a private Ray."""
+"""Every sampling option and result crosses between a caller and its ranks."""
 
 import re
 import shutil
@@ -13,7 +13,6 @@ from tiny_tokenizers import EOS
 
 import expertly as ex
 
-ray = pytest.importorskip("ray")
 pytest.importorskip("expertly._gloo")
 
 PROMPT = text(70)
@@ -24,10 +23,9 @@ def llm(tmp_path_factory):
     copy = edit_config(shutil.copytree(folder(), tmp_path_factory.mktemp("ranks") / "model"), eos_token_id=5)
     (copy / "generation_config.json").unlink()
     write_chat(copy, "hermes")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("RAY_ADDRESS", raising=False)
-        yield ex.LLM(copy, "cpu", max_context=256, max_sequences=4, batch_invariant=True, ranks=2)
-    ray.shutdown()
+    return ex.LLM(
+        copy, "cpu", max_context=256, max_sequences=4, batch_invariant=True, ranks=2, attention_ranks=1
+    )
 
 
 def test_scores_ranks_and_candidates(llm):

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import ray
 from engine_support import complete, engine, folder, sampled, text
+from local_ray import local_ray
 from server_support import Client
 
 import expertly as ex
-from expertly.ranks.cluster import require_ray
 
 # It pins an older transformers, so no extra can name it. CI installs it without its dependencies.
 pytest.importorskip("verl", reason="verl is not installed")
@@ -60,15 +60,12 @@ def configuration(ranks):
 @pytest.fixture
 def cluster(monkeypatch):
     """verl's workers book processors and GPUs by number. These need not exist."""
-    ray.shutdown()
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 4, "GPU": 2}))
     monkeypatch.setenv("RAY_enable_worker_prestart", "0")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    require_ray()
-    yield
-    ray.shutdown()
+    with local_ray():
+        yield
 
 
 def references(ranks):

@@ -61,7 +61,7 @@ _EXPERTS = "experts are always spread over the ranks"
 _STATE = "recurrent states are float32"
 _TEXT_ONLY = "only text is run"
 _LOGS = "requests are not logged, and /metrics is always there"
-_RAY = "Ray starts and places the ranks"
+_RANKS = "the ranks are child processes, or on a cluster Ray places them"
 
 _ONE_COMMAND = "run one command with --ranks N; for several machines, set RAY_ADDRESS to their Ray cluster"
 OUR_DRAFTS = "--draft takes mtp, lookup, or an EAGLE-3 or DFlash draft; leaving it out changes no answer"
@@ -126,9 +126,9 @@ NEEDLESS = {
         "--enable-refit gives the routes that sleep and wake", False, reported=True
     ),
     **_each("--seed --random-seed", Needless("a reply repeats when its request has a seed")),
-    **_each("--distributed-executor-backend --data-parallel-backend --dist-timeout", Needless(_RAY)),
-    "--nnodes": Needless(_RAY, harmless="1", nearest=_ONE_COMMAND),
-    "--node-rank": Needless(_RAY, harmless="0", nearest=_ONE_COMMAND),
+    **_each("--distributed-executor-backend --data-parallel-backend --dist-timeout", Needless(_RANKS)),
+    "--nnodes": Needless(_RANKS, harmless="1", nearest=_ONE_COMMAND),
+    "--node-rank": Needless(_RANKS, harmless="0", nearest=_ONE_COMMAND),
     **_each(
         "--pipeline-parallel-size --decode-context-parallel-size",
         Needless("it is the default", harmless="1", nearest="--ranks N splits every layer over N GPUs"),

@@ -167,10 +167,13 @@ def _count_ranks(flags: list[_Flag], result: Translation) -> None:
     ranks = tensor if "--enable-dp-attention" in given else tensor * data
     if int(degrees.get("--ranks", ranks)) != ranks:
         raise Error(f"--ranks is {degrees['--ranks']}, but the parallel sizes make {ranks}")
+    if ranks % data:
+        raise Error(f"{given['--data-parallel-size'].typed} is {data}, and must divide the {ranks} GPUs")
     if data > 1:
         result.notes.append(
-            f"{given['--data-parallel-size'].typed} makes no replicas: one engine spans all {ranks} GPUs"
+            f"{given['--data-parallel-size'].typed} makes attention groups: the experts span all {ranks} GPUs"
         )
+        result.arguments.insert(0, f"--attention-ranks={ranks // data}")  # our own flag, if given, then wins
     result.arguments.append(f"--ranks={ranks}")
 
 

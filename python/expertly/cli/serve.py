@@ -61,7 +61,11 @@ def serve(
     batch_invariant: Annotated[
         bool, Option("--batch-invariant", help="Make each reply independent of the other requests.")
     ] = False,
-    ranks: Annotated[int, Option(min=1, help="Spread the model over this many GPUs, with Ray.")] = 1,
+    ranks: Annotated[int, Option(min=1, help="Spread the model over this many GPUs.")] = 1,
+    attention_ranks: Annotated[
+        int | None,
+        Option(min=1, help="The ranks in each group that has its own requests and cache: all by default."),
+    ] = None,
     random_weights: options.RandomWeights = False,
     max_sequences: Annotated[
         int | None, Option(help="The most that run at once: 1024 on a GPU, else 256.")
@@ -163,6 +167,7 @@ def serve(
             chat_template=chat_template,
             draft=draft,
             draft_tokens=draft_tokens,
+            attention_ranks=attention_ranks,
         )
 
     def announce(url: str) -> None:

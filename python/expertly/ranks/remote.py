@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from expertly import _core
 from expertly.arguments import whole
 from expertly.errors import Error
 from expertly.ranks import worker
-from expertly.ranks.cluster import Seat, Seating, count_ranks, require_ray
-from expertly.ranks.wire import Bucket, TensorBytes, fields
-from expertly.ranks.worker import RankInfo, RemoteCall
-
-if TYPE_CHECKING:
-    from expertly.ranks.team import RankGroup
+from expertly.ranks.cluster import Seat, Seating, count_ranks
+from expertly.ranks.team import RankGroup, Watcher
+from expertly.ranks.wire import COLLECTIVE, PROGRESS, Bucket, RemoteCall, TensorBytes, fields
+from expertly.ranks.worker import RankInfo
 
 
 def ranks_to_start(
@@ -44,84 +42,59 @@ def kind_of_device(seating: Seating, options: _core.LlmOptions | _core.MoeOption
     device = options.device
     if device.startswith("cuda:"):
         raise Error(
-            f"device is {device!r}, but Ray chooses the GPUs of {count_ranks(seating)} ranks: use 'cuda'"
+            f"device is {device!r}, but {count_ranks(seating)} ranks each take their own GPU: use 'cuda'"
         )
     if device == "auto" and options.backend == "cpu":
         return "cpu"
     return "cuda" if device == "cuda" or _core.resolve_device(device) != "cpu" else "cpu"
 
 
-def start_team(seating: Seating, device: str) -> RankGroup:
-    require_ray()
-    from expertly.ranks.team import RankGroup
-
-    return RankGroup(seating, device)
-
-
-class Remote:
-    """An object that every rank holds, until this one is collected."""
-
-    def __init__(self, team: RankGroup) -> None:
-        self.team, self.held = team, team.new_key()
-        weakref.finalize(self, team.drop, self.held)
-
-
-class RemoteOwner(Remote):
+class RemoteOwner:
     """A model or a layer, with ranks of its own. Its properties are the first rank's, as of the last call."""
 
-    weight_version: int
-
-    def __init__(self, seating: Seating, maker: str, *args: Any) -> None:
+    def __init__(self, seating: Seating, maker: str, *args: Any, progress: Watcher | None = None) -> None:
         device = kind_of_device(seating, args[-1])
         if device == "cpu" and isinstance(args[-1], _core.LlmOptions) and 0 < args[-1].memory_fraction <= 1:
             args[-1].memory_fraction /= count_ranks(seating)  # they share one host's memory
-        super().__init__(team := start_team(seating, device))
-        self._deferred: deque[RemoteCall] = deque()
+        self.team = team = RankGroup(seating, device)
+        weakref.finalize(self, team.stop, "they were no longer needed")
+        self.held = team.new_key()
         try:
-            team.run_each(lambda _: RemoteCall(worker.build, (maker, team.collective, *args), self.held.key))
-            vars(self).update(team.run_each(lambda _: RemoteCall(fields, [self.held]))[0])
-            self.ranks: list[RankInfo] = team.run_each(lambda _: RemoteCall(worker.describe, [self.held]))
+            team.call(RemoteCall(worker.build, (maker, COLLECTIVE, PROGRESS, *args), self.held.key), progress)
+            vars(self).update(team.call(RemoteCall(fields, [self.held])))
+            self.ranks: list[RankInfo] = team.call_each(RemoteCall(worker.describe, [self.held]))
         except BaseException:
-            team.stop("loading failed")
+            team.stop("loading failed")  # or the traceback would keep their GPUs
             raise
 
-    def begin(self, call: RemoteCall) -> Future[Any]:
-        def work() -> Any:
-            deferred = [self._deferred.popleft() for _ in range(len(self._deferred))]
-            report = RemoteCall(_state, [self.held])
-            try:
-                *_, result, state = self.team.run([*deferred, call, report])
-            except Error:
-                with suppress(Error):  # a call that fails may change the state too
-                    vars(self).update(self.team.run([report])[0])
-                raise
-            vars(self).update(state)
-            return result
-
-        return self.team.in_turn(work)
+    @property
+    def weight_version(self) -> int:
+        return int(self.team.state["weight_version"])
 
     def call(self, method: str, *args: Any) -> Any:
-        return self.begin(RemoteCall(method, (self.held, *args))).result()
+        return self.team.call(RemoteCall(method, (self.held, *args)))
 
     def refit(self, partial: bool) -> RemoteRefit:
         refit = RemoteRefit(self)
-        self.begin(RemoteCall("refit", (self.held, partial), refit.held.key)).result()
+        self.team.call(RemoteCall("refit", (self.held, partial), refit.held.key))
         return refit
 
     def checksums(self) -> dict[str, int]:
         """A tensor that is not cut has the sum that it has on one rank."""
         parts: dict[str, set[int]] = {}
-        for own in self.team.run_each(lambda _: RemoteCall("checksums", [self.held])):
+        for own in self.team.call_each(RemoteCall("checksums", [self.held])):
             for name, checksum in own.items():
                 parts.setdefault(name, set()).add(checksum)
         return {name: sum(parts[name]) % 2**64 for name in sorted(parts)}
 
 
-def _state(native: _core.LLM | _core.Moe) -> dict[str, Any]:
-    state = {"weight_version": native.weight_version}
-    if isinstance(native, _core.Moe):
-        return state | {"failure": native.failure}
-    return state | {"paused": native.paused, "_stats": native.stats()}
+class Remote:
+    """An object that every rank of an owner holds, until this one is collected."""
+
+    def __init__(self, owner: RemoteOwner) -> None:
+        self._owner = owner  # whose ranks must last as long
+        self.team, self.held = owner.team, owner.team.new_key()
+        weakref.finalize(self, self.team.post, RemoteCall("drop", [self.held]))
 
 
 def _bucket(tensors: list[_core.NamedTensor]) -> Bucket:
@@ -129,90 +102,114 @@ def _bucket(tensors: list[_core.NamedTensor]) -> Bucket:
 
 
 class RemoteRefit(Remote):
-    def __init__(self, owner: RemoteOwner) -> None:
-        super().__init__(owner.team)
-        self._owner = owner
-
     def load(self, tensors: list[_core.NamedTensor]) -> None:
-        self._owner.begin(RemoteCall("load", (self.held, _bucket(tensors)))).result()
+        self.team.call(RemoteCall("load", (self.held, _bucket(tensors))))
 
     def commit(self) -> None:
-        self._owner.begin(RemoteCall("commit", [self.held])).result()
+        self.team.call(RemoteCall("commit", [self.held]))
 
     def abandon(self, reason: str) -> None:
         with suppress(Error):  # the ranks are gone
-            self._owner.begin(RemoteCall("abandon", (self.held, reason))).result()
+            self.team.call(RemoteCall("abandon", (self.held, reason)))
 
 
 class RemoteLLM(RemoteOwner):
-    _stats: Any
+    """Its ranks step on their own, and `step` only takes what they have reported.
 
-    def __init__(self, seating: Seating, folder: Path, options: _core.LlmOptions) -> None:
-        super().__init__(seating, "LLM", Path(folder).absolute(), options)
+    Requests are checked here, so they, their masks and their cancellations need no reply. Those that come
+    between two steps travel as one command.
+    """
+
+    info: _core.ModelInfo
+    max_context: int
+
+    def __init__(self, seating: Seating, folder: Path, options: _core.LlmOptions, progress: Watcher) -> None:
+        super().__init__(seating, "LLM", Path(folder).absolute(), options, progress=progress)
+        self._tickets = itertools.count()
         self._unfinished: set[int] = set()
-        self.call("stats")
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         getattr(_core.LLM, method)
-        return lambda *args: _writable(self.call(method, *args))
+        return lambda *args: self.call(method, *args)
+
+    @property
+    def paused(self) -> bool:
+        with suppress(Error):  # the ranks are gone
+            self._catch_up()
+        return bool(self.team.state["paused"])
 
     def submit(self, prompt: list[int], params: _core.SamplingParams) -> int:
-        submission = self.begin(RemoteCall("submit", (self.held, prompt, params)))
+        _core.check_request(prompt, params, self.info.vocab_size, self.info.end_tokens, self.max_context)
+        self._catch_up()
+        if refusal := self.team.state["refusal"]:
+            raise Error(refusal)
+        ticket = next(self._tickets)
         try:
-            self._unfinished.add(request := submission.result())
-        except KeyboardInterrupt:
-            with suppress(Error):
-                self._deferred.append(RemoteCall("cancel", (self.held, submission.result())))
+            self._unfinished.add(ticket)
+            self._post(worker.submit, ticket, prompt, params)
+        except BaseException:
+            self.cancel(ticket)
             raise
-        return int(request)
+        return ticket
 
-    def step(self) -> list[_core.Generated]:
-        return self._note(self.call("step"))
+    def allow_tokens(self, request: int, mask: NDArray[np.int32]) -> None:
+        self._post("allow_tokens", request, mask.copy())
 
-    def pause(self, mode: _core.Pause) -> list[_core.Generated]:
-        return self._note(self.call("pause", mode))
+    def defer_masks(self, request: int, tokens: int) -> None:
+        self._post("defer_masks", request, tokens)
 
     def cancel(self, request: int) -> None:
-        """With the next call: the garbage collector may come here in the middle of another."""
         if request in self._unfinished:
             self._unfinished.discard(request)
-            self._deferred.append(RemoteCall("cancel", (self.held, request)))
+            self._post("cancel", request)
+            if not self._unfinished:  # so no step will send it
+                self.team.flush()
 
-    def stats(self) -> Any:
-        if self._deferred:
-            with suppress(Error):
-                self.call("stats")
-        if self.team.failure:
-            self._stats.running = self._stats.waiting = 0
-        return self._stats
+    def step(self) -> list[_core.Generated]:
+        self.team.flush()
+        return self._events(wait=bool(self._unfinished) and not self.team.state["paused"])
 
-    def refit_from(self, folder: Path, partial: bool, _progress: object) -> None:
-        self.call("refit_from", Path(folder).absolute(), partial, _unwatched)
+    def pause(self, mode: _core.Pause) -> list[_core.Generated]:
+        _, last, ended = _core.read_report(self.team.call(RemoteCall(worker.report_pause, (self.held, mode))))
+        self._unfinished.difference_update(ended)
+        return self._events(wait=False) + last
+
+    def stats(self) -> _core.EngineStats:
+        return _core.with_unfinished(self.team.stats, len(self._unfinished))
+
+    def refit_from(self, folder: Path, partial: bool, progress: Watcher) -> None:
+        arguments = self.held, Path(folder).absolute(), partial, PROGRESS
+        self.team.call(RemoteCall("refit_from", arguments), progress)
 
     def check_bucket(self, tensors: list[_core.NamedTensor]) -> None:
         self.call("check_bucket", _bucket(tensors))
 
-    def _note(self, events: list[_core.Generated]) -> list[_core.Generated]:
-        self._unfinished -= {event.request for event in events if event.finish != _core.Finish.running}
+    def _post(self, function: Callable[..., Any] | str, *args: Any) -> None:
+        self.team.post(RemoteCall(function, (self.held, *args)))
+
+    def _events(self, wait: bool) -> list[_core.Generated]:
+        events = []
+        for more, ended in self.team.reports(wait):
+            events += more
+            self._unfinished.difference_update(ended)
         return events
 
-
-def _unwatched(done: int, total: int) -> None:
-    pass
-
-
-def _writable(result: Any) -> Any:
-    """Ray's arrays are not."""
-    if isinstance(result, tuple):
-        return tuple(map(_writable, result))
-    return result.copy() if isinstance(result, np.ndarray) else result
+    def _catch_up(self) -> None:
+        """A call that was interrupted may yet change the state, and so may dropping an open refit."""
+        self.team.require_running()
+        if self.team.awaits_reply or self.team.state["refusal"]:
+            self.team.call(RemoteCall(getattr, (self.held, "paused")))
 
 
 class RemoteMoe(RemoteOwner):
     @property
+    def failure(self) -> str:
+        return str(self.team.state["failure"])
+
+    @property
     def experts_by_token(self) -> Any:
         """Too large to come with the state after each call."""
-        return self.begin(RemoteCall(getattr, (self.held, "experts_by_token"))).result()
+        return self.team.call(RemoteCall(getattr, (self.held, "experts_by_token")))
 
     def scratch_bytes(self, tokens: int) -> int:
         return int(self.call("scratch_bytes", tokens))
@@ -222,6 +219,6 @@ class RemoteMoe(RemoteOwner):
 
     def run(self, method: str, inputs: list[_core.NamedTensor], outputs: list[_core.NamedTensor]) -> None:
         sent = list(_bucket(inputs)), list(_bucket(outputs))
-        results = self.begin(RemoteCall(worker.run_layer, (self.held, method, *sent))).result()
+        results = self.team.call(RemoteCall(worker.run_layer, (self.held, method, *sent)))
         for result, output in zip(results, outputs, strict=True):
             result.copy_to(output.tensor.address, output.tensor.device)

@@ -1,166 +1,269 @@
-"""A Ray actor for each rank, kept in step."""
+"""The driver's end of the ranks: it numbers and sends commands, and takes in replies and reports."""
 
 from __future__ import annotations
 
 import itertools
 import os
+import pickle
+import queue
 import secrets
+import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any, TypeVar
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from multiprocessing import connection
+from typing import Any
 
-import ray
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+import numpy as np
 
 from expertly import _core
 from expertly.errors import DeviceError, Error
-from expertly.ranks import worker
-from expertly.ranks.cluster import Seating, count_ranks
-from expertly.ranks.wire import Bucket, RemoteRef
-from expertly.ranks.worker import RemoteCall
+from expertly.loop import Courier
+from expertly.ranks import children, cluster, wire
+from expertly.ranks.wire import Parcel, RemoteCall, RemoteRef
 
-Value = TypeVar("Value")
+Watcher = Callable[[int, int], None]  # of the bytes that are done, and their total
+Report = tuple[list[_core.Generated], list[int]]  # a step's events, and the requests that they end
 
-_CPU_SHARE = 0.001  # ranks mostly wait for a GPU, or share their host's cores
-_PLACEMENT_SECONDS = 60
+_START_SECONDS = 300
 _GRACE_SECONDS = 10  # for the other ranks to fail as one has; after that they are waiting for it in vain
+_BLAME_SECONDS = 0.25  # a rank that fails may only have lost a peer, whose death is the better reason
+
+
+@dataclass(eq=False)
+class _Awaited:
+    """A command that every rank replies to."""
+
+    parcel: Parcel
+    alone: bool  # each rank carries it out without the others, so it may fail on some only
+    values: dict[int, Any] = field(default_factory=dict)  # by rank
+    over: threading.Event = field(default_factory=threading.Event)
+    news: queue.SimpleQueue[tuple[int, wire.Advance] | None] = field(default_factory=queue.SimpleQueue)
+
+    def end(self) -> None:
+        self.over.set()
+        self.news.put(None)
 
 
 class RankGroup:
-    """Gives every rank the same calls. If one dies or falls out of step, all are stopped."""
+    """Gives every rank the same commands. If one dies or falls out of step, all are stopped.
 
-    def __init__(self, seating: Seating, device: str) -> None:
-        self.size = size = count_ranks(seating)
+    Its own threads use the sockets, so Ctrl-C can never leave some ranks with a command and others without.
+    """
+
+    stats: _core.EngineStats  # the latest, if the ranks hold an engine
+
+    def __init__(self, seating: cluster.Seating, device: str) -> None:
+        self.size = cluster.count_ranks(seating)
         self.failure: str | None = None
+        self.state: dict[str, Any] = {}  # of the model, after the last reply
+        self.commands = 0  # that have been sent
         self._pid = os.getpid()
         self._keys = itertools.count()
-        self._dropped: deque[int] = deque()
-        self._thread = ThreadPoolExecutor(1, "expertly-ranks")
+        self._cleanup = ExitStack()
+        self._stopping = threading.Lock()
+        self._outbox: deque[RemoteCall | _Awaited | None] = deque()  # None ends a command
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._unflushed = False
+        self._awaited: set[_Awaited] = set()
+        self._numbered: dict[int, _Awaited] = {}
+        self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
 
-        gpus = int(device != "cpu")
-        place = None if isinstance(seating, list) else _book(size, gpus)
-        self._actors: list[Any] = []
-        self._stop = weakref.finalize(self, _stop, self._actors, place, self._pid)
-        self._stop.atexit = False  # by then Ray has done it
-        if place is not None and not place.wait(_PLACEMENT_SECONDS):
-            self._stop()
-            raise Error(f"Ray found no room for {size} ranks in {_PLACEMENT_SECONDS} seconds")
-
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, _core.thread_count() // size))
-        actor: Any = ray.remote(worker.Worker)
-        for rank in range(size):
-            variables = {"OMP_NUM_THREADS": threads}
-            if isinstance(seating, list):
-                # The caller has booked the GPU, so Ray must neither give one nor hide it.
-                variables["CUDA_VISIBLE_DEVICES"] = seating[rank].gpu or ""
-                variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-                strategy, needs = PlacementGroupSchedulingStrategy(seating[rank].group), (0.0, 0)
-            else:
-                assert place is not None
-                strategy, needs = PlacementGroupSchedulingStrategy(place, rank), (_CPU_SHARE, gpus)
-            placed = actor.options(
-                num_cpus=needs[0],
-                num_gpus=needs[1],
-                scheduling_strategy=strategy,
-                runtime_env={"env_vars": variables},
-            )
-            self._actors.append(placed.remote())
-
-        self.collective, group = self.new_key(), secrets.token_hex(8)
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, _core.thread_count() // self.size))
+        variables = {"OMP_NUM_THREADS": threads}
         try:
-            self.run_each(
-                lambda rank: RemoteCall(worker.join, (group, rank, size, device), self.collective.key)
-            )
+            if cluster.join_cluster():
+                ranks = cluster.start(seating, device, variables, self._cleanup)
+            else:
+                ranks = children.start(self.size, device, variables, self._cleanup)
+            self._share_memory = _introduce(ranks)
+            Courier(target=self._write, args=[ranks], name="expertly-commands", daemon=True).start()
+            for rank, own in enumerate(ranks):
+                Courier(
+                    target=self._read, args=[rank, own], name=f"expertly-rank-{rank}", daemon=True
+                ).start()
         except BaseException:
-            self._stop()  # or the traceback would keep their GPUs booked
+            self.stop("they did not start")
             raise
 
     def new_key(self) -> RemoteRef:
         return RemoteRef(next(self._keys))
 
-    def drop(self, held: RemoteRef) -> None:
-        """With the next call. This never waits, so the garbage collector may call it."""
-        self._dropped.append(held.key)
+    def post(self, call: RemoteCall) -> None:
+        """It goes with the next flush or call, and must not fail. The garbage collector may call this."""
+        self._outbox.append(call)
+        self._unflushed = True
 
-    def stop(self, reason: str) -> Error:
-        self.failure = (
-            self.failure or f"{reason}; all the ranks were stopped, and the model must be loaded again"
-        )
-        self._stop()
-        return DeviceError(self.failure)
+    def flush(self) -> None:
+        if self._unflushed:
+            self._unflushed = False
+            self._outbox.append(None)
+            self._bell.put(None)
 
-    def in_turn(self, work: Callable[[], Value]) -> Future[Value]:
-        """On the team's own thread, where Ctrl-C cannot leave some ranks with a call and others without."""
-        if os.getpid() != self._pid:
-            raise Error("the ranks belong to the process that started them, and this one is a fork of it")
-        return self._thread.submit(work)
+    def call(self, call: RemoteCall, progress: Watcher | None = None) -> Any:
+        """The first rank's result."""
+        return self._ask(wire.Command([call], True, 1), False, progress)[0]
 
-    def run_each(self, call: Callable[[int], RemoteCall], alone: bool = False) -> list[Any]:
+    def call_each(self, call: RemoteCall, alone: bool = False) -> list[Any]:
         """Each rank's result. Calls that a rank carries out `alone` may fail on some and not on others."""
-        calls = [[call(rank)] for rank in range(self.size)]
-        return [results[0] for results in self.in_turn(lambda: self._send(calls, self.size, alone)).result()]
+        return self._ask(wire.Command([call], True, self.size), alone, None)
 
-    def run(self, calls: list[RemoteCall]) -> list[Any]:
-        """The first rank's results. Only for work in_turn."""
-        bulky = any(isinstance(arg, Bucket) for call in calls for arg in call.args)
-        shared = ray.put(calls) if bulky and not self.failure else calls
-        return self._send([shared] * self.size, 1, False)[0]
+    @property
+    def awaits_reply(self) -> bool:
+        return bool(self._awaited)
 
-    def _send(self, calls: list[Any], wanted: int, alone: bool) -> list[list[Any]]:
+    def reports(self, wait: bool) -> list[Report]:
+        """Of the steps since the last call; with `wait`, at least one."""
+        self.require_running()
+        reports = [self._reports.get() for _ in range(max(self._reports.qsize(), wait))]
         if self.failure:
             raise DeviceError(self.failure)
-        dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+        return reports
+
+    def require_running(self) -> None:
+        if os.getpid() != self._pid:
+            raise Error("the ranks belong to the process that started them, and this one is a fork of it")
+        if self.failure:
+            raise DeviceError(self.failure)
+
+    def stop(self, reason: str) -> Error:
+        if os.getpid() == self._pid and self._stopping.acquire(blocking=False):
+            self.failure = f"{reason}; all the ranks were stopped, and the model must be loaded again"
+            self._cleanup.close()
+            self._bell.put(None)
+            self._reports.put(([], []))
+            for awaited in self._awaited.copy():
+                awaited.end()
+        return DeviceError(self.failure or reason)
+
+    def _ask(self, command: wire.Command, alone: bool, progress: Watcher | None) -> list[Any]:
+        self.require_running()
         try:
-            futures = [
-                actor.run.remote(dropped, calls[rank], rank < wanted)
-                for rank, actor in enumerate(self._actors)
-            ]
-            replies = self._collect(futures, alone)
-        except Error:
-            raise
-        except Exception as error:
-            raise self.stop(f"Ray failed: {error}") from None
-        errors = {rank: reply for rank, reply in sorted(replies.items()) if isinstance(reply, Error)}
-        for rank, first in errors.items():
+            awaited = _Awaited(Parcel(command, self._share_memory), alone)
+        except (pickle.PicklingError, AttributeError, TypeError, OSError) as error:
+            raise Error(f"cannot send the call to the ranks: {error}") from None
+        try:
+            self._awaited.add(awaited)
+        finally:
+            self._outbox.append(awaited)
+            self._bell.put(None)
+        self.require_running()
+
+        advances: dict[int, wire.Advance] = {}
+        while news := awaited.news.get():
+            advances.update([news])
+            if progress and len(advances) == self.size:
+                parts = advances.values()
+                progress(sum(part.done for part in parts), sum(part.total for part in parts))
+        if len(awaited.values) < self.size:
+            raise DeviceError(self.failure)
+        values = [awaited.values[rank] for rank in range(self.size)]
+        errors = [(rank, value) for rank, value in enumerate(values) if isinstance(value, Error)]
+        for rank, first in errors:
             raise first if alone or len(errors) == self.size else self.stop(f"rank {rank} failed: {first}")
-        return [replies[rank] for rank in range(self.size)]
+        return values
 
-    def _collect(self, futures: list[Any], alone: bool) -> dict[int, Any]:
-        replies: dict[int, Any] = {}
-        pending, deadline = futures, float("inf")
-        while pending and time.monotonic() < deadline:
-            done, pending = ray.wait(pending, num_returns=len(pending), timeout=0.25)
-            for future in done:
-                rank = futures.index(future)
-                try:
-                    replies[rank] = ray.get(future)
-                except ray.exceptions.RayTaskError as error:
-                    raise self.stop(f"rank {rank} failed: {error.cause!r}") from error
-                except ray.exceptions.RayError as error:
-                    raise self.stop(f"rank {rank} died") from error
-                if isinstance(replies[rank], Error) and not alone:
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        return replies
+    # The rest runs on the couriers.
+
+    def _write(self, ranks: list[connection.Connection]) -> None:
+        posted: list[RemoteCall] = []
+        try:
+            while not self.failure:
+                self._bell.get()
+                while self._outbox:
+                    self._pass_on(self._outbox.popleft(), posted, ranks)
+        except Exception as error:
+            time.sleep(_BLAME_SECONDS)
+            self.stop(f"a command could not be sent: {error!r}")
+
+    def _pass_on(
+        self, item: RemoteCall | _Awaited | None, posted: list[RemoteCall], ranks: list[connection.Connection]
+    ) -> None:
+        if isinstance(item, RemoteCall):
+            posted.append(item)
+            return
+        if posted:
+            self._send(Parcel(wire.Command(posted)), ranks)
+            posted.clear()
+        if item:
+            self._numbered[self.commands + 1] = item
+            self._send(item.parcel, ranks)
+
+    def _send(self, parcel: Parcel, ranks: list[connection.Connection]) -> None:
+        self.commands += 1
+        for rank in ranks:  # the first one first, since the others read only what it has announced
+            rank.send_bytes(parcel.data)
+
+    def _read(self, rank: int, own: connection.Connection) -> None:
+        try:
+            while True:
+                self._receive(rank, pickle.loads(own.recv_bytes()))
+        except (EOFError, OSError):
+            self.stop(f"rank {rank} died")
+        except Exception as error:
+            self.stop(f"rank {rank}'s message could not be read: {error!r}")
+
+    def _receive(self, rank: int, message: bytes | wire.Reply | wire.Advance | wire.Failure) -> None:
+        if isinstance(message, bytes):
+            self.stats, events, ended = _core.read_report(message)
+            self._reports.put((events, ended))
+        elif isinstance(message, wire.Reply):
+            self._note(rank, message)
+        elif isinstance(message, wire.Advance):
+            self._numbered[message.number].news.put((rank, message))
+        else:
+            time.sleep(_BLAME_SECONDS)
+            self.stop(f"rank {rank} failed: {message.reason}")
+
+    def _note(self, rank: int, reply: wire.Reply) -> None:
+        self.state.update(reply.state)
+        if "report" in reply.state:
+            self.stats = _core.read_report(reply.state["report"])[0]
+        awaited = self._numbered[reply.number]
+        awaited.values[rank] = reply.value
+        if len(awaited.values) == self.size:
+            self._numbered.pop(reply.number, None)
+            self._awaited.discard(awaited)
+            awaited.end()
+        if isinstance(reply.value, Error) and not awaited.alone:
+            over = awaited.over.wait(_GRACE_SECONDS)
+            if not (over and all(isinstance(value, Error) for value in list(awaited.values.values()))):
+                self.stop(f"rank {rank} failed: {reply.value}")
 
 
-def _book(size: int, gpus: int) -> PlacementGroup:
-    if (free := int(ray.cluster_resources().get("GPU", 0))) < gpus * size:
-        raise Error(f"ranks is {size}, and each needs a GPU of its own, but Ray has {free}")
-    place: PlacementGroup = ray.util.placement_group(
-        [{"CPU": _CPU_SHARE} | ({"GPU": 1.0} if gpus else {})] * size
-    )
-    return place
+def _introduce(ranks: list[connection.Connection]) -> bool:
+    """Acts as the ranks' store while they connect. True if they can all map this process's memory."""
+    token = secrets.token_bytes(16)
+    probe = Parcel((token, np.frombuffer(token, np.uint8)), shared=True)
+    for own in ranks:
+        with suppress(OSError):  # reading will tell
+            own.send_bytes(probe.data)
 
-
-def _stop(actors: list[Any], place: PlacementGroup | None, owner: int) -> None:
-    if os.getpid() == owner and ray.is_initialized():
-        with suppress(Exception):  # the Ray that ran them may be gone
-            for actor in actors:
-                ray.kill(actor)
-            if place is not None:
-                ray.util.remove_placement_group(place)
+    values: dict[str, bytes] = {}
+    wanted: dict[connection.Connection, str] = {}
+    joining, share_memory = list(ranks), True
+    deadline = time.monotonic() + _START_SECONDS
+    while joining:
+        if not (ready := connection.wait(joining, deadline - time.monotonic())):
+            raise Error(f"rank {ranks.index(joining[0])} did not join the others in {_START_SECONDS} seconds")
+        for own in [each for each in joining if each in ready]:
+            try:
+                message = own.recv()
+            except (EOFError, OSError):
+                raise DeviceError(f"rank {ranks.index(own)} died as it started") from None
+            if isinstance(message, wire.Failure):
+                raise Error(f"rank {ranks.index(own)} did not start: {message.reason}")
+            kind, key, value = message
+            if kind == "set":
+                values[key] = value
+            elif kind == "get":
+                wanted[own] = key
+            else:
+                joining.remove(own)
+                share_memory &= value
+        for own in [each for each, key in wanted.items() if key in values]:
+            with suppress(OSError):
+                own.send_bytes(values[wanted.pop(own)])
+    return share_memory

@@ -1,8 +1,14 @@
-"""The core's structs and tensors, in forms that can travel to another process."""
+"""The messages between the driver and its ranks, and the core's structs and tensors in forms that travel."""
 
 from __future__ import annotations
 
 import copyreg
+import ctypes
+import mmap
+import os
+import pickle
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +28,8 @@ _OPTIONS = (
     _core.Routing,
     _core.SamplingParams,
 )
-_REPORTS = (_core.EngineStats, _core.Generated, _core.ModelInfo)  # which Python cannot construct
+_REPORTS = (_core.ModelInfo,)  # which Python cannot construct
+_ALIGNMENT = 64
 
 
 def fields(native: object) -> dict[str, Any]:
@@ -41,7 +48,7 @@ for _kind in (*_OPTIONS, *_REPORTS):
 
 @dataclass(frozen=True)
 class TensorBytes:
-    """A tensor's bytes, from its first element to its last. Ray maps them into each rank with no copy."""
+    """A tensor's bytes, from its first element to its last."""
 
     name: str
     dtype: str
@@ -87,3 +94,90 @@ class RemoteRef:
     """As an argument, it arrives as the object that the rank keeps under this key."""
 
     key: int
+
+
+COLLECTIVE, PROGRESS = RemoteRef(-1), RemoteRef(-2)  # which every rank has; the second is a function
+
+
+@dataclass(frozen=True)
+class RemoteCall:
+    """function(*args), or with a name, that method of args[0]. A result with a `key` stays with the rank."""
+
+    function: Callable[..., Any] | str
+    args: Sequence[Any]
+    key: int | None = None
+
+
+@dataclass(frozen=True)
+class Command:
+    """Numbered in the order of sending. Every rank carries out each between the same two steps."""
+
+    calls: list[RemoteCall]
+    replying: bool = False  # if not, an error stops the ranks
+    results: int = 0  # the ranks below this reply with the last call's result, and the others with None
+
+
+@dataclass(frozen=True)
+class Reply:
+    number: int
+    value: Any  # an Error if a call raised one
+    state: dict[str, Any]  # of the model afterwards, from the first rank
+
+
+@dataclass(frozen=True)
+class Advance:
+    """The progress of a command, in bytes."""
+
+    number: int
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A rank has left its loop."""
+
+    reason: str
+
+
+class Parcel:
+    """A pickled value. With `shared`, its arrays lie in memory that the processes of this machine can
+    map for as long as this lives, and `data` only points there.
+    """
+
+    def __init__(self, value: object, shared: bool = False) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self.data = pickle.dumps(value, 5, buffer_callback=buffers.append if shared else None)
+        if not buffers:
+            return
+        descriptor, spans = _memory_file(), []
+        weakref.finalize(self, os.close, descriptor)
+        with open(descriptor, "wb", closefd=False) as file:
+            for buffer in buffers:
+                spans.append((file.tell(), file.write(buffer.raw())))
+                file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+        self.data = pickle.dumps(_Shared(self.data, f"/proc/{os.getpid()}/fd/{descriptor}", spans))
+
+
+@dataclass(frozen=True)
+class _Shared:
+    data: bytes
+    path: str
+    spans: list[tuple[int, int]]
+
+
+def _memory_file() -> int:
+    """Unlike /dev/shm, which containers keep small, it has no limit. Some Pythons lack os.memfd_create."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"expertly", close_on_exec)
+    if descriptor < 0:
+        raise Error(f"cannot make memory to share with the ranks: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
+def unwrap(data: bytes) -> Any:
+    if not isinstance(value := pickle.loads(data), _Shared):
+        return value
+    with open(value.path, "rb") as file:
+        memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return pickle.loads(value.data, buffers=[memory[start : start + size] for start, size in value.spans])

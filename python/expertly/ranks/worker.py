@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import os
+import pickle
+import select
 import socket
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any
 
-from expertly import _core
+from expertly import _core, loop
 from expertly.errors import DeviceError, Error
-from expertly.ranks.cluster import RayStore, own_gpu
+from expertly.ranks import wire
 from expertly.ranks.connect import connect_ranks
-from expertly.ranks.wire import Bucket, RemoteRef, TensorBytes
+from expertly.ranks.wire import Bucket, RemoteCall, RemoteRef, TensorBytes
 
-
-@dataclass(frozen=True)
-class RemoteCall:
-    """function(*args), or with a name, that method of args[0]. A result with a `key` stays with the rank."""
-
-    function: Callable[..., Any] | str
-    args: Sequence[Any]
-    key: int | None = None
+_PROGRESS_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -33,26 +32,109 @@ class RankInfo:
     weight_bytes: int
 
 
-class Worker:
-    def __init__(self) -> None:
-        self._held: dict[int, Any] = {}
-
-    def run(self, dropped: list[int], calls: list[RemoteCall], wanted: bool) -> list[Any] | Error:
-        """Stops at the first error, and returns it. The results are left out unless they are wanted."""
-        for key in dropped:
-            self._held.pop(key, None)
+def run(driver: Connection, peers: list[Connection], rank: int, size: int, device: str, host: str) -> None:
+    """A rank's whole life. The first rank's peers are the others, and theirs is the first."""
+    with suppress(EOFError, OSError):
         try:
-            results = [self._carry_out(call) for call in calls]
+            Worker(driver, peers, _join(driver, rank, size, device, host)).serve()
+        except Exception as error:
+            driver.send(wire.Failure(str(error) if isinstance(error, Error) else repr(error)))
+        while True:  # until the driver stops us, so that it sees which rank was lost first
+            driver.recv_bytes()
+
+
+def _join(driver: Connection, rank: int, size: int, device: str, host: str) -> _core.Collective:
+    """The driver is the store through which the ranks find each other."""
+
+    class Store:
+        def set(self, key: str, value: bytes) -> None:
+            driver.send(("set", key, value))
+
+        def get(self, key: str) -> bytes:
+            driver.send(("get", key, None))
+            return driver.recv_bytes()
+
+    probe, shares_memory = driver.recv_bytes(), False
+    with suppress(OSError, ValueError):
+        sent, found = wire.unwrap(probe)
+        shares_memory = sent == found.tobytes()
+    collective = connect_ranks(rank, size, Store(), device, host)
+    driver.send(("joined", "", shares_memory))
+    return collective
+
+
+class Worker(loop.Loop):
+    """It steps for as long as the engine has work, with no word from the driver.
+
+    Before each step the first rank tells the others how many commands it has, and they take as many.
+    """
+
+    def __init__(self, driver: Connection, peers: list[Connection], collective: _core.Collective) -> None:
+        super().__init__()
+        self._driver, self._peers, self._rank = driver, peers, collective.rank
+        self._arrivals = select.poll()
+        self._arrivals.register(driver, select.POLLIN)
+        self._held: dict[int, Any] = {wire.COLLECTIVE.key: collective, wire.PROGRESS.key: self._advance}
+        self._model: Any = None
+        self._number = 0  # of the last command that was begun
+        self._may_step = False
+        self._report: bytes | None = None
+        self._advanced = 0.0
+
+    @property
+    def runnable(self) -> bool:
+        return self._may_step
+
+    def take(self, wait: bool) -> list[loop.Command]:
+        if self._rank == 0:
+            messages = [self._driver.recv_bytes()] if wait else []
+            while self._arrivals.poll(0):
+                messages.append(self._driver.recv_bytes())
+            last = (self._number + len(messages)).to_bytes(8, "little")
+            for peer in self._peers:
+                peer.send_bytes(last)
+        else:
+            count = int.from_bytes(self._peers[0].recv_bytes(), "little") - self._number
+            messages = [self._driver.recv_bytes() for _ in range(count)]
+        return [partial(self._obey, message) for message in messages]
+
+    def step(self) -> None:
+        report = _core.report_step(self._model)
+        self._may_step = not self._model.stalled
+        self._report = report if self._may_step and self._rank == 0 else None
+
+    def publish(self) -> None:
+        if self.fault:
+            raise DeviceError(self.fault)
+        if self._report:
+            self._send(self._report)
+            self._report = None
+
+    def _obey(self, message: bytes) -> None:
+        self._number += 1
+        command: wire.Command = wire.unwrap(message)
+        try:
+            *_, value = map(self._carry_out, command.calls)
+            value = value if self._rank < command.results else None
         except Error as error:
-            return (DeviceError if isinstance(error, DeviceError) else Error)(str(error))
-        return results if wanted else []
+            if not command.replying:
+                raise
+            value = (DeviceError if isinstance(error, DeviceError) else Error)(str(error))
+        if command.replying:
+            self._send(wire.Reply(self._number, value, _state(self._model) if self._rank == 0 else {}))
+        self._may_step = isinstance(self._model, _core.LLM)
 
     def _carry_out(self, call: RemoteCall) -> Any:
+        if call.function == "drop":
+            self._held.pop(call.args[0].key, None)
+            return None
         args = [self._unpacked(arg) for arg in call.args]
         function = getattr(args.pop(0), call.function) if isinstance(call.function, str) else call.function
         if call.key is None:
             return function(*args)
-        self._held[call.key] = function(*args)
+        self._held[call.key] = made = function(*args)
+        if isinstance(made, _core.LLM | _core.Moe):
+            self._model = made
         return None
 
     def _unpacked(self, arg: Any) -> Any:
@@ -60,21 +142,54 @@ class Worker:
             return [_core.NamedTensor(parcel.name, parcel.view()) for parcel in arg]
         return self._held[arg.key] if isinstance(arg, RemoteRef) else arg
 
+    def _advance(self, done: int, total: int) -> None:
+        if done in (0, total) or time.monotonic() - self._advanced > _PROGRESS_SECONDS:
+            self._advanced = time.monotonic()
+            self._send(wire.Advance(self._number, done, total))
 
-def join(group: str, rank: int, size: int, device: str) -> _core.Collective:
-    import ray
+    def _send(self, message: object) -> None:
+        self._driver.send_bytes(pickle.dumps(message, 5))
 
-    device = own_gpu() if device == "cuda" else device
-    return connect_ranks(rank, size, RayStore(group), device, ray.util.get_node_ip_address())
+
+def _state(model: _core.LLM | _core.Moe | None) -> dict[str, Any]:
+    """What the driver answers without asking. Apart from the stats, only a command changes it."""
+    if model is None:
+        return {}
+    state: dict[str, Any] = {"weight_version": model.weight_version}
+    if isinstance(model, _core.Moe):
+        return state | {"failure": model.failure}
+    state |= {"paused": model.paused, "report": _core.report(model), "refusal": None}
+    try:
+        model.check_resume()
+    except Error as error:
+        state["refusal"] = None if model.paused else str(error)
+    return state
+
+
+def submit(llm: _core.LLM, ticket: int, prompt: list[int], params: _core.SamplingParams) -> None:
+    """Under the driver's number for it. Ctrl-C can make the driver skip one."""
+    while (request := llm.submit(prompt, params)) < ticket:
+        llm.cancel(request)
+
+
+def report_pause(llm: _core.LLM, mode: _core.Pause) -> bytes:
+    """Pickle cannot name the core's own functions."""
+    return _core.report_pause(llm, mode)
+
+
+def time_collective(collective: _core.Collective, size: int, repeats: int) -> tuple[float, float]:
+    return _core.time_collective(collective, size, repeats)
 
 
 def free_memory(collective: _core.Collective) -> int:
     return _core.free_memory(collective.device)
 
 
-def build(maker: str, collective: _core.Collective, *args: Any) -> Any:
+def build(maker: str, collective: _core.Collective, progress: Callable[[int, int], None], *args: Any) -> Any:
     """One of the core's models or layers. The last argument is its options."""
     args[-1].collective, args[-1].device = collective, collective.device
+    if isinstance(args[-1], _core.LlmOptions):
+        args[-1].progress = progress
     return getattr(_core, maker)(*args)
 
 

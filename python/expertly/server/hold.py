@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from expertly import _core
 from expertly.errors import Error
 from expertly.refit import Refit
 from expertly.server.service import Service
@@ -102,7 +101,7 @@ class Hold:
         if self._paused and not (failed or self._service.outage):
             return  # gaps are to be expected between the buckets that refill released weights
         try:
-            await self._engine.call(self._rehearse_resume if self._paused else self._llm.resume)
+            await self._engine.call(self._llm._native.check_resume if self._paused else self._llm.resume)
             self._service.outage = None
         except Error as error:
             self._service.fail(str(error))
@@ -169,11 +168,6 @@ class Hold:
         refit, self.open = self.open.refit, None
         await self._engine.call(refit.abandon, reason)
         await self.settle(failed=True)
-
-    def _rehearse_resume(self) -> None:
-        """Raises what resume would. No step can come between the two calls, on the engine's thread."""
-        self._llm._native.resume()
-        self._llm._native.pause(_core.Pause.in_place)
 
     def _watch(self) -> None:
         """In the middle of an update, the trainer's next command is due within the timeout."""
