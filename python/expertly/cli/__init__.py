@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import expertly
-from expertly.cli import bench, checkpoint, experts, serve, text
+from expertly.cli import bench, checkpoint, doctor, experts, serve, text
 
 app = typer.Typer(
     add_completion=False,
@@ -23,6 +23,7 @@ for command in (
     experts.experts,
     checkpoint.inspect,
     checkpoint.quantize,
+    doctor.doctor,
 ):
     app.command(cls=serve.ServeCommand if command is serve.serve else None)(command)
 app.add_typer(bench.app, name="bench")

@@ -49,6 +49,17 @@ def connect_ranks(
     return _gloo.connect(rendezvous, str(address))
 
 
+def nccl_version() -> str | None:
+    """Of the library that the ranks would load, if there is one."""
+    _load_packaged_nccl()
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return f"{version.value // 10000}.{version.value // 100 % 100}.{version.value % 100}"
+
+
 def _load_packaged_nccl() -> None:
     """NVIDIA's wheel, which PyTorch also uses, is not on the loader's path. Failing it, the system's."""
     for folder in sys.path:
