@@ -11,17 +11,20 @@ namespace {
 class AttentionCall {
  public:
   // The shapes are [sequences, tokens, heads, width], [pages, KV heads, kPageTokens, width], and as the
-  // first.
+  // first. An FP8 cache is bytes, and its last axis counts an entry's scales too.
   AttentionCall(const Tensor& queries, const Tensor& cache, const Tensor& y, const std::vector<int>& pages,
                 int length, float scale)
       : device_(queries.device), backend_(choose_backend("auto", device_)) {
-    for (const Tensor* tensor : {&queries, &cache, &y}) check(*tensor);
+    const bool fp8 = cache.dtype == DType::u8;
+    for (const Tensor* tensor : {&queries, &y}) check(*tensor);
+    check(cache, fp8 ? DType::u8 : DType::bf16);
     const auto size = [](const Tensor& tensor, int axis) { return static_cast<int>(tensor.shape[axis]); };
+    const int width = size(cache, 3) - (fp8 ? entry_bytes(DType::u8, 0) : 0);
     op_ = {.batch = describe(size(queries, 0), size(queries, 1), length, pages),
-           .cache = {static_cast<bf16*>(cache.data), size(cache, 1), size(cache, 3), size(cache, 0)},
+           .cache = {cache.data, size(cache, 1), width, size(cache, 0), cache.dtype, size(y, 3)},
            .heads = size(queries, 2),
            .key_width = size(queries, 3),
-           .value_column = size(cache, 3) - size(queries, 3),
+           .value_column = width - size(queries, 3),
            .value_width = size(y, 3),
            .scale = scale,
            .queries = static_cast<const bf16*>(queries.data),
@@ -49,10 +52,10 @@ class AttentionCall {
   }
 
  private:
-  void check(const Tensor& tensor) const {
-    EX_CHECK(tensor.shape.size() == 4 && tensor.dtype == DType::bf16 && tensor.contiguous() &&
-                 tensor.device == device_,
-             "attention needs contiguous BF16 tensors of four axes on {}", device_.name());
+  void check(const Tensor& tensor, DType dtype = DType::bf16) const {
+    EX_CHECK(
+        tensor.shape.size() == 4 && tensor.dtype == dtype && tensor.contiguous() && tensor.device == device_,
+        "attention needs contiguous {} tensors of four axes on {}", name_of(dtype), device_.name());
   }
 
   const int* upload(const std::vector<int>& values) {

@@ -45,30 +45,35 @@ struct Batch {
 
 // One layer's cache: [pages, heads, kPageTokens, width]. An entry is a key and then a value, or for MLA
 // the latent and then the rotary key.
+// In FP8, a head's page is its entries' codes, [kPageTokens, width], and then their scales, [kPageTokens, 2].
 struct KvCache {
   void* data = nullptr;
   int heads = 0;
   int width = 0;
   int pages = 0;
-  DType dtype = DType::bf16;  // or e4m3
-  int split = 0;              // the column at which an entry's second part starts; in E4M3 each has a scale
+  DType dtype = DType::bf16;  // or u8, for FP8 codes
+  int split = 0;              // the column at which an entry's second part starts; in FP8 each has a scale
 
-  EX_HD bool is_fp8() const { return dtype == DType::e4m3; }
+  EX_HD bool is_fp8() const { return size_of(dtype) == 1; }
   EX_HD int entry_bytes() const { return expertly::entry_bytes(dtype, width); }
+  EX_HD int row_bytes() const { return width * size_of(dtype); }  // without the scales
 
-  EX_HD bf16* entry(int slot, int head) const { return static_cast<bf16*>(data) + row(slot, head) * width; }
-  EX_HD uint8_t* bytes(int slot, int head) const {
-    return static_cast<uint8_t*>(data) + row(slot, head) * entry_bytes();
+  EX_HD bf16* entry(int slot, int head) const {
+    return static_cast<bf16*>(data) + (first_row(slot, head) + slot % kPageTokens) * width;
   }
-
-  EX_HD int scale_offset(int column) const { return entry_bytes() - (column < split ? 8 : 4); }
-  EX_HD float scale(const uint8_t* entry, int column) const {
-    return *reinterpret_cast<const float*>(entry + scale_offset(column));
+  EX_HD uint8_t* bytes(int slot, int head) const {
+    return page(slot, head) + slot % kPageTokens * row_bytes();
+  }
+  EX_HD bf16* scales(int slot, int head) const {
+    return reinterpret_cast<bf16*>(page(slot, head) + kPageTokens * width) + slot % kPageTokens * 2;
   }
 
  private:
-  EX_HD int64_t row(int slot, int head) const {
-    return (int64_t{slot / kPageTokens} * heads + head) * kPageTokens + slot % kPageTokens;
+  EX_HD int64_t first_row(int slot, int head) const {
+    return (int64_t{slot / kPageTokens} * heads + head) * kPageTokens;
+  }
+  EX_HD uint8_t* page(int slot, int head) const {
+    return static_cast<uint8_t*>(data) + first_row(slot, head) * entry_bytes();
   }
 };
 

@@ -10,9 +10,9 @@ namespace expertly {
 
 constexpr int kPageTokens = 64;
 
-// An entry in E4M3 ends in two float scales, which start on a multiple of 8.
+// An entry of one-byte codes also has two BF16 scales (fp8_cache.h).
 EX_HD int entry_bytes(DType dtype, int width) {
-  return dtype == DType::e4m3 ? round_up(width, 8) + 8 : width * (dtype == DType::f32 ? 4 : 2);
+  return width * size_of(dtype) + (size_of(dtype) == 1 ? 4 : 0);
 }
 
 // One array of a mixer. Its pages are [heads, kPageTokens, width], or for a state [heads, width].

@@ -7,11 +7,17 @@
 
 namespace expertly {
 
-// A scale is a whole BF16, so that a GPU multiplies two codes by it at once. A value that is not finite makes
-// its scale infinite, and so all of its part NaN.
+// The codes are E2M5: a sign, two bits of exponent with a bias of 1, and five of mantissa, with subnormals
+// and no infinity or NaN. An entry's own scale leaves its exponents little to do, and with E4M3's three bits
+// of mantissa, keys raised Granite's perplexity by up to 5%.
+using E2m5 = MiniFloat<2, 5>;
+constexpr float kE2m5Max = 7.875F;
+
+// A scale is a BF16, so that a GPU multiplies two codes by it at once. A value that is not finite makes its
+// scale infinite, and so its part NaN.
 template <class Team>
-EX_HD void encode_entry(Team team, const KvCache& cache, const bf16* x, uint8_t* entry) {
-  for (int part = 0; part < 2; ++part) {
+EX_HD void encode_entry(Team team, const KvCache& cache, const bf16* x, uint8_t* codes, bf16* scales) {
+  EX_UNROLL for (int part = 0; part < 2; ++part) {
     const int first = (part == 0 ? 0 : cache.split) + team.rank();
     const int end = part == 0 ? cache.split : cache.width;
     float amax = 1e-30F;
@@ -19,19 +25,26 @@ EX_HD void encode_entry(Team team, const KvCache& cache, const bf16* x, uint8_t*
       const auto value = static_cast<float>(x[i]);
       amax = max(amax, is_nan(value) ? INFINITY : fabsf(value));
     }
-    const auto scale = static_cast<float>(bf16(team.max(amax) / kE4m3Max));
-    const float inverse = 1 / scale;
-    for (int i = first; i < end; i += team.size()) entry[i] = to_e4m3(static_cast<float>(x[i]) * inverse);
-    if (team.rank() == 0) *reinterpret_cast<float*>(entry + cache.scale_offset(first)) = scale;
+    const bf16 scale(team.max(amax) * (1 / kE2m5Max));
+    const float inverse = 1 / static_cast<float>(scale);
+    for (int i = first; i < end; i += team.size())
+      codes[i] = static_cast<uint8_t>(E2m5::encode(static_cast<float>(x[i]) * inverse, kE2m5Max));
+    if (team.rank() == 0) scales[part] = scale;
   }
+}
+
+EX_HD float decode_element(const KvCache& cache, int slot, int head, int column) {
+  return E2m5::decode(cache.bytes(slot, head)[column]) *
+         static_cast<float>(cache.scales(slot, head)[column < cache.split ? 0 : 1]);
 }
 
 // Moves one of the entries that a RopeOp has staged into the cache. `index` counts tokens times heads.
 template <class Team>
 EX_HD void encode_staged(Team team, const RopeOp& op, int64_t index) {
   const KvCache& cache = op.cache;
-  encode_entry(team, cache, op.staged + index * cache.width,
-               cache.bytes(op.batch.cache_slots[index / cache.heads], static_cast<int>(index % cache.heads)));
+  const int slot = op.batch.cache_slots[index / cache.heads], head = static_cast<int>(index % cache.heads);
+  encode_entry(team, cache, op.staged + index * cache.width, cache.bytes(slot, head),
+               cache.scales(slot, head));
 }
 
 // A job that copies the pages of a batch's prompts into a BF16 cache of their own, for kernels that read no
@@ -74,13 +87,32 @@ struct DecodePromptPages {
       pages[index] = index;
       if (index < batch.sequences - batch.decoding) page_starts[index] = starts[index] - starts[0];
     }
-    const uint8_t* entries = from.bytes(batch.pages[starts[0] + index] * kPageTokens, head);
+    const int slot = batch.pages[starts[0] + index] * kPageTokens;
+    const uint8_t* codes = from.bytes(slot, head);
+    const bf16* scales = from.scales(slot, head);
     bf16* copies = to.entry(index * kPageTokens, head);
-    for (int i = team.rank(); i < kPageTokens * from.width; i += team.size()) {
-      const uint8_t* entry = entries + i / from.width * from.entry_bytes();
-      const int column = i % from.width;
-      copies[i] = bf16(from_e4m3(entry[column]) * from.scale(entry, column));
+    const int run = (from.width | from.split) % 8 == 0 ? 8 : 1;
+    for (int i = run * team.rank(); i < kPageTokens * from.width; i += run * team.size()) {
+      const auto scale =
+          static_cast<float>(scales[i / from.width * 2 + (i % from.width < from.split ? 0 : 1)]);
+      run == 8 ? decode_run<8>(codes + i, scale, copies + i) : decode_run<1>(codes + i, scale, copies + i);
     }
+  }
+
+ private:
+  // With one load and one store.
+  template <int kRun>
+  EX_HD static void decode_run(const uint8_t* from, float scale, bf16* to) {
+    struct alignas(kRun) Codes {
+      uint8_t at[kRun];
+    };
+    struct alignas(2 * kRun) Values {
+      bf16 at[kRun];
+    };
+    const Codes codes = *reinterpret_cast<const Codes*>(from);
+    Values values;
+    EX_UNROLL for (int i = 0; i < kRun; ++i) values.at[i] = bf16(E2m5::decode(codes.at[i]) * scale);
+    *reinterpret_cast<Values*>(to) = values;
   }
 };
 

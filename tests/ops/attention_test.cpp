@@ -38,12 +38,13 @@ constexpr Heads kShapes[] = {kNarrow,
                              {20, 1, 96, 96, 96},
                              {2, 1, 256, 256, 256},
                              {5, 1, 48, 0, 32},
-                             {8, 2, 64, 64, 64, DType::e4m3},
-                             {16, 2, 128, 128, 128, DType::e4m3},
-                             {4, 1, 256, 256, 256, DType::e4m3},
-                             {16, 1, 576, 0, 512, DType::e4m3},
-                             {20, 1, 24, 24, 24, DType::e4m3},
-                             {5, 1, 48, 0, 32, DType::e4m3}};
+                             {8, 2, 64, 64, 64, DType::u8},
+                             {16, 2, 128, 128, 128, DType::u8},
+                             {4, 1, 256, 256, 256, DType::u8},
+                             {16, 1, 576, 0, 512, DType::u8},
+                             {4, 2, 640, 0, 512, DType::u8},
+                             {20, 1, 24, 24, 24, DType::u8},
+                             {5, 1, 48, 0, 32, DType::u8}};
 
 class Attention : public BackendTest {
  protected:
@@ -60,11 +61,11 @@ class Attention : public BackendTest {
     }
     // A smaller second part shows a scale in the wrong place.
     for (int i = cache.split; i < cache.width; ++i) values[i] /= 4;
-    uint8_t* entry = cache.bytes(slot, head);
-    encode_entry(SoloTeam{}, cache, cast_to<bf16>(values).data(), entry);
+    encode_entry(SoloTeam{}, cache, cast_to<bf16>(values).data(), cache.bytes(slot, head),
+                 cache.scales(slot, head));
     Vector rounded;
-    for (int i = 0; i < cache.width; ++i) rounded.push_back(from_e4m3(entry[i]) * cache.scale(entry, i));
-    EXPECT_LT(reference::relative_error(rounded, values), 1.0 / 16);
+    for (int i = 0; i < cache.width; ++i) rounded.push_back(decode_element(cache, slot, head, i));
+    EXPECT_LT(reference::relative_error(rounded, values), 1.0 / 64);
     return rounded;
   }
 
@@ -216,7 +217,7 @@ TEST_P(Attention, MatchesTheReferenceWhenDecoding) {
 
 // The batch's size decides how the keys are split.
 TEST_P(Attention, MatchesTheReferenceWhenDecodingMany) {
-  for (const Heads& heads : {kNarrow, kGrouped, kLatent, Heads{16, 2, 128, 128, 128, DType::e4m3}}) {
+  for (const Heads& heads : {kNarrow, kGrouped, kLatent, Heads{16, 2, 128, 128, 128, DType::u8}}) {
     for (const int sequences : {16, 40, 300}) {
       std::vector<Span> spans(sequences, {5, 1});
       spans[7].length = 1300;
@@ -242,7 +243,8 @@ TEST_P(Attention, HonoursWindowsAndSinks) {
 
 // Laguna's groups of 6 and 9 heads leave rows of a tile over, and 9 take two of a decoding cluster's tiles.
 TEST_P(Attention, HonoursWindowsWithUnevenGroupsAndWideHeads) {
-  for (const Heads& heads : {Heads{12, 2, 128, 128, 128}, kGrouped, Heads{18, 2, 128, 128, 128}, kWide}) {
+  for (const Heads& heads : {Heads{12, 2, 128, 128, 128}, kGrouped, Heads{18, 2, 128, 128, 128}, kWide,
+                             Heads{18, 2, 64, 64, 64, DType::u8}}) {
     for (const std::vector<Span>& spans : {std::vector<Span>{{900, 1}}, {{513, 1}, {30, 1}, {700, 250}}}) {
       AttentionOp op = prepare(heads, spans);
       op.window = 512;
@@ -297,8 +299,10 @@ TEST_P(Attention, GivesTheSameBitsWithRopeFoldedIn) {
       const RopeOp rope = rope_for(heads, op);
       const auto results = [&] {
         Vector all = read(op.y, spans.size() * heads.query * heads.value_width);
-        for (const int slot : download(op.batch.cache_slots, spans.size()))
-          append(all, read(op.cache.bytes(slot, heads.kv - 1), op.cache.entry_bytes()));
+        for (const int slot : download(op.batch.cache_slots, spans.size())) {
+          append(all, read(op.cache.bytes(slot, heads.kv - 1), op.cache.row_bytes()));
+          if (op.cache.is_fp8()) append(all, read(op.cache.scales(slot, heads.kv - 1), 2));
+        }
         return all;
       };
       run_together({rope, op});
@@ -312,7 +316,7 @@ TEST_P(Attention, GivesTheSameBitsWithRopeFoldedIn) {
 
 TEST_P(Attention, RoundsRotatedEntriesToFp8AsTheHostDoes) {
   for (const Heads& heads : kShapes) {
-    if (heads.dtype != DType::e4m3) continue;
+    if (heads.dtype != DType::u8) continue;
     const AttentionOp op = prepare(heads, {{70, 1}, {130, 67}});
     RopeOp rope = rope_for(heads, op);
     run(rope);
@@ -321,10 +325,13 @@ TEST_P(Attention, RoundsRotatedEntriesToFp8AsTheHostDoes) {
     run(rope);
     for (const int slot : download(op.batch.cache_slots, op.batch.tokens)) {
       const int head = random_int(0, heads.kv - 1);
-      std::vector<uint8_t> expected(op.cache.entry_bytes());
+      std::vector<uint8_t> expected(op.cache.width);
+      std::vector<bf16> scales(2);
       encode_entry(SoloTeam{}, op.cache, download(rope.cache.entry(slot, head), op.cache.width).data(),
-                   expected.data());
+                   expected.data(), scales.data());
       ASSERT_EQ(download(op.cache.bytes(slot, head), expected.size()), expected);
+      ASSERT_EQ(read(op.cache.scales(slot, head), 2),
+                (Vector{static_cast<float>(scales[0]), static_cast<float>(scales[1])}));
     }
   }
 }
@@ -414,6 +421,7 @@ TEST_P(CpuAttention, IsRightWithEveryInstructionSetAndPassesOnANan) {
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
     const int width = random_int(65, 100);
+    check(prepare({14, 2, width, width, width, DType::u8}, {{70, 1}, {37, 5}}));
     const AttentionOp op = prepare({14, 2, width, width, width}, {{70, 1}, {37, 5}});
     check(op);
     *op.cache.entry(op.batch.cache_slots[0], 0) = bf16(NAN);

@@ -197,8 +197,10 @@ def test_a_bad_option_is_one_line(config, arguments, named):
     assert named in refusal("bench", *arguments.format(config=config).split(), "--device", "cpu")
 
 
-def test_attention_agrees_with_pytorch(device):
+@pytest.mark.parametrize("kv_format", ["bf16", "fp8"])
+def test_attention_agrees_with_pytorch(kv_format, device):
     sizes = ("--prompt-tokens", 70, "--step-tokens", 140, "--batch", 3, "--context", 130)
+    sizes += ("--kv-cache-dtype", kv_format)
     rows = [
         line.split() for line in output("bench", "attention", *sizes, "--device", device).splitlines()[2:]
     ]

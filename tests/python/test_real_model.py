@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +21,9 @@ PASSAGE = (
     "island's only shop then runs out of bread and milk, and the children, to their great delight, are "
     "told to stay at home until the weather improves."
 )
+LICENCE = (
+    Path(__file__).parents[2] / "LICENSE"
+).read_text()  # it knows this by heart, which rounding hurts most
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +59,15 @@ def test_perplexity_is_within_one_percent_of_transformers(llm, folder, record_pr
     ours = perplexity(torch.tensor(llm.logits(tokens)), tokens)
     record_property("perplexity", {"tokens": len(tokens), "expertly": ours, "transformers": theirs})
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.parametrize("text", [PASSAGE, LICENCE], ids=["passage", "licence"])
+def test_an_fp8_cache_raises_perplexity_by_at_most_one_percent(llm, folder, text, device, record_property):
+    tokens = llm.tokenizer.encode(text)[:512]
+    rounding = ex.LLM(folder, device, max_context=512, kv_format="fp8")
+    exact, rounded = (perplexity(torch.tensor(each.logits(tokens)), tokens) for each in (llm, rounding))
+    record_property("perplexity", {"tokens": len(tokens), "bf16": exact, "fp8": rounded})
+    assert rounded <= 1.01 * exact
 
 
 def test_it_recalls_its_prompt_from_an_fp8_cache(folder, device):

@@ -27,6 +27,7 @@ class Work(NamedTuple):
     sequences: int
     length: int
     decodes: bool  # the last token of each, rather than all
+    fp8: bool = False  # the cache
 
 
 class Row(NamedTuple):
@@ -56,15 +57,19 @@ class _Problem:
         self._generator = torch.Generator(device).manual_seed(0)
         pages = -(-work.length // _core.PAGE_TOKENS)
         width = heads.key_width + (0 if heads.latent else heads.value_width)
-        self._cache = self._random(work.sequences * pages, heads.kv, _core.PAGE_TOKENS, width)
+        expands = heads.latent and not work.decodes
+        shape = (work.sequences * pages, heads.kv, _core.PAGE_TOKENS, width)
+        if work.fp8 and not expands:  # the expanded form reads a BF16 copy
+            self._cache, decoded = self._random_fp8(shape, heads.value_width)
+        else:
+            self._cache = decoded = self._random(*shape)
         order = torch.randperm(len(self._cache), generator=self._generator, device=device)
-        entries = self._cache[order].transpose(1, 2).reshape(work.sequences, -1, heads.kv, width)
+        entries = decoded[order].transpose(1, 2).reshape(work.sequences, -1, heads.kv, width)
         self.keys = entries[..., : heads.key_width]
         self.values = entries[..., : heads.value_width] if heads.latent else entries[..., heads.key_width :]
         tokens = 1 if work.decodes else work.length
         self.queries = self._random(work.sequences, tokens, heads.queries, heads.key_width)
         self.y = self._random(work.sequences, tokens, heads.queries, heads.value_width)
-        expands = heads.latent and not work.decodes
         self.scale = (heads.key_width - (heads.value_width - _EXPANDED_WIDTH) * expands) ** -0.5
         operands = view("queries", self.queries), view("cache", self._cache), view("y", self.y)
         self._call = _core.AttentionCall(*operands, order.tolist(), work.length, self.scale)
@@ -94,7 +99,7 @@ class _Problem:
         return attend
 
     def rate(self, us: float) -> str:
-        sequences, length, decodes = self.work
+        sequences, length, decodes, _ = self.work
         if not decodes:
             flops = sequences * length**2 * self.y.shape[2] * (self.queries.shape[3] + self.y.shape[3])
             return f"{flops / us / 1e6:.3g} TFLOP/s"
@@ -114,6 +119,18 @@ class _Problem:
 
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator, device=self.device, dtype=torch.bfloat16)
+
+    def _random_fp8(self, shape: tuple[int, ...], split: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Pages of E2M5 codes and their scales, and the values that they stand for."""
+        codes = torch.randint(256, shape, generator=self._generator, device=self.device, dtype=torch.uint8)
+        scales = self._random(*shape[:3], 2).abs() / 8 + 1 / 8
+        exponents, fractions = codes >> 5 & 3, (codes & 31).bfloat16() / 32
+        values = torch.where(exponents == 0, fractions, (1 + fractions) * (1 << exponents) / 2)
+        values = torch.where(codes < 128, values, -values)
+        values[..., :split] *= scales[..., :1]
+        values[..., split:] *= scales[..., 1:]
+        pages = torch.cat([codes.flatten(2), scales.view(torch.uint8).flatten(2)], dim=2)
+        return pages.unflatten(2, (_core.PAGE_TOKENS, -1)), values
 
 
 def measure(heads: Heads, work: Work, device: str) -> Row:

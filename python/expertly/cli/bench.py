@@ -19,7 +19,7 @@ from expertly.report import print_facts
 
 app = typer.Typer(
     no_args_is_help=True,
-    help="Measure a layer, attention, a model, a start, a server or a refit. Lists take commas, and counts ranges.",
+    help="Measure a layer, attention, a model, a start, a server or a refit. Lists look like 1-4,8,64.",
 )
 
 Formats = Annotated[str, Option("--formats", "--format", help=f"A list of {options.FORMATS}.")]
@@ -78,6 +78,7 @@ def attention(
     ] = 8192,
     batch: Annotated[str, Option(help="A list of batch sizes for decoding.")] = "64",
     context: Annotated[str, Option(help="A list of context lengths for decoding.")] = "8192",
+    kv_format: options.KvFormat = "bf16",
     device: options.Device = "auto",
 ) -> None:
     """Time prompt and decode attention against PyTorch's scaled_dot_product_attention."""
@@ -87,8 +88,9 @@ def attention(
     _require_torch(device)
     from expertly.bench.attention import SHAPES, Work, table
 
-    works = [Work(max(step_tokens // length, 1), length, decodes=length == 1) for length in prompts]
-    works += [Work(sequences, length, decodes=True) for sequences in batches for length in contexts]
+    fp8 = kv_format == "fp8"
+    works = [Work(max(step_tokens // length, 1), length, length == 1, fp8) for length in prompts]
+    works += [Work(sequences, length, True, fp8) for sequences in batches for length in contexts]
     print(f"{_core.hardware(device)}; microseconds a call")
     for line in table(shapes.split(",") if shapes else list(SHAPES), works, device):
         print(line)

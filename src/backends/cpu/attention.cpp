@@ -6,6 +6,7 @@
 #include "backends/cpu/kernels.h"
 #include "core/check.h"
 #include "core/parallel.h"
+#include "ops/fp8_cache.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/attention.cpp"
@@ -30,7 +31,8 @@ constexpr float kVanishing = -200;  // its exponential is zero
 struct Columns {
   const void* const* entries;
   int first, count;
-  int scale_offset = 0;
+  const void* const* scales = nullptr;  // of every key, both parts'
+  int part = 0;
 
   int padded() const { return round_up(count, kLanes); }
 };
@@ -43,9 +45,9 @@ struct Row {
 
   HWY_INLINE static Row of(const Columns& columns, int key) {
     const auto* entry = static_cast<const Element*>(columns.entries[key]);
-    return {entry + columns.first, std::is_same_v<Element, bf16>
-                                       ? 1
-                                       : *reinterpret_cast<const float*>(entry + columns.scale_offset)};
+    if constexpr (std::is_same_v<Element, bf16>) return {entry + columns.first, 1};
+    return {entry + columns.first,
+            static_cast<float>(static_cast<const bf16*>(columns.scales[key])[columns.part])};
   }
 
   HWY_INLINE Vector load(int col) const {
@@ -53,7 +55,7 @@ struct Row {
       return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<hwy::bfloat16_t, Floats>(),
                                               reinterpret_cast<const hwy::bfloat16_t*>(elements + col)));
     } else {
-      return load_e4m3(elements + col, scale);
+      return load_fp8<E2m5>(elements + col, scale);
     }
   }
 
@@ -189,14 +191,23 @@ View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int tok
   EX_ASSERT(end <= batch.max_length);
 
   const int cache_head = head / op.group();
-  for (unsigned key = first; key < static_cast<unsigned>(end); ++key)
-    cached[key - first] = op.cache.bytes(pages[key / kPageTokens] * kPageTokens, cache_head) +
-                          int64_t{key % kPageTokens} * op.cache.entry_bytes();
+  const void** own = cached + count;  // FP8's scales, or expanded entries
+  const int64_t row_bytes = op.cache.row_bytes();
+  for (int key = first; key < end;) {
+    const int slot = pages[key / kPageTokens] * kPageTokens + key % kPageTokens;
+    const int in_page = min(end, round_up(key + 1, kPageTokens)) - key;
+    const uint8_t* entries = op.cache.bytes(slot, cache_head);
+    const bf16* scales = op.cache.scales(slot, cache_head);
+    for (int64_t i = 0; i < in_page; ++i, ++key) {
+      cached[key - first] = entries + i * row_bytes;
+      if (op.cache.is_fp8()) own[key - first] = scales + 2 * i;
+    }
+  }
   const int64_t place = int64_t{token} * op.heads;
   const bf16* queries = op.queries + place * op.key_width;
   if (!expanded) {
     const auto columns = [&](int from, int to) {
-      return Columns{cached, from, to - from, op.cache.scale_offset(from)};
+      return Columns{cached, from, to - from, own, from < op.cache.split ? 0 : 1};
     };
     const int split = op.cache.is_fp8() ? op.cache.split : op.key_width;
     return {count,
@@ -206,7 +217,6 @@ View view_of(const AttentionOp& op, const ExpandedAttentionOp* expanded, int tok
             op.y + place * op.value_width};
   }
 
-  const void** own = cached + count;
   const int64_t row =
       int64_t{batch.page_starts[sequence] - batch.page_starts[batch.decoding]} * kPageTokens + first;
   const int width = expanded->key_width + expanded->value_width;

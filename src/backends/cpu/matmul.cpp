@@ -60,7 +60,8 @@ struct Fp8Row {
   }
 
   HWY_INLINE Vector load(int col) const {
-    return load_e4m3(codes + col, scales[static_cast<unsigned>(col) / kScaleBlock & block_mask]);
+    return load_fp8<MiniFloat<4, 3>>(codes + col,
+                                     scales[static_cast<unsigned>(col) / kScaleBlock & block_mask]);
   }
 };
 

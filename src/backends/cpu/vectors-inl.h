@@ -29,13 +29,17 @@ HWY_INLINE float* align_to_line(float* floats) {
   return reinterpret_cast<float*>(round_up(reinterpret_cast<uintptr_t>(floats), kCacheLine));
 }
 
-// Moved into a float16, an E4M3 reads as 2^-8 of itself, subnormals included.
-HWY_INLINE Vector load_e4m3(const int8_t* codes, float scale) {
+// Moved into the low exponents of a float16, a MiniFloat keeps its meaning but for the bias, subnormals
+// included.
+template <class Float>
+HWY_INLINE Vector load_fp8(const int8_t* codes, float scale) {
+  constexpr int kShift = Float::kDropped - 13;
   const hn::Rebind<int16_t, Floats> halves;
   const auto widened = hn::PromoteTo(halves, hn::LoadU(hn::Rebind<int8_t, Floats>(), codes));
-  const auto moved = hn::And(hn::ShiftLeft<7>(widened), hn::Set(halves, static_cast<int16_t>(0xBF80)));
+  const auto moved =
+      hn::And(hn::ShiftLeft<kShift>(widened), hn::Set(halves, static_cast<int16_t>(0x8000 | 0x7F << kShift)));
   const Vector values = hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), moved));
-  return hn::Mul(values, hn::Set(kFloats, 256 * scale));
+  return hn::Mul(values, hn::Set(kFloats, (1 << (15 - Float::kBias)) * scale));
 }
 
 // Each lane of both factors holds a float or, if kPaired, two BF16 values.

@@ -25,9 +25,7 @@ template <AttentionForm kForm, bool kFp8, class Body>
 auto with_widths(const AttentionOp& op, const Body& body) {
   const int width = max(op.key_width, op.value_width);
   if constexpr (kForm != AttentionForm::clustered) {
-    if constexpr (!kFp8) {
-      if (op.value_column == 0 && width > 576) return body(AttentionShape<640, 512, true, kForm, kFp8>{});
-    }
+    if (op.value_column == 0 && width > 576) return body(AttentionShape<640, 512, true, kForm, kFp8>{});
     if (op.value_column == 0) return body(AttentionShape<576, 512, true, kForm, kFp8>{});
     if (width > 128) return body(AttentionShape<256, 256, false, kForm, kFp8>{});
   }

@@ -112,7 +112,7 @@ class AttentionBlock {
   __device__ void make_queries() {
     const RopeOp& rope = params_.rope;
     shared_.start.rotations.fill(rope.rope, first_position_);
-    newest_ = Ring::fitted(op_.cache).bytes(op_.batch.cache_slots[tile_.first_token], kv_head_);
+    slot_ = op_.batch.cache_slots[tile_.first_token];
     __syncthreads();
     const int first_head = head_of(0);
     const bool has_newest = Shape::kClustered || !Shape::kApart || walk_.has_last_kv_tile(first_split_);
@@ -167,13 +167,7 @@ class AttentionBlock {
     int kv_tile = walk_.start(split);
     do {
       ring_.await_oldest();
-      const bool has_newest = rotates() && kv_tile == walk_.end - 1;
-      if constexpr (Shape::kFp8) {
-        if (has_newest) add_newest_in_fp8();
-        ring_.widen(stage_, ring_.keys_in(kv_tile) + (has_newest ? 1 : 0));
-      } else if (has_newest) {
-        add_newest();
-      }
+      if (rotates() && kv_tile == walk_.end - 1) add_newest();
       rows.take_kv_tile(memory_.stages[stage_], kv_tile, shared_.scores, sums);
       ring_.refill(stage_);
       stage_ = stage_ == Shape::kStages - 1 ? 0 : stage_ + 1;
@@ -184,26 +178,31 @@ class AttentionBlock {
   }
 
   // Puts this token's own entry in the ring and in the cache. The ring fetched only the older ones.
+  // In FP8, the token sees it rounded, as later tokens will.
   __device__ void add_newest() const {
     static_assert(Shape::kEntryWidth <= 8 * Shape::kRingThreads);
+    const KvCache cache = Ring::fitted(op_.cache);
+    auto& stage = memory_.stages[stage_];
+    const int key = first_position_ & (Shape::kKvTileKeys - 1);
     const int col = 8 * Ring::thread();
-    if (const int source = ring_.source_of(col); source >= 0) {
-      const uint4 run = *reinterpret_cast<const uint4*>(shared_.newest + source);
-      *reinterpret_cast<uint4*>(memory_.stages[stage_].at(first_position_ & (Shape::kKvTileKeys - 1), col)) =
-          run;
-      if (tile_.first_row == 0) *reinterpret_cast<uint4*>(newest_ + 2 * source) = run;
+    const int source = ring_.source_of(col);
+    const auto store = [&]<class Run>(Run run, void* in_ring, void* in_cache) {
+      *static_cast<Run*>(in_ring) = run;
+      if (tile_.first_row == 0) *static_cast<Run*>(in_cache) = run;
+    };
+    if constexpr (Shape::kFp8) {
+      if (Ring::thread() < 32)
+        encode_entry(WarpTeam{}, cache, shared_.newest, reinterpret_cast<uint8_t*>(shared_.newest_codes),
+                     reinterpret_cast<bf16*>(&shared_.newest_scales));
+      Ring::sync();
+      if (source >= 0)
+        store(shared_.newest_codes[source / 8], stage.at(key, col), cache.bytes(slot_, kv_head_) + source);
+      if (col == 0) store(shared_.newest_scales, stage.scales + key, cache.scales(slot_, kv_head_));
+    } else if (source >= 0) {
+      store(*reinterpret_cast<const uint4*>(shared_.newest + source), stage.at(key, col),
+            cache.entry(slot_, kv_head_) + source);
     }
     Ring::sync();
-  }
-
-  // The token sees its own entry rounded, as later tokens will.
-  __device__ void add_newest_in_fp8() const {
-    uint8_t* entry = ring_.fp8_entry(stage_, first_position_ & (Shape::kKvTileKeys - 1));
-    if (Ring::thread() < 32) encode_entry(WarpTeam{}, op_.cache, shared_.newest, entry);
-    Ring::sync();
-    if (tile_.first_row > 0) return;
-    for (int at = 8 * Ring::thread(); at < op_.cache.entry_bytes(); at += 8 * Shape::kRingThreads)
-      *reinterpret_cast<uint2*>(newest_ + at) = *reinterpret_cast<const uint2*>(entry + at);
   }
 
   // Stores one row's softmax state and unnormalised sums, padding columns included.
@@ -211,8 +210,8 @@ class AttentionBlock {
     if (Rows::own_column() == 0) *state = sums.states[half];
 #pragma unroll
     for (int j = 0; j < Rows::kValueColumns / 8; ++j)
-      *reinterpret_cast<float2*>(values + Rows::own_column() + 8 * j) = {sums.values[j][2 * half],
-                                                                         sums.values[j][2 * half + 1]};
+      *reinterpret_cast<float2*>(values + Rows::own_column(j)) = {sums.values[j][2 * half],
+                                                                  sums.values[j][2 * half + 1]};
   }
 
   __device__ void store_in_block(const Sums& sums) const {
@@ -237,7 +236,7 @@ class AttentionBlock {
       bf16* y = op_.y + index_of(Rows::own_row(half)) * op_.value_width;
 #pragma unroll
       for (int j = 0; j < Rows::kValueColumns / 8; ++j) {
-        const int col = Rows::own_column() + 8 * j;
+        const int col = Rows::own_column(j);
         const float* pair = total.values[j] + 2 * half;
         if (col < op_.value_width)
           *reinterpret_cast<uint32_t*>(y + col) =
@@ -307,7 +306,7 @@ class AttentionBlock {
   int first_split_, end_split_;
   Ring ring_;
   int stage_ = 0;
-  uint8_t* newest_ = nullptr;  // where the cache keeps this token's entry
+  int slot_ = 0;  // where the cache keeps this token's entry
 };
 
 // The grid's x is tiles * KV heads * blocks in a cluster. Its y is the split, in the `apart` form.

@@ -1,10 +1,8 @@
 // Copies the keys and values of some splits into a ring in shared memory, a KV tile at a time.
-// FP8 entries arrive at the end of their stage and are widened in place, so the arithmetic sees only BF16.
 #pragma once
 
 #include "backends/cuda/attention_plan.h"
 #include "backends/ptx/memory.cuh"
-#include "backends/ptx/mma.cuh"
 
 namespace expertly::gpu {
 
@@ -21,7 +19,7 @@ class KeyRing {
 
   // With its format as a constant.
   __device__ static KvCache fitted(KvCache cache) {
-    cache.dtype = Shape::kFp8 ? DType::e4m3 : DType::bf16;
+    cache.dtype = Shape::kFp8 ? DType::u8 : DType::bf16;
     return cache;
   }
 
@@ -33,7 +31,7 @@ class KeyRing {
         walk_(walk),
         block_table_(op.batch.pages + op.batch.page_starts[sequence]),
         cache_(fitted(op.cache)),
-        own_entries_(Shape::kFp8 ? cache_.bytes(0, kv_head) + 16 * thread()
+        own_entries_(Shape::kFp8 ? cache_.bytes(0, kv_head)
                                  : cache_.bytes(own_key(), kv_head) + 2 * own_column()),
         keys_(keys),
         split_(first_split),
@@ -44,14 +42,15 @@ class KeyRing {
   // Always commits one group of copies, so that they can be counted.
   __device__ void fetch_next(int stage) {
     if (split_ < end_split_) {
-      const uint8_t* from = next_entries();
-      const int keys = keys_in(kv_tile_);
+      const int first_key = kv_tile_ * Shape::kKvTileKeys & (kPageTokens - 1);
+      const uint8_t* from = entries_of_page(Shape::kFp8 ? 0 : first_key);
+      const int keys = keys_ - kv_tile_ * Shape::kKvTileKeys;
       kv_tile_ += walk_.splits;
       if (kv_tile_ >= walk_.end) kv_tile_ = walk_.start(++split_);
       page_ = page_of(kv_tile_);
       auto& to = memory_.stages[stage];
       if constexpr (Shape::kFp8) {
-        copy_fp8(stage, from, keys);
+        copy_codes(to, from, first_key, keys);
       } else if (const auto* entries = reinterpret_cast<const bf16*>(from); is_padded()) {
         copy_padded(to, entries, keys - own_key());
       } else {
@@ -79,39 +78,6 @@ class KeyRing {
     return in_value >= 0 && in_value < op_.value_width ? op_.value_column + in_value : -1;
   }
 
-  // How many fetched keys lie in this KV tile or after it.
-  __device__ int keys_in(int kv_tile) const { return keys_ - kv_tile * Shape::kKvTileKeys; }
-
-  __device__ uint8_t* fp8_entry(int stage, int key) const {
-    return reinterpret_cast<uint8_t*>(&memory_.stages[stage + 1]) -
-           (Shape::kKvTileKeys - key) * cache_.entry_bytes();
-  }
-
-  // Turns the first `keys` FP8 entries of a stage into rows of BF16, and the others into zeros. A row covers
-  // only its own entry and earlier ones.
-  __device__ void widen(int stage, int keys) const {
-    constexpr int kRuns = Shape::kEntryWidth / (8 * kRowLanes);
-#pragma unroll 1
-    for (int key = own_key(); key < Shape::kKvTileKeys; key += kKeysAtOnce) {
-      const uint8_t* entry = fp8_entry(stage, key);
-      const float2 scales = *reinterpret_cast<const float2*>(entry + cache_.scale_offset(0));
-      uint4 runs[kRuns];
-#pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        const int source = source_of(own_column() + 8 * kRowLanes * i);
-        const bool present = key < keys && source >= 0;
-        const uint2 codes = present ? *reinterpret_cast<const uint2*>(entry + source) : uint2{};
-        runs[i] = widen_run(codes, !present ? 0 : source < cache_.split ? scales.x : scales.y);
-      }
-      sync();
-#pragma unroll
-      for (int i = 0; i < kRuns; ++i)
-        *reinterpret_cast<uint4*>(memory_.stages[stage].at(key, own_column(), 0, 8 * kRowLanes * i)) =
-            runs[i];
-    }
-    sync();
-  }
-
  private:
   static constexpr int kKeysAtOnce = Shape::kRingThreads / kRowLanes;
   static_assert(Shape::kKvTileKeys % kKeysAtOnce == 0);
@@ -124,9 +90,8 @@ class KeyRing {
            op_.value_column != Shape::kValueColumn;
   }
 
-  __device__ const uint8_t* next_entries() const {
-    const uint32_t row =
-        page_ * cache_.heads * kPageTokens + (kv_tile_ * Shape::kKvTileKeys & (kPageTokens - 1));
+  __device__ const uint8_t* entries_of_page(int first_key) const {
+    const uint32_t row = page_ * cache_.heads * kPageTokens + first_key;
     return own_entries_ + uint64_t{row} * static_cast<uint32_t>(cache_.entry_bytes());
   }
 
@@ -158,23 +123,37 @@ class KeyRing {
     }
   }
 
-  __device__ void copy_fp8(int stage, const uint8_t* from, int keys) const {
-    const uint32_t to = ptx::shared_address(fp8_entry(stage, 0)) + 16 * thread();
-    const int bytes = ::min(keys, Shape::kKvTileKeys) * cache_.entry_bytes() - 16 * thread();
-#pragma unroll 4
-    for (int at = 0; at < bytes; at += 16 * Shape::kRingThreads) ptx::cp_async16(to + at, from + at, true);
+  // Entries past `keys` get scales of zero.
+  __device__ void copy_codes(typename Shape::Stage& to, const uint8_t* page, int first_key, int keys) const {
+    // Otherwise each address that follows from it would keep its registers throughout.
+    const auto own = static_cast<int>(ptx::opaque(threadIdx.x) % Shape::kRingThreads);
+    if (own < Shape::kKvTileKeys)
+      ptx::cp_async4(ptx::shared_address(to.scales + own),
+                     page + kPageTokens * cache_.width + 4 * (first_key + own), own < keys);
+    if (is_padded()) return copy_padded_codes(to, page + first_key * cache_.width, keys, own);
+    const int row = own / kRowLanes, first = own % kRowLanes * 16;
+    const uint8_t* from = page + (first_key + row) * Shape::kEntryWidth + first;
+#pragma unroll
+    for (int key = 0; key < Shape::kKvTileKeys; key += kKeysAtOnce) {
+#pragma unroll
+      for (int col = 0; col < Shape::kEntryWidth; col += 16 * kRowLanes) {
+        if (col + 16 * kRowLanes <= Shape::kEntryWidth || col + first < Shape::kEntryWidth)
+          ptx::cp_async16(ptx::shared_address(to.at(row, first, key, col)),
+                          from + key * Shape::kEntryWidth + col, key < keys - row);
+      }
+    }
   }
 
-  // Shifted into a BF16, an E4M3 reads as 2^-120 of itself. Adding -0 changes nothing, and sm_80 has no plain
-  // multiplication.
-  __device__ static uint4 widen_run(uint2 codes, float scale) {
-    constexpr uint32_t kMinusZero = 0x80008000, kTwoTo120 = 0x7B807B80;
-    const uint32_t scales = __byte_perm(__float_as_uint(scale), 0, 0x3232);
-    const auto pair = [&](uint32_t word, uint32_t selector) {
-      const uint32_t shifted = ptx::prmt(word, 0, selector) << 4 & 0x87F087F0;  // each code under its sign
-      return ptx::fma_bf16x2(ptx::fma_bf16x2(shifted, kTwoTo120, kMinusZero), scales, kMinusZero);
-    };
-    return {pair(codes.x, 0x9180), pair(codes.x, 0xB3A2), pair(codes.y, 0x9180), pair(codes.y, 0xB3A2)};
+  // The parts of such entries need not start on 16 bytes.
+  __device__ void copy_padded_codes(typename Shape::Stage& to, const uint8_t* from, int keys, int own) const {
+#pragma unroll 1
+    for (int col = 4 * own; col < Shape::kEntryWidth; col += 4 * Shape::kRingThreads) {
+      const int source = source_of(col);
+#pragma unroll 1
+      for (int key = 0; key < Shape::kKvTileKeys; ++key)
+        ptx::cp_async4(ptx::shared_address(to.at(key, col)), from + key * cache_.width + ::max(source, 0),
+                       key < keys && source >= 0);
+    }
   }
 
   const AttentionOp& op_;
@@ -182,7 +161,7 @@ class KeyRing {
   KeyWalk walk_;
   const int* block_table_;
   KvCache cache_;
-  const uint8_t* own_entries_;  // this thread's first piece of page 0
+  const uint8_t* own_entries_;  // in page 0: this thread's first piece, or in FP8 the head's first code
   int keys_;
   int split_, end_split_, kv_tile_, page_;  // where the next fetch reads
 };

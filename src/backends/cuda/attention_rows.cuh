@@ -4,28 +4,13 @@
 // up their scores in shared memory. A row's arithmetic is the same whatever else the thread block holds.
 #pragma once
 
+#include "backends/cuda/attention_stage.cuh"
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/rope.cuh"
 #include "backends/cuda/softmax.cuh"
 #include "backends/ptx/mma.cuh"
 
 namespace expertly::gpu {
-
-// Each row permutes the runs of 8 within its 128-byte lines, which spreads ldmatrix over the banks. Padding
-// the rows would too, but cp.async is slower into lines that are not aligned: on an H200, GQA decoding
-// reached 92% of the read ceiling with padding, and 98% with this.
-template <int kRows, int kColumns>
-struct alignas(128) SwizzledRows {
-  bf16 rows[kRows][kColumns];
-
-  __device__ static int swizzle(uint32_t row) { return static_cast<int>(row % 8 * 8); }
-
-  // The offsets are constants in unrolled loops, and so cost no instructions.
-  __device__ bf16* at(int row, int column, int row_offset = 0, int column_offset = 0) {
-    const int in_line = (column + column_offset % 64) ^ swizzle(row + row_offset % 8);
-    return rows[row] + in_line + (row_offset * kColumns + column_offset / 64 * 64);
-  }
-};
 
 enum class AttentionForm : uint8_t {
   prefill,
@@ -51,7 +36,8 @@ struct AttentionShape {
   static constexpr int kValueWidth = kValue;
   static constexpr int kValueColumn = kValueInKey ? 0 : kKey;
   static constexpr int kEntryWidth = kValueColumn + kKey;
-  static constexpr int kKvTileKeys = kKey == 128 ? 16 : 32;
+  // Longer tiles share out the softmax's cost, but only a clustered warp has the registers for them at 128.
+  static constexpr int kKvTileKeys = kKey == 128 && !(kFp8 && kClustered) ? 16 : 32;
   static constexpr int kInvariantSplits = kWide ? 16 : 32;  // wide results cost more to merge
   static constexpr int kColumnWarps = kWide ? 4 : 1;
   static constexpr int kRowWarps = !kPrefill ? 1 : kWide ? 2 : 4;
@@ -61,11 +47,15 @@ struct AttentionShape {
   static constexpr int kRingThreads = 32 * kColumnWarps * kRowWarps;
   static constexpr int kThreads = kRings * kRingThreads;
   static constexpr int kBlocksPerSm = 256 / kThreads;  // as many as the registers allow
-  static constexpr int kStages = (kWide ? 2 : 3) + (kPrefill && !(kWide && kCompact) ? 1 : 0);
+  static constexpr int kBf16Stages = (kWide ? 2 : 3) + (kPrefill && !(kWide && kCompact) ? 1 : 0);
+  static constexpr int kFp8Stages =
+      kWide ? (kPrefill && kCompact ? 2 : 4) : 3 * 32 * 128 / (kKvTileKeys * kKey);
+  static constexpr int kStages = kFp8 ? kFp8Stages : kBf16Stages;
   // Where shared memory is short, the queries borrow the last stage.
   static constexpr int kEarlyStages = kClustered || (kWide && !kCompact) ? kStages : kStages - 1;
 
-  using Stage = SwizzledRows<kKvTileKeys, kEntryWidth>;
+  using Stage =
+      std::conditional_t<kFp8, CodeStage<kKvTileKeys, kEntryWidth>, SwizzledRows<kKvTileKeys, kEntryWidth>>;
   using Queries = SwizzledRows<kRows, kKey>;
   using Scores = float4[kRowWarps][kColumnWarps][kKvTileKeys / 8][kColumnWarps > 1 ? 32 : 1];
 
@@ -91,6 +81,8 @@ struct AttentionShape {
       } start;  // overlays the rings until the queries are in registers
     };
     alignas(16) bf16 newest[kEntryWidth];  // the cache entry that this block makes
+    uint2 newest_codes[kFp8 ? kEntryWidth / 8 : 1];
+    uint32_t newest_scales;
     Scores scores;
     SoftmaxState sinks[8];
     Inbox<Results<kClustered ? kValue : 4>> inbox;
@@ -125,17 +117,34 @@ class WarpRows {
   using Sums = RowSums<kValueColumns>;
 
   __device__ static int own_row(int half) { return 16 * row_warp() + 8 * half + lane() / 4; }
-  __device__ static int own_column() { return kValueColumns * column_warp() + lane() % 4 * 2; }
+
+  // The first column of a thread's j-th pair of finished sums. In FP8 it has four neighbours in each 16.
+  __device__ static int own_column(int j = 0) {
+    return kValueColumns * column_warp() +
+           (Shape::kFp8 ? lane() % 4 * 4 + j / 2 * 16 + j % 2 * 2 : lane() % 4 * 2 + 8 * j);
+  }
 
   __device__ WarpRows(const AttentionOp& op, typename Shape::Queries& queries, int upper_position,
                       int lower_position)
       : positions_{upper_position, lower_position},
         window_(op.window > 0 ? op.window : INT32_MAX),
-        scale_(op.scale * kLog2E) {
+        scale_(op.scale * kLog2E),
+        split_(op.cache.split) {
+    if constexpr (Shape::kFp8) scale_ *= Codes::kFactor;
 #pragma unroll
     for (int k = 0; k < kKeyColumns / 16; ++k) {
-      ptx::ldmatrix(queries_[k], queries.at(16 * row_warp() + lane() % (8 * Shape::kHalves),
-                                            kKeyColumns * column_warp() + lane() / 16 * 8, 0, 16 * k));
+      if constexpr (Shape::kFp8) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const uint2 four = *reinterpret_cast<const uint2*>(queries.at(
+              own_row(half % Shape::kHalves), kKeyColumns * column_warp() + lane() % 4 * 4, 0, 16 * k));
+          queries_[k][half] = four.x;
+          queries_[k][2 + half] = four.y;
+        }
+      } else {
+        ptx::ldmatrix(queries_[k], queries.at(16 * row_warp() + lane() % (8 * Shape::kHalves),
+                                              kKeyColumns * column_warp() + lane() / 16 * 8, 0, 16 * k));
+      }
     }
   }
 
@@ -154,10 +163,22 @@ class WarpRows {
 #pragma unroll
     for (int half = 0; half < Shape::kHalves; ++half)
       sums.states[half].sum = sum_of_lanes<4>(sums.states[half].sum);
+    if constexpr (Shape::kFp8) {
+      const Sums apart = sums;  // by even and odd columns
+#pragma unroll
+      for (int i = 0; i < kValueColumns / 2; ++i) {
+        const int j = i / 4, half = i / 2 % 2;
+        sums.values[j][i % 4] = __fmul_rn(apart.values[j / 2 * 2 + i % 2][2 * half + j % 2], Codes::kFactor);
+      }
+    }
   }
 
  private:
+  using Entries = SwizzledRows<Shape::kKvTileKeys, Shape::kEntryWidth>;
+  using Codes = CodeStage<Shape::kKvTileKeys, Shape::kEntryWidth>;
+
   static constexpr int kTiles = Shape::kKvTileKeys / 8;
+  static constexpr bool kLatent = Shape::kValueColumn == 0;
 
   __device__ static int lane() { return WarpTeam::rank(); }
   __device__ static int column_warp() { return static_cast<int>(threadIdx.x / 32 % Shape::kColumnWarps); }
@@ -166,7 +187,7 @@ class WarpRows {
   }
 
   // S = Q K^T, over this warp's columns.
-  __device__ void score(typename Shape::Stage& entries, float (&scores)[kTiles][4]) const {
+  __device__ void score(Entries& entries, float (&scores)[kTiles][4]) const {
 #pragma unroll
     for (int k = 0; k < kKeyColumns / 16; ++k) {
 #pragma unroll
@@ -176,6 +197,29 @@ class WarpRows {
                                        kKeyColumns * column_warp() + lane() / 8 % 2 * 8, 8 * tile, 16 * k));
         ptx::mma_bf16(scores[tile], queries_[k], keys[0], keys[1]);
         ptx::mma_bf16(scores[tile + 1], queries_[k], keys[2], keys[3]);
+      }
+    }
+  }
+
+  // A thread gets four neighbouring columns in each 16, of one key in each tile. Only a latent key has two
+  // parts.
+  __device__ void score(Codes& codes, float (&scores)[kTiles][4]) const {
+    const int first = kKeyColumns * column_warp();
+    const int first_part = split_ - first - lane() % 4 * 4;
+    uint32_t scales[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) scales[tile] = codes.key_scales(tile);
+#pragma unroll
+    for (int col = 0; col < kKeyColumns; col += Codes::kColumnsAtOnce) {
+      uint32_t keys[4];
+      ptx::ldmatrix(keys, codes.own_row(first, col));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int tile = i % kTiles, k = col / 16 + i / kTiles;
+        const uint32_t scale =
+            __byte_perm(scales[tile], 0, !kLatent || 16 * k < first_part ? 0x1010 : 0x3232);
+        ptx::mma_bf16(scores[tile], queries_[k], Codes::widen(keys[i], 0, 1, scale),
+                      Codes::widen(keys[i], 2, 3, scale));
       }
     }
   }
@@ -221,17 +265,21 @@ class WarpRows {
     for (int i = 0; i < kValueColumns / 2; ++i) sums.values[i / 4][i % 4] *= decays[i / 2 % 2];
   }
 
-  // O += P V, with P rounded to BF16.
-  __device__ static void add_values(typename Shape::Stage& entries, const float (&weights)[kTiles][4],
-                                    Sums& sums) {
+  // The weights of a tile and the next, rounded to BF16, as an A fragment.
+  __device__ static void pack(const float (&weights)[kTiles][4], int tile, uint32_t (&packed)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      packed[i] = i % 2 >= Shape::kHalves
+                      ? 0
+                      : pack_bf16(weights[tile + i / 2][i % 2 * 2], weights[tile + i / 2][i % 2 * 2 + 1]);
+  }
+
+  // O += P V.
+  __device__ static void add_values(Entries& entries, const float (&weights)[kTiles][4], Sums& sums) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile += 2) {
       uint32_t packed[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        packed[i] = i % 2 >= Shape::kHalves
-                        ? 0
-                        : pack_bf16(weights[tile + i / 2][i % 2 * 2], weights[tile + i / 2][i % 2 * 2 + 1]);
+      pack(weights, tile, packed);
 #pragma unroll
       for (int j = 0; j < kValueColumns / 8; j += 2) {
         uint32_t values[4];
@@ -244,10 +292,35 @@ class WarpRows {
     }
   }
 
+  // A thread gets two neighbouring columns of two keys in each tile. So of 16 columns, one product makes the
+  // even and another the odd.
+  __device__ static void add_values(Codes& codes, const float (&weights)[kTiles][4], Sums& sums) {
+    uint32_t scales[kTiles], packed[kTiles / 2][4];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      scales[tile] = codes.value_scales(tile, kLatent ? 0 : 1);
+      if (tile % 2 == 0) pack(weights, tile, packed[tile / 2]);
+    }
+#pragma unroll
+    for (int col = 0; col < kValueColumns; col += Codes::kColumnsAtOnce) {
+      uint32_t values[4];
+      ptx::ldmatrix_transposed(values,
+                               codes.own_row(kValueColumns * column_warp(), Shape::kValueColumn + col));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int word = i / 2 * 2, tile = word % kTiles, odd = i % 2;
+        ptx::mma_bf16(sums.values[col / 8 + word / kTiles * 2 + odd], packed[tile / 2],
+                      Codes::widen(values[word], odd, 2 + odd, scales[tile]),
+                      Codes::widen(values[word + 1], odd, 2 + odd, scales[tile + 1]));
+      }
+    }
+  }
+
   uint32_t queries_[kKeyColumns / 16][4];
   int positions_[2];
   uint32_t window_;
   float scale_;
+  int split_;
 };
 
 }  // namespace expertly::gpu

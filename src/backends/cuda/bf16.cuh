@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 
+#include "backends/ptx/registers.cuh"
 #include "formats/numbers.h"
 
 namespace expertly::gpu {
@@ -14,6 +15,14 @@ __device__ __forceinline__ uint32_t word_of(__nv_bfloat162 pair) {
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   return word_of(__floats2bfloat162_rn(low, high));
 }
+
+// Multiplies two pairs. Adding -0 changes nothing, and sm_80 has no plain multiplication.
+__device__ __forceinline__ uint32_t times(uint32_t a, uint32_t b) {
+  return ptx::fma_bf16x2(a, b, 0x80008000);
+}
+
+// A power of two, in both halves.
+__device__ constexpr uint32_t power(int exponent) { return 0x00800080U * (127 + exponent); }
 
 // Reads eight BF16 values in one access, so `from` must be aligned to 16 bytes.
 __device__ __forceinline__ void load_bf16x8(const bf16* from, float* values) {

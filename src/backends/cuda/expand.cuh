@@ -69,11 +69,6 @@ class PackedAtoms {
   }
 
  private:
-  // Every value here is two BF16s in a word. Adding -0 changes nothing, and sm_80 has no plain
-  // multiplication.
-  __device__ static uint32_t times(uint32_t a, uint32_t b) { return ptx::fma_bf16x2(a, b, 0x80008000); }
-  __device__ static constexpr uint32_t power(int exponent) { return 0x00800080U * (127 + exponent); }
-
   // Columns 8 * nibble + 2 * (lane % 4) and the next, unscaled. FP4's come out as 2^-126 of themselves.
   __device__ static uint32_t pair_of(uint32_t word, int nibble) {
     if constexpr (kFormat == Format::int4) {

@@ -33,7 +33,6 @@ std::string why_not_weights(const Kernels& kernels, const Weights& weights) {
 
 std::string why_not_attention(const AttentionOp& op) {
   const bool latent = op.value_column == 0;
-  if (latent && op.key_width > 576 && op.cache.is_fp8()) return "an FP8 cache holds keys of up to 576 values";
   const bool fits =
       latent ? op.key_width <= 640 && op.value_width <= 512 : max(op.key_width, op.value_width) <= 256;
   if (fits && op.key_width % 8 == 0 && op.value_width % 8 == 0) return {};
