@@ -81,7 +81,7 @@ def examine(device: str = "auto", ranks: int = 1) -> Iterator[Finding]:
     start, device = time.monotonic(), _core.resolve_device(device)
     python = f"Python {platform.python_version()}, {platform.platform()}"
     yield Finding("expertly", f"{expertly.__version__}, {python}")
-    yield Finding("CPU", f"{_core.hardware('cpu')}, {_core.thread_count()} threads")
+    yield Finding("host", _core.hardware("cpu"))
     driver = _Driver() if device != "cpu" else None
     yield from driver.findings(ranks) if driver else [Finding("GPU", _why_no_gpu())]
 
@@ -216,7 +216,7 @@ class _Bench:
     def _generate(self, llm: LLM) -> list[expertly.Result]:
         """Prompts of many lengths, and then one alone, which leaves every other attention group idle."""
         dice = np.random.default_rng(0)
-        lengths = [150, *dice.integers(1, 40, 2 * self._ranks + 1)]
+        lengths = [150, *dice.integers(1, 40, 2 * len(llm.ranks) + 1)]
         prompts = [dice.integers(_SIZES["vocab_size"], size=length).tolist() for length in lengths]
         params = SamplingParams(_OUTPUT_TOKENS, temperature=1.0, seed=0, logprobs=0, ignore_eos=True)
         llm.flush_cache()
@@ -231,7 +231,7 @@ class _Bench:
                 raise Error(output.error)
             logits = judge.logits(result.prompt_token_ids + output.token_ids[:-1])[-_OUTPUT_TOKENS:]
             expected = logits[range(_OUTPUT_TOKENS), output.token_ids] - np.logaddexp.reduce(logits, -1)
-            errors.append(np.median(np.abs(expected - output.logprobs)))
+            errors.append(np.median(np.abs(expected - np.array(output.logprobs))))
         text = f"log-probabilities differ by {np.max(errors):.3f}"
         if not np.max(errors) <= tolerance:
             raise Error(f"{text}, and may by {tolerance}")

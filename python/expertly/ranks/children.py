@@ -61,9 +61,9 @@ def _kill(processes: list[subprocess.Popen[bytes]]) -> None:
 
 def main(place: str) -> None:
     rank, size, device, files = json.loads(place)
-    driver, *peers = map(Connection, files)
+    connections: list[Connection] = [Connection(file) for file in files]
     threading.Thread(target=_end_with_the_driver, daemon=True).start()
-    worker.run(driver, peers, rank, size, device, "127.0.0.1")
+    worker.run(connections[0], connections[1:], rank, size, device, "127.0.0.1")
 
 
 def _end_with_the_driver() -> None:

@@ -41,7 +41,7 @@ def count_ranks(seating: Seating) -> int:
 
 def join_cluster() -> bool:
     """True if this process has joined a Ray, or RAY_ADDRESS names one. It never starts one."""
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+    if (imported := sys.modules.get("ray")) and imported.is_initialized():
         return True
     if (address := os.environ.get("RAY_ADDRESS") or "local") == "local":
         return False
