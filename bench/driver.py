@@ -1,9 +1,9 @@
-"""What the loop and the driver cost for each decode step, on a model so small that its steps hide nothing.
+"""What the driver of several ranks costs for each decode step, on a model that is too small to matter.
 
     python bench/driver.py [--device cpu] [--ranks 2] [--attention-ranks 1]
 
-With several ranks, the driver is this process, and its cost is its CPU time: all its threads, and making the
-pieces too. The ranks do not wait for it. With one rank, the cost is the time beyond that of the core's steps.
+The driver is this process, and its cost is the CPU time of all its threads. The ranks do not wait for it.
+It is timed as it only takes in each step's events, and as it also makes pieces of them, as one rank must.
 """
 
 import argparse
@@ -28,44 +28,41 @@ CONFIG = {
     "num_key_value_heads": 8,
     "head_dim": 8,
 }
-STEPS, REPEATS = 500, 5
+STEPS, REPEATS = 200, 5
 PARAMS = ex.SamplingParams(STEPS, ignore_eos=True)
 
 
-def least(clock, work, *args):
+def least(work, *args):
     """Microseconds for each step."""
     times = []
     for _ in range(REPEATS):
-        start = clock()
+        start = time.process_time()
         work(*args)
-        times.append(clock() - start)
+        times.append(time.process_time() - start)
     return min(times) / STEPS * 1e6
 
 
-def step_the_core(core, prompts):
+def take_events(core, prompts):
     for prompt in prompts:
         core.submit(prompt, PARAMS._native())
-    for _ in range(STEPS):
-        core.step()
+    left = STEPS * len(prompts)
+    while left:
+        left -= len(core.step())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=2, choices=(2, 4, 8))
     parser.add_argument("--attention-ranks", type=int)
     options = vars(parser.parse_args())
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        llm = ex.LLM(folder, random_weights=True, progress=False, max_sequences=32, **options)
-    for batch in (1, 8, 32):
-        prompts = [[token] for token in range(batch)]
-        if options["ranks"] > 1:
-            cost = least(time.process_time, llm.generate, prompts, PARAMS)
-        else:
-            cost = least(time.thread_time, llm.generate, prompts, PARAMS)
-            cost -= least(time.thread_time, step_the_core, llm._native, prompts)
-        print(f"batch {batch:2}: {cost:5.1f} us a step")
+        llm = ex.LLM(folder, random_weights=True, progress=False, max_sequences=256, **options)
+    for batch in (1, 32, 256):
+        prompts = [[token % 64] for token in range(batch)]
+        bare, whole = least(take_events, llm._native, prompts), least(llm.generate, prompts, PARAMS)
+        print(f"batch {batch:3}: {bare:5.1f} us a step, and {whole:5.1f} with the pieces")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -19,9 +20,13 @@ from published import LAYOUTS, SIZES, publish, read_tensors
 from ranks_support import is_alive, trainer
 from refit_support import refit
 from server_support import Client, Script, logprobs_of, rollout, until
+from tiny_heads import Head, save_with_head
 from tiny_models import relative_error, save, tiny_config, tiny_model
 
 import expertly as ex
+from expertly.loop import Courier
+from expertly.ranks import worker
+from expertly.ranks.wire import COLLECTIVE, RemoteCall
 
 pytest.importorskip("expertly._gloo")
 
@@ -184,6 +189,66 @@ def test_a_killed_rank_is_an_error_and_takes_the_others_with_it(llm):
     assert time.monotonic() - start < 30
     with pytest.raises(ex.Error, match="must be loaded again"):
         llm.logits(TOKENS)
+
+
+@pytest.mark.parametrize(("family", "draft"), [("qwen3_5_moe_text", "lookup"), ("nemotron_h", "mtp")])
+def test_groups_under_random_traffic_give_the_answers_of_a_quiet_engine(family, draft, tmp_path):
+    """Hybrids with drafts, masks and a small cache, while clients come, go and pause."""
+    model, dice, answers = tiny_model(family), random.Random(0), []
+    save_with_head(model, Head(model, 1), tmp_path)
+    options = {"draft": draft, "cache_tokens": 256, "step_tokens": 40, "attention_ranks": 1}
+    llm = engine(tmp_path, 2, **options | ({"draft_tokens": 3} if draft == "mtp" else {}))
+
+    async def client(front, number):
+        for _ in range(3):
+            prompt = (TOKENS * 4)[: dice.randint(1, 90)]
+            limit = {"matcher": lambda: Script(TOKENS)} if number == 1 else {"allowed_token_ids": [5, 15, 25]}
+            params = sampled(dice.randint(1, 20), temperature=2.0, seed=number, **limit)
+            with await front.submit(prompt, params) as stream:
+                leaves = dice.random() < 0.25
+                while await stream.take() and not leaves:
+                    if number == 0:
+                        await front.pause(dice.choice(["retract", "in_place"]))
+                        await front.resume()
+                if not leaves:
+                    answers.append((prompt, params, stream.results))
+
+    async def main():
+        async with ex.AsyncLLM(llm) as front:
+            await asyncio.gather(*(client(front, number) for number in range(6)))
+
+    asyncio.run(asyncio.wait_for(main(), 300))
+    assert_idle(llm)
+    assert answers and llm.stats().drafted_tokens > 0
+    llm.flush_cache()
+    for prompt, params, results in answers:
+        assert llm.generate([prompt], params) == results
+
+
+@pytest.mark.gpu
+def test_a_child_process_runs_on_a_gpu_in_a_group_of_one(folders, monkeypatch):
+    """NCCL gives each rank a GPU of its own, so this is as much as one GPU can show."""
+    options = {"max_context": 256, "max_sequences": 4}
+    alone = ex.LLM(folders[1], "cuda", **options)
+    monkeypatch.setattr("expertly.llm.ranks_to_start", lambda *_: 1)
+    llm = ex.LLM(folders[0], "cuda", **options)
+    assert llm.ranks[0].pid != os.getpid()
+    refit(llm, {name: tensor.cuda() for name, tensor in read_tensors(folders[1]).items()})
+    llm.sleep("host")
+    llm.wake()
+    assert llm.generate([TOKENS, [1]], sampled(20)) == alone.generate([TOKENS, [1]], sampled(20))
+    assert min(llm._native.team.call(RemoteCall(worker.time_collective, (COLLECTIVE, 1 << 20, 3)))) > 0
+
+
+def test_a_stream_that_is_collected_on_a_courier_does_not_wait_for_the_step(folders):
+    llm = engine(folders[0])
+    pieces = llm.stream([TOKENS], sampled(200))
+    next(pieces)
+    with llm._lock:  # as a step holds it, while it waits for the courier
+        courier = Courier(target=pieces.close, daemon=True)
+        courier.start()
+        until(lambda: not courier.is_alive())
+    until(lambda: llm.stats().running == 0)
 
 
 def descendants(pid):
