@@ -1,5 +1,5 @@
 if(EXPERTLY_HAS_CUDA)
-  foreach(name recurrent tile_forms)
+  foreach(name recurrent sparse tile_forms)
     add_executable(${name} ${name}.cpp)
     target_link_libraries(${name} PRIVATE expertly)
   endforeach()

@@ -1,6 +1,9 @@
-// The arrays that a kernel's benchmark makes on the GPU. They last as long as this does.
+// What the kernels' benchmarks share.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <chrono>
 #include <vector>
 
 #include "core/memory.h"
@@ -10,6 +13,23 @@ namespace expertly {
 
 constexpr Device kGpu{0};
 
+// Of 15 runs of a graph of what `enqueue` launches.
+inline double median_microseconds(Stream stream, const std::function<void()>& enqueue) {
+  Runtime& runtime = Runtime::of(kGpu);
+  const auto graph = runtime.capture(stream, enqueue);
+  std::array<double, 15> times{};
+  for (double& time : times) {
+    runtime.synchronize(stream);
+    const auto start = std::chrono::steady_clock::now();
+    graph();
+    runtime.synchronize(stream);
+    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+// The arrays last as long as this does.
 class GpuArrays {
  public:
   explicit GpuArrays(Stream stream) : stream_(stream) {}

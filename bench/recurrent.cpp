@@ -1,6 +1,5 @@
 // Times one layer's delta rule at Qwen3.5-35B-A3B's shape, and with Kimi-Linear's decay by channel.
 #include <algorithm>
-#include <chrono>
 
 #include "backends/cuda/recurrent.h"
 #include "core/check.h"
@@ -70,19 +69,9 @@ class Bench {
   }
 
  private:
-  // The median of 15 runs of a graph of all the layers, for one of them.
+  // For one of the layers.
   double microseconds(const std::function<void(const RecurrentOp&)>& launch) {
-    const auto graph = runtime_.capture(stream_.get(), [&] { std::ranges::for_each(layers_, launch); });
-    std::array<double, 15> times{};
-    for (double& time : times) {
-      runtime_.synchronize(stream_.get());
-      const auto start = std::chrono::steady_clock::now();
-      graph();
-      runtime_.synchronize(stream_.get());
-      time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
-    }
-    std::ranges::sort(times);
-    return times[times.size() / 2] / kLayers;
+    return median_microseconds(stream_.get(), [&] { std::ranges::for_each(layers_, launch); }) / kLayers;
   }
 
   Runtime& runtime_ = Runtime::of(kGpu);

@@ -13,7 +13,11 @@ using Spelling = std::pair<std::string_view, std::string_view>;
 constexpr Spelling kPrefixes[] = {{".backbone.", ".model."},
                                   {".language_model.", "."},
                                   {".model.language_model.", ".model."},
-                                  {".layers.", ".model.layers."}};
+                                  {".layers.", ".model.layers."},
+                                  {".embed.", ".model.embed_tokens."},
+                                  {".model.embed.", ".model.embed_tokens."},
+                                  {".norm.", ".model.norm."},
+                                  {".head.", ".lm_head."}};
 constexpr Spelling kComponents[] = {
     {".block_sparse_moe.", ".mlp."},
     {".feed_forward.", ".mlp."},
@@ -38,6 +42,25 @@ constexpr Spelling kComponents[] = {
     {".output_linear.", ".experts.down_proj."},
     {".gate.e_score_correction_bias.", ".e_score_correction_bias."},
     {".experts.e_score_correction_bias.", ".e_score_correction_bias."},
+    // DeepSeek-V4's files and its live model differ in nearly every name.
+    {".attn.", ".self_attn."},
+    {".self_attn.norm.", ".self_attn.kv_norm."},  // as transformers saves it
+    {".attn_norm.", ".input_layernorm."},
+    {".ffn_norm.", ".post_attention_layernorm."},
+    {".attn_sink.", ".sinks."},
+    {".wq_a.", ".q_a_proj."},
+    {".wq_b.", ".q_b_proj."},
+    {".wkv.", ".kv_proj."},
+    {".wgate.", ".gate_proj."},
+    {".wo_a.", ".o_a_proj."},
+    {".wo_b.", ".o_b_proj."},
+    {".q_a_norm.", ".q_norm."},
+    {".ape.", ".position_bias."},
+    {".compressor.indexer.", ".indexer."},
+    {".indexer.compressor.", ".indexer."},
+    {".indexer.scorer.", ".indexer."},
+    {".indexer.norm.", ".indexer.kv_norm."},
+    {".compressor.norm.", ".compressor.kv_norm."},
 };
 
 // The first match wins. Fused tensors are parameters, not modules, so their suffixes have no dot.

@@ -28,12 +28,16 @@ std::vector<Family> list_families() {
   const Family::Fixed always{.normalizes_top_k = true}, ungrouped{.has_no_groups = true};
   const Family::Fixed vl{.normalizes_top_k = true, .transposed_by_transformers_4 = true};
   const Family::Defaults v3{.routed_scale = 2.5, .groups = 8, .top_groups = 4};
+  const Family::Defaults glm5{.eps = 1e-5, .routed_scale = 2.5, .top_groups = 1};
+  const Family::Defaults v4{.scoring = "sqrtsoftplus", .routed_scale = 1.5};
   const Family::Defaults kimi{.eps = 1e-5, .routed_scale = 2.446};
   const Family::Defaults gemma{.activation = "gelu_pytorch_tanh", .tied = true};
 
   return {
       {"deepseek_v2", deepseek_experts, deepseek_mixers, {}, {.topk_method = "greedy"}},
       {"deepseek_v3", deepseek_experts, deepseek_mixers, {}, v3, {}, "kimi_k25"},
+      {"deepseek_v32", deepseek_experts, deepseek_v32_mixers, {}, v3},
+      {"glm_moe_dsa", deepseek_experts, glm_dsa_mixers, {}, glm5},
       {"kimi_k2", deepseek_experts, deepseek_mixers, {}, v3},
       {"glm4_moe", deepseek_experts, glm_mixers, {}, {.eps = 1e-5, .rotary_share = 0.5, .top_groups = 1}},
       {"glm4_moe_lite",
@@ -59,7 +63,8 @@ std::vector<Family> list_families() {
       {"qwen3_5_moe_text", qwen_experts, qwen3_5_mixers, qwen, {.rotary_share = 0.25}, always, "qwen3_5_moe"},
       {"qwen3_next", qwen_experts, qwen3_next_mixers, qwen, {.rotary_share = 0.25, .norm_topk_prob = true}},
       {"qwen3_vl_moe_text", qwen_experts, qwen3_mixers, qwen, {.rope_theta = 5e5}, vl, "qwen3_vl_moe"},
-      {"deepseek_v4", deepseek_v4_experts, nullptr, deepseek_v4, {.scoring = "sqrtsoftplus"}, ungrouped},
+      {"deepseek_v4", deepseek_v4_experts, deepseek_v4_mixers, deepseek_v4, v4, ungrouped},
+      {"glm5_next_text", deepseek_experts, glm5_next_mixers, {}, glm5, {}, "glm5_next"},
       {"llama4_text", llama4_experts, nullptr, llama4, {}, {}, "llama4"},
       {"phimoe", phi_experts, nullptr, mixtral},
   };

@@ -119,16 +119,10 @@ void qwen4_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   read_gated_residual(config, family, spec);
 }
 
-// Kimi K3 is this family with more keys.
-void kimi_linear_mixers(const Json& config, const Family& family, ModelSpec& spec) {
-  if (config.has("dsa_config")) config.reject("dsa_config", "absent: sparse attention is not supported");
+KdaSpec read_kda(const Json& config, const Family& family, int usual_heads) {
   if (config.text("hidden_act", "") != "situ") require_silu(config, "hidden_act");  // K3 convolves with SiLU
-  MlaSpec attention = read_mla(config, family);
-  if (config.flag("mla_use_nope", true)) attention.rope = {};
-  attention.gated = config.flag("mla_use_output_gate", false);
-
   const Json linear = config.object("linear_attn_config");
-  const KdaSpec kda{.heads = linear.count("num_heads", config.count("linear_num_heads", 32)),
+  const KdaSpec kda{.heads = linear.count("num_heads", config.count("linear_num_heads", usual_heads)),
                     .width = linear.count("head_dim", config.count("linear_head_dim", 128)),
                     .taps = linear.has("short_conv_kernel_size")
                                 ? read_taps(linear, "short_conv_kernel_size")
@@ -138,7 +132,18 @@ void kimi_linear_mixers(const Json& config, const Family& family, ModelSpec& spe
                     .eps = norm_eps(config, family)};
   if (linear.has("gate_lower_bound") && !(kda.lower_bound < 0)) linear.reject("gate_lower_bound", "negative");
   check_channels(config, "linear_attn_config", kda.heads, kda.width);
+  return kda;
+}
 
+// Kimi K3 is this family with more keys.
+void kimi_linear_mixers(const Json& config, const Family& family, ModelSpec& spec) {
+  if (config.has("dsa_config")) config.reject("dsa_config", "absent: this family runs no sparse attention");
+  MlaSpec attention = read_mla(config, family);
+  if (config.flag("mla_use_nope", true)) attention.rope = {};
+  attention.gated = config.flag("mla_use_output_gate", false);
+
+  const Json linear = config.object("linear_attn_config");
+  const KdaSpec kda = read_kda(config, family, 32);
   const std::vector<int64_t> full = linear.integers("full_attn_layers");  // counted from 1
   for (int i = 0; i < std::ssize(spec.layers); ++i) {
     const bool attends =

@@ -141,12 +141,12 @@ void minimax_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   use_everywhere(spec, gqa);
 }
 
-MlaSpec read_mla(const Json& config, const Family& family) {
+MlaSpec read_mla(const Json& config, const Family& family, int least_rotary) {
   MlaSpec mla{.heads = config.count("num_attention_heads"),
               .query_latent = config.count("q_lora_rank", 0, 0),
               .kv_latent = config.count("kv_lora_rank"),
               .nope_width = config.count("qk_nope_head_dim"),
-              .rope_width = config.count("qk_rope_head_dim"),
+              .rope_width = config.count("qk_rope_head_dim", std::nullopt, least_rotary),
               .value_width = config.count("v_head_dim"),
               .bias = config.flag("attention_bias", false)};
   if (mla.rope_width % 2 != 0) config.reject("qk_rope_head_dim", "even");

@@ -40,6 +40,26 @@ struct RopeSpec {
   bool operator==(const RopeSpec&) const = default;
 };
 
+// What chooses the tokens that sparse attention sees. They come in blocks, and each block has one key.
+struct IndexerSpec {
+  enum class Kind : uint8_t {
+    deepseek,    // a LayerNorm on each token's key, and a learnt weight for each head
+    qwen,        // a block's key is the mean of its tokens', and the heads weigh the same
+    compressed,  // DeepSeek-V4's, whose keys are pooled as its attention's entries are
+  };
+
+  Kind kind = Kind::deepseek;
+  int heads = 0, width = 0;
+  int block = 1;   // a power of two
+  int budget = 0;  // of blocks
+  float eps = 0;
+  RopeSpec rope{};
+  bool gated = false;   // of the first kind: a learnt softmax pools a block's keys
+  bool shared = false;  // it has no tensors, and repeats the choice of the layer before
+
+  bool operator==(const IndexerSpec&) const = default;
+};
+
 // Grouped-query attention.
 struct GqaSpec {
   enum class QkNorm : uint8_t { none, each_head, all_heads };
@@ -62,6 +82,7 @@ struct GqaSpec {
   float scale = 0;
   float clip = Activation::kUnbounded;
   RopeSpec rope{};
+  std::optional<IndexerSpec> indexer{};
 
   bool operator==(const GqaSpec&) const = default;
 };
@@ -76,9 +97,26 @@ struct MlaSpec {
   bool gated = false;  // its output is multiplied by the sigmoid of g_proj
   float scale = 0;
   RopeSpec rope{};
+  float eps = 1e-6F;  // of the latents' norms, in most families whatever rms_norm_eps says
+  std::optional<IndexerSpec> indexer{};
 
   int key_width() const { return nope_width + rope_width; }
   bool operator==(const MlaSpec&) const = default;
+};
+
+// DeepSeek-V4's attention, over a window of tokens and over entries that each pool a block of them.
+struct CompressedSpec {
+  int heads = 0, head_width = 0;
+  int query_latent = 0;
+  int groups = 0, group_rank = 0;  // runs of heads, and what each is projected to before they are joined
+  int window = 0;
+  int block = 0;  // 0 for the window alone
+  float eps = 0;
+  float scale = 0;
+  RopeSpec rope{};
+  std::optional<IndexerSpec> indexer{};  // with one, an entry pools the block before its own too
+
+  bool operator==(const CompressedSpec&) const = default;
 };
 
 // Gated DeltaNet. ops/recurrent.h has the formulas of this and the next two.
@@ -116,7 +154,7 @@ struct MambaSpec {
 };
 
 // The block of a layer through which tokens see each other.
-using MixerSpec = std::variant<GqaSpec, MlaSpec, DeltaNetSpec, KdaSpec, MambaSpec>;
+using MixerSpec = std::variant<GqaSpec, MlaSpec, CompressedSpec, DeltaNetSpec, KdaSpec, MambaSpec>;
 
 // stream += scale * block(rms_norm(stream))
 struct PreNormSpec {
@@ -210,6 +248,7 @@ struct ModelSpec {
   int vocab_size = 0, max_positions = 0;
   MtpKind mtp_kind = MtpKind::none;
   int prediction_layers = 0;  // the heads that the config announces, which the files may lack
+  int shared_budget = 0;      // of the indexers, if some layers repeat the choice of others
   bool tied_embeddings = false;
   float embedding_scale = 1, logit_scale = 1;
   float logit_cap = 0;  // if positive, logits become cap * tanh(logit / cap)

@@ -22,11 +22,10 @@ std::optional<MtpSpec> head_of_family(const ModelSpec& spec) {
   switch (spec.mtp_kind) {
     case MtpKind::deepseek: {
       const std::string layer = fmt::format("model.layers.{}.", spec.layers.size());
-      return MtpSpec{layer + "enorm",
-                     layer + "hnorm",
-                     layer + "eh_proj",
-                     layer + "shared_head.norm",
-                     {{layer, *attention}}};
+      LayerSpec own = *attention;
+      if (auto* mla = std::get_if<MlaSpec>(&own.mixer); mla && mla->indexer) mla->indexer->shared = false;
+      return MtpSpec{
+          layer + "enorm", layer + "hnorm", layer + "eh_proj", layer + "shared_head.norm", {{layer, own}}};
     }
     case MtpKind::qwen:
       return MtpSpec{"mtp.pre_fc_norm_embedding",

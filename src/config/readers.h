@@ -16,6 +16,7 @@ Reader llama_mixers, mixtral_mixers, granite_mixers, olmoe_mixers, qwen2_mixers,
     glm_mixers, minimax_mixers, deepseek_mixers;
 Reader qwen3_dense_mixers, qwen3_5_mixers, qwen3_next_mixers, kimi_linear_mixers, laguna_mixers,
     nemotron_mixers, granite_hybrid_mixers;
+Reader deepseek_v32_mixers, glm_dsa_mixers, glm5_next_mixers, deepseek_v4_mixers;
 Reader gemma4_experts, gemma4_mixers, qwen4_mixers;
 
 // These give every layer a wide residual. The second also reads the n-gram embeddings.
@@ -23,8 +24,13 @@ void read_hyper_connections(const Json& config, const Family& family, ModelSpec&
                             HyperSpec::Ending ending);
 void read_gated_residual(const Json& config, const Family& family, ModelSpec& spec);
 
+// Refuses what no backend runs, and cuts the budget to what the longest context can use.
+void check_indexer(const Json& config, const Json::Key& budget_key, const ModelSpec& spec,
+                   IndexerSpec& indexer);
+
 GqaSpec read_gqa(const Json& config, const Family& family, const ModelSpec& spec);
-MlaSpec read_mla(const Json& config, const Family& family);
+MlaSpec read_mla(const Json& config, const Family& family, int least_rotary = 2);
+KdaSpec read_kda(const Json& config, const Family& family, int usual_heads);
 
 // read_gqa in two steps, for a RoPE that is absent, or in a section of its own. `share` of each head rotates.
 GqaSpec read_unrotated_gqa(const Json& config, const Family& family, const ModelSpec& spec);

@@ -13,7 +13,8 @@ using Keep = CacheSpec::Keep;
 using ByWindow = std::map<int, std::vector<int>>;
 
 bool have_like_entries(const CacheSpec& a, const CacheSpec& b) {
-  return a.heads == b.heads && a.heads_by_rank == b.heads_by_rank && a.width == b.width && a.dtype == b.dtype;
+  return a.heads == b.heads && a.heads_by_rank == b.heads_by_rank && a.width == b.width &&
+         a.dtype == b.dtype && a.tokens_per_entry == b.tokens_per_entry;
 }
 
 // The caches in each group of a pool. More make fewer block tables, but a group that is not full wastes its
@@ -90,8 +91,26 @@ void CacheLayout::add_pool(std::span<const CacheSpec> caches, const std::vector<
   }
 }
 
+// Beside a history, a pool of nothing but windows would mostly lie idle if it had as many pages. It gets
+// twice what sequences of kUsualLength hold, so that ended ones leave their windows for prefix hits.
+int CacheLayout::window_pages(int pool, const Limits& limits) const {
+  constexpr int kUsualLength = 8192, kUsualPages = kUsualLength / kPageTokens;
+  const int64_t all = limits.pages - 1;
+  const int usual = min(ceil_div(limits.context, kPageTokens), kUsualPages);
+  int64_t pages = 0;
+  for (const Group& group : groups_) {
+    if (group.pool != pool) continue;
+    if (group.window == 0 || ids_apart_) return 0;
+    const int held = pages_needed(group, limits.context, limits.drafts);
+    const int for_a_step = max(ceil_div(limits.step_tokens, kPageTokens), kUsualPages);
+    pages += min(all, for_a_step + held + 2 * held * all / usual);
+  }
+  return static_cast<int>(pages);
+}
+
 int CacheLayout::pages_of(int pool, const Limits& limits) const {
   if (pool == state_pool_) return limits.state_pages + 1;
+  if (const int pages = window_pages(pool, limits); pages > 0) return pages + 1;
   if (pool > 0 || !ids_apart_) return (limits.pages - 1) * pools_[pool].groups + 1;
   // Ids are small beside any layer's entries, so they get room for sequences far longer than their windows.
   constexpr int64_t kIdsForEachEntry = 16;

@@ -76,6 +76,7 @@ class CacheLayout {
 
  private:
   void add_pool(std::span<const CacheSpec> caches, const std::vector<int>& members);
+  int window_pages(int pool, const Limits& limits) const;  // 0 for other pools
 
   std::vector<Group> groups_;
   std::vector<Pool> pools_;

@@ -4,6 +4,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "core/check.h"
+#include "engine/cache_layout.h"
 #include "weights/coverage.h"
 #include "weights/tie.h"
 #include "weights/warnings.h"
@@ -52,9 +53,15 @@ ModelInfo describe(const Layout& layout, const Decoder& decoder, std::span<const
                  .has_weights = !tensors.empty(),
                  .has_mtp_head = find_mtp(spec, tensors).has_value(),
                  .host_bytes = layout.host_bytes()};
+  // Beside pooled entries, windows are a few pages that would dwarf what a token adds.
+  const bool pools =
+      std::ranges::any_of(decoder.caches(), [](const auto& cache) { return cache.tokens_per_entry > 1; });
   for (const CacheSpec& cache : decoder.caches()) {
     if (cache.keep == CacheSpec::Keep::state) {
       info.state_bytes += cache.page_bytes();
+    } else if (cache.keep == CacheSpec::Keep::window && pools) {
+      info.state_bytes +=
+          cache.page_bytes() * CacheLayout::pages_needed({cache.window, 0}, spec.max_positions, 0);
     } else {
       info.kv_bytes_per_token += cache.page_bytes() / kPageTokens;
       info.kv_bytes_by_window[cache.window] += cache.page_bytes() / kPageTokens;
@@ -93,11 +100,11 @@ std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem:
   std::vector<std::pair<std::string, Shape>> tensors;
   for (const Slot& slot : layout.table().slots()) {
     const Weights& w = slot.weights;
-    if (slot.cut && slot.cut->first_col > 0) continue;
-    const bool is_list = slot.is_vector() && slot.kind != Slot::Kind::table;
+    if (slot.id_limit > 0 || (slot.cut && slot.cut->first_col > 0)) continue;
+    const bool is_list = slot.is_vector() && slot.kind != Slot::Kind::table && min(w.rows, w.cols) == 1;
     tensors.emplace_back(slot.tensor_name(kCodes), slot.kind == Slot::Kind::taps ? Shape{w.rows, 1, w.cols}
                                                    : is_list
-                                                       ? Shape{w.cols}
+                                                       ? Shape{max(w.rows, w.cols)}
                                                        : Shape{w.rows, slot.cut ? slot.cut->cols : w.cols});
     if (slot.pieces() & kBias) tensors.emplace_back(slot.tensor_name(kBias), Shape{w.rows});
   }

@@ -34,8 +34,9 @@ Drafter::Drafter(Carver& memory, const Decoder& decoder, const Limits& limits)
   taps_ = memory.take<bf16>(width * model_->traits().taps.size() * limits.step_tokens);
   last_hidden_ = memory.take<bf16>(width * limits.sequences);
   for (int** array : {&inputs_.ids, &inputs_.rows}) *array = memory.take<int>(limits.step_tokens);
-  for (int** array : {&sources_, &positions_, &cache_slots_, &page_starts_, &sampled_})
-    *array = memory.take<int>(verified_tokens_);
+  for (int** array : {&sources_, &positions_, &sampled_}) *array = memory.take<int>(verified_tokens_);
+  for (int** array : {&cache_slots_, &page_starts_})
+    *array = memory.take<int>((decoder.caches().size() - model_->traits().cache) * verified_tokens_);
   rules_ = memory.take<SampleRule>(verified_tokens_);
   samples_ = memory.take<Sample>(verified_tokens_);
 }
@@ -68,15 +69,23 @@ void Drafter::emit_rounds(Program& program, const Context& context, const Drafts
              .caches = step.caches,
              .batch_invariant = step.batch_invariant,
              .hidden = step.hidden};
-  const Batch& whole = step.caches[model_->traits().cache].batch;
-  Batch& batch = round.caches[model_->traits().cache].batch = leading(whole, drafts.count);
-  batch.positions = positions_;
-  batch.cache_slots = cache_slots_;
-  batch.page_starts = page_starts_;
-  batch.verifies = false;
+  std::vector<BeginDraftRound> layouts;  // the head's caches may each have block tables of their own
+  for (int64_t cache = model_->traits().cache; cache < std::ssize(step.caches); ++cache) {
+    const Batch& whole = step.caches[cache].batch;
+    const int64_t first = std::ssize(layouts) * verified_tokens_;
+    layouts.push_back({drafts, 0, sampled_, whole.page_starts, whole.pages, context.inputs.rules, inputs_,
+                       sources_, positions_, cache_slots_ + first, page_starts_ + first, rules_});
+    Batch& batch = round.caches[cache].batch = leading(whole, drafts.count);
+    batch.positions = positions_;
+    batch.cache_slots = cache_slots_ + first;
+    batch.page_starts = page_starts_ + first;
+    batch.verifies = false;
+  }
   for (int index = 0; index <= drafts.each; ++index) {
-    program.add(BeginDraftRound{drafts, index, sampled_, whole.page_starts, whole.pages, context.inputs.rules,
-                                inputs_, sources_, positions_, cache_slots_, page_starts_, rules_});
+    for (BeginDraftRound& job : std::span(layouts).first(index < drafts.each ? layouts.size() : 1)) {
+      job.round = index;
+      program.add(job);
+    }
     if (index == drafts.each) break;
     round.group_tokens = tokens_in_round(context.groups, index);
     model_->emit(program, round, index == 0 ? Hidden{last_hidden_, sources_} : Hidden{step.hidden},

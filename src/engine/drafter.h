@@ -57,7 +57,8 @@ class Drafter {
 
   // By the tokens of a round or a block.
   int* sources_ = nullptr;  // the rows of hidden states that a round starts from, or a block's drafts have
-  int *positions_ = nullptr, *cache_slots_ = nullptr, *page_starts_ = nullptr;
+  int* positions_ = nullptr;
+  int *cache_slots_ = nullptr, *page_starts_ = nullptr;  // for each of the draft's caches in turn
   int* sampled_ = nullptr;
   SampleRule* rules_ = nullptr;
   Sample* samples_ = nullptr;

@@ -58,8 +58,10 @@ int Decoder::experts_per_token() const {
          spec_.moe.routing.top_k;
 }
 
-void Decoder::emit(Program& program, const Step& step) const {
+void Decoder::emit(Program& program, Step step) const {
   const Program::Scope scope(program);
+  if (spec_.shared_budget > 0)
+    step.chosen = program.buffers().take<int>(size_t{1} * step.tokens * spec_.shared_budget);
   ResidualStream stream(program, step.tokens, step.token_ids, embedding_, spec_.embedding_scale);
   bf16* y = program.buffers().take<bf16>(size_t{1} * step.tokens * spec_.hidden_size);
   int* experts = step.experts;

@@ -19,7 +19,7 @@ class Decoder {
   int experts_per_token() const;  // over all layers
 
   // Lists a forward pass, from the step's token ids to its `hidden`, and its `taps` if a draft reads any.
-  void emit(Program& program, const Step& step) const;
+  void emit(Program& program, Step step) const;
 
   // The logits, [rows, vocab], of the given tokens of that pass.
   void emit_head(Program& program, const Step& step, const int* tokens, int rows, float* logits) const;

@@ -15,6 +15,9 @@ Layer::Layer(Layout& layout, const std::string& prefix, const ModelSpec& model, 
     ffn_.emplace<ParallelFfn>(layout, prefix, model, spec);
   } else if (spec.has_experts) {
     ffn_.emplace<MoeBlock>(layout, prefix + model.names.block + ".", model.moe, model.names);
+    if (spec.hashed)
+      hash_table_ = layout.ids(prefix + model.names.block + ".gate.tid2eid", model.vocab_size,
+                               model.moe.routing.top_k, model.moe.num_experts);
   } else {
     ffn_.emplace<Mlp>(layout, prefix + model.layer_names.mlp + ".", model.hidden_size, spec.dense_size,
                       model.moe.activation,
@@ -25,6 +28,20 @@ Layer::Layer(Layout& layout, const std::string& prefix, const ModelSpec& model, 
 const MoeBlock* Layer::moe() const {
   const auto* parallel = std::get_if<ParallelFfn>(&ffn_);
   return parallel ? &parallel->moe() : std::get_if<MoeBlock>(&ffn_);
+}
+
+void Layer::emit_experts(Program& program, const Step& step, const bf16* x, bf16* y, int* experts) const {
+  const auto& moe = std::get<MoeBlock>(ffn_);
+  if (!hash_table_) return moe.forward(program, step.tokens, x, y, experts, step.group_tokens);
+  const Program::Scope scope(program);
+  const int top_k = moe.spec().routing.top_k;
+  const size_t pairs = size_t{1} * step.tokens * top_k;
+  const Choices choices{experts ? experts : program.buffers().take<int>(pairs),
+                        program.buffers().take<float>(pairs)};
+  program.add(
+      LookUpExperts{hash_table_, step.token_ids, step.tokens, top_k, moe.spec().num_experts, choices.ids});
+  moe.route(program, step.tokens, x, choices, true);
+  moe.forward(program, step.tokens, x, choices, y, step.group_tokens);
 }
 
 void Layer::emit(Program& program, const Step& step, ResidualStream& stream, bf16* y, int* experts) const {
@@ -46,8 +63,7 @@ void Layer::emit(Program& program, const Step& step, ResidualStream& stream, bf1
     return inside(ffn_residual_.get(), [&] { parallel->emit(program, step, x, inputs, y, experts); });
   }
   inside(ffn_residual_.get(), [&] {
-    if (const auto* moe = std::get_if<MoeBlock>(&ffn_))
-      return moe->forward(program, step.tokens, x, y, experts, step.group_tokens);
+    if (std::holds_alternative<MoeBlock>(ffn_)) return emit_experts(program, step, x, y, experts);
     std::get<Mlp>(ffn_).emit(program, step.tokens, x, y);
   });
 }

@@ -23,11 +23,14 @@ class Layer {
   const MoeBlock* moe() const;
 
  private:
+  void emit_experts(Program& program, const Step& step, const bf16* x, bf16* y, int* experts) const;
+
   std::optional<NgramEmbedding> ngram_;
   std::unique_ptr<Residual> mixer_residual_;
   std::unique_ptr<Mixer> mixer_;
   std::unique_ptr<Residual> ffn_residual_;
   std::variant<std::monostate, Mlp, MoeBlock, ParallelFfn> ffn_;
+  const int* hash_table_ = nullptr;  // [vocabulary, top_k]: each token's experts, if its id decides them
 };
 
 }  // namespace expertly

@@ -27,6 +27,8 @@ std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, cons
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const MlaSpec& spec);
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
+                                  const CompressedSpec& spec);
+std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const DeltaNetSpec& spec);
 std::unique_ptr<Mixer> make_mixer(Layout& layout, const std::string& layer, const ModelSpec& model,
                                   const KdaSpec& spec);

@@ -31,6 +31,7 @@ struct Step {
   bf16* taps = nullptr;           // [tokens, a draft's taps, hidden_size]
   bf16* hidden = nullptr;  // [tokens, hidden_size]: each block's input, and at last the final norm's output
   int* experts = nullptr;  // [MoE layers, tokens, top_k]
+  int* chosen = nullptr;   // [tokens, shared_budget]: if given, the indexers leave their choices here
 
   std::vector<int> group_tokens{};  // of each attention group, unless all have as many as this one
 

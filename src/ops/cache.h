@@ -15,6 +15,9 @@ EX_HD int entry_bytes(DType dtype, int width) {
   return width * size_of(dtype) + (size_of(dtype) == 1 ? 4 : 0);
 }
 
+// Where an entry stands for several tokens, it lies in the page of the last.
+EX_HD int entries_in_page(int tokens_per_entry) { return ceil_div(kPageTokens, tokens_per_entry); }
+
 // One array of a mixer. Its pages are [heads, kPageTokens, width], or for a state [heads, width].
 struct CacheSpec {
   enum class Keep : uint8_t {
@@ -36,8 +39,11 @@ struct CacheSpec {
   // meanwhile keeps a record of this many BF16s.
   int record_width = 0;
 
+  int tokens_per_entry = 1;  // more makes a history's pages shorter
+
   size_t page_bytes() const {
-    return size_t{1} * entry_bytes(dtype, width) * heads * (keep == Keep::state ? 1 : kPageTokens);
+    return size_t{1} * entry_bytes(dtype, width) * heads *
+           (keep == Keep::state ? 1 : entries_in_page(tokens_per_entry));
   }
 };
 

@@ -13,6 +13,7 @@
 #include "ops/attention_op.h"
 #include "ops/draft_jobs.h"
 #include "ops/fp8_cache.h"
+#include "ops/look_up_experts.h"
 #include "ops/mix.h"
 #include "ops/ops.h"
 #include "ops/rank_jobs.h"
@@ -20,6 +21,7 @@
 #include "ops/row_jobs.h"
 #include "ops/row_op.h"
 #include "ops/sample_op.h"
+#include "ops/sparse.h"
 #include "ops/step_jobs.h"
 
 namespace expertly {
@@ -27,9 +29,9 @@ namespace expertly {
 // Operations that are written once, for a team, and need no kernel of their own.
 using Job = std::variant<Convert, Measure, QuantizeFp8, JobBatch<QuantizeFp8>, QuantizeFourBit, SplitPair,
                          StoreCodes, StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs,
-                         AddRows, BeginStep, AcceptTokens, ReportExperts, LookUpDrafts, BeginDraftRound,
-                         DraftBlock, FollowStep, TapStream, SpreadLogits, OwnExperts, SumRows,
-                         ListPromptSlots, DecodePromptPages, AddOne, MixResiduals>;
+                         AddRows, LookUpExperts, BeginStep, AcceptTokens, ReportExperts, LookUpDrafts,
+                         BeginDraftRound, DraftBlock, FollowStep, TapStream, SpreadLogits, OwnExperts,
+                         SumRows, ListPromptSlots, DecodePromptPages, AddOne, MixResiduals>;
 
 // Work that something other than the backend puts in the stream: a collective, or a copy.
 struct HostOp {
@@ -37,7 +39,8 @@ struct HostOp {
 };
 
 using Op = std::variant<LinearOp, NormOp, MlpOp, RouteOp, ExpertsOp, MoeOp, RopeOp, AttentionOp,
-                        ExpandedAttentionOp, RecurrentOp, GateOp, SampleOp, RowOp, Job, HostOp>;
+                        ExpandedAttentionOp, HeadsOp, PoolOp, SelectOp, SparseAttentionOp, RecurrentOp,
+                        GateOp, SampleOp, RowOp, Job, HostOp>;
 
 struct Instruction {
   Op op;

@@ -101,6 +101,26 @@ const float* Layout::gain(const std::string& name, int size, bool zero_centred) 
   return sum;
 }
 
+// Only rows have biases, so this vector is a column.
+std::pair<const float*, const float*> Layout::gain_and_bias(const std::string& name, int size) {
+  const Weights column = Weights{.format = Format::f32, .rows = size, .cols = 1}.place(memory(), true);
+  add_slot({name, size, true}, column, Slot::Kind::gain);
+  return {reinterpret_cast<const float*>(column.codes), column.bias};
+}
+
+const float* Layout::offsets(const std::string& name, int rows, int cols) {
+  const Weights table = Weights{.format = Format::f32, .rows = rows, .cols = cols}.place(memory());
+  add_slot({name, rows}, table, Slot::Kind::offset);
+  table_.make_last_bare();
+  return reinterpret_cast<const float*>(table.codes);
+}
+
+const int* Layout::ids(const std::string& name, int rows, int cols, int limit) {
+  const Weights table = Weights{.format = Format::f32, .rows = rows, .cols = cols}.place(kept_);
+  table_.add({.module = name, .weights = table, .kind = Slot::Kind::buffer, .bare = true, .id_limit = limit});
+  return reinterpret_cast<const int*>(table.codes);
+}
+
 Weights Layout::floats(const std::vector<Module>& modules, int cols) {
   int rows = 0;
   for (const Module& module : modules) rows += module.rows;

@@ -84,6 +84,9 @@ class Layout {
   const float* gain(const std::string& name, int size, bool zero_centred);  // a norm's
   Weights floats(const std::vector<Module>& modules, int cols);             // in float32, one below the other
   const float* constant(const std::vector<float>& values);                  // equal ones share their memory
+  std::pair<const float*, const float*> gain_and_bias(const std::string& name, int size);  // a LayerNorm's
+  const float* offsets(const std::string& name, int rows, int cols);  // a small table, in float32
+  const int* ids(const std::string& name, int rows, int cols, int limit);
   Rope rope(const RopeSpec& spec);
 
   Weights linear(const Module& module, int cols, Slot::Kind kind = Slot::Kind::linear);

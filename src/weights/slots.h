@@ -83,6 +83,7 @@ class SlotTable {
   // The last `count` slots may also come as one tensor, one below the other.
   void join_last(int count, const std::string& module);
   void allow_padding_of_last(int size) { slots_.back().padded_size = size; }
+  void make_last_bare() { slots_.back().bare = true; }
 
   // Makes a vector into a table of ids below `limit`, with `cols` in each row.
   void hold_ids(const std::string& module, int cols, int limit);

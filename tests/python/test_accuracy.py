@@ -26,6 +26,52 @@ from expertly.bench.presets import PRESETS, config_folder
 
 PROMPT, DECODED = 310, 16  # beyond any window; decoding crosses into a new page
 K3 = "kimi-k3-4-layers"
+# These need several GPUs, and one takes the layers that fit. The indexers' budgets exceed the prompt, since
+# one other entry would outweigh every rounding. test_sparse.py judges the choice.
+CUT_SHORT = {
+    "glm-5.2": {
+        "model_type": "glm_moe_dsa",
+        "vocab_size": 154880,
+        "hidden_size": 6144,
+        "num_hidden_layers": 4,
+        "max_position_embeddings": 1048576,
+        "num_attention_heads": 64,
+        "q_lora_rank": 2048,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 192,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 256,
+        "rope_theta": 8e6,
+        "index_topk_freq": 4,
+        "index_skip_topk_offset": 3,
+        "first_k_dense_replace": 3,
+        "intermediate_size": 12288,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+    },
+    "deepseek-v4-flash": {
+        "model_type": "deepseek_v4",
+        "vocab_size": 129280,
+        "hidden_size": 4096,
+        "num_hidden_layers": 4,
+        "max_position_embeddings": 1048576,
+        "num_attention_heads": 64,
+        "compress_ratios": [0, 0] + [4, 128] * 21,
+        "rope_scaling": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536},
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 2048,
+        "swiglu_limit": 10.0,
+        "quantization_config": {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": ["attn", "shared_experts"],
+        },
+    },
+    K3: PRESETS[K3],
+}
 MODELS = [
     ("qwen3-30b-a3b", "bf16"),
     ("qwen3-30b-a3b", "fp8"),
@@ -39,6 +85,8 @@ MODELS = [
     ("laguna-xs", "bf16"),
     ("nemotron-3-nano", "bf16"),
     (K3, "mxfp4"),
+    ("glm-5.2", "fp8"),
+    ("deepseek-v4-flash", "mxfp4"),
 ]
 SHRUNKEN = {
     "vocab_size": 512,
@@ -55,6 +103,15 @@ SHRUNKEN_MIXERS = {
     "qwen3.5-35b-a3b": ALTERNATING | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     "kimi-linear-48b-a3b": ALTERNATING | {"linear_num_heads": 2, "num_attention_heads": 4},
     "gemma-4-26b-a4b": {"num_hidden_layers": 2, "num_attention_heads": 8, "sliding_window": 64},
+    "glm-5.2": {"num_hidden_layers": 4, "num_attention_heads": 4, "q_lora_rank": 128, "index_n_heads": 4},
+    "deepseek-v4-flash": {
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "o_groups": 2,
+        "q_lora_rank": 128,
+        "o_lora_rank": 128,
+        "index_n_heads": 4,
+    },
     "laguna-xs": {
         "num_hidden_layers": 2,
         "layer_types": ["full_attention", "sliding_attention"],
@@ -75,7 +132,7 @@ FUSED_SUFFIXES = {
     "nvfp4": {"weight_packed": "", "weight_scale": "_weight_scale"},
     "mxfp4": {"weight_packed": "_blocks", "weight_scale": "_scales"},
 }
-KEPT_IN_BF16 = re.compile(r"\.(kv_b_proj|in_proj_[ab]|[fg]_[ab]_proj|b_proj)\.")
+KEPT_IN_BF16 = re.compile(r"\.(kv_b_proj|in_proj_[ab]|[fg]_[ab]_proj|b_proj|weights_proj)\.")
 ONE_EXPERT = re.compile(r"\.experts\.(\d+)")
 # Large embeddings keep tokens apart through all the layers, and so spread them over the experts, as do small
 # correction biases.
@@ -93,6 +150,13 @@ class Parameter:
         self.shape = (shape[0], shape[2], shape[1]) if self.transposed else shape
         self.name = name.removesuffix(".weight")
         self.expert_scales = None
+        if name.endswith("tid2eid"):
+            ranks = torch.rand(
+                shape[0], config.n_routed_experts, generator=generator, device=device
+            ).argsort()
+            self.pieces = {"weight": ranks[:, : shape[1]].contiguous()}
+            self.stored = {name: self.pieces["weight"]}
+            return
         quantizable = ".experts." in name or ("_proj" in name and weight_format != "mxfp4")
         if not quantizable or name.endswith("bias") or KEPT_IN_BF16.search(name):
             mean, spread = distribution(name, like, config)
@@ -204,7 +268,10 @@ class RouterSwap:
     def __call__(self, router, inputs, outputs):
         logits, weights, ids = outputs
         ours = next(self.layers)
-        if hasattr(router, "e_score_correction_bias"):
+        if hasattr(router, "score_fn"):  # DeepSeek-V4's, whose hash layers have no bias
+            scores = router.score_fn(logits)
+            ranking, chosen = scores + getattr(router, "e_score_correction_bias", 0), scores.gather(-1, ours)
+        elif hasattr(router, "e_score_correction_bias"):
             ranking, chosen = (
                 logits.sigmoid() + router.e_score_correction_bias,
                 logits.gather(-1, ours).sigmoid(),
@@ -284,6 +351,11 @@ def compare(model, device, tokens, trace):
     )
     if rope := getattr(model.model, "rotary_emb", None):
         model.model.rotary_emb = type(rope)(config).to(device)
+    for module in list(model.model.layers.modules()):
+        if hasattr(module, "rotary_emb"):  # DeepSeek-V4's compressors have their own
+            module.register_forward_pre_hook(
+                lambda own, _: setattr(own, "rotary_emb", type(rope)(config).to(device))
+            )
     if config.model_type == "gemma4_text":  # as in a BF16 model
         model.model.embed_tokens.embed_scale = torch.tensor(config.hidden_size**0.5, device=device).bfloat16()
     for index, layer in enumerate(model.model.layers):
@@ -328,7 +400,7 @@ def check(name, config, weight_format, device):
 
 @pytest.mark.parametrize(("name", "weight_format"), MODELS)
 def test_shrunken(device, name, weight_format):
-    config = {key: SHRUNKEN.get(key, value) for key, value in PRESETS[name].items()}
+    config = {key: SHRUNKEN.get(key, value) for key, value in (PRESETS | CUT_SHORT)[name].items()}
     check(name, config | SHRUNKEN_MIXERS.get(name, {}), weight_format, device)
 
 
@@ -348,7 +420,7 @@ def with_the_layers_that_fit(config):
 def test_full_size(name, weight_format):
     gc.collect()
     torch.cuda.empty_cache()  # the engine needs nearly all of the memory
-    config = with_the_layers_that_fit(PRESETS[name]) if name == K3 else PRESETS[name]
+    config = with_the_layers_that_fit(CUT_SHORT[name]) if name in CUT_SHORT else PRESETS[name]
     try:
         check(name, config, weight_format, "cuda")
     finally:

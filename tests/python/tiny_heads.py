@@ -13,8 +13,10 @@ _QWEN = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 # What makes a model of the family into its head's layers and last norm.
 _BODIES = {
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK,
     "glm4_moe": _DEEPSEEK,
     "glm4_moe_lite": {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]},
+    "glm_moe_dsa": _DEEPSEEK | {"indexer_types": ["full"]},
     "nemotron_h": {"num_hidden_layers": 2, "layers_block_type": ["full_attention", "moe"]},
     "qwen3_5_text": _QWEN,
     "qwen3_5_moe_text": _QWEN,

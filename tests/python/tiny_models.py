@@ -47,6 +47,8 @@ _DEEPSEEK = {
     "routed_scaling_factor": 1.5,
 }
 _FIRST_DENSE = {"first_k_dense_replace": 1}
+# With few heads many scores are zero, and transformers breaks their ties by no rule.
+_INDEXER = {"index_topk": 96, "index_n_heads": 16}
 _ALTERNATING = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -63,6 +65,24 @@ _QWEN_SHARED = _QWEN | {"shared_expert_intermediate_size": 160}
 _CONFIGS = {
     "deepseek_v2": _LATENT | _DEEPSEEK | _FIRST_DENSE,
     "deepseek_v3": _LATENT | _DEEPSEEK | _FIRST_DENSE,
+    "deepseek_v32": _LATENT | _DEEPSEEK | _FIRST_DENSE | _INDEXER,
+    "deepseek_v4": _DEEPSEEK
+    | _INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 4, 128],
+        "num_hash_layers": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "qk_rope_head_dim": 32,
+        "q_lora_rank": 96,
+        "o_groups": 2,
+        "o_lora_rank": 128,
+        "sliding_window": 12,
+        "index_topk": 24,
+        "intermediate_size": 96,  # another name for its experts' width
+        "swiglu_limit": 2.0,  # lower than the real limit, so that it bites
+    },
     "gemma4_text": _GROUPED
     | {
         "num_hidden_layers": 3,
@@ -81,6 +101,11 @@ _CONFIGS = {
     },
     "glm4_moe": _GROUPED | _DEEPSEEK | _FIRST_DENSE,
     "glm4_moe_lite": _LATENT | _DEEPSEEK,
+    "glm_moe_dsa": _LATENT
+    | _DEEPSEEK
+    | _FIRST_DENSE
+    | _INDEXER
+    | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
     "gpt_oss": _GROUPED | _EXPERTS | {"sliding_window": 12},
     "granitemoe": _EXPERTS
     | {
@@ -163,6 +188,24 @@ _CONFIGS = {
     "qwen3_next": _DELTA_NET | _QWEN_SHARED,
 }
 FAMILIES = list(_CONFIGS)
+# transformers has no model of its text alone.
+_CONFIGS["glm5_next_text"] = (
+    _LATENT
+    | _DEEPSEEK
+    | _INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "qk_rope_head_dim": 0,
+        "index_kpool": 4,
+        "linear_num_heads": 2,
+        "swiglu_limit": 2.0,
+    }
+)
+_TOWER = dict.fromkeys(
+    ["hidden_size", "intermediate_size", "out_hidden_size", "projection_intermediate_size"], 32
+)
 RECURRENT = ["granitemoehybrid", "kimi_k3", "kimi_linear", "nemotron_h", "qwen3_5_moe_text", "qwen3_next"]
 DENSE = ["llama", "qwen3", "qwen3_5_text"]
 _ZERO_CENTRED = ("qwen3_5", "qwen3_next", "qwen4")
@@ -178,8 +221,13 @@ def tiny_model(family, seed=0, **config_overrides):
     """A float32 model in eval mode, or for Kimi K3 a float64 one. BF16 holds each of its weights exactly."""
     if family == "kimi_k3":
         return randomized(KimiK3(copy.deepcopy(_COMMON | _CONFIGS[family] | config_overrides)), seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        tiny_config(family, **config_overrides),
+    config, kind = tiny_config(family, **config_overrides), transformers.AutoModelForCausalLM
+    if family == "glm5_next_text":
+        tower = _TOWER | {"depth": 1, "num_heads": 2}
+        config = transformers.AutoConfig.for_model("glm5_next", text_config=config, vision_config=tower)
+        kind = transformers.AutoModelForImageTextToText
+    model = kind.from_config(
+        config,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
@@ -190,6 +238,9 @@ def tiny_model(family, seed=0, **config_overrides):
 def randomized(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            ranks = torch.rand(len(tensor), model.config.n_routed_experts, generator=generator).argsort()
+            tensor.copy_(ranks[:, : tensor.shape[1]])
         if not tensor.is_floating_point():
             continue
         mean, spread = distribution(name, tensor, model.config)
@@ -217,6 +268,8 @@ def distribution(name, tensor, config):
         return 0, 0.5
     if name.endswith("res_proj.weight"):  # so that no one vector takes over an attention residual
         return 0, 0.5 * tensor.shape[-1] ** -0.5
+    if name.endswith(("position_bias", "compress_ape", "hc.base", "hc_base")):
+        return 0, 1
     if name.endswith("sinks"):
         return 1, 1
     if name.endswith("e_score_correction_bias"):

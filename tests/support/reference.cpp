@@ -144,6 +144,33 @@ Vector attend(const Vector& query, const std::vector<Vector>& keys, const std::v
   return y;
 }
 
+Vector pool(const std::vector<Vector>& values, const std::vector<Vector>& gates) {
+  Vector pooled(values[0].size());
+  for (size_t c = 0; c < pooled.size(); ++c) {
+    double total = 0;
+    for (const Vector& gate : gates) total += std::exp(gate[c]);
+    for (size_t i = 0; i < values.size(); ++i) pooled[c] += std::exp(gates[i][c]) / total * values[i][c];
+  }
+  return pooled;
+}
+
+std::vector<int> best_keys(const Vector& queries, const Vector& weights, std::span<const Vector> keys,
+                           int budget) {
+  Vector scores;
+  for (const Vector& key : keys) {
+    double& score = scores.emplace_back();
+    for (size_t head = 0; head < weights.size(); ++head)
+      score += weights[head] *
+               std::max(std::inner_product(key.begin(), key.end(), &queries[head * key.size()], 0.0), 0.0);
+  }
+  std::vector<int> order(keys.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int key) { return scores[key]; });
+  order.resize(std::min<size_t>(budget, keys.size()));
+  std::ranges::sort(order);
+  return order;
+}
+
 Vector sampling_distribution(const Vector& logits, const SampleRule& rule) {
   const std::vector<int> order = descending(logits);
   Vector kept;

@@ -1,6 +1,7 @@
 // The slow float64 reference that judges every backend. It shares no arithmetic with them.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "ops/attention_op.h"
@@ -35,6 +36,13 @@ Vector rms_norm(Vector x, const Vector& weight, double eps);
 Vector rotate(Vector x, const Vector& frequencies, int position, bool interleaved, double amplitude);
 Vector attend(const Vector& query, const std::vector<Vector>& keys, const std::vector<Vector>& values,
               double scale, double sink);
+
+// For each channel, the average of the values by the softmax of their gates.
+Vector pool(const std::vector<Vector>& values, const std::vector<Vector>& gates);
+
+// An indexer's choice, rising. There is a query for each weight, side by side.
+std::vector<int> best_keys(const Vector& queries, const Vector& weights, std::span<const Vector> keys,
+                           int budget);
 
 // The probability of drawing each token.
 Vector sampling_distribution(const Vector& logits, const SampleRule& rule);

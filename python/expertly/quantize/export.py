@@ -146,7 +146,8 @@ def _copy_side_files(source: Path, folder: Path) -> None:
 
 def _config(config: dict[str, Any], plan: Plan, format: str) -> dict[str, Any]:
     for section in (config, config.get("text_config") or {}):
-        section.pop("quantization_config", None)
+        for key in ("quantization_config", "expert_dtype"):
+            section.pop(key, None)
         for key in section.keys() & {
             "num_nextn_predict_layers",
             "num_mtp_layers",

@@ -26,6 +26,7 @@ _FIRST_OF_PRODUCT = {
     "w3": "w1",
     **dict.fromkeys(["k_proj", "v_proj"], "q_proj"),
     "kv_a_proj_with_mqa": "q_a_proj",
+    "wkv": "wq_a",
     "in_proj_z": "in_proj_qkv",
 }
 
@@ -93,6 +94,9 @@ class Plan:
             )
         stored = exporter.stored
         self._root = next((root for root in _ROOTS if any(t.name.startswith(root) for t in stored)), "model.")
+        if any(tensor.name.startswith("layers.") for tensor in stored):  # as DeepSeek-V4's are
+            self._root = ""
+        self._short_head = any(tensor.name.startswith("head.") for tensor in stored)
 
         formats = {matrix.slot: self._format_of(matrix) for matrix in exporter.matrices}
         converted = [(matrix, to) for matrix in exporter.matrices if (to := formats[matrix.slot])]
@@ -131,6 +135,8 @@ class Plan:
         """With the source's prefix, which the copied tensors keep."""
         if module.startswith("model."):
             return self._root + module.removeprefix("model.")
+        if module == "lm_head" and self._short_head:
+            return "head"
         return f"language_model.{module}" if self._root.startswith("language_model.") else module
 
     def _format_of(self, matrix: _core.StoredMatrix) -> str | None:

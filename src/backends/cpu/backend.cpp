@@ -7,6 +7,7 @@
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/products.h"
+#include "backends/cpu/sparse.h"
 #include "backends/cpu/vectorise.h"
 #include "core/overloaded.h"
 #include "core/parallel.h"
@@ -97,6 +98,8 @@ class CpuBackend final : public Backend {
                           [](const RopeOp& op) { return op.staged_bytes(); },
                           [](const AttentionOp& op) { return cpu::attention_scratch_bytes(op); },
                           [](const ExpandedAttentionOp& op) { return cpu::attention_scratch_bytes(op); },
+                          [](const SelectOp& op) { return cpu::selection_scratch_bytes(op); },
+                          [](const SparseAttentionOp& op) { return cpu::attention_scratch_bytes(op); },
                           [](const RouteOp& op) {
                             Carver scratch;
                             const LinearOp product = router_product(op, scratch);
@@ -121,6 +124,10 @@ class CpuBackend final : public Backend {
                      [&](const RopeOp& op) { rotate(op, next.scratch); },
                      [&](const AttentionOp& op) { cpu::attend(op, next.scratch); },
                      [&](const ExpandedAttentionOp& op) { cpu::attend(op, next.scratch); },
+                     [&](const HeadsOp& op) { cpu::transform_heads(op); },
+                     [&](const PoolOp& op) { cpu::pool(op); },
+                     [&](const SelectOp& op) { cpu::select(op, next.scratch); },
+                     [&](const SparseAttentionOp& op) { cpu::attend(op, next.scratch); },
                      [&](const RecurrentOp& op) { cpu::recur(op); },
                      [&](const GateOp& op) { gate(op); },
                      [&](const SampleOp& op) { cpu::sample(op); },

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/recurrent.h"
+#include "backends/cuda/sparse.h"
 #include "backends/gpu/launcher.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemv/plan.h"
@@ -48,6 +49,26 @@ std::string why_not_expanded(const Kernels& kernels, const ExpandedAttentionOp& 
                      op.key_width, op.rotary_width(), op.value_width);
 }
 
+std::string why_not_select(const SelectOp& op) {
+  const int width = op.keys.width;
+  if (width % 8 == 0 && width <= 256 && op.heads <= (width > 128 ? 8 : 64)) return {};
+  return fmt::format(
+      "an indexer has {} heads of {}; the width must be a multiple of 8, with up to 64 heads of 128 or 8 of "
+      "256",
+      op.heads, width);
+}
+
+std::string why_not_sparse(const SparseAttentionOp& sparse) {
+  const AttentionOp& op = sparse.attention;
+  const bool latent = op.value_column == 0;
+  const bool fits = op.key_width <= (latent ? 576 : 256) && op.value_width <= (latent ? 512 : 256);
+  if (fits && op.key_width % 8 == 0 && op.value_width % 8 == 0 && op.scale > 0) return {};
+  return fmt::format(
+      "sparse attention has keys of width {}, values of width {} and a scale of {}; the widths must be "
+      "multiples of 8, up to {}, and the scale positive",
+      op.key_width, op.value_width, op.scale, latent ? "576 and 512" : "256");
+}
+
 std::string why_not_recurrent(const RecurrentOp& op) {
   if (op.value_width % 4 == 0) return {};
   return fmt::format("a recurrent head has values of width {}, which is not a multiple of 4", op.value_width);
@@ -76,6 +97,8 @@ std::string GpuBackend::why_not(const Op& any) const {
           [&](const ExpertsOp& op) { return kernels_.mega == Kernels::Mega::always ? why_not_mega(op) : ""; },
           [&](const AttentionOp& op) { return why_not_attention(op); },
           [&](const ExpandedAttentionOp& op) { return why_not_expanded(kernels_, op); },
+          [](const SelectOp& op) { return why_not_select(op); },
+          [](const SparseAttentionOp& op) { return why_not_sparse(op); },
           [](const RecurrentOp& op) { return why_not_recurrent(op); },
           [](const auto& /*op*/) { return std::string(); },
       },
@@ -112,6 +135,8 @@ size_t GpuBackend::scratch_bytes(const Op& any) const {
             absorbed.batch.tokens = 1;  // only decoding needs more for more
             return attention_scratch_bytes(absorbed);
           },
+          [](const SelectOp& op) { return selection_scratch_bytes(op); },
+          [](const SparseAttentionOp& op) { return sparse_scratch_bytes(op); },
           [](const RecurrentOp& op) { return chunked_scratch_bytes(op); },
           [](const auto& /*op*/) { return size_t{0}; },
       },

@@ -6,9 +6,11 @@
 
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/recurrent.h"
+#include "backends/cuda/sparse.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"
 #include "backends/hopper/gemv/plan.h"
+#include "backends/hopper/sparse_attention.h"
 #include "backends/mega/plan.h"
 #include "core/check.h"
 #include "ops/route.h"
@@ -173,11 +175,20 @@ class Launcher {
     hopper::attend_prompts(op, {stream_, scratch});
   }
 
+  void run(const SparseAttentionOp& op, std::byte* scratch) const {
+    if (kernels_.hopper && hopper::has_sparse_kernel(op))
+      return hopper::attend_sparsely(op, scratch, stream_);
+    attend_sparsely(op, scratch, stream_);
+  }
+
   void run(const RecurrentOp& op, std::byte* scratch) const {
     recur(op, takes_chunks(op) ? op.decoding : op.sequence_count, nullptr, stream_);
     if (takes_chunks(op)) recur_by_chunks(op, scratch, stream_);
   }
 
+  void run(const HeadsOp& op, std::byte* /*scratch*/) const { transform_heads(op, stream_); }
+  void run(const PoolOp& op, std::byte* /*scratch*/) const { pool(op, stream_); }
+  void run(const SelectOp& op, std::byte* scratch) const { select(op, scratch, stream_); }
   void run(const GateOp& op, std::byte* /*scratch*/) const { gate(op, stream_); }
   void run(const NormOp& op, std::byte* /*scratch*/) const { normalize(op, stream_); }
   void run(const RopeOp& op, std::byte* scratch) const { rotate(op, {stream_, scratch}); }

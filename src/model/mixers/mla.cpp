@@ -1,17 +1,20 @@
 // Multi-head latent attention. The cache holds one latent and one rotary key for each token. Decoding uses
 // the absorbed form, in which queries go into the latent space and values come out of it; prefill expands the
-// latents into keys and values instead, where that is less arithmetic.
+// latents into keys and values instead, where that is less arithmetic. With an indexer, each token sees only
+// some of the others, always in the absorbed form.
 #include <numeric>
 
 #include "core/check.h"
 #include "model/mixer.h"
 #include "model/mixers/expansion.h"
 #include "model/mixers/heads.h"
+#include "model/mixers/indexer.h"
 
 namespace expertly {
 namespace {
 
-constexpr float kLatentNormEps = 1e-6F;  // whatever rms_norm_eps says
+// Sparse attention takes a long step in slices of this many tokens times heads, which bounds its buffers.
+constexpr int kSliceRows = 1 << 18;
 
 class Mla final : public Mixer {
  public:
@@ -50,36 +53,68 @@ class Mla final : public Mixer {
                  .key_width = entry,
                  .value_width = latent,
                  .scale = spec.scale};
-    layout.require("this model", layout.backend().why_not(absorbed_));
-    expansion_ =
-        Expansion(layout.backend(),
-                  {.absorbed = absorbed_, .key_width = spec.nope_width, .value_width = spec.value_width},
-                  stored, model.max_positions);
+    if (spec.indexer) {
+      layout.require("this model", layout.backend().why_not(SparseAttentionOp{absorbed_}));
+      indexer_.emplace(layout, prefix + "indexer.", model.hidden_size, spec.query_latent, *spec.indexer);
+    } else {
+      layout.require("this model", layout.backend().why_not(absorbed_));
+      expansion_ =
+          Expansion(layout.backend(),
+                    {.absorbed = absorbed_, .key_width = spec.nope_width, .value_width = spec.value_width},
+                    stored, model.max_positions);
+    }
     cache_ = layout.cache({.heads = 1, .width = entry, .dtype = model.kv_dtype});
   }
 
   void emit(Program& program, const Step& step, const bf16* x, bf16* y) const override {
     const Program::Scope scope(program);
-    const auto rows = [&](int width) {
-      return program.buffers().take<bf16>(size_t{1} * step.tokens * width);
-    };
-    bf16* inputs = rows(inputs_.width);
-    bf16* values = rows(output_.cols);
-    bf16* absorbed_queries = rows(heads_.count * absorbed_.key_width);
-    bf16* mixed = rows(heads_.count * absorbed_.value_width);
-    inputs_.emit(program, step.tokens, x, inputs);
-
-    Rows queries{inputs, inputs_.width};
+    const Rows inputs = take_rows(program, step.tokens, inputs_.width);
+    bf16* values = take_rows(program, step.tokens, output_.cols).data;
+    inputs_.emit(program, step.tokens, x, inputs.data);
     if (spec_.query_latent > 0) {
-      bf16* whole = rows(query_up_.rows);
-      program.add(NormOp{query_norm_, kLatentNormEps, step.tokens, spec_.query_latent, inputs, inputs_.width,
-                         inputs, inputs_.width});
-      program.add(LinearOp{query_up_, step.tokens, inputs, inputs_.width, whole, query_up_.rows});
-      queries = {whole, query_up_.rows};
+      program.add(NormOp{query_norm_, spec_.eps, step.tokens, spec_.query_latent, inputs.data, inputs.stride,
+                         inputs.data, inputs.stride});
     }
+    if (indexer_) {
+      emit_sparse(program, step, inputs, indexer_->emit(program, step, x, inputs), values);
+    } else {
+      emit_dense(program, step, inputs, values);
+    }
+    if (step.only_caches) return;
+    if (spec_.gated) {
+      program.add(GateOp{.tokens = step.tokens,
+                         .heads = heads_.count,
+                         .width = spec_.value_width,
+                         .y = values,
+                         .gate = {inputs.data + inputs_.columns.back(), inputs.stride, spec_.value_width}});
+    }
+    program.add(product(output_, step.tokens, values, y));
+    ranks_.all_reduce(program, y, int64_t{step.tokens} * output_.rows, heads_.parts);
+  }
 
-    AttentionOp absorbed = step.attention(absorbed_, cache_, absorbed_queries, mixed);
-    const RopeOp rope = rope_op(absorbed, queries, inputs + inputs_.columns[1], absorbed_queries);
+  std::string describe() const override {
+    return fmt::format("MLA, {} heads, latent {} + rotary {}{}", spec_.heads, spec_.kv_latent,
+                       spec_.rope_width, indexer_ ? ", over " + indexer_->describe() : "");
+  }
+
+ private:
+  static Rows take_rows(Program& program, int tokens, int width) {
+    return {program.buffers().take<bf16>(size_t{1} * tokens * width), width};
+  }
+
+  Rows emit_queries(Program& program, int tokens, Rows inputs) const {
+    if (spec_.query_latent == 0) return inputs;
+    const Rows queries = take_rows(program, tokens, query_up_.rows);
+    program.add(LinearOp{query_up_, tokens, inputs.data, inputs.stride, queries.data, queries.stride});
+    return queries;
+  }
+
+  void emit_dense(Program& program, const Step& step, Rows inputs, bf16* values) const {
+    bf16* absorbed_queries = take_rows(program, step.tokens, heads_.count * absorbed_.key_width).data;
+    const Rows mixed = take_rows(program, step.tokens, heads_.count * absorbed_.value_width);
+    const Rows queries = emit_queries(program, step.tokens, inputs);
+    AttentionOp absorbed = step.attention(absorbed_, cache_, absorbed_queries, mixed.data);
+    const RopeOp rope = rope_op(absorbed, queries, inputs.data + inputs_.columns[1], absorbed_queries);
     if (step.only_caches) return program.add(rope);
     program.reserve(expansion_.scratch_bytes(absorbed.batch.max_length));
     const bool expands = !step.batch_invariant && expansion_.pays(absorbed.batch);
@@ -93,53 +128,59 @@ class Mla final : public Mixer {
           by_heads(key_up_, tokens, queries, spec_.key_width(), absorbed_queries, absorbed.key_width));
       if (!expands) program.add(rope);
       program.add(absorbed);
-      program.add(by_heads(value_up_, tokens, {mixed, int64_t{heads_.count} * spec_.kv_latent},
-                           spec_.kv_latent, values, spec_.value_width));
+      program.add(by_heads(value_up_, tokens, mixed, spec_.kv_latent, values, spec_.value_width));
     }
-    if (spec_.gated) {
-      program.add(GateOp{.tokens = step.tokens,
-                         .heads = heads_.count,
-                         .width = spec_.value_width,
-                         .y = values,
-                         .gate = {inputs + inputs_.columns.back(), inputs_.width, spec_.value_width}});
-    }
-    program.add(product(output_, step.tokens, values, y));
-    ranks_.all_reduce(program, y, int64_t{step.tokens} * output_.rows, heads_.parts);
   }
 
-  std::string describe() const override {
-    return fmt::format("MLA, {} heads, latent {} + rotary {}", spec_.heads, spec_.kv_latent,
-                       spec_.rope_width);
+  // A slice writes its entries before it attends, and sees none of a later slice's.
+  void emit_sparse(Program& program, const Step& step, Rows inputs, const Selection& selection,
+                   bf16* values) const {
+    const int most = max(kSliceRows / heads_.count, 1);
+    for (int first = 0; first < step.tokens; first += most) {
+      const Program::Scope scope(program);
+      const int tokens = min(most, step.tokens - first);
+      const Rows own{inputs.data + first * inputs.stride, inputs.stride};
+      bf16* absorbed_queries = take_rows(program, tokens, heads_.count * absorbed_.key_width).data;
+      const Rows mixed = take_rows(program, tokens, heads_.count * absorbed_.value_width);
+      const Rows queries = emit_queries(program, tokens, own);
+      const AttentionOp absorbed = step.attention(absorbed_, cache_, absorbed_queries, mixed.data);
+      RopeOp rope = rope_op(absorbed, queries, own.data + inputs_.columns[1], absorbed_queries);
+      rope.batch.tokens = tokens;
+      rope.batch.positions += first;
+      rope.batch.cache_slots += first;
+      program.add(rope);
+      if (step.only_caches) continue;
+      program.add(
+          by_heads(key_up_, tokens, queries, spec_.key_width(), absorbed_queries, absorbed.key_width));
+      program.add(SparseAttentionOp{absorbed, selection, {}, first, tokens});
+      program.add(by_heads(value_up_, tokens, mixed, spec_.kv_latent, values + int64_t{first} * output_.cols,
+                           spec_.value_width));
+    }
   }
-
- private:
-  struct Rows {
-    const bf16* data;
-    int64_t stride;
-  };
 
   // Writes the rotary end of each absorbed query, and the cache entry.
   RopeOp rope_op(const AttentionOp& attention, Rows queries, const bf16* latent,
                  bf16* absorbed_queries) const {
     const int column = spec_.kv_latent;
+    const int rotary_parts = spec_.rope_width > 0 ? 1 : 0;
     return {
         .batch = attention.batch,
         .rope = rope_,
         .query = {.x = queries.data + spec_.nope_width,
                   .x_stride = queries.stride,
                   .head_step = spec_.key_width(),
-                  .heads = heads_.count,
+                  .heads = rotary_parts * heads_.count,
                   .width = spec_.rope_width,
                   .rotate = true,
                   .column = column},
         .key = {.x = latent + column,
                 .x_stride = inputs_.width,
-                .heads = 1,
+                .heads = rotary_parts,
                 .width = spec_.rope_width,
                 .rotate = true,
                 .column = column},
         .value = {.x = latent, .x_stride = inputs_.width, .heads = 1, .width = column, .norm = latent_norm_},
-        .eps = kLatentNormEps,
+        .eps = spec_.eps,
         .queries = absorbed_queries,
         .query_width = attention.key_width,
         .cache = attention.cache};
@@ -166,6 +207,7 @@ class Mla final : public Mixer {
   const float* latent_norm_ = nullptr;
   AttentionOp absorbed_;  // without a step's batch and buffers
   Expansion expansion_;
+  std::optional<Indexer> indexer_;
   int cache_ = 0;
 };
 

@@ -1,0 +1,427 @@
+#include <algorithm>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/team.h"
+#include "support/backend_test.h"
+
+namespace expertly::testing {
+namespace {
+
+using Norm = HeadRule::Norm;
+
+// The last `tokens` positions of a sequence of `length`. Drafts count as sequences that share its block
+// table.
+struct Span {
+  int length, tokens;
+  bool verifies = false;
+};
+
+struct Token {
+  int sequence, position;
+};
+
+// A cache on the device, and each sequence's entries. The rest of it is NaN.
+struct Blocks {
+  BlockCache cache;
+  std::vector<std::vector<Vector>> entries;
+};
+
+struct AttentionShape {
+  int heads, kv_heads, key_width, value_column, value_width;
+  int block_bits = 0, budget = 0;  // with no budget, all blocks
+  int window = 0;
+  DType dtype = DType::bf16;
+};
+
+const std::vector<Span> kMixedStep = {{1, 1}, {300, 1}, {130, 3, true}, {64, 1}, {200, 21}, {37, 37}};
+
+class Sparse : public BackendTest {
+ protected:
+  // Every call shuffles the pages anew, as each cache group has its own.
+  Batch lay_out(const std::vector<Span>& spans) {
+    tokens_.clear();
+    starts_ = {0};
+    for (const Span& span : spans) starts_.push_back(starts_.back() + ceil_div(span.length, kPageTokens));
+    pages_.resize(starts_.back());
+    std::iota(pages_.begin(), pages_.end(), 0);
+    std::ranges::shuffle(pages_, generator_);
+
+    Batch batch{.pages = upload(pages_), .max_length = std::ranges::max(spans, {}, &Span::length).length};
+    std::vector<int> positions, slots, token_starts, page_starts;
+    for (int s = 0; s < std::ssize(spans); ++s) {
+      const bool decodes = spans[s].tokens == 1 || spans[s].verifies;
+      for (int i = 0; i < spans[s].tokens; ++i, ++batch.tokens) {
+        tokens_.push_back({s, spans[s].length - spans[s].tokens + i});
+        positions.push_back(tokens_.back().position);
+        slots.push_back(slot_of(s, positions.back()));
+        if (i > 0 && !decodes) continue;
+        token_starts.push_back(batch.tokens);
+        page_starts.push_back(starts_[s]);
+      }
+      (decodes ? batch.decoding : batch.prompt_pages) +=
+          decodes ? spans[s].tokens : starts_[s + 1] - starts_[s];
+    }
+    batch.sequences = static_cast<int>(token_starts.size());
+    token_starts.push_back(batch.tokens);
+    batch.positions = upload(positions);
+    batch.cache_slots = upload(slots);
+    batch.token_starts = upload(token_starts);
+    batch.page_starts = upload(page_starts);
+    return batch;
+  }
+
+  int slot_of(int sequence, int position) const {
+    return pages_[starts_[sequence] + position / kPageTokens] * kPageTokens + position % kPageTokens;
+  }
+
+  int64_t row_of(int sequence, int index, int block) const {
+    const int slot = slot_of(sequence, (index + 1) * block - 1);
+    return int64_t{slot / kPageTokens} * max(kPageTokens / block, 1) + slot % kPageTokens / block;
+  }
+
+  // Sums of their products are exact in float32, and often equal.
+  Vector small_integers(size_t count, int most) {
+    Vector values(count);
+    for (double& value : values) value = random_int(-most, most);
+    return values;
+  }
+
+  template <class Draw>
+  Blocks fill(const std::vector<Span>& spans, int width, int block_bits, const Draw& draw) {
+    Blocks blocks{{lay_out(spans), nullptr, width, block_bits}, {}};
+    const int block = 1 << block_bits;
+    Vector stored(pages_.size() * max(kPageTokens / block, 1) * width, NAN);
+    for (int s = 0; s < std::ssize(spans); ++s) {
+      std::vector<Vector>& own = blocks.entries.emplace_back();
+      for (int i = 0; i < spans[s].length / block; ++i)
+        std::ranges::copy(own.emplace_back(draw(width)), stored.begin() + row_of(s, i, block) * width);
+    }
+    blocks.cache.data = upload(cast_to<bf16>(stored));
+    return blocks;
+  }
+
+  Blocks fill(const std::vector<Span>& spans, int width, int block_bits) {
+    return fill(spans, width, block_bits, [&](int count) { return random(count); });
+  }
+
+  // ---- Rules
+
+  HeadRule make_rule(Norm norm, int width, int rotary, bool interleaved, bool rotates_last) {
+    weight_ = norm == Norm::none ? Vector(width, 1) : random(width);
+    bias_ = norm == Norm::layer ? random(width) : Vector(width, 0);
+    frequencies_.clear();
+    for (int i = 0; i < rotary / 2; ++i) frequencies_.push_back(static_cast<float>(std::pow(0.8, i)));
+    return {norm,
+            norm == Norm::none ? nullptr : upload(cast_to<float>(weight_)),
+            norm == Norm::layer ? upload(cast_to<float>(bias_)) : nullptr,
+            1e-2F,
+            {rotary > 0 ? upload(cast_to<float>(frequencies_)) : nullptr, rotary, interleaved},
+            rotates_last ? width - rotary : 0};
+  }
+
+  Vector ruled(const HeadRule& rule, Vector x, int position) const {
+    if (rule.norm == Norm::layer) {
+      const double mean = std::accumulate(x.begin(), x.end(), 0.0) / static_cast<double>(x.size());
+      for (double& value : x) value -= mean;
+    }
+    if (rule.norm != Norm::none) x = reference::rms_norm(x, weight_, rule.eps);
+    std::ranges::transform(x, bias_, x.begin(), std::plus());
+    std::ranges::copy(reference::rotate(slice(x, rule.rotary_column, rule.rope.width), frequencies_,
+                                        rule.backwards ? -position : position, rule.rope.interleaved, 1),
+                      x.begin() + rule.rotary_column);
+    return x;
+  }
+
+  // ---- Selection
+
+  void check_selection(const std::vector<Span>& spans, int heads, int width, int block_bits, int budget,
+                       bool weighted, size_t score_bytes = SelectOp::kMaxScoreBytes) {
+    SCOPED_TRACE(
+        fmt::format("{} heads of {}, blocks of {}, budget {}", heads, width, 1 << block_bits, budget));
+    const Blocks keys = fill(spans, width, block_bits, [&](int count) { return small_integers(count, 1); });
+    const size_t tokens = tokens_.size();
+    const Vector queries = small_integers(tokens * heads * width, 1);
+    const Vector weights = weighted ? small_integers(tokens * heads, 2) : Vector(tokens * heads, 1);
+    const SelectOp op{keys.cache,
+                      heads,
+                      budget,
+                      upload(cast_to<bf16>(queries)),
+                      int64_t{heads} * width,
+                      weighted ? upload(cast_to<bf16>(weights)) : nullptr,
+                      heads,
+                      unwritten<int>(tokens * budget),
+                      score_bytes};
+    run(op);
+    const std::vector<int> chosen = download(op.chosen, tokens * budget);
+    for (int64_t t = 0; t < std::ssize(tokens_); ++t) {
+      const auto [sequence, position] = tokens_[t];
+      const auto seen = std::span(keys.entries[sequence]).first((position + 1) >> block_bits);
+      std::vector<int> expected =
+          reference::best_keys(slice(queries, t * heads * width, int64_t{heads} * width),
+                               slice(weights, t * heads, heads), seen, budget);
+      expected.resize(budget, -1);
+      ASSERT_TRUE(std::ranges::equal(std::span(chosen).subspan(t * budget, budget), expected))
+          << "token " << t;
+    }
+  }
+
+  // ---- Attention
+
+  // Returns what the entry then holds.
+  Vector store_random_entry(const KvCache& cache, int slot, int head) {
+    Vector values = random(cache.width);
+    if (!cache.is_fp8()) {
+      std::ranges::copy(cast_to<bf16>(values), cache.entry(slot, head));
+      return values;
+    }
+    for (int i = cache.split; i < cache.width; ++i) values[i] /= 4;  // shows a scale in the wrong place
+    encode_entry(SoloTeam{}, cache, cast_to<bf16>(values).data(), cache.bytes(slot, head),
+                 cache.scales(slot, head));
+    for (int i = 0; i < cache.width; ++i)
+      values[i] = static_cast<float>(bf16(decode_element(cache, slot, head, i)));
+    return values;
+  }
+
+  SparseAttentionOp prepare(const AttentionShape& shape, const std::vector<Span>& spans) {
+    const int width = max(shape.key_width, shape.value_column + shape.value_width);
+    pooled_ = shape.window > 0 && shape.block_bits > 0 ? fill(spans, width, shape.block_bits) : Blocks{};
+    const Batch batch = lay_out(spans);
+    KvCache cache{nullptr, shape.kv_heads, width, starts_.back(), shape.dtype, shape.value_width};
+    std::vector<uint8_t> stored(
+        pages_.size() * CacheSpec{.heads = shape.kv_heads, .width = width, .dtype = shape.dtype}.page_bytes(),
+        0xFF);
+    cache.data = stored.data();
+    entries_.assign(spans.size() * shape.kv_heads, {});
+    for (int i = 0; i < std::ssize(entries_); ++i) {
+      const int s = i / shape.kv_heads;
+      for (int position = 0; position < spans[s].length; ++position)
+        entries_[i].push_back(store_random_entry(cache, slot_of(s, position), i % shape.kv_heads));
+    }
+    cache.data = upload(stored);
+
+    chosen_.clear();
+    std::vector<int> lists;
+    for (const Token& token : tokens_) {
+      std::vector<int> all((token.position + 1) >> shape.block_bits);
+      std::iota(all.begin(), all.end(), 0);
+      std::ranges::sample(all, std::back_inserter(chosen_.emplace_back()),
+                          shape.budget > 0 ? shape.budget : INT32_MAX, generator_);
+      std::ranges::copy(chosen_.back(), std::back_inserter(lists));
+      lists.resize(chosen_.size() * shape.budget, INT32_MAX);
+    }
+    queries_ = random(tokens_.size() * shape.heads * shape.key_width);
+    sinks_ = shape.window > 0 ? random(shape.heads, 3) : Vector(shape.heads, -INFINITY);
+    return {{.batch = batch,
+             .cache = cache,
+             .heads = shape.heads,
+             .key_width = shape.key_width,
+             .value_column = shape.value_column,
+             .value_width = shape.value_width,
+             .scale = 2 / std::sqrt(static_cast<float>(shape.key_width)),
+             .window = shape.window,
+             .sinks = shape.window > 0 ? upload(cast_to<float>(sinks_)) : nullptr,
+             .queries = upload(cast_to<bf16>(queries_)),
+             .y = unwritten<bf16>(tokens_.size() * shape.heads * shape.value_width)},
+            {shape.budget > 0 ? upload(lists) : nullptr, shape.budget, shape.block_bits},
+            pooled_.cache};
+  }
+
+  Vector expected_row(const SparseAttentionOp& sparse, int64_t token, int head) const {
+    const AttentionOp& op = sparse.attention;
+    const auto [sequence, position] = tokens_[token];
+    const int block = 1 << sparse.selection.block_bits;
+    const std::vector<Vector>& own = entries_[sequence * op.cache.heads + head / op.group()];
+    std::vector<Vector> keys, values;
+    const auto see = [&](const Vector& entry) {
+      keys.push_back(slice(entry, 0, op.key_width));
+      values.push_back(slice(entry, op.value_column, op.value_width));
+    };
+    for (int i = 0; i <= position; ++i) {
+      const bool selected = std::ranges::binary_search(chosen_[token], i / block);
+      if (op.window > 0 ? i > position - op.window : selected || i / block == (position + 1) / block)
+        see(own[i]);
+      if (sparse.pooled.data && selected && i % block == 0) see(pooled_.entries[sequence][i / block]);
+    }
+    return reference::attend(slice(queries_, (token * op.heads + head) * op.key_width, op.key_width), keys,
+                             values, op.scale, sinks_[head]);
+  }
+
+  // The reference is slow, so it judges two heads of each token. All the others must be finite.
+  void check_attention(const AttentionShape& shape, const std::vector<Span>& spans) {
+    SCOPED_TRACE(fmt::format("{} heads of {} in {}, blocks of {}, window {}, {} sequences", shape.heads,
+                             shape.key_width, name_of(shape.dtype), 1 << shape.block_bits, shape.window,
+                             spans.size()));
+    const SparseAttentionOp op = prepare(shape, spans);
+    ASSERT_EQ(backend().why_not(op), "");
+    run(op);
+    const Vector y = read(op.attention.y, tokens_.size() * shape.heads * shape.value_width);
+    ASSERT_TRUE(std::ranges::all_of(y, [](double value) { return std::isfinite(value); }));
+    Vector actual, expected;
+    for (int64_t token = 0; token < std::ssize(tokens_); ++token) {
+      for (const int head : {random_int(0, shape.heads - 1), shape.heads - 1}) {
+        const Vector row = slice(y, (token * shape.heads + head) * shape.value_width, shape.value_width);
+        const Vector wanted = expected_row(op, token, head);
+        ASSERT_LT(reference::relative_error(row, wanted), 0.02) << "token " << token << ", head " << head;
+        append(actual, row);
+        append(expected, wanted);
+      }
+    }
+    EXPECT_LT(reference::relative_error(actual, expected), 0.005);
+  }
+
+  std::vector<Token> tokens_;
+  std::vector<int> starts_, pages_;
+  Vector weight_, bias_, frequencies_;
+  Blocks pooled_;
+  std::vector<std::vector<Vector>> entries_;  // by sequence and KV head
+  std::vector<std::vector<int>> chosen_;
+  Vector queries_, sinks_;
+};
+
+TEST_P(Sparse, HeadsAreNormalizedRotatedAndStored) {
+  struct Case {
+    Norm norm;
+    int heads, width, rotary;
+    bool interleaved, rotates_last, backwards, in_place;
+  };
+  for (const auto& [norm, heads, width, rotary, interleaved, rotates_last, backwards, in_place] :
+       {Case{Norm::layer, 1, 128, 64, false, false, false, false},
+        Case{Norm::none, 5, 128, 64, true, false, false, true},
+        Case{Norm::rms, 3, 512, 64, true, true, false, true},
+        Case{Norm::none, 3, 512, 64, true, true, true, true},
+        Case{Norm::none, 2, 256, 0, false, false, false, false},
+        Case{Norm::layer, 3, 21, 6, false, true, false, true}}) {
+    const Batch batch = lay_out(kMixedStep);
+    const int64_t stride = int64_t{heads} * width + 8;
+    const Vector x = random(batch.tokens * stride);
+    const size_t size = in_place ? x.size() : pages_.size() * kPageTokens * stride;
+    bf16* uploaded = upload(cast_to<bf16>(x));
+    HeadsOp op{make_rule(norm, width, rotary, interleaved, rotates_last),
+               batch.tokens,
+               heads,
+               width,
+               batch.positions,
+               uploaded,
+               stride,
+               in_place ? uploaded : unwritten<bf16>(size),
+               stride,
+               in_place ? nullptr : batch.cache_slots};
+    op.rule.backwards = backwards;
+    run(op);
+    const Vector y = read(op.y, size);
+    for (int64_t i = 0; i < int64_t{batch.tokens} * heads; ++i) {
+      const auto [sequence, position] = tokens_[i / heads];
+      const int64_t row = in_place ? i / heads : slot_of(sequence, position), column = i % heads * width;
+      ASSERT_LT(
+          reference::relative_error(slice(y, row * stride + column, width),
+                                    ruled(op.rule, slice(x, i / heads * stride + column, width), position)),
+          0.004)
+          << "width " << width << ", head " << i;
+    }
+  }
+}
+
+TEST_P(Sparse, AFinishedBlockIsPooledAndNoOtherIsWritten) {
+  struct Case {
+    int width, block_bits;
+    bool gated, overlaps;
+  };
+  const std::vector<Span> spans = {{128, 1}, {129, 1}, {258, 4, true}, {300, 100}, {9, 9}};
+  for (const auto& [width, block_bits, gated, overlaps] :
+       {Case{128, 2, false, false}, Case{128, 4, true, false}, Case{512, 2, true, true},
+        Case{40, 7, true, false}}) {
+    const int block = 1 << block_bits, values = width * (overlaps ? 2 : 1);
+    const Blocks inputs = fill(spans, values * (gated ? 2 : 1), 0);
+    const Batch batch = lay_out(spans);
+    const size_t size = pages_.size() * max(kPageTokens / block, 1) * width;
+    const Vector bias = random(size_t{1} * block * values);
+    const PoolOp op{inputs.cache,
+                    {batch, unwritten<bf16>(size), width, block_bits},
+                    gated ? upload(cast_to<float>(bias)) : nullptr,
+                    overlaps,
+                    make_rule(Norm::rms, width, 16, gated, gated)};
+    run(op);
+    const Vector stored = read(op.blocks.data, size);
+    int64_t written = 0;
+    for (const auto [sequence, position] : tokens_) {
+      if ((position + 1) % block != 0) continue;
+      const int start = position + 1 - block;
+      std::vector<Vector> parts, gates;
+      for (int i = overlaps ? max(start - block, 0) : start; i <= position; ++i) {
+        const int column = overlaps && i >= start ? width : 0;
+        parts.push_back(slice(inputs.entries[sequence][i], column, width));
+        Vector& gate = gates.emplace_back(width);
+        for (int c = 0; gated && c < width; ++c)
+          gate[c] = inputs.entries[sequence][i][values + column + c] + bias[i % block * values + column + c];
+      }
+      ASSERT_LT(
+          reference::relative_error(slice(stored, row_of(sequence, start / block, block) * width, width),
+                                    ruled(op.rule, reference::pool(parts, gates), start)),
+          0.006)
+          << "blocks of " << block << ", position " << position;
+      written += width;
+    }
+    EXPECT_GT(written, 0);
+    EXPECT_EQ(std::ranges::count_if(stored, [](double value) { return !std::isnan(value); }), written);
+  }
+}
+
+TEST_P(Sparse, TheBestBlocksAreChosenAndTiesGoToTheEarlier) {
+  check_selection(kMixedStep, 64, 128, 0, 33, true);
+  check_selection(kMixedStep, 32, 128, 2, 8, true);
+  check_selection(kMixedStep, 4, 128, 2, 1, false);
+  check_selection(kMixedStep, 4, 256, 4, 5, false);
+  check_selection(kMixedStep, 11, 40, 0, 150, true);
+  check_selection(kMixedStep, 1, 8, 0, 20, true);  // nearly every score ties
+  check_selection(kMixedStep, 2, 16, 0, 300, true);
+}
+
+TEST_P(Sparse, LongSequencesAreChosenFromInRounds) {
+  check_selection({{40'000, 1}, {2049, 1}, {2048, 1}, {9000, 7}}, 3, 16, 0, 2048, true, 200'000);
+}
+
+TEST_P(Sparse, AttentionSeesTheListedKeysAlone) {
+  for (const AttentionShape& shape :
+       std::initializer_list<AttentionShape>{{128, 1, 576, 0, 512, 0, 200},
+                                             {8, 1, 576, 0, 512, 0, 70},
+                                             {40, 1, 512, 0, 512, 2, 17},
+                                             {20, 1, 48, 0, 32, 0, 9},
+                                             {24, 2, 256, 256, 256, 2, 20},
+                                             {4, 2, 64, 64, 64, 4, 2},
+                                             {64, 1, 512, 0, 512, 2, 30, 128},
+                                             {8, 1, 512, 0, 512, 7, 0, 128},
+                                             {4, 1, 128, 0, 128, 0, 0, 12},
+                                             {64, 1, 576, 0, 512, 0, 200, 0, DType::u8},
+                                             {5, 1, 512, 0, 512, 2, 17, 0, DType::u8},
+                                             {24, 2, 256, 256, 256, 2, 20, 0, DType::u8}}) {
+    check_attention(shape, kMixedStep);
+    check_attention(shape, {{290, 1}, {3, 1}});  // so few that a GPU splits their keys
+  }
+}
+
+TEST_P(Sparse, ATokensBitsDoNotDependOnItsStep) {
+  for (const int heads : {8, 64}) {
+    SparseAttentionOp op = prepare({heads, 1, 576, 0, 512, 0, 1100}, {{1200, 1}, {1500, 20}});
+    op.attention.batch_invariant = true;
+    const int64_t width = int64_t{heads} * 512;
+    run(op);
+    const Vector together = read(op.attention.y, 21 * width);
+    for (const int token : {0, 20}) {
+      SparseAttentionOp alone = op;
+      alone.first_token = token;
+      alone.tokens = 1;
+      alone.attention.queries += int64_t{token} * heads * 576;
+      alone.attention.y = unwritten<bf16>(width);
+      run(alone);
+      EXPECT_EQ(read(alone.attention.y, width), slice(together, token * width, width));
+      EXPECT_LT(reference::relative_error(slice(together, token * width, 512), expected_row(op, token, 0)),
+                0.01);
+    }
+  }
+}
+
+EX_ON_EVERY_BACKEND(Sparse);
+
+}  // namespace
+}  // namespace expertly::testing
