@@ -59,8 +59,8 @@ int decoding_tiles(const AttentionOp& op, int rows) {
 int cluster_blocks(const AttentionOp& op) {
   if (op.value_column == 0 || max(op.key_width, op.value_width) > 128) return 0;
   if (op.batch_invariant || op.batch.skewed || !Card::current().runs_hopper_code()) return 0;
-  // Aim at 1.5 thread blocks on an SM, of the 2 that fit.
-  const int affordable = 3 * multiprocessor_count() / (2 * decoding_tiles(op, 8));
+  // Aim at 1.5 thread blocks on an SM, of the 2 that fit; or in FP8 at 2.5 of 3.
+  const int affordable = (op.cache.is_fp8() ? 5 : 3) * multiprocessor_count() / (2 * decoding_tiles(op, 8));
   if (op.group() > 8 && affordable < 2) return 0;  // two tiles of 8 rows would each read every key
   if (op.window > 0 && affordable == 0) return 0;  // a warp is enough for so few keys
   // The largest clusters would leave over half of the affordable blocks unused, while there are keys for all.

@@ -11,7 +11,6 @@
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/ptx/memory.cuh"
-#include "ops/fp8_cache.h"
 
 namespace expertly::gpu {
 
@@ -76,6 +75,7 @@ class AttentionBlock {
   using Sums = typename Rows::Sums;
 
   __device__ bool rotates() const { return !Shape::kPrefill && params_.rotates; }
+  __device__ int slot() const { return op_.batch.cache_slots[tile_.first_token]; }
   __device__ static bool exchanges() { return Shape::kClustered && Cluster::size() > 1; }
 
   // A row past the tile's end stands for its last row.
@@ -112,7 +112,7 @@ class AttentionBlock {
   __device__ void make_queries() {
     const RopeOp& rope = params_.rope;
     shared_.start.rotations.fill(rope.rope, first_position_);
-    slot_ = op_.batch.cache_slots[tile_.first_token];
+    newest_ = Ring::fitted(op_.cache).bytes(slot(), kv_head_);
     __syncthreads();
     const int first_head = head_of(0);
     const bool has_newest = Shape::kClustered || !Shape::kApart || walk_.has_last_kv_tile(first_split_);
@@ -191,16 +191,12 @@ class AttentionBlock {
       if (tile_.first_row == 0) *static_cast<Run*>(in_cache) = run;
     };
     if constexpr (Shape::kFp8) {
-      if (Ring::thread() < 32)
-        encode_entry(WarpTeam{}, cache, shared_.newest, reinterpret_cast<uint8_t*>(shared_.newest_codes),
-                     reinterpret_cast<bf16*>(&shared_.newest_scales));
-      Ring::sync();
-      if (source >= 0)
-        store(shared_.newest_codes[source / 8], stage.at(key, col), cache.bytes(slot_, kv_head_) + source);
-      if (col == 0) store(shared_.newest_scales, stage.scales + key, cache.scales(slot_, kv_head_));
+      const EntryEncoder encoder(cache, shared_.newest);
+      if (source >= 0) store(encoder.codes(source), stage.at(key, col), newest_ + source);
+      if (col == 0) store(encoder.scales(), stage.scales + key, cache.scales(slot(), kv_head_));
     } else if (source >= 0) {
       store(*reinterpret_cast<const uint4*>(shared_.newest + source), stage.at(key, col),
-            cache.entry(slot_, kv_head_) + source);
+            newest_ + 2 * source);
     }
     Ring::sync();
   }
@@ -215,7 +211,19 @@ class AttentionBlock {
   }
 
   __device__ void store_in_block(const Sums& sums) const {
-    store_row(sums, 0, &memory_.result.states[Rows::own_row(0)], memory_.result.values[Rows::own_row(0)]);
+    auto& result = memory_.result;
+    if constexpr (Rows::kTransposed) {
+      const int lane = WarpTeam::rank();
+      if (lane % 4 == 0) result.states[Rows::own_row(0)] = sums.states[0];
+#pragma unroll
+      for (int i = 0; i < Shape::kValueWidth / 8; ++i) {
+        const float* four = sums.values[i / 2];
+        *reinterpret_cast<float2*>(&result.values[lane % 4 * 2 + i % 2][i / 2 * 16 + lane / 4 * 2]) = {
+            four[i % 2], four[2 + i % 2]};
+      }
+    } else {
+      store_row(sums, 0, &result.states[Rows::own_row(0)], result.values[Rows::own_row(0)]);
+    }
   }
 
   __device__ void store_split(const Sums& sums) const {
@@ -306,12 +314,12 @@ class AttentionBlock {
   int first_split_, end_split_;
   Ring ring_;
   int stage_ = 0;
-  int slot_ = 0;  // where the cache keeps this token's entry
+  uint8_t* newest_ = nullptr;  // where the cache keeps this token's entry
 };
 
 // The grid's x is tiles * KV heads * blocks in a cluster. Its y is the split, in the `apart` form.
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kCrowded ? Shape::kBlocksPerSm : 1)
     attention_kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) uint4 attention_memory[];
   if (Shape::kClustered && !kCompiledForHopper) return;

@@ -46,10 +46,13 @@ struct AttentionShape {
   static constexpr int kRings = kClustered ? 4 : 1;
   static constexpr int kRingThreads = 32 * kColumnWarps * kRowWarps;
   static constexpr int kThreads = kRings * kRingThreads;
-  static constexpr int kBlocksPerSm = 256 / kThreads;  // as many as the registers allow
+  // Widening codes keeps a warp busy, so a third block hides the others' starts and ends better than a third
+  // stage.
+  static constexpr bool kCrowded = kFp8 && kClustered;
+  static constexpr int kBlocksPerSm = kCrowded ? 3 : 256 / kThreads;  // as many as the registers allow
   static constexpr int kBf16Stages = (kWide ? 2 : 3) + (kPrefill && !(kWide && kCompact) ? 1 : 0);
   static constexpr int kFp8Stages =
-      kWide ? (kPrefill && kCompact ? 2 : 4) : 3 * 32 * 128 / (kKvTileKeys * kKey);
+      kWide ? (kPrefill && kCompact ? 2 : 4) : (kCrowded ? 2 : 3) * 32 * 128 / (kKvTileKeys * kKey);
   static constexpr int kStages = kFp8 ? kFp8Stages : kBf16Stages;
   // Where shared memory is short, the queries borrow the last stage.
   static constexpr int kEarlyStages = kClustered || (kWide && !kCompact) ? kStages : kStages - 1;
@@ -81,8 +84,6 @@ struct AttentionShape {
       } start;  // overlays the rings until the queries are in registers
     };
     alignas(16) bf16 newest[kEntryWidth];  // the cache entry that this block makes
-    uint2 newest_codes[kFp8 ? kEntryWidth / 8 : 1];
-    uint32_t newest_scales;
     Scores scores;
     SoftmaxState sinks[8];
     Inbox<Results<kClustered ? kValue : 4>> inbox;
@@ -116,6 +117,10 @@ class WarpRows {
   static constexpr int kValueColumns = Shape::kValueWidth / Shape::kColumnWarps;
   using Sums = RowSums<kValueColumns>;
 
+  // With only 8 rows, the product V^T P^T fills mma's tile, and needs half the registers. Then values[j] has
+  // columns 16 * j + 2 * (lane / 4) and the next, each of rows 2 * (lane % 4) and the next.
+  static constexpr bool kTransposed = Shape::kCrowded;
+
   __device__ static int own_row(int half) { return 16 * row_warp() + 8 * half + lane() / 4; }
 
   // The first column of a thread's j-th pair of finished sums. In FP8 it has four neighbours in each 16.
@@ -138,8 +143,8 @@ class WarpRows {
         for (int half = 0; half < 2; ++half) {
           const uint2 four = *reinterpret_cast<const uint2*>(queries.at(
               own_row(half % Shape::kHalves), kKeyColumns * column_warp() + lane() % 4 * 4, 0, 16 * k));
-          queries_[k][half] = four.x;
-          queries_[k][2 + half] = four.y;
+          queries_[k][half] = kLatent ? four.x : Codes::raised(four.x);
+          queries_[k][2 + half] = kLatent ? four.y : Codes::raised(four.y);
         }
       } else {
         ptx::ldmatrix(queries_[k], queries.at(16 * row_warp() + lane() % (8 * Shape::kHalves),
@@ -163,7 +168,10 @@ class WarpRows {
 #pragma unroll
     for (int half = 0; half < Shape::kHalves; ++half)
       sums.states[half].sum = sum_of_lanes<4>(sums.states[half].sum);
-    if constexpr (Shape::kFp8) {
+    if constexpr (kTransposed) {
+#pragma unroll
+      for (int i = 0; i < kValueColumns / 4; ++i) sums.values[i / 4][i % 4] *= Codes::kFactor;
+    } else if constexpr (Shape::kFp8) {
       const Sums apart = sums;  // by even and odd columns
 #pragma unroll
       for (int i = 0; i < kValueColumns / 2; ++i) {
@@ -201,14 +209,15 @@ class WarpRows {
     }
   }
 
-  // A thread gets four neighbouring columns in each 16, of one key in each tile. Only a latent key has two
-  // parts.
+  // A thread gets four neighbouring columns in each 16, of one key in each tile. A latent key has two scales,
+  // so they multiply its codes and not its score.
   __device__ void score(Codes& codes, float (&scores)[kTiles][4]) const {
     const int first = kKeyColumns * column_warp();
     const int first_part = split_ - first - lane() % 4 * 4;
     uint32_t scales[kTiles];
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) scales[tile] = codes.key_scales(tile);
+    for (int tile = 0; tile < kTiles; ++tile)
+      scales[tile] = Codes::raised(codes.scales[8 * tile + lane() / 4]);
 #pragma unroll
     for (int col = 0; col < kKeyColumns; col += Codes::kColumnsAtOnce) {
       uint32_t keys[4];
@@ -216,11 +225,24 @@ class WarpRows {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int tile = i % kTiles, k = col / 16 + i / kTiles;
-        const uint32_t scale =
-            __byte_perm(scales[tile], 0, !kLatent || 16 * k < first_part ? 0x1010 : 0x3232);
-        ptx::mma_bf16(scores[tile], queries_[k], Codes::widen(keys[i], 0, 1, scale),
-                      Codes::widen(keys[i], 2, 3, scale));
+        const auto pair = [&](int low) {
+          const uint32_t plain = Codes::widen(keys[i], low, low + 1);
+          return kLatent ? times(plain, __byte_perm(scales[tile], 0, 16 * k < first_part ? 0x1010 : 0x3232))
+                         : plain;
+        };
+        ptx::mma_bf16(scores[tile], queries_[k], pair(0), pair(2));
       }
+    }
+    if constexpr (!kLatent) scale_scores(codes, scores);
+  }
+
+  __device__ static void scale_scores(const Codes& codes, float (&scores)[kTiles][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) {
+      const uint2 both = codes.own_scales(i / 4);
+      const float scale = __uint_as_float((i % 2 == 0 ? both.x : both.y) << 16);
+      // An infinite scale becomes NaN, since a score of minus infinity would hide it.
+      scores[i / 4][i % 4] = __fmul_rn(scores[i / 4][i % 4], fmaf(scale, 0, scale));
     }
   }
 
@@ -261,8 +283,15 @@ class WarpRows {
       state.sum = fmaf(state.sum, decays[half], added);
     }
     if (__all_sync(kAllLanes, decays[0] == 1 && decays[1] == 1)) return;
+    if constexpr (kTransposed) {
+      const float of_rows[2] = {__shfl_sync(kAllLanes, decays[0], lane() % 4 * 8),
+                                __shfl_sync(kAllLanes, decays[0], lane() % 4 * 8 + 4)};
 #pragma unroll
-    for (int i = 0; i < kValueColumns / 2; ++i) sums.values[i / 4][i % 4] *= decays[i / 2 % 2];
+      for (int i = 0; i < kValueColumns / 4; ++i) sums.values[i / 4][i % 4] *= of_rows[i % 2];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kValueColumns / 2; ++i) sums.values[i / 4][i % 4] *= decays[i / 2 % 2];
+    }
   }
 
   // The weights of a tile and the next, rounded to BF16, as an A fragment.
@@ -295,11 +324,17 @@ class WarpRows {
   // A thread gets two neighbouring columns of two keys in each tile. So of 16 columns, one product makes the
   // even and another the odd.
   __device__ static void add_values(Codes& codes, const float (&weights)[kTiles][4], Sums& sums) {
-    uint32_t scales[kTiles], packed[kTiles / 2][4];
+    uint32_t packed[kTiles / 2][4];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      scales[tile] = codes.value_scales(tile, kLatent ? 0 : 1);
       if (tile % 2 == 0) pack(weights, tile, packed[tile / 2]);
+      const uint2 both = codes.own_scales(tile);
+      const uint32_t scales = Codes::raised(ptx::prmt(both.x, both.y, kLatent ? 0x5410 : 0x7632));
+#pragma unroll
+      for (int half = 0; half < Shape::kHalves; ++half) {
+        uint32_t& pair = packed[tile / 2][tile % 2 * 2 + half];
+        pair = times(pair, scales);
+      }
     }
 #pragma unroll
     for (int col = 0; col < kValueColumns; col += Codes::kColumnsAtOnce) {
@@ -307,11 +342,17 @@ class WarpRows {
       ptx::ldmatrix_transposed(values,
                                codes.own_row(kValueColumns * column_warp(), Shape::kValueColumn + col));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int word = i / 2 * 2, tile = word % kTiles, odd = i % 2;
-        ptx::mma_bf16(sums.values[col / 8 + word / kTiles * 2 + odd], packed[tile / 2],
-                      Codes::widen(values[word], odd, 2 + odd, scales[tile]),
-                      Codes::widen(values[word + 1], odd, 2 + odd, scales[tile + 1]));
+      for (int i = 0; i < 4; i += 2) {
+        const int j = col / 16 + i / kTiles;
+        const auto& own = packed[i % kTiles / 2];
+        const uint32_t pairs[4] = {Codes::widen(values[i], 0, 2), Codes::widen(values[i], 1, 3),
+                                   Codes::widen(values[i + 1], 0, 2), Codes::widen(values[i + 1], 1, 3)};
+        if constexpr (kTransposed) {
+          ptx::mma_bf16(sums.values[j], pairs, own[0], own[2]);
+        } else {
+          ptx::mma_bf16(sums.values[2 * j], own, pairs[0], pairs[2]);
+          ptx::mma_bf16(sums.values[2 * j + 1], own, pairs[1], pairs[3]);
+        }
       }
     }
   }
