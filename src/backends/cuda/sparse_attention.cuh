@@ -110,7 +110,7 @@ __device__ __forceinline__ void gather_entry(const SparseAttentionOp& op, int pl
     for (int i = 0; i < kRuns; ++i) {
       const uint32_t scale = from(i) < 0 ? 0 : ptx::prmt(scales, 0, from(i) < cache.split ? 0x1010 : 0x3232);
       const auto pair = [&](uint32_t word, int first) {
-        return times(CodeStage<32, 128>::widen(word, first, first + 1, power(126)), scale);
+        return times(times(CodeStage<32, 128>::widen(word, first, first + 1), power(126)), scale);
       };
       *reinterpret_cast<uint4*>(to(i)) = {pair(codes[i].x, 0), pair(codes[i].x, 2), pair(codes[i].y, 0),
                                           pair(codes[i].y, 2)};
