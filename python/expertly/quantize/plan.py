@@ -20,7 +20,7 @@ _EXPERT = re.compile(r"(?P<block>.*)\.experts\.(?P<expert>\d+)\.(?P<part>\w+)")
 _ROOTS = ("language_model.model.", "model.language_model.", "backbone.")  # where others have "model."
 _GRANITES = ("granitemoe", "granitemoehybrid")
 _GRANITE_SHARED = re.compile(r"(?P<layer>.*)\.block_sparse_moe\.shared_experts\.(?P<part>\w+)")
-_GRANITE_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_NUMBERED_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _FIRST_OF_PRODUCT = {
     "up_proj": "gate_proj",
     "w3": "w1",
@@ -160,10 +160,13 @@ class Plan:
                 name = f"{shared['layer']}.shared_mlp.{joined if stacks_experts else shared['part']}"
                 outputs.setdefault(name, Output(name, format, [[]])).experts[0].append(matrix)
                 continue
+            if self.family == "deepseek_v4" and ".shared_experts." in name:
+                block, _, part = name.rpartition(".")
+                name = f"{block}.{_NUMBERED_PARTS[part]}"
             found = _EXPERT.fullmatch(name)
             if not found or not stacks_experts:
                 if found and self.family in _GRANITES:
-                    name = name.removesuffix(found["part"]) + _GRANITE_PARTS[found["part"]]
+                    name = name.removesuffix(found["part"]) + _NUMBERED_PARTS[found["part"]]
                 outputs[name] = Output(name, format, [[matrix]])
                 continue
             stacks = (
