@@ -31,6 +31,7 @@ std::vector<Family> list_families() {
   const Family::Defaults glm5{.eps = 1e-5, .routed_scale = 2.5, .top_groups = 1};
   const Family::Defaults v4{.scoring = "sqrtsoftplus", .routed_scale = 1.5};
   const Family::Defaults kimi{.eps = 1e-5, .routed_scale = 2.446};
+  const Family::Defaults qwen4{.norm_topk_prob = true};
   const Family::Defaults gemma{.activation = "gelu_pytorch_tanh", .tied = true};
 
   return {
@@ -63,6 +64,8 @@ std::vector<Family> list_families() {
       {"qwen3_5_moe_text", qwen_experts, qwen3_5_mixers, qwen, {.rotary_share = 0.25}, always, "qwen3_5_moe"},
       {"qwen3_next", qwen_experts, qwen3_next_mixers, qwen, {.rotary_share = 0.25, .norm_topk_prob = true}},
       {"qwen3_vl_moe_text", qwen_experts, qwen3_mixers, qwen, {.rope_theta = 5e5}, vl, "qwen3_vl_moe"},
+      {"qwen4_exp_text", qwen_experts, qwen4_mixers, qwen, qwen4, {}, "qwen4_exp"},
+      {"qwen4_moe_text", qwen_experts, qwen4_mixers, qwen, qwen4, {}, "qwen4_moe"},
       {"deepseek_v4", deepseek_v4_experts, deepseek_v4_mixers, deepseek_v4, v4, ungrouped},
       {"glm5_next_text", deepseek_experts, glm5_next_mixers, {}, glm5, {}, "glm5_next"},
       {"llama4_text", llama4_experts, nullptr, llama4, {}, {}, "llama4"},

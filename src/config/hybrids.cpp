@@ -81,6 +81,21 @@ void qwen_hybrid(const Json& config, const Family& family, ModelSpec& spec, bool
   spec.mtp_kind = MtpKind::qwen;
 }
 
+IndexerSpec read_block_indexer(const Json& config, const ModelSpec& spec, const GqaSpec& attention) {
+  if (config.count("indexer_kv_heads", 1) != 1) config.reject("indexer_kv_heads", "1");
+  const int block = config.count("indexer_compress_ratio", 4), tokens = config.count("indexer_budget", 2048);
+  if (tokens % block != 0) config.reject("indexer_budget", "a multiple of indexer_compress_ratio");
+  IndexerSpec indexer{.kind = IndexerSpec::Kind::qwen,
+                      .heads = config.count("indexer_n_heads", 4),
+                      .width = config.count("indexer_head_dim", 256),
+                      .block = block,
+                      .budget = tokens / block,
+                      .eps = attention.eps,
+                      .rope = attention.rope};
+  check_indexer(config, "indexer_budget", spec, indexer);
+  return indexer;
+}
+
 void finish_mamba(const Json& config, const Json::Key& heads_key, MambaSpec& mamba) {
   if (mamba.heads % mamba.groups != 0) config.reject(heads_key, "a multiple of the number of groups");
   check_channels(config, heads_key, mamba.heads, std::max(mamba.head_width, mamba.state_size));
@@ -105,7 +120,8 @@ void qwen3_next_mixers(const Json& config, const Family& family, ModelSpec& spec
 
 // Its attention layers have several names, and all are sparse.
 void qwen4_mixers(const Json& config, const Family& family, ModelSpec& spec) {
-  const GqaSpec attention = read_gated_attention(config, family, spec);
+  GqaSpec attention = read_gated_attention(config, family, spec);
+  attention.indexer = read_block_indexer(config, spec, attention);
   DeltaNetSpec delta = read_delta_net(config, family);
   delta.sigmoid_gate = config.text("output_gate_type", "") == "sigmoid";
   if (!delta.sigmoid_gate && config.text("output_gate_type", "silu") != "silu")

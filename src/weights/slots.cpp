@@ -179,13 +179,15 @@ Write plan_ids(const Incoming& incoming, const Slot& slot, int index) {
           slot.weights.cols, 0,     words * shape[1], words};
 }
 
-// A tensor with no data is only being asked about.
+// A tensor with no data is only being asked about. Some trainers cast all that they send to floats, which
+// cannot hold these values.
 void require_values(const Incoming& incoming, const std::vector<int64_t>& expected) {
   const Tensor& tensor = incoming.tensor;
-  EX_CHECK(tensor.dtype == DType::i64 && tensor.shape == Shape{std::ssize(expected)},
+  EX_CHECK((tensor.dtype == DType::i64 || is_wide_float(tensor.dtype)) &&
+               tensor.shape == Shape{std::ssize(expected)},
            "tensor {} is {} of shape {}, and must be int64 of shape [{}]", incoming.name,
            name_of(tensor.dtype), tensor.shape, expected.size());
-  if (!incoming.file && !tensor.data) return;
+  if (tensor.dtype != DType::i64 || (!incoming.file && !tensor.data)) return;
   std::vector<int64_t> values(expected.size());
   std::memcpy(values.data(), incoming.read().data(), incoming.bytes());
   EX_CHECK(values == expected, "tensor {} holds {}, and the config gives {}", incoming.name, values,

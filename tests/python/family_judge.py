@@ -60,6 +60,16 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     "olmoe_clip": ("olmoe", {"clip_qkv": 0.8}),
     "qwen2_window": ("qwen2_moe", WINDOW | {"decoder_sparse_step": 2}),
     "qwen3_5_square": ("qwen3_5_text", {"linear_num_value_heads": 6, "linear_value_head_dim": 128}),
+    "qwen4_two_tables": (
+        "qwen4_exp_text",
+        {
+            "ple_layer_ids": [1, 3],
+            "ngram_size": 4,
+            "ple_conv_kernel_size": 3,
+            "seed": 7,
+            "output_gate_type": None,
+        },
+    ),
     "qwen3_window": ("qwen3_moe", WINDOW | {"mlp_only_layers": [0], "rope_parameters": YARN}),
 }
 

@@ -25,7 +25,7 @@ from expertly import _core
 from expertly.bench.presets import PRESETS, config_folder
 
 PROMPT, DECODED = 310, 16  # beyond any window; decoding crosses into a new page
-K3 = "kimi-k3-4-layers"
+K3, QWEN4 = "kimi-k3-4-layers", "qwen3.8-flash-next"
 # These need several GPUs, and one takes the layers that fit. The indexers' budgets exceed the prompt, since
 # one other entry would outweigh every rounding. test_sparse.py judges the choice.
 CUT_SHORT = {
@@ -71,6 +71,8 @@ CUT_SHORT = {
         },
     },
     K3: PRESETS[K3],
+    # The judge holds the n-gram table in float32 on the GPU, so it has a hundredth of its rows.
+    QWEN4: PRESETS[QWEN4] | {"num_hidden_layers": 4, "ngram_vocab_size_base": 200_000},
 }
 MODELS = [
     ("qwen3-30b-a3b", "bf16"),
@@ -85,6 +87,7 @@ MODELS = [
     ("laguna-xs", "bf16"),
     ("nemotron-3-nano", "bf16"),
     (K3, "mxfp4"),
+    (QWEN4, "nvfp4"),
     ("glm-5.2", "fp8"),
     ("deepseek-v4-flash", "mxfp4"),
 ]
@@ -112,6 +115,14 @@ SHRUNKEN_MIXERS = {
         "o_lora_rank": 128,
         "index_n_heads": 4,
     },
+    QWEN4: ALTERNATING
+    | {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "ple_layer_ids": [3],
+        "ngram_vocab_size_base": 100,
+        "eos_token_id": 1,
+    },
     "laguna-xs": {
         "num_hidden_layers": 2,
         "layer_types": ["full_attention", "sliding_attention"],
@@ -132,7 +143,9 @@ FUSED_SUFFIXES = {
     "nvfp4": {"weight_packed": "", "weight_scale": "_weight_scale"},
     "mxfp4": {"weight_packed": "_blocks", "weight_scale": "_scales"},
 }
-KEPT_IN_BF16 = re.compile(r"\.(kv_b_proj|in_proj_[ab]|[fg]_[ab]_proj|b_proj|weights_proj)\.")
+KEPT_IN_BF16 = re.compile(
+    r"\.(kv_b_proj|in_proj_[ab]|[fg]_[ab]_proj|b_proj|(key|value|index_qk)_proj|weights_proj)\."
+)
 ONE_EXPERT = re.compile(r"\.experts\.(\d+)")
 # Large embeddings keep tokens apart through all the layers, and so spread them over the experts, as do small
 # correction biases.
@@ -155,6 +168,10 @@ class Parameter:
                 shape[0], config.n_routed_experts, generator=generator, device=device
             ).argsort()
             self.pieces = {"weight": ranks[:, : shape[1]].contiguous()}
+            self.stored = {name: self.pieces["weight"]}
+            return
+        if not like.is_floating_point():  # the constants of an n-gram hash
+            self.pieces = {"weight": like.to(device)}
             self.stored = {name: self.pieces["weight"]}
             return
         quantizable = ".experts." in name or ("_proj" in name and weight_format != "mxfp4")
@@ -185,6 +202,8 @@ class Parameter:
             )
 
     def values(self):
+        if not self.dtype.is_floating_point:  # float64 would round a hash's multipliers
+            return self.pieces["weight"]
         decoded = decode({f".{suffix}": piece for suffix, piece in self.pieces.items()}, "")
         values = decoded.to(self.dtype).view(self.shape)
         if self.expert_scales is not None:
@@ -221,7 +240,7 @@ class Weights:
 def skeleton(config):
     """The judge, with no memory behind it."""
     options = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
-    options |= dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    options = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]) | options
     if "kv_lora_rank" in config:
         options = {"q_lora_rank": None, "num_key_value_heads": config["num_attention_heads"]} | options
     if config["model_type"] == "nemotron_h":
@@ -229,12 +248,17 @@ def skeleton(config):
     with torch.device("meta"):
         if "attn_res_block_size" in config:
             return KimiK3(options)
-        return transformers.AutoModelForCausalLM.from_config(
+        model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**options),
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
-        ).eval()
+        )
+    for module in model.modules():
+        if hasattr(module, "layer_multipliers"):  # which a module works out as it is made
+            narrow = type(module)(model.config, module.ngram_heads, module.layer_idx)
+            module.load_state_dict(dict(narrow.named_buffers()), strict=False, assign=True)
+    return model.eval()
 
 
 def run_engine(config, weight_format, device, model, weights):
@@ -326,6 +350,8 @@ def blocks_of(layer):
             (layer.pre_feedforward_layernorm, parallel_ffn(layer), False),
         ]
     mlp = layer.mlp or layer.block_sparse_moe
+    if hasattr(layer, "attn_hyper_connection"):  # Qwen4's, whose first output is the block's input
+        return [(layer.attn_hyper_connection, mixer, True), (layer.mlp_hyper_connection, mlp, False)]
     return [(layer.input_layernorm, mixer, True), (layer.post_attention_layernorm, mlp, False)]
 
 

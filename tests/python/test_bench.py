@@ -26,6 +26,7 @@ GIGABYTES = {
     "kimi-linear-48b-a3b": 98.2,
     "kimi-k3-4-layers": 57.6,
     "gemma-4-26b-a4b": 50.5,
+    "qwen3.8-flash-next": 251.5,  # without its n-gram table either
     "laguna-xs": 66.9,
     "nemotron-3-nano": 63.2,
 }

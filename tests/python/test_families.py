@@ -84,6 +84,7 @@ def test_logits_match_transformers(variant, backend, tmp_path, record_property):
         ("olmoe_clip", {"clip_qkv": None}),
         ("qwen3_5_text", {"rope_parameters": {"partial_rotary_factor": 0.5}}),
         ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen4_exp_text", {"output_gate_type": "silu"}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )

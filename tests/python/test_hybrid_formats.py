@@ -110,6 +110,8 @@ RELEASES = {
         partial(quantised, layout="ct-nvfp4", pattern=r"\.[qkvo]_proj|shared"),
     ),
     "Kimi K3 MXFP4": ("kimi_k3", partial(quantised, layout="ct-mxfp4", pattern=r"\.experts\.")),
+    "Qwen4 FP8": ("qwen4_exp_text", partial(quantised, layout="block-bf16", pattern=r"\.experts\.")),
+    "Qwen4 NVFP4": ("qwen4_exp_text", partial(quantised, layout="modelopt-nvfp4", pattern=r"\.experts\.")),
     "Laguna FP8": (
         "laguna",
         partial(

@@ -70,6 +70,9 @@ MISTAKES = {
         | dict.fromkeys(["conv1d.weight", "conv1d.bias"], rows(512, 768, reordered(1, 0))),
     ),
     "convolution reversed": ("nemotron_h", {"conv1d.weight": lambda taps: taps.flip(-1)}),
+    "n-grams' convolution reversed": ("qwen4_exp_text", {"ple.conv1d.weight": lambda taps: taps.flip(-1)}),
+    "n-grams' next row": ("qwen4_exp_text", {"shard_0.weight": lambda rows: rows.roll(1, 0)}),
+    "another stream's share of a block": ("qwen4_exp_text", {"block_inject_weight.weight": TILED}),
 }
 
 
@@ -128,6 +131,22 @@ def test_granite_normalises_each_group_of_heads(tmp_path):
                 "linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1, 3], "num_heads": 2},
                 "first_k_dense_replace": 1,
                 "drop": ["layer_types", "mlp_layer_types", "linear_num_heads"],
+            },
+        ),
+        (
+            "qwen4_exp_text",
+            {"layer_types": ["linear_attention", "qwen_sparse_attention", "linear_attention"]},
+        ),
+        (
+            "qwen4_exp_text",
+            {"model_type": "qwen4_moe_text", "full_attention_interval": 2, "drop": ["layer_types"]},
+        ),
+        (
+            "gemma4_text",
+            {
+                "global_head_dim": 512,
+                "num_global_key_value_heads": 2,
+                "drop": ["per_layer_config", "rope_parameters"],
             },
         ),
         ("laguna", {"partial_rotary_factor": 0.5, "gating": True, "drop": ["mlp_layer_types"]}),
@@ -220,7 +239,17 @@ def test_a_trained_hybrid_agrees_with_transformers_over_4096_tokens(
         ("qwen3_next", {"linear_value_head_dim": 256}, "values of width 256"),
         ("qwen3_next", {"layer_types": ["linear_attention"]}, "layer_types"),
         ("qwen3_next", {"layer_types": ["indexed_attention"] * 3}, "layer_types"),
-        ("qwen3_next", {"model_type": "qwen4_moe_text"}, "unknown model family 'qwen4_moe_text'"),
+        ("qwen4_exp_text", {"hc_count": 2}, "hc_count"),
+        ("qwen4_exp_text", {"indexer_budget": 6}, "indexer_budget"),
+        ("qwen4_exp_text", {"indexer_kv_heads": 2}, "indexer_kv_heads"),
+        ("qwen4_exp_text", {"ple_layer_ids": [0]}, "ple_layer_ids.*counted from 1"),
+        ("qwen4_exp_text", {"ple_embed_dim": 100}, "ple_embed_dim"),
+        ("qwen4_exp_text", {"ngram_vocab_size_base": 10**9}, "ngram_vocab_size_base"),
+        ("qwen4_exp_text", {"eos_token_id": None}, "eos_token_id"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "embeddings for each layer"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "layers that share a cache"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"2": {"sliding_window": 3}}}, "sliding_window"),
         ("kimi_linear", {"dsa_config": {"index_topk": 2048}}, "dsa_config.*sparse attention"),
         ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": 5}}, "gate_lower_bound"),
         ("laguna", {"num_attention_heads_per_layer": [4, 5]}, "num_attention_heads_per_layer"),

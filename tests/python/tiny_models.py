@@ -61,6 +61,26 @@ _DELTA_NET = _ALTERNATING | {
     "linear_value_head_dim": 64,
 }
 _QWEN_SHARED = _QWEN | {"shared_expert_intermediate_size": 160}
+QWEN4 = (
+    _DELTA_NET
+    | _QWEN_SHARED
+    | {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 24,
+        "ple_layer_ids": [3],
+        "ple_embed_dim": 96,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 4,
+        "eos_token_id": 257,  # that of `write_byte_tokenizer`
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_compress_ratio": 4,
+        "indexer_budget": 512,  # every token; test_qwen4.py has a small one
+    }
+)
 
 _CONFIGS = {
     "deepseek_v2": _LATENT | _DEEPSEEK | _FIRST_DENSE,
@@ -186,6 +206,7 @@ _CONFIGS = {
     "qwen3_5_moe_text": _DELTA_NET | _QWEN_SHARED,
     "qwen3_moe": _GROUPED | _QWEN | {"norm_topk_prob": True},
     "qwen3_next": _DELTA_NET | _QWEN_SHARED,
+    "qwen4_exp_text": QWEN4,
 }
 FAMILIES = list(_CONFIGS)
 # transformers has no model of its text alone.
@@ -207,6 +228,7 @@ _TOWER = dict.fromkeys(
     ["hidden_size", "intermediate_size", "out_hidden_size", "projection_intermediate_size"], 32
 )
 RECURRENT = ["granitemoehybrid", "kimi_k3", "kimi_linear", "nemotron_h", "qwen3_5_moe_text", "qwen3_next"]
+RECURRENT += ["qwen4_exp_text"]
 DENSE = ["llama", "qwen3", "qwen3_5_text"]
 _ZERO_CENTRED = ("qwen3_5", "qwen3_next", "qwen4")
 

@@ -1,7 +1,8 @@
-// Grouped-query attention, over the whole history or a sliding window.
+// Grouped-query attention, over the whole history, a sliding window, or the blocks that an indexer chooses.
 #include "core/check.h"
 #include "model/mixer.h"
 #include "model/mixers/heads.h"
+#include "model/mixers/indexer.h"
 
 namespace expertly {
 namespace {
@@ -51,7 +52,8 @@ class Gqa final : public Mixer {
                   .window = spec.window};
     if (spec.sinks)
       attention_.sinks = layout.vector(prefix + "sinks", queries.count, Slot::Kind::offset, by_cols(1));
-    layout.require("this model", layout.backend().why_not(attention_));
+    layout.require("this model", layout.backend().why_not(spec.indexer ? Op(SparseAttentionOp{attention_})
+                                                                       : Op(attention_)));
 
     CacheSpec cache{.keep = spec.window > 0 ? CacheSpec::Keep::window : CacheSpec::Keep::history,
                     .window = spec.window,
@@ -60,6 +62,7 @@ class Gqa final : public Mixer {
                     .dtype = kv_dtype};
     for (int rank = 0; rank < ranks_.size(); ++rank) cache.heads_by_rank.push_back(heads_of(rank).keys.count);
     cache_ = layout.cache(cache);
+    if (spec.indexer) indexer_.emplace(layout, prefix + "indexer.", input_width, 0, *spec.indexer);
   }
 
   void emit(Program& program, const Step& step, const bf16* x, bf16* y) const override {
@@ -97,15 +100,17 @@ class Gqa final : public Mixer {
                        .queries = queries,
                        .query_width = width,
                        .cache = attention.cache});
+    const Selection chosen = indexer_ ? indexer_->emit(program, step, x) : Selection{};
     if (step.only_caches) return;
-    program.add(attention);
+    program.add(indexer_ ? Op(SparseAttentionOp{attention, chosen}) : Op(attention));
     if (spec_.gate != Gate::none) program.add(gate_op(step.tokens, inputs, mixed));
     program.add(product(output_, step.tokens, mixed, y));
     ranks_.all_reduce(program, y, int64_t{step.tokens} * output_.rows, heads_.queries.parts);
   }
 
   std::string describe() const override {
-    return fmt::format("GQA, {} heads and {} KV heads of {}", spec_.heads, spec_.kv_heads, spec_.head_width);
+    return fmt::format("GQA, {} heads and {} KV heads of {}{}", spec_.heads, spec_.kv_heads, spec_.head_width,
+                       indexer_ ? ", over " + indexer_->describe() : "");
   }
 
  private:
@@ -134,6 +139,7 @@ class Gqa final : public Mixer {
   const float* value_norm_ = nullptr;
   AttentionOp attention_;  // without a step's batch and buffers
   int cache_ = 0;
+  std::optional<Indexer> indexer_;
 };
 
 }  // namespace
