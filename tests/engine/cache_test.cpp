@@ -33,6 +33,21 @@ TEST(CacheLayout, EveryCacheHasAnArrayOfItsOwnInItsGroupAndLittleIsWasted) {
   EXPECT_EQ(CacheLayout(Model{windows(10, 30, 512)}.caches()).groups().size(), 4);
 }
 
+TEST(CacheLayout, APoolOfWindowsBesideAHistoryIsSmallButServesAWholeStep) {
+  const CacheLayout layout(std::vector<CacheSpec>{
+      {.heads = 1, .width = 8, .tokens_per_entry = 4},
+      {.keep = CacheSpec::Keep::window, .window = 128, .heads = 1, .width = 8}});
+  ASSERT_EQ(layout.pools().size(), 2);
+  EXPECT_EQ(layout.pools()[1].arrays[0], 4 * layout.pools()[0].arrays[0]);
+  const auto window_pages = [&](int pages, int context) {
+    return layout.pages_of(1, {.step_tokens = 16384, .sequences = 64, .pages = pages, .context = context});
+  };
+  EXPECT_LT(window_pages(100'000, 1 << 20), 100'000 / 16);
+  EXPECT_GT(window_pages(400, 1 << 14), (16384 + 128) / kPageTokens);
+  EXPECT_EQ(window_pages(100, 6000), 100);
+  EXPECT_EQ(window_pages(100'000, 256), 100'000);  // whose sequences are little more than a window
+}
+
 TEST(Cache, PagesThatWindowsFreeServeHistories) {
   const auto most_running = [](const Model& model) {
     Engine engine(256, 16, 80, model);

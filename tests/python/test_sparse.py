@@ -294,6 +294,17 @@ def test_ranks_match_one(family, checkpoint):
     assert typical_error(on_ranks(3, logits), logits(1)) < 0.02
 
 
+def test_more_sequences_than_the_windows_have_pages_for(device, tmp_path):
+    """With a long context, the windows get few pages, and so decide how many sequences run."""
+    folder = save(sparse_model("deepseek_v4", max_position_embeddings=8192), tmp_path)
+    llm = ex.LLM(folder, device, batch_invariant=True, cache_tokens=20_000)
+    prompts, params = [text(3, seed) for seed in range(200)], sampled(3, return_experts=True)
+    assert max(llm.stats().running for _ in llm.stream(prompts, params)) < 200
+    together = llm.generate(prompts, params)
+    assert bits(together[-1].outputs[0]) == bits(complete(llm, prompts[-1], params))
+    assert_idle(llm)
+
+
 @each_family
 def test_a_refit_by_live_or_published_names_equals_the_load(family, checkpoint, device):
     llm = ex.LLM(checkpoint(family)[1], device, random_weights=True)
