@@ -4,6 +4,7 @@
 #include "backends/cuda/half_warp.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/recurrent.h"
+#include "backends/cuda/recurrent_tile.cuh"
 #include "backends/ptx/evict.cuh"
 #include "backends/ptx/memory.cuh"
 
@@ -11,20 +12,7 @@ namespace expertly::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTileTokens = 8;
 constexpr int kKeyLanes = 8;  // that share a value column, each with an eighth of its keys
-
-// Rows past the key width, and columns past the value width, stay zero.
-template <int kKeys>
-struct alignas(16) Tile {
-  float queries[kTileTokens][kKeys], keys[kTileTokens][kKeys], decay[kTileTokens][kKeys];
-  float values[kTileTokens][kMaxValueWidth];
-  float gates[kTileTokens][kMaxValueWidth];
-  bf16 outputs[kTileTokens][kMaxValueWidth];
-  float beta[kTileTokens];
-  float skip, rate;
-  alignas(16) float time_bias[kKeys], gain[kMaxValueWidth];
-};
 
 // A thread's part of a state: four columns, and runs of four rows. Neighbouring lanes have neighbouring
 // columns, so that they read and write whole sectors.
@@ -43,7 +31,7 @@ class StatePart {
     });
   }
 
-  __device__ void take_token(Tile<kKeys>& tile, int t, bool predicts) {
+  __device__ void take_token(TokenTile<kKeys>& tile, int t, bool predicts) {
     float4 prediction{};
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -127,28 +115,11 @@ class StatePart {
   float4 rows_[kRuns][4];
 };
 
-template <int kKeys>
-__device__ void normalize(const RecurrentOp& op, float* values, bool is_query) {
-  float squares = 0;
-#pragma unroll
-  for (int i = WarpTeam::rank(); i < kKeys; i += 32) squares = fmaf(values[i], values[i], squares);
-  const float scale = op.unit_scale(WarpTeam::sum(squares), is_query);
-#pragma unroll
-  for (int i = WarpTeam::rank(); i < kKeys; i += 32) values[i] *= scale;
-}
-
 struct RecurrentParams {
   RecurrentOp op;
   GateOp gate;          // with no heads for none
-  int sequences_ahead;  // half of those that the GPU runs at once
+  int sequences_ahead;  // a little over half of those that the GPU runs at once, which timed best
   bool leads_replays;   // it is the first of a step's
-};
-
-// The convolutions are in shared memory because the state needs the registers.
-template <int kKeys>
-struct Shared {
-  Tile<kKeys> tile;
-  Convolution convolutions[2 * kKeys + kMaxValueWidth];
 };
 
 // One head of one sequence. Decoding is a chain of latencies, so all that the step does not write is fetched
@@ -156,162 +127,67 @@ struct Shared {
 template <int kKeys>
 class Head {
  public:
-  __device__ Head(const RecurrentParams& params, Shared<kKeys>& shared)
+  __device__ Head(const RecurrentParams& params, TokenTile<kKeys>& tile)
       : op_(params.op),
         gate_(params.gate),
-        tile_(shared.tile),
-        convolutions_(shared.convolutions),
-        sequence_(op_.sequences[blockIdx.y]),
+        tile_(tile),
+        sequence_(tile.sequence),
         sequences_ahead_(params.sequences_ahead),
-        state_(op_, sequence_.state.from, head()) {}
+        state_(op_, op_.sequences[blockIdx.y].state.from, head()) {
+    if (thread() < sizeof(StepSequence) / sizeof(int))
+      reinterpret_cast<int*>(&tile.sequence)[thread()] =
+          reinterpret_cast<const int*>(op_.sequences + blockIdx.y)[thread()];
+    __syncthreads();
+  }
 
   __device__ void run() {
-    const int next_page = page_of_next_wave();
-    fetch_weights();
-    if (thread() == 0 && next_page != StateSlots::kZero) prefetch_state(next_page);
+    using Parts = Stager<kKeys>;
+    const Parts stager(op_, gate_, sequence_, tile_);
+    const int warp = __shfl_sync(kAllLanes, thread() / 32, 0);
+    if (blockIdx.y < 2 * sequences_ahead_) stager.prefetch_weights(warp);  // later blocks do not wait
+    if (thread() == kThreads - 1) prefetch_next_wave();
     const int snapshot = tokens_before_snapshot(op_, sequence_), tokens = op_.tokens_of(sequence_);
     if (!op_.replays()) grid_dependency_wait();
-#pragma unroll 1
-    for (int t = 1; t < min(tokens, kTileTokens); ++t) prefetch_token(t);
+    // The last warps have the least to stage.
+    if (const int index = kThreads / 32 - warp; index < tokens) stager.prefetch_inputs(index);
 
     for (int first = 0, count = 0; first < tokens; first += count) {
       count = min(kTileTokens, (first < snapshot ? snapshot : tokens) - first);
 #pragma unroll 1
-      for (int t = 0; t < count; ++t) stage_token(t, first + t, first + t + kTileTokens < tokens);
+      for (uint32_t task = warp; task < count * Parts::kParts; task += kThreads / 32) {
+        const auto t = static_cast<int>(task / Parts::kParts);
+        stager.stage(static_cast<int>(task % Parts::kParts), t, first + t, t == count - 1);
+      }
       __syncthreads();
-      // A warp normalises a query or a key.
-#pragma unroll 1
-      for (int i = thread() / 32; i < 2 * count && predicts(); i += kThreads / 32)
-        normalize<kKeys>(op_, i % 2 == 0 ? tile_.queries[i / 2] : tile_.keys[i / 2], i % 2 == 0);
-      __syncthreads();
+      if (first + count + warp < tokens) stager.prefetch_inputs(first + count + warp);
       // A warp has whole columns of the state, so the tokens need no barrier between them.
 #pragma unroll 1
-      for (int t = 0; t < count && thread() / 32 * 16 < op_.value_width; ++t)
-        state_.take_token(tile_, t, predicts());
-      __syncthreads();
-      if (thread() / 16 < count && !op_.replays())
-        write_output(thread() / 16, sequence_.first_token + first + thread() / 16);
+      for (int t = 0; t < count && 16 * warp < op_.value_width; ++t)
+        state_.take_token(tile_, t, op_.rule == RecurrentOp::Rule::delta);
 #pragma unroll 1
       for (int end = 0; end < 2 && !op_.verifies(sequence_); ++end) {
         if (first + count == (end ? tokens : snapshot))
           save(end ? sequence_.state.to : sequence_.state.snapshot);
       }
+      __syncthreads();
+      if (thread() / 16 < count && !op_.replays())
+        write_output(thread() / 16, sequence_.first_token + first + thread() / 16);
       if (first + count < tokens) __syncthreads();
     }
   }
 
  private:
-  static constexpr int kChannelsEach = ceil_div(2 * kKeys + kMaxValueWidth, kThreads);
-
-  // What a thread reads of one token.
-  struct Inputs {
-    bf16 channels[kChannelsEach];
-    bf16 time, beta, gate;
-  };
-
   __device__ static int head() { return static_cast<int>(blockIdx.x); }
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
-  // The last threads have the fewest channels, so they take the decay and the gate.
-  __device__ static int column() { return kThreads - 1 - thread(); }
-  __device__ bool predicts() const { return op_.rule == RecurrentOp::Rule::delta; }
-  __device__ bool decays() const { return column() < op_.key_width; }
-  __device__ bool gates() const { return gate_.heads > 0 && column() < op_.value_width; }
-
-  __device__ void fetch_weights() {
-    if (op_.key_width < kKeys || op_.value_width < kMaxValueWidth) {
-      for (int i = thread(); i < sizeof(tile_) / sizeof(uint4); i += kThreads)
-        reinterpret_cast<uint4*>(&tile_)[i] = {};
-      __syncthreads();
-    }
-    const float rate = op_.a_log[head()], skip = op_.skip ? op_.skip[head()] : 0;
-    const int key = min(column(), op_.key_width - 1);
-    const float bias = op_.time_bias[op_.decays_by_channel ? head() * op_.key_width + key : head()];
-    const float gain = gates() ? gate_.weight[head() * gate_.weight_step + column()] : 0;
-#pragma unroll
-    for (int i = 0; i < kChannelsEach; ++i) {
-      if (const int c = thread() + i * kThreads; c < op_.channels())
-        convolutions_[c] = Convolution(op_, sequence_, head(), c);
-    }
-    if (column() < kKeys) tile_.time_bias[column()] = bias;
-    if (column() < kMaxValueWidth) tile_.gain[column()] = gain;
-    if (thread() == 0) {
-      tile_.rate = expf(rate);
-      tile_.skip = skip;
-    }
-    __syncthreads();
-  }
 
   // With many sequences, memory would idle while the resident blocks compute.
-  __device__ int page_of_next_wave() const {
+  __device__ void prefetch_next_wave() const {
     const int later = static_cast<int>(blockIdx.y) + sequences_ahead_;
-    return later < gridDim.y ? op_.sequences[later].state.from : StateSlots::kZero;
-  }
-
-  __device__ void prefetch_state(int page) const {
+    const int page = later < gridDim.y ? op_.sequences[later].state.from : StateSlots::kZero;
+    if (page == StateSlots::kZero) return;
     ptx::bulk_prefetch_l2(op_.state(page, head()), sizeof(float) * op_.key_width * op_.value_width);
     const int inputs = Convolution::kPast * op_.channels();
-    if (inputs % 8 == 0)
-      ptx::bulk_prefetch_l2(op_.past_inputs + (int64_t{page} * op_.heads + head()) * inputs,
-                            sizeof(bf16) * inputs);
-  }
-
-  // `fetch` takes an input's address, and the distance to the next token's.
-  template <class Fetch>
-  __device__ Inputs inputs_of(int index, const Fetch& fetch) const {
-    const int token = sequence_.first_token + index;
-    Inputs inputs;
-#pragma unroll
-    for (int i = 0; i < kChannelsEach; ++i)
-      inputs.channels[i] = fetch(convolutions_[min(thread() + i * kThreads, op_.channels() - 1)].input(index),
-                                 op_.query.x.stride);
-    inputs.time = fetch(op_.time_step.at(token, head()) + (decays() && op_.decays_by_channel ? column() : 0),
-                        op_.time_step.stride);
-    inputs.beta = predicts() ? fetch(op_.beta.at(token, head()), op_.beta.stride) : inputs.time;
-    inputs.gate = gates() ? fetch(gate_.gate.at(token, head()) + column(), gate_.gate.stride) : inputs.time;
-    return inputs;
-  }
-
-  __device__ void prefetch_token(int index) const {
-    inputs_of(index, [](const bf16* at, int64_t /*stride*/) {
-      ptx::prefetch_l1(at);
-      return bf16{};
-    });
-  }
-
-  // The layout is RecurrentOp::replay's.
-  __device__ void record(int index, const Inputs& inputs) const {
-    bf16* to = op_.record_of(sequence_.first_token + index, head());
-#pragma unroll
-    for (int i = 0; i < kChannelsEach; ++i) {
-      if (const int c = thread() + i * kThreads; c < op_.channels()) to[c] = inputs.channels[i];
-    }
-    if (column() < op_.time_steps()) to[op_.channels() + column()] = inputs.time;
-    if (column() == 0) to[op_.channels() + op_.time_steps()] = inputs.beta;
-  }
-
-  // Convolves one token, and works out its decay, beta and gate.
-  __device__ void stage_token(int t, int index, bool prefetches) {
-    const Inputs inputs = inputs_of(index, [&](const bf16* at, int64_t stride) {
-      if (prefetches) ptx::prefetch_l1(at + kTileTokens * stride);
-      return *at;
-    });
-    if (op_.verifies(sequence_)) record(index, inputs);
-
-#pragma unroll
-    for (int i = 0; i < kChannelsEach; ++i) {
-      const int c = thread() + i * kThreads, keys = op_.key_width;
-      if (c >= op_.channels()) break;
-      float& to = c < keys       ? tile_.queries[t][c]
-                  : c < 2 * keys ? tile_.keys[t][c - keys]
-                                 : tile_.values[t][c - 2 * keys];
-      to = convolutions_[c].next(static_cast<float>(inputs.channels[i]));
-    }
-    if (decays()) {
-      const float biased = static_cast<float>(inputs.time) + tile_.time_bias[column()];
-      tile_.decay[t][column()] = expf(op_.log_decay(tile_.rate, biased));
-      if (column() == 0) tile_.beta[t] = op_.beta_from(biased, static_cast<float>(inputs.beta));
-    }
-    if (gates()) tile_.gates[t][column()] = gate_.factor(static_cast<float>(inputs.gate));
+    if (inputs % 8 == 0) ptx::bulk_prefetch_l2(Stager<kKeys>::past_inputs(op_, page), sizeof(bf16) * inputs);
   }
 
   // Half a warp takes a token, with gate_head's arithmetic.
@@ -319,6 +195,9 @@ class Head {
     const int col = 8 * HalfWarpTeam::rank();
     float values[8];
     load_bf16x8(&tile_.outputs[t][col], values);
+    if (col / 16 * 16 >= op_.value_width) {  // no warp has written them
+      for (float& value : values) value = 0;
+    }
     if (gate_.heads > 0) {
       float squares = 0;
 #pragma unroll
@@ -338,14 +217,15 @@ class Head {
 
   __device__ void save(int page) {
     state_.save(op_, page, head());
+    auto* pairs = reinterpret_cast<uint32_t*>(Stager<kKeys>::past_inputs(op_, page));
 #pragma unroll 1
-    for (int c = thread(); c < op_.channels(); c += kThreads) convolutions_[c].save(op_, page, head(), c);
+    for (int i = thread(); 2 * i < Convolution::kPast * op_.channels(); i += kThreads)
+      pairs[i] = reinterpret_cast<const uint32_t*>(tile_.past)[i];
   }
 
   const RecurrentOp& op_;
   const GateOp& gate_;
-  Tile<kKeys>& tile_;
-  Convolution* convolutions_;
+  TokenTile<kKeys>& tile_;
   const StepSequence& sequence_;
   int sequences_ahead_;
   StatePart<kKeys> state_;
@@ -362,20 +242,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kKeys>)
   // verdicts, and each of the others then ends no sooner than the one before it.
   if (params.leads_replays) grid_dependency_wait();
   launch_dependents();
-  Head<kKeys>(params, *reinterpret_cast<Shared<kKeys>*>(memory)).run();
+  Head<kKeys>(params, *reinterpret_cast<TokenTile<kKeys>*>(memory)).run();
   if (params.op.replays() && blockIdx.x + blockIdx.y == 0) grid_dependency_wait();
 }
 
 template <int kKeys>
 void launch_with(const RecurrentParams& params, int sequences, Stream stream) {
-  static_assert(sizeof(Shared<kKeys>) <= Card::kMinSharedBytes);
-  launch(recurrent_kernel<kKeys>, {dim3(params.op.heads, sequences), kThreads, sizeof(Shared<kKeys>)}, stream,
-         params);
+  static_assert(sizeof(TokenTile<kKeys>) <= Card::kMinSharedBytes);
+  launch(recurrent_kernel<kKeys>, {dim3(params.op.heads, sequences), kThreads, sizeof(TokenTile<kKeys>)},
+         stream, params);
 }
 
 void launch_heads(RecurrentParams params, int sequences, Stream stream) {
   if (sequences == 0) return;
-  params.sequences_ahead = ceil_div(multiprocessor_count() * kBlocksPerSm<128> / 2, params.op.heads);
+  params.sequences_ahead = ceil_div(multiprocessor_count() * 6 / 5, params.op.heads);
   (params.op.key_width <= 128 ? launch_with<128> : launch_with<kMaxKeyWidth>)(params, sequences, stream);
 }
 

@@ -1,0 +1,218 @@
+// What the token-by-token recurrence needs of one head's next few tokens, and how its warps work that out.
+#pragma once
+
+#include "backends/cuda/teams.cuh"
+#include "backends/ptx/memory.cuh"
+#include "ops/recurrent.h"
+
+namespace expertly::gpu {
+
+constexpr int kTileTokens = 8;
+
+// Rows past the key width, and columns past the value width, are zero, but for
+// their decays and gates.
+template <int kKeys>
+struct alignas(16) TokenTile {
+  float queries[kTileTokens][kKeys], keys[kTileTokens][kKeys], decay[kTileTokens][kKeys];
+  float values[kTileTokens][kMaxValueWidth];
+  float gates[kTileTokens][kMaxValueWidth];
+  bf16 outputs[kTileTokens][kMaxValueWidth];
+  float beta[kTileTokens];
+  float skip;
+  StepSequence sequence;  // a copy, so that no load of an input waits for another load
+  alignas(16) float gain[kMaxValueWidth];
+  alignas(
+      16) bf16 past[Convolution::kPast * (2 * kKeys + kMaxValueWidth)];  // as stored, after the last token
+};
+
+// Fills in a tile. A warp takes one part of one token, with a lane for every 32nd channel. A convolution
+// reads all its inputs anew, so no part waits for another, and a part's loads are all in flight together.
+template <int kKeys>
+class Stager {
+ public:
+  enum Part : uint8_t { kQuery, kKey, kValue, kDecay, kGate, kParts };
+
+  __device__ Stager(const RecurrentOp& op, const GateOp& gate, const StepSequence& sequence,
+                    TokenTile<kKeys>& tile)
+      : op_(op), gate_(gate), sequence_(sequence), tile_(tile) {}
+
+  // Brings what a part reads, and the step does not write, into L2. The parts past the last are the
+  // convolutions' past inputs.
+  __device__ void prefetch_weights(int part) const {
+    if (part <= kValue) {
+      const Channels own(op_, part);
+      if (8 * lane() < own.width * op_.tap_count) ptx::prefetch_l2(own.taps + 8 * lane());
+      if (8 * (lane() + 32) < own.width * op_.tap_count) ptx::prefetch_l2(own.taps + 8 * (lane() + 32));
+      if (own.bias && 8 * lane() < own.width) ptx::prefetch_l2(own.bias + 8 * lane());
+    } else if (part == kDecay) {
+      if (8 * lane() < op_.time_steps())
+        ptx::prefetch_l2(op_.time_bias + head() * op_.time_steps() + 8 * lane());
+      ptx::prefetch_l2(op_.a_log + head());
+      if (op_.skip) ptx::prefetch_l2(op_.skip + head());
+    } else if (part == kGate) {
+      if (gate_.heads > 0 && 8 * lane() < op_.value_width) ptx::prefetch_l2(gains() + 8 * lane());
+    } else if (sequence_.state.from != StateSlots::kZero) {
+      const int at = 16 * (32 * (part - kParts) + lane());
+      if (at < Convolution::kPast * op_.channels())
+        ptx::prefetch_l2(past_inputs(op_, sequence_.state.from) + at);
+    }
+  }
+
+  // Brings a token's inputs into L1, with four lanes for each part.
+  __device__ void prefetch_inputs(int index) const {
+    const int part = lane() / 4, column = lane() % 4 * 64, token = sequence_.first_token + index;
+    if (part <= kValue) {
+      const Channels own(op_, part);
+      if (column < own.width) ptx::prefetch_l1(own.input.x.at(token, own.own_head) + column);
+    } else if (part == kDecay) {
+      if (column < op_.time_steps()) ptx::prefetch_l1(op_.time_step.at(token, head()) + column);
+    } else if (part == kGate && gate_.heads > 0 && column < op_.value_width) {
+      ptx::prefetch_l1(gate_.gate.at(token, head()) + column);
+    }
+  }
+
+  // The sequence's token with this index in the step is the tile's token t.
+  __device__ __forceinline__ void stage(int part, int t, int index, bool is_last) const {
+    if (part <= kValue) return convolve(part, t, index, is_last);
+    part == kDecay ? stage_decay(t, index) : stage_gate(t, index);
+  }
+
+  __device__ static bf16* past_inputs(const RecurrentOp& op, int page) {
+    return op.past_inputs + (int64_t{page} * op.heads + head()) * Convolution::kPast * op.channels();
+  }
+
+ private:
+  static constexpr int kEach = kKeys / 32;
+
+  __device__ static int head() { return static_cast<int>(blockIdx.x); }
+  __device__ static int lane() {
+    return static_cast<int>(ptx::opaque(threadIdx.x) % 32);
+  }  // see StatePart::visit
+  __device__ const float* gains() const { return gate_.weight + head() * gate_.weight_step; }
+
+  // The head's query, key or value.
+  struct Channels {
+    const RecurrentOp::Convolved& input;
+    int width, own_head;
+    const float *taps, *bias;
+
+    __device__ Channels(const RecurrentOp& op, int part)
+        : input(part == kQuery ? op.query
+                : part == kKey ? op.key
+                               : op.value),
+          width(part == kValue ? op.value_width : op.key_width),
+          own_head(part == kValue ? head() : op.key_head(head())),
+          taps(input.taps + own_head * width * op.tap_count),
+          bias(input.bias ? input.bias + own_head * width : nullptr) {}
+  };
+
+  // Convolution::next's arithmetic, and then the norm.
+  __device__ __forceinline__ void convolve(int part, int t, int index, bool is_last) const {
+    const Channels own(op_, part);
+    const int first_channel = part * op_.key_width + lane();
+    const bf16* x = own.input.x.at(sequence_.first_token + index, own.own_head) + lane();
+    const bf16* past = past_inputs(op_, max(sequence_.state.from, 0)) + first_channel;
+    const auto inside = [&](int i) { return 32 * i + lane() < own.width; };
+
+    float sums[kEach], taps[kConvolutionTaps][kEach];
+    bf16 inputs[kConvolutionTaps][kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) sums[i] = own.bias && inside(i) ? own.bias[32 * i + lane()] : 0;
+#pragma unroll
+    for (int age = 0; age < kConvolutionTaps; ++age) {
+      const int back = Convolution::kPast - age;
+      const bool exists = index >= back || sequence_.state.from != StateSlots::kZero;
+      const bf16* from =
+          index >= back ? x - back * own.input.x.stride : past + (index + age) * op_.channels();
+      const int tap = age - (kConvolutionTaps - op_.tap_count);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        inputs[age][i] = exists && inside(i) ? from[32 * i] : bf16(0.0F);
+        taps[age][i] = tap >= 0 && inside(i) ? own.taps[(32 * i + lane()) * op_.tap_count + tap] : 0;
+      }
+    }
+
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+#pragma unroll
+      for (int age = 0; age < kConvolutionTaps; ++age)
+        sums[i] = fmaf(taps[age][i], static_cast<float>(inputs[age][i]), sums[i]);
+      sums[i] *= quick_sigmoid(sums[i]);
+      squares = fmaf(sums[i], sums[i], squares);
+    }
+    const float scale = part == kValue ? 1 : op_.unit_scale(WarpTeam::sum(squares), part == kQuery);
+    float* to = (part == kQuery ? tile_.queries[t] : part == kKey ? tile_.keys[t] : tile_.values[t]) + lane();
+    bf16* record = op_.verifies(sequence_) ? op_.record_of(sequence_.first_token + index, head()) : nullptr;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (32 * i < kMaxValueWidth || part != kValue) to[32 * i] = sums[i] * scale;
+      if (record && inside(i)) record[first_channel + 32 * i] = inputs[Convolution::kPast][i];
+#pragma unroll
+      for (int age = 0; age < Convolution::kPast; ++age) {
+        if (is_last && inside(i))
+          tile_.past[age * op_.channels() + first_channel + 32 * i] = inputs[age + 1][i];
+      }
+    }
+  }
+
+  // The layout of the record is RecurrentOp::replay's.
+  __device__ __forceinline__ void stage_decay(int t, int index) const {
+    const int token = sequence_.first_token + index;
+    const int steps = op_.time_steps();
+    const bf16* time = op_.time_step.at(token, head());
+    const float* bias = op_.time_bias + head() * steps;
+    const float a_log = op_.a_log[head()], skip = op_.skip ? op_.skip[head()] : 0;
+    const bf16 beta = op_.rule == RecurrentOp::Rule::delta ? *op_.beta.at(token, head()) : *time;
+    bf16 raw[kEach];
+    float biased[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int channel = min(32 * i + lane(), steps - 1);
+      raw[i] = time[channel];
+      biased[i] = static_cast<float>(raw[i]) + bias[channel];
+    }
+    const float rate = expf(a_log);
+    float decay = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (i == 0 || op_.decays_by_channel) decay = expf(op_.log_decay(rate, biased[i]));
+      tile_.decay[t][32 * i + lane()] = decay;
+    }
+    if (lane() == 0) {
+      tile_.beta[t] = op_.beta_from(biased[0], static_cast<float>(beta));
+      tile_.skip = skip;
+    }
+    if (!op_.verifies(sequence_)) return;
+    bf16* record = op_.record_of(token, head()) + op_.channels();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (32 * i + lane() < steps) record[32 * i + lane()] = raw[i];
+    }
+    if (lane() == 0) record[steps] = beta;
+  }
+
+  __device__ __forceinline__ void stage_gate(int t, int index) const {
+    if (gate_.heads == 0) return;
+    const bf16* raw = gate_.gate.at(sequence_.first_token + index, head());
+    float gates[kMaxValueWidth / 32], weights[kMaxValueWidth / 32];
+#pragma unroll
+    for (int i = 0; i < kMaxValueWidth / 32; ++i) {
+      const int column = min(32 * i + lane(), op_.value_width - 1);
+      gates[i] = static_cast<float>(raw[column]);
+      weights[i] = gains()[column];
+    }
+#pragma unroll
+    for (int i = 0; i < kMaxValueWidth / 32; ++i) {
+      tile_.gates[t][32 * i + lane()] = gate_.factor(gates[i]);
+      if (t == 0) tile_.gain[32 * i + lane()] = weights[i];
+    }
+  }
+
+  const RecurrentOp& op_;
+  const GateOp& gate_;
+  const StepSequence& sequence_;
+  TokenTile<kKeys>& tile_;
+};
+
+}  // namespace expertly::gpu
