@@ -92,7 +92,7 @@ endfunction()
 
 function(expertly_add_gpu_backends library)
   file(GLOB host_sources CONFIGURE_DEPENDS src/backends/cuda/*.cpp src/backends/hopper/*.cpp
-       src/backends/hopper/gemv/*.cpp src/backends/mega/*.cpp src/backends/gpu/*.cpp)
+       src/backends/hopper/*/*.cpp src/backends/mega/*.cpp src/backends/gpu/*.cpp)
   target_sources(${library} PRIVATE src/core/runtime_cuda.cpp src/core/ipc_cuda.cpp ${host_sources})
   target_link_libraries(${library} PUBLIC CUDA::cudart_static)
 
@@ -106,7 +106,8 @@ function(expertly_add_gpu_backends library)
     target_compile_options(cuda_kernels PRIVATE -gencode=arch=compute_${first},code=compute_${first})
   endif()
   expertly_add_kernels(${library} hopper_kernels src/backends/hopper/attention.cu
-                       src/backends/hopper/sparse_attention.cu src/backends/hopper/gemv/kernel.cu)
+                       src/backends/hopper/sparse_attention.cu src/backends/hopper/gemv/kernel.cu
+                       src/backends/hopper/skinny/kernel.cu)
   foreach(format bf16 fp8 nvfp4 mxfp4 mxfp4_fp8 int4)
     expertly_add_kernels(${library} ${format}_kernels src/backends/hopper/gemm.cu src/backends/mega/kernel.cu)
     target_compile_definitions(${format}_kernels PRIVATE EX_KERNEL_FORMAT=${format})

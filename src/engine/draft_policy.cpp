@@ -6,7 +6,7 @@
 namespace expertly {
 
 double StepCosts::of(const DecodeLoad& load, int drafts) const {
-  constexpr double kTiledLatency = 2.75;  // a single token has kernels of its own, with fewer launches
+  constexpr double kBatchLatency = 1.7;   // a single token has kernels of its own, with fewer launches
   constexpr double kKeysReadAgain = 0.5;  // by each draft; the processor's cache serves the rest
   // Reading and arithmetic overlap, but not perfectly.
   const auto products = [&](double read, double used, int tokens) {
@@ -21,7 +21,7 @@ double StepCosts::of(const DecodeLoad& load, int drafts) const {
   const double pass = products(draft_bytes, draft_bytes, drafts_by_block ? tokens : load.sequences) +
                       draft_layers * layer_latency;
   return products(dense_bytes + woken, dense_bytes + expert_bytes * expert_share, tokens) + caches +
-         layers * layer_latency * (tokens > 1 ? kTiledLatency : 1) + passes * pass;
+         layers * layer_latency * (tokens > 1 ? kBatchLatency : 1) + passes * pass;
 }
 
 int DraftPolicy::choose(const DecodeLoad& load) const {

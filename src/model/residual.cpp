@@ -8,6 +8,8 @@
 namespace expertly {
 namespace {
 
+constexpr int kAlternatingTokens = 64;
+
 class PreNorm final : public Residual {
  public:
   PreNorm(const float* weight, const PreNormSpec& spec) : weight_(weight), spec_(spec) {}
@@ -75,10 +77,13 @@ ResidualStream::ResidualStream(Program& program, int tokens, const int* order, c
             .x = rows,
             .x_stride = width,
             .y_stride = width,
-            .residual = program.buffers().take<float>(max<size_t>(tokens, 2) * width),
+            .residual =
+                program.buffers().take<float>(size_t{1} * (tokens + min(tokens, kAlternatingTokens)) * width),
             .x_scale = scale,
             .token_ids = order},
-      spare_row_(next_.residual + width) {}
+      spare_row_(next_.residual + int64_t{tokens} * width) {
+  next_.spare = program.buffers().take<std::byte>(next_.spare_bytes());
+}
 
 void ResidualStream::add(const bf16* rows, float scale) {
   next_.x = rows;
@@ -114,9 +119,9 @@ void ResidualStream::read(Program& program, const float* weight, float eps, bf16
   program.add(next_);
   emit_taps(program);
   next_.token_ids = nullptr;
-  // A single token's stream alternates between two rows. Every thread block of the next GEMV can then repeat
+  // A few tokens' stream alternates between two buffers. Every thread block of the next GEMM can then repeat
   // the norm for itself, since none overwrites what another has yet to read.
-  if (next_.tokens == 1) {
+  if (next_.tokens <= kAlternatingTokens) {
     next_.earlier_residual = next_.residual;
     std::swap(next_.residual, spare_row_);
   }

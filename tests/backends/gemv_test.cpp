@@ -162,75 +162,39 @@ TEST_P(Gemv, RunsAWideLayerWithTheSharedExpertApart) {
   check_layer(random_router({6}, 6, 2880), routed, random_mlp(Format::bf16, 1, 2880, 64, routed.activation));
 }
 
-TEST_P(Gemv, SpreadsALayerWithMoreChoicesThanABlockHolds) {
-  for (const Format format : kFormats) {
-    const Activation activation = format == Format::nvfp4 ? Activation::relu2() : Activation::situ(4, 25);
-    const MlpOp routed = random_mlp(format, 33, 256, 384, activation);
-    const MlpOp alike = random_mlp(format, 1, 256, 640, activation);
-    const MlpOp unlike = random_mlp(Format::bf16, 1, 256, 64, activation);
-    for (const int top_k : {9, 10, 16, 22, Routing::kMaxTopK}) {
-      SCOPED_TRACE(fmt::format("{}, top {}", name_of(format), top_k));
-      const RouteOp route = random_router({top_k}, top_k == 9 ? 12 : 33, 256);  // 12 leave lanes with none
-      check_layer(route, routed, {});
-      check_layer(route, routed, top_k % 2 == 0 ? alike : unlike);
-    }
-  }
-}
-
-// Two experts stand for all, so the ids repeat. Some are out of range, as other ranks' experts are.
-TEST_P(Gemv, SpreadsWideLayersOverSeveralWaves) {
-  if (multiprocessor_count() < 128) GTEST_SKIP() << "the layers take 128 SMs";
-  struct Layer {
-    Format format;
-    int hidden, inner, top_k;
-    Activation activation;
-    bool spreads = true;
+// Kimi-Linear's shape. Two experts stand for all, so the ids repeat. Some are out of range, as other ranks'
+// are.
+TEST_P(Gemv, GivesEachStripOfAWideDownABlock) {
+  if (multiprocessor_count() < 128) GTEST_SKIP() << "the layer takes 128 SMs";
+  constexpr int kHidden = 2304;
+  const MlpOp routed = random_mlp(Format::fp8, 2, kHidden, 1024, Activation::swiglu());
+  ExpertsOp op{routed.up,       routed.down, routed.activation, 8,
+               false,           1,           nullptr,           upload(std::vector{-1, 0, 1, 1, 0, 1, 2, 0}),
+               random_floats(8)};
+  op.shared = upload(cast_to<bf16>(random(kHidden)));
+  op.shared_gate = random_floats(1);
+  const NormOp norm = random_norm(kHidden);
+  const auto make = [&] {
+    const NormOp own = with_outputs(norm);
+    op.x = own.y;
+    op.y = unwritten<bf16>(kHidden);
+    Carver scratch;
+    const auto plan = hopper::gemv::LayerPlan::of(scratch, {.experts = op});
+    EXPECT_TRUE(plan && plan->down.blocks > multiprocessor_count());
+    return std::pair(own, op);
   };
-  const Layer layers[] = {
-      {Format::bf16, 2048, 512, 10, Activation::swiglu()},         // Qwen3-Next
-      {Format::fp8, 2304, 1024, 8, Activation::swiglu(), false},   // Kimi-Linear: a block for each strip
-      {Format::fp8_channel, 1024, 2688, 22, Activation::relu2()},  // Nemotron Super
-      {Format::mxfp4, 3584, 96, 16, Activation::situ(4, 25)},      // Kimi K3's down
-      {Format::mxfp4, 128, 3072, 16, Activation::situ(4, 25)},     // and its up
-      {Format::mxfp4, 2080, 64, 12, Activation::swiglu()}};        // the last column of blocks is not full
-  for (const Layer& layer : layers) {
-    const auto& [format, hidden, inner, top_k, activation, spreads] = layer;
-    SCOPED_TRACE(fmt::format("{}, {} x {}, top {}", name_of(format), hidden, inner, top_k));
-    const MlpOp routed = random_mlp(format, 2, hidden, inner, activation);
-    std::vector<int> ids(top_k);
-    for (int& id : ids) id = random_int(0, 1);
-    ids[0] = -1;
-    ids[top_k - 2] = 2;
-    ExpertsOp op{routed.up, routed.down, activation,          top_k, false, 1,
-                 nullptr,   upload(ids), random_floats(top_k)};
-    op.shared = upload(cast_to<bf16>(random(hidden)));
-    op.shared_gate = random_floats(1);
-    const NormOp norm = random_norm(hidden);
-    const auto make = [&] {
-      const NormOp own = with_outputs(norm);
-      op.x = own.y;
-      op.y = unwritten<bf16>(own.width);
-      Carver scratch;
-      const auto plan = hopper::gemv::LayerPlan::of(scratch, {.experts = op});
-      EXPECT_TRUE(plan && plan->down.spread == layer.spreads);
-      EXPECT_TRUE(layer.spreads || (plan && plan->down.grid_columns > multiprocessor_count()));
-      return std::pair(own, op);
-    };
-    expect_the_same_bits(make,
-                         [&](const NormOp& own, const ExpertsOp& done) { return read(done.y, own.width); });
-  }
+  expect_the_same_bits(make,
+                       [&](const NormOp& /*norm*/, const ExpertsOp& done) { return read(done.y, kHidden); });
 }
 
 TEST_P(Gemv, ChoosesAsTheRouterDoes) {
   using Scoring = Routing::Scoring;
   constexpr Routing kRules[] = {{.top_k = 8, .normalize = true, .soft_cap = 0.5F},
                                 {.top_k = 5, .scoring = Scoring::sigmoid, .scale = 2.5F},
-                                {.top_k = 10, .normalize = true},
-                                {.top_k = 22, .scoring = Scoring::sigmoid, .normalize = true},
-                                {.top_k = Routing::kMaxTopK, .scoring = Scoring::sqrt_softplus},
+                                {.top_k = 7, .scoring = Scoring::sqrt_softplus},
                                 {.top_k = 4, .scoring = Scoring::sigmoid, .groups = 7, .top_groups = 2},
                                 {.top_k = 2, .scoring = Scoring::sparse_mixer, .jitter = 0.1F}};
-  for (const int experts : {63, 133, 448, 896}) {
+  for (const int experts : {63, 133, 259, 448}) {
     const MlpOp routed = random_mlp(Format::bf16, experts, 64, 64, Activation::swiglu());
     for (const Routing& rule : kRules) {
       SCOPED_TRACE(fmt::format("top {} of {}", rule.top_k, experts));

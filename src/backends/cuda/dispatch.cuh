@@ -99,49 +99,74 @@ __device__ __forceinline__ void sort_share(Team team, const SortOp& op, int shar
   }
 }
 
-// One warp sums kPieceColumns of a token's expert outputs, in the router's order, and adds the shared
-// expert's.
-__device__ __forceinline__ void combine_piece(const CombineOp& combine, int piece) {
-  const auto& [op, outputs, rows] = combine;
-  const int width = op.down.rows;
-  const int pieces = ceil_div(width, CombineOp::kPieceColumns);
-  const int lane = WarpTeam::rank();
-  const int64_t token = piece / pieces;
-  const int col = piece % pieces * CombineOp::kPieceColumns + lane * 8;
-  const int pair = static_cast<int>(token) * op.top_k + ::min(lane, op.top_k - 1);
-  const float given_weight = op.weights[pair];
-  const bool used = lane < op.top_k && op.ids[pair] >= 0 && op.ids[pair] < op.up.experts;
-  const int sorted_row = rows ? rows[pair] : pair;
-  const int own_row = used ? sorted_row : -1;
-  const float own_weight = own_row < 0 ? 0 : op.weight_on_input ? 1 : given_weight;
+// The sum of a token's expert outputs, in the router's order, and of the shared expert's. The whole warp must
+// call, as each lane holds one choice.
+class TokenSum {
+ public:
+  __device__ __forceinline__ TokenSum(const CombineOp& combine, int64_t token)
+      : combine_(combine), token_(token) {
+    const ExpertsOp& op = combine.experts;
+    const int lane = WarpTeam::rank();
+    const int pair = static_cast<int>(token) * op.top_k + ::min(lane, op.top_k - 1);
+    const float given_weight = op.weights[pair];
+    const bool used = lane < op.top_k && op.ids[pair] >= 0 && op.ids[pair] < op.up.experts;
+    const int sorted_row = combine.rows ? combine.rows[pair] : pair;
+    row_ = used ? sorted_row : -1;
+    weight_ = row_ < 0 ? 0 : op.weight_on_input ? 1 : given_weight;
+  }
 
-  constexpr int kLoads = 8;  // in flight at once
-  float sum[8] = {};
-  for (int first = 0; first < op.top_k; first += kLoads) {
-    uint4 packed[kLoads] = {};
+  // Stores eight columns, if they are inside the row, and returns them. It calls await_outputs() once it has
+  // done all that it can without them.
+  template <class Await>
+  __device__ __forceinline__ uint4 store(int col, const Await& await_outputs) const {
+    const ExpertsOp& op = combine_.experts;
+    const int width = op.down.rows;
+    const float gate = op.shared && op.shared_gate ? op.shared_gate[token_] : 1;
+    const auto* outputs = reinterpret_cast<const uint4*>(combine_.outputs + col);
+    constexpr int kLoads = 8;  // in flight at once
+    float sum[8] = {};
+    uint4 shared{};
+    for (int first = 0; first < op.top_k; first += kLoads) {
+      int rows[kLoads];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int64_t row = __shfl_sync(kAllLanes, own_row, first + i);
-      if (row >= 0 && col < width) packed[i] = *reinterpret_cast<const uint4*>(outputs + row * width + col);
+      for (int i = 0; i < kLoads; ++i) rows[i] = __shfl_sync(kAllLanes, row_, first + i);
+      if (first == 0) await_outputs();
+      uint4 packed[kLoads] = {};
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (rows[i] >= 0 && col < width) packed[i] = outputs[int64_t{rows[i]} * (width >> 3)];
+      }
+      if (first == 0 && op.shared && col < width)
+        shared = *reinterpret_cast<const uint4*>(op.shared + token_ * width + col);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) add(sum, __shfl_sync(kAllLanes, weight_, first + i), packed[i]);
     }
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const float weight = __shfl_sync(kAllLanes, own_weight, first + i);
-      float values[8];
-      load_bf16x8(reinterpret_cast<const bf16*>(packed + i), values);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sum[j] = fmaf(weight, values[j], sum[j]);
-    }
+    if (op.shared) add(sum, gate, shared);
+    uint4 rounded;
+    store_bf16x8(reinterpret_cast<bf16*>(&rounded), sum);
+    if (col < width) *reinterpret_cast<uint4*>(op.y + token_ * width + col) = rounded;
+    return rounded;
   }
-  if (col >= width) return;
-  if (op.shared) {
-    const float gate = op.shared_gate ? op.shared_gate[token] : 1;
+
+ private:
+  __device__ __forceinline__ static void add(float (&sum)[8], float weight, uint4 packed) {
     float values[8];
-    load_bf16x8(op.shared + token * width + col, values);
+    load_bf16x8(reinterpret_cast<const bf16*>(&packed), values);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) sum[j] = fmaf(gate, values[j], sum[j]);
+    for (int i = 0; i < 8; ++i) sum[i] = fmaf(weight, values[i], sum[i]);
   }
-  store_bf16x8(op.y + token * width + col, sum);
+
+  const CombineOp& combine_;
+  int64_t token_;
+  int row_;
+  float weight_;
+};
+
+// One warp sums kPieceColumns of a token.
+__device__ __forceinline__ void combine_piece(const CombineOp& combine, int piece) {
+  const int pieces = ceil_div(combine.experts.down.rows, CombineOp::kPieceColumns);
+  TokenSum(combine, piece / pieces)
+      .store(piece % pieces * CombineOp::kPieceColumns + WarpTeam::rank() * 8, [] {});
 }
 
 }  // namespace expertly::gpu

@@ -42,9 +42,22 @@ struct CombineOp {
   EX_HD int pieces() const { return experts.tokens * ceil_div(experts.down.rows, kPieceColumns); }
 };
 
+// The end of a MoE layer, by a thread block for each token: the sum, and what may be fused around it.
+struct FinishOp {
+  static constexpr int kBlockColumns = 4096;
+
+  CombineOp combine;
+  NormOp norm{};                // if it has a weight: the norm of the sum, of at most kBlockColumns
+  QuantizeOp rounded{};         // if it has rows: of the norm's result
+  bool routed_earlier = false;  // the routing was complete before this launch began
+  RouteOp route{};
+  const float* logits =
+      nullptr;  // if given, the routing is worked out from them, while the experts still run
+};
+
 // Sorting and quantising are independent, so they share a launch.
 void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream);
 void quantize_rows(const QuantizeOp& op, Stream stream);
-void combine_experts(const CombineOp& op, Stream stream);
+void finish_experts(const FinishOp& op, Stream stream);
 
 }  // namespace expertly::gpu

@@ -1,6 +1,7 @@
 // The kernels that need neither TMA nor wgmma. Every GPU backend uses them.
 #pragma once
 
+#include "backends/cuda/dispatch.h"
 #include "ops/backend.h"
 
 namespace expertly::gpu {
@@ -8,7 +9,8 @@ namespace expertly::gpu {
 constexpr int kMaxNormWidth = 16384;
 
 void choose_experts(const RouteOp& op, const float* raw_logits, Stream stream);
-void normalize(const NormOp& op, Stream stream);
+void normalize(const NormOp& op, const QuantizeOp& rounded,
+               Stream stream);  // `rounded`, if it has rows, is of y
 void rotate(RopeOp op, Context context);
 void sample(const SampleOp& op, Stream stream);
 void run_rows(const RowOp& op, Stream stream);

@@ -26,7 +26,8 @@ struct Grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
-  unsigned cluster = 1;  // blocks
+  unsigned cluster = 1;    // blocks
+  bool shares_sm = false;  // the next launch needs the rest of the SM's shared memory
 };
 
 template <class... Params, class... Args>
@@ -38,13 +39,22 @@ void launch(void (*kernel)(Params...), const Grid& grid, Stream stream, const Ar
     // launch.
     EX_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes));
   }
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       {cudaLaunchAttributeClusterDimension}};
+  cudaLaunchAttribute attributes[3] = {{cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.programmaticStreamSerializationAllowed = card.overlaps_launches();
-  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  unsigned count = 1;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
+  }
+  // An empty SM divides its memory between L1 and shared memory to suit the first block that comes, and keeps
+  // that division until it is empty again.
+  if (grid.shares_sm) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
   const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
                                   grid.shared_bytes, static_cast<cudaStream_t>(stream),
-                                  attributes,        grid.cluster > 1 ? 2U : 1U};
+                                  attributes,        count};
   EX_CUDA(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

@@ -42,6 +42,8 @@ struct Gemm {
   RoutedRows routed{};
   bool routed_earlier = false;  // an earlier GEMM has waited for the routing, so this one need not
   QuantizeOp quantize{};        // if it has rows, each thread block first makes the FP8 tokens for itself
+
+  EX_HD bool has_affines() const { return has_row_scales(weights.format) || weights.bias || scale != 1; }
 };
 
 struct Tiling {

@@ -44,6 +44,22 @@ __device__ __forceinline__ Quantized quantize_group(const bf16* own, bool valid)
           scale.value};
 }
 
+struct QuantizedEight {
+  uint2 codes;
+  float scale;
+};
+
+// The same by sixteen lanes, which have eight BF16 values each in registers.
+__device__ __forceinline__ QuantizedEight quantize_eight(uint4 packed) {
+  float values[8];
+  load_bf16x8(reinterpret_cast<const bf16*>(&packed), values);
+  float amax = kMinAmax;
+#pragma unroll
+  for (const float value : values) amax = fmaxf(amax, fabsf(value));
+  const Fp8Scale scale(max_of_lanes<2 * kQuantizeLanes>(amax));
+  return {{scale.round_four(values), scale.round_four(values + 4)}, scale.value};
+}
+
 // Shuffles two lanes' 32 codes into the order of a NibbleGroup's words: the even lane ends up with columns 0,
 // 8, 16, 24, 2, 10 and so on, and the odd lane with the odd columns.
 __device__ __forceinline__ uint4 in_atom_order(uint4 codes) {

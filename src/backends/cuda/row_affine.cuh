@@ -8,17 +8,16 @@ namespace expertly::gpu {
 struct RowAffine {
   float scale, bias;
 
-  __device__ static bool needed(const Gemm& gemm) {
-    return has_row_scales(gemm.weights.format) || gemm.weights.bias || gemm.scale != 1;
-  }
-
   __device__ static RowAffine of(const Gemm& gemm, int expert, int part, int output, float factor = 1) {
-    const Weights& weights = gemm.weights;
-    const int row = (expert * weights.parts + part) * weights.rows + ::min(output, weights.rows - 1);
-    return {gemm.scale * factor * (has_row_scales(weights.format) ? weights.scales[row] : 1),
-            weights.bias ? weights.bias[row] : 0};
+    return stored(gemm.weights, expert, part, output).times(gemm.scale * factor);
   }
 
+  __device__ static RowAffine stored(const Weights& weights, int expert, int part, int output) {
+    const int row = (expert * weights.parts + part) * weights.rows + ::min(output, weights.rows - 1);
+    return {has_row_scales(weights.format) ? weights.scales[row] : 1, weights.bias ? weights.bias[row] : 0};
+  }
+
+  __device__ RowAffine times(float factor) const { return {factor * scale, bias}; }
   __device__ void apply(float& sum) const { sum = fmaf(sum, scale, bias); }
 };
 

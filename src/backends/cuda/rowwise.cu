@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(32 * kWarps)
   route_token(WarpTeam{}, op, raw_logits, warp_in_grid(), words + threadIdx.x / 32 * route_words(op));
 }
 
-__global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constant__ NormOp op) {
+__global__ void __launch_bounds__(kNormThreads)
+    norm_kernel(const __grid_constant__ NormOp op, const __grid_constant__ QuantizeOp rounded) {
   constexpr int kRuns = kMaxNormWidth / (8 * kNormThreads);
   const int64_t token = blockIdx.x;
   const auto column = [](int run) { return static_cast<int>(run * blockDim.x + threadIdx.x) * 8; };
@@ -44,9 +45,10 @@ __global__ void __launch_bounds__(kNormThreads) norm_kernel(const __grid_constan
   squares = BlockTeam::sum(squares);
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
-    if (column(run) >= op.width) break;
-    apply_norm(op, squares, *reinterpret_cast<const Floats*>(op.weight + column(run)), values[run]);
-    store_bf16x8(op.y + token * op.y_stride + column(run), values[run].at);
+    if (column(run) / 256 * 256 >= op.width) break;  // by whole warps
+    if (column(run) < op.width)
+      apply_norm(op, squares, *reinterpret_cast<const Floats*>(op.weight + column(run)), values[run]);
+    store_norm(op, rounded, token, column(run), values[run]);
   }
 }
 
@@ -58,8 +60,8 @@ void choose_experts(const RouteOp& op, const float* raw_logits, Stream stream) {
          raw_logits);
 }
 
-void normalize(const NormOp& op, Stream stream) {
-  launch(norm_kernel, {dim3(op.tokens), min(round_up(op.width / 8, 32), kNormThreads)}, stream, op);
+void normalize(const NormOp& op, const QuantizeOp& rounded, Stream stream) {
+  launch(norm_kernel, {dim3(op.tokens), min(round_up(op.width / 8, 32), kNormThreads)}, stream, op, rounded);
 }
 
 }  // namespace expertly::gpu

@@ -7,6 +7,7 @@
 #include "backends/gpu/launcher.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemv/plan.h"
+#include "backends/hopper/skinny/plan.h"
 #include "backends/mega/plan.h"
 #include "core/check.h"
 #include "core/cuda_api.h"
@@ -107,7 +108,9 @@ std::string GpuBackend::why_not(const Op& any) const {
 
 size_t GpuBackend::scratch_bytes(const Op& any) const {
   const auto of_gemv = [&](const MoeOp& op) {
-    return kernels_.gemv ? carved_size<hopper::gemv::LayerPlan>(op) : 0;
+    return kernels_.gemv
+               ? max(carved_size<hopper::gemv::LayerPlan>(op), carved_size<hopper::skinny::LayerPlan>(op))
+               : 0;
   };
   const auto of_mega = [&](const MoeOp& op) {
     return kernels_.mega != Kernels::Mega::never ? carved_size<mega::Plan>(op) : 0;

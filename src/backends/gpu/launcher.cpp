@@ -7,9 +7,10 @@
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/recurrent.h"
 #include "backends/cuda/sparse.h"
+#include "backends/gpu/few_tokens.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"
-#include "backends/hopper/gemv/plan.h"
+#include "backends/hopper/skinny/params.h"
 #include "backends/hopper/sparse_attention.h"
 #include "backends/mega/plan.h"
 #include "core/check.h"
@@ -18,7 +19,6 @@
 namespace expertly::gpu {
 namespace {
 
-namespace gemv = hopper::gemv;
 using Instructions = std::span<const Instruction>;
 
 template <class T>
@@ -48,6 +48,35 @@ bool was_just_written(const RopeOp& op, Instructions before) {
   return false;
 }
 
+// The FP8 copy of a norm's result that the next product would otherwise make. It has no rows if there is
+// none.
+QuantizeOp rounding_for(const NormOp& norm, const LinearOp* next) {
+  if (!next || !norm.spare || !is_fp8(next->weights.format) || next->x != norm.y || next->x_rows ||
+      next->x_step > 0 || next->tokens != norm.tokens || next->x_stride != norm.y_stride ||
+      next->weights.cols != norm.width)
+    return {};
+  auto* codes = reinterpret_cast<uint8_t*>(norm.spare);
+  return {norm.y,
+          norm.y_stride,
+          nullptr,
+          norm.tokens,
+          norm.width,
+          codes,
+          reinterpret_cast<float*>(codes + int64_t{norm.tokens} * norm.width)};
+}
+
+// What the kernel that sums the experts can do of the instructions after them. Other tokens' sums may still
+// be reading the block's buffers then, so a norm must write where the block's own input or output was.
+FinishOp finish_with(const ExpertsOp& experts, Instructions after) {
+  const auto* norm = op_at<NormOp>(after, 0);
+  const int width = experts.down.rows;
+  if (!norm || norm->x != experts.y || (norm->y != experts.x && norm->y != experts.y) || norm->token_ids ||
+      norm->tokens != experts.tokens || norm->width != width || norm->x_stride != width ||
+      norm->y_stride != width || width > FinishOp::kBlockColumns)
+    return {};
+  return {.norm = *norm, .rounded = rounding_for(*norm, op_at<LinearOp>(after, 1))};
+}
+
 // Chunks round differently from decoding.
 bool takes_chunks(const RecurrentOp& op) {
   return op.decoding < op.sequence_count && !op.batch_invariant && has_chunked_kernel(op);
@@ -56,12 +85,14 @@ bool takes_chunks(const RecurrentOp& op) {
 // A function named try_ launches nothing, and returns false or 0, if its kernel does not suit.
 class Launcher {
  public:
-  Launcher(const Kernels& kernels, Stream stream) : kernels_(kernels), stream_(stream) {}
+  Launcher(const Kernels& kernels, Stream stream)
+      : kernels_(kernels), stream_(stream), few_(kernels, stream) {}
 
   void run(Instructions list) const {
     for (size_t i = 0; i < list.size();) {
-      size_t fused = try_norm_and_gemv(list.subspan(i));
-      if (fused == 0) fused = try_two_gemvs(list.subspan(i));
+      size_t fused = try_norm(list.subspan(i));
+      if (fused == 0) fused = try_products(list.subspan(i));
+      if (fused == 0) fused = try_moe(list.subspan(i));
       if (fused == 0) fused = try_rope_and_attention(list.subspan(i), list.first(i));
       if (fused == 0) fused = try_replays(list.subspan(i));
       if (fused == 0) fused = try_recurrence_and_gate(list.subspan(i));
@@ -73,19 +104,45 @@ class Launcher {
  private:
   // ---- Neighbours in one kernel. Each returns how many instructions it took.
 
-  size_t try_norm_and_gemv(Instructions list) const {
+  size_t try_norm(Instructions list) const {
     const auto* norm = op_at<NormOp>(list, 0);
     if (!norm) return 0;
-    if (try_two_gemvs(list.subspan(1), norm) > 0) return 3;
-    const auto* linear = op_at<LinearOp>(list, 1);
-    const auto* moe = op_at<MoeOp>(list, 1);
-    return (linear && try_gemv(*linear, norm)) || (moe && try_gemv(*moe, list[1].scratch, norm)) ? 2 : 0;
+    const Instructions after = list.subspan(1);
+    const auto* first = op_at<LinearOp>(after, 0);
+    if (const size_t fused =
+            first ? few_.try_products(*first, op_at<LinearOp>(after, 1), norm) : try_moe(after, norm))
+      return 1 + fused;
+    const QuantizeOp rounded = rounding_for(*norm, first);
+    normalize(*norm, rounded, stream_);
+    return 1 + try_products(after, rounded);
   }
 
-  size_t try_two_gemvs(Instructions list, const NormOp* norm = nullptr) const {
+  // `rounded`, if it has rows, is an FP8 copy of the first product's x.
+  size_t try_products(Instructions list, const QuantizeOp& rounded = {}) const {
     const auto* first = op_at<LinearOp>(list, 0);
-    const auto* second = op_at<LinearOp>(list, 1);
-    return kernels_.gemv && first && second && try_gemv(gemv::plan_products(*first, *second), norm) ? 2 : 0;
+    if (!first) return 0;
+    if (const size_t fused = few_.try_products(*first, op_at<LinearOp>(list, 1), nullptr, rounded))
+      return fused;
+    tiled(*first, list[0].scratch, rounded);
+    return 1;
+  }
+
+  // A MoE block, and what its sum can take along. If given, `norm` must be fused in front.
+  size_t try_moe(Instructions list, const NormOp* norm = nullptr) const {
+    const auto* op = op_at<MoeOp>(list, 0);
+    if (!op) return 0;
+    const FinishOp finish = finish_with(op->experts, list.subspan(1));
+    const auto taken = [&] {
+      return finish.norm.weight ? 2 + try_products(list.subspan(2), finish.rounded) : 1;
+    };
+    std::byte* memory = list[0].scratch;
+    if (few_.try_gemv(*op, memory, norm)) return 1;
+    if (few_.try_skinny(*op, memory, norm, finish)) return taken();
+    if (norm) return 0;
+    if (try_mega(*op, memory)) return 1;
+    if (op->route) run(*op->route, memory);
+    if (op->shared) run(*op->shared, memory);
+    return experts(op->experts, memory, finish) ? taken() : 1;
   }
 
   size_t try_rope_and_attention(Instructions list, Instructions before) const {
@@ -121,16 +178,13 @@ class Launcher {
   // ---- One operation
 
   void run(const LinearOp& op, std::byte* memory) const {
-    if (op.tokens == 0 || try_gemv(op)) return;
-    Carver scratch(memory);
-    const LinearPlan plan(scratch, op);
-    EX_CHECK(plan.quantize.rows == 0 || op.x_step == 0, "a product by heads needs weights that are not FP8");
-    gemm(plan.quantize, plan.gemm, tiling({&op.weights, 1}, op.tokens, false));
+    if (few_.try_products(op, nullptr) == 0) tiled(op, memory);
   }
 
   void run(const MlpOp& op, std::byte* memory) const {
     if (op.tokens == 0) return;
-    if (op.tokens == 1 && kernels_.hopper) return run(parts_of(op, memory).instructions());  // as two GEMVs
+    if (op.tokens <= hopper::skinny::kMaxSlotTokens && kernels_.gemv)
+      return run(parts_of(op, memory).instructions());
     Carver scratch(memory);
     gemms(MlpPlan(scratch, op, op.tokens, tiling(std::array{op.up, op.down}, op.tokens, false)));
   }
@@ -142,19 +196,11 @@ class Launcher {
     choose_experts(op, static_cast<const float*>(product.y), stream_);
   }
 
-  void run(const ExpertsOp& op, std::byte* memory) const {
-    const MoeOp alone{.experts = op};
-    if (op.tokens == 0 || try_gemv(alone, memory) || try_mega(alone, memory)) return;
-    Carver scratch(memory);
-    ExpertsPlan plan(scratch, op, tiling(std::array{op.up, op.down}, static_cast<int>(op.pairs()), true));
-    run_job(plan.weigh, stream_);
-    if (plan.sort.pairs > 0) sort_by_expert(plan.sort, std::exchange(plan.mlp.quantize, {}), stream_);
-    gemms(plan.mlp);
-    combine_experts(plan.combine, stream_);
-  }
+  void run(const ExpertsOp& op, std::byte* memory) const { experts(op, memory, {}); }
 
   void run(const MoeOp& op, std::byte* memory) const {
-    if (!try_gemv(op, memory) && !try_mega(op, memory)) run(parts_of(op, memory).instructions());
+    const Instruction alone{op, memory};
+    try_moe({&alone, 1});
   }
 
   void run(const AttentionOp& op, std::byte* scratch) const {
@@ -190,35 +236,26 @@ class Launcher {
   void run(const PoolOp& op, std::byte* /*scratch*/) const { pool(op, stream_); }
   void run(const SelectOp& op, std::byte* scratch) const { select(op, scratch, stream_); }
   void run(const GateOp& op, std::byte* /*scratch*/) const { gate(op, stream_); }
-  void run(const NormOp& op, std::byte* /*scratch*/) const { normalize(op, stream_); }
+  void run(const NormOp& op, std::byte* /*scratch*/) const { normalize(op, {}, stream_); }
   void run(const RopeOp& op, std::byte* scratch) const { rotate(op, {stream_, scratch}); }
   void run(const SampleOp& op, std::byte* /*scratch*/) const { sample(op, stream_); }
   void run(const RowOp& op, std::byte* /*scratch*/) const { run_rows(op, stream_); }
   void run(const Job& job, std::byte* /*scratch*/) const { run_job(job, stream_); }
   void run(const HostOp& op, std::byte* /*scratch*/) const { op.enqueue(stream_); }
 
-  // ---- A single token
-
-  bool try_gemv(const LinearOp& op, const NormOp* norm = nullptr) const {
-    return kernels_.gemv && try_gemv(gemv::plan_product(op), norm);
-  }
-
-  bool try_gemv(std::optional<gemv::Params> pass, const NormOp* norm) const {
-    if (!pass || (norm && !gemv::take_in(*pass, *norm))) return false;
-    gemv::launch(*pass, stream_);
-    return true;
-  }
-
-  bool try_gemv(const MoeOp& op, std::byte* memory, const NormOp* norm = nullptr) const {
-    if (!kernels_.gemv || kernels_.mega == Kernels::Mega::always) return false;
+  // Returns whether it ended with `finish`.
+  bool experts(const ExpertsOp& op, std::byte* memory, FinishOp finish) const {
+    const MoeOp alone{.experts = op};
+    if (op.tokens == 0 || few_.try_gemv(alone, memory, nullptr)) return false;
+    if (few_.try_skinny(alone, memory, nullptr, finish)) return true;
+    if (try_mega(alone, memory)) return false;
     Carver scratch(memory);
-    auto plan = gemv::LayerPlan::of(scratch, op);
-    if (!plan || (norm && !(plan->router && gemv::take_in(*plan->router, *norm)))) return false;
-    if (plan->router) gemv::launch(*plan->router, stream_);
-    if (op.route && !plan->up.logits) choose_experts(*op.route, plan->logits, stream_);
-    if (op.shared && !plan->holds_shared) run(*op.shared, scratch.rest());
-    gemv::launch(plan->up, stream_);
-    gemv::launch(plan->down, stream_);
+    ExpertsPlan plan(scratch, op, tiling(std::array{op.up, op.down}, static_cast<int>(op.pairs()), true));
+    run_job(plan.weigh, stream_);
+    if (plan.sort.pairs > 0) sort_by_expert(plan.sort, std::exchange(plan.mlp.quantize, {}), stream_);
+    gemms(plan.mlp);
+    finish.combine = plan.combine;
+    finish_experts(finish, stream_);
     return true;
   }
 
@@ -273,6 +310,18 @@ class Launcher {
     portable::launch_gemm(product, tiles, stream_);
   }
 
+  void tiled(const LinearOp& op, std::byte* memory, const QuantizeOp& rounded = {}) const {
+    if (op.tokens == 0) return;
+    Carver scratch(memory);
+    LinearPlan plan(scratch, op);
+    EX_CHECK(plan.quantize.rows == 0 || op.x_step == 0, "a product by heads needs weights that are not FP8");
+    if (rounded.rows > 0) {
+      plan.gemm.x = {rounded.codes, rounded.cols, rounded.scales};
+      plan.quantize.rows = 0;
+    }
+    gemm(plan.quantize, plan.gemm, tiling({&op.weights, 1}, op.tokens, false));
+  }
+
   void gemms(const MlpPlan& plan) const {
     gemm(plan.quantize, plan.up, plan.tiling);
     gemm(plan.requantize, plan.down, plan.tiling);
@@ -280,6 +329,7 @@ class Launcher {
 
   const Kernels& kernels_;
   Stream stream_;
+  FewTokens few_;
 };
 
 }  // namespace

@@ -23,7 +23,7 @@ __device__ __forceinline__ void finish_tile(const gpu::Gemm& gemm, const gpu::Ti
   constexpr int kColumns = C::kTokens / 4;  // the tokens that one thread has
 
   // Scale, add the bias, and activate.
-  if (gpu::RowAffine::needed(gemm)) {
+  if (gemm.has_affines()) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto row = gpu::RowAffine::of(gemm, tile.expert, gated ? half : 0, own_output(half),

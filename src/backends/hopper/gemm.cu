@@ -130,7 +130,7 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
   // that each gets an SM to itself.
   const bool spread = max_tiles <= multiprocessor_count() && params.k_tiles >= kLongKTiles;
   const size_t shared_bytes = max<size_t>(sizeof(GemmMemory<Shared>), spread ? 115 << 10 : 0);
-  gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes}, stream, params);
+  gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes, 1, spread}, stream, params);
 }
 
 }  // namespace

@@ -36,6 +36,11 @@ __device__ __forceinline__ T uniform(T value) {
   return __shfl_sync(gpu::kAllLanes, value, 0);
 }
 
+// Integer division in floating point: exact for numbers below 2^16, in a fraction of the instructions.
+__device__ __forceinline__ int small_quotient(int number, int divisor) {
+  return static_cast<int>(__fdividef(static_cast<float>(number) + 0.5F, static_cast<float>(divisor)));
+}
+
 // An mbarrier in shared memory. A waiter names the phase that it waits for by its parity.
 class Barrier {
  public:

@@ -143,7 +143,7 @@ __device__ __forceinline__ void finish_wide(const gpu::Gemm& gemm, const gpu::Ti
     return first_output + (gated ? i / 8 : i / 4) * 8 + coords.lane % 4 * 2 + i % 2;
   };
 
-  if (gpu::RowAffine::needed(gemm)) {
+  if (gemm.has_affines()) {
 #pragma unroll
     for (int column = 0; column < 64; ++column) {
       const int i = column / 2 * 4 + column % 2;

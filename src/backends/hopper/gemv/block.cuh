@@ -27,17 +27,6 @@ __device__ __forceinline__ void sync_consumers() {
   ptx::named_barrier_sync<kThreads>(GemvBarrier::consumers);
 }
 
-// Integer division in floating point: exact for numbers below 2^16, in a fraction of the instructions.
-__device__ __forceinline__ int small_quotient(int number, int divisor) {
-  return static_cast<int>(__fdividef(static_cast<float>(number) + 0.5F, static_cast<float>(divisor)));
-}
-
-// Whether this block's only choice is out of range, as another rank's expert is. It then multiplies nothing.
-__device__ __forceinline__ bool has_no_expert(const Problem& routed, const Header& header) {
-  return routed.choices == 1 &&
-         (header.ids[blockIdx.y] < 0 || header.ids[blockIdx.y] >= routed.gemm.weights.experts);
-}
-
 // Which strip of which expert a consumer warp has.
 struct StripCoords {
   int index;  // among the block's strips of this problem
@@ -49,7 +38,7 @@ struct StripCoords {
     const int number =
         (static_cast<int>(blockIdx.x) - problem.first_block) * problem.strips + ::max(index, 0);
     const int strip = small_quotient(number, problem.choices);
-    choice = ::min(number - strip * problem.choices + static_cast<int>(blockIdx.y), problem.gemm.tokens - 1);
+    choice = ::min(number - strip * problem.choices, problem.gemm.tokens - 1);
     first_output = strip * problem.strip_outputs;
     ring = problem.ring + index * 2 * problem.half_pitch;
     exists = index >= 0 && index < problem.strips && first_output < problem.gemm.weights.rows;

@@ -1,5 +1,5 @@
 // Top-k routing with route_token's results, by a whole thread block: a thread for each candidate counts the
-// candidates ahead of its own. That takes quadratic time, so of many experts only a shortlist are candidates.
+// candidates ahead of its own. That takes quadratic time, so only a shortlist are candidates.
 #pragma once
 
 #include "backends/hopper/gemv/inputs.cuh"
@@ -12,8 +12,6 @@ __device__ __forceinline__ void announce(Header& header, int choice, int id) {
   cuda::ptx::mbarrier_arrive(&header.chosen);
 }
 
-// kMany allows more experts than there are threads, and makes the shortlist.
-template <bool kMany>
 class Chooser {
  public:
   // The constructor syncs the whole block, producers included. `up` must load() the logits once they exist.
@@ -21,39 +19,32 @@ class Chooser {
       : op_(params.route),
         raw_logits_(reinterpret_cast<const float2*>(params.logits)),
         standings_(memory.at<uint64_t>(params.work)),
-        logits_(reinterpret_cast<float*>(standings_ + (kMany ? expert_slots(op_.experts) : kThreads))),
+        logits_(reinterpret_cast<float*>(standings_ + kMaxExperts)),
         header_(memory.header()) {
     if (params.kind == Params::Kind::down) load();
-    bool corrects = false;
-    for_each_round([&](int i) {
-      if (own(i) && op_.correction_bias) corrections_[i] = op_.correction_bias[expert(i)];
-      if (own(i) && op_.logit_bias) biases_[i] = op_.logit_bias[expert(i)];
-      if (kMany && raw_logits_ && place() >= 0 && expert(i) < expert_slots(op_.experts))
-        standings_[expert(i)] = 0;
-      corrects |= fabsf(corrections_[i]) > 0;
-    });
-    if (kMany && gpu::BlockTeam::rank() < 32) header_.best_keys[lane()] = header_.shortlisted = 0;
-    corrected_ = __syncthreads_or(corrects) != 0;
+    if (own() && op_.correction_bias) correction_ = op_.correction_bias[expert()];
+    if (own() && op_.logit_bias) bias_ = op_.logit_bias[expert()];
+    if (raw_logits_ && expert() >= 0) standings_[expert()] = 0;
+    if (gpu::BlockTeam::rank() < 32) header_.best_keys[lane()] = header_.shortlisted = 0;
+    corrected_ = __syncthreads_or(fabsf(correction_) > 0) != 0;
   }
 
   __device__ void load() {
-    for_each_round([&](int i) {
-      if (own(i) && raw_logits_) halves_[i] = __ldcg(raw_logits_ + expert(i));
-    });
+    if (own() && raw_logits_) halves_ = __ldcg(raw_logits_ + expert());
   }
 
   __device__ __forceinline__ void choose() const {
-    uint32_t keys[kRounds] = {};
-    make_keys(keys);
-    if constexpr (kMany) {
-      const int candidates = shortlist(keys);
-#pragma unroll 1
-      for (int i = place(); i < candidates; i += kThreads) announce_if_chosen(standings_[i], candidates);
-    } else {
-      const uint64_t standing = standings_[place()] = candidate(keys[0], place());
+    float value = logits_[expert()] = capped(op_.rule, halves_.x + halves_.y + bias_);
+    if (corrected_) {
       sync_consumers();
-      if (own(0)) announce_if_chosen(standing, op_.experts);
+      value = scorer()(value) + correction_;
     }
+    const uint32_t key = own() ? sort_key(value) : 0;
+    const uint64_t standing = candidate(key, expert());
+    const bool listed = key >= floor_of(key);
+    if (listed) standings_[atomicAdd(&header_.shortlisted, 1)] = standing;
+    sync_consumers();
+    if (listed) announce_if_chosen(standing, header_.shortlisted);
   }
 
   // One warp works out the chosen experts' weights, once the ids are known. One block also publishes the
@@ -77,8 +68,6 @@ class Chooser {
   }
 
  private:
-  static constexpr int kRounds = kMany ? ceil_div(Routing::kMaxExperts, kThreads) : 1;  // a thread's experts
-
   // Turns logits into scores, under the routing rule.
   struct Scorer {
     Routing::Scoring scoring;
@@ -88,19 +77,9 @@ class Chooser {
   };
 
   __device__ static int lane() { return gpu::WarpTeam::rank(); }
-  // The last warps have the least of the token to stage, so they come first. A producer's place is negative.
-  __device__ static int place() { return kThreads - 1 - gpu::BlockTeam::rank(); }
-  __device__ static int expert(int round) { return round * kThreads + place(); }
-  __device__ bool own(int round) const { return place() >= 0 && expert(round) < op_.experts; }
-
-  template <class Body>
-  __device__ __forceinline__ void for_each_round(const Body& body) const {
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (round > 0 && round * kThreads >= op_.experts) break;
-      body(round);
-    }
-  }
+  // The last warps have the least of the token to stage, so they come first. A producer's expert is negative.
+  __device__ static int expert() { return kThreads - 1 - gpu::BlockTeam::rank(); }
+  __device__ bool own() const { return expert() >= 0 && expert() < op_.experts; }
 
   // The whole warp must call, as a softmax sums across its lanes.
   __device__ __forceinline__ Scorer scorer() const {
@@ -115,39 +94,16 @@ class Chooser {
     return result;
   }
 
-  // Stores the logits, and gives this thread's experts their sort keys, which are above 0.
-  __device__ __forceinline__ void make_keys(uint32_t (&keys)[kRounds]) const {
-    float values[kRounds] = {};
-    for_each_round([&](int i) {
-      values[i] = capped(op_.rule, halves_[i].x + halves_[i].y + biases_[i]);
-      if (i == 0 || own(i)) logits_[expert(i)] = values[i];
-    });
-    if (corrected_) {
-      sync_consumers();
-      const Scorer score = scorer();
-      for_each_round([&](int i) { values[i] = score(values[i]) + corrections_[i]; });
-    }
-    for_each_round([&](int i) { keys[i] = own(i) ? sort_key(values[i]) : 0; });
-  }
-
-  // Lists the experts that may be among the top k, in any order, and returns their number. The lanes' best
-  // keys belong to 32 different experts, so no chosen expert's key is below the k-th greatest of them.
-  __device__ __forceinline__ int shortlist(const uint32_t (&keys)[kRounds]) const {
-    uint32_t best = 0;
-#pragma unroll
-    for (const uint32_t key : keys) best = ::max(best, key);
-    atomicMax(&header_.best_keys[lane()], best);
+  // A key that no chosen expert's is below: the k-th greatest of the lanes' best keys, which belong to 32
+  // different experts.
+  __device__ __forceinline__ uint32_t floor_of(uint32_t key) const {
+    atomicMax(&header_.best_keys[lane()], key);
     sync_consumers();
-    best = header_.best_keys[lane()];
+    const uint32_t best = header_.best_keys[lane()];
     int ahead = 0;
 #pragma unroll
     for (const uint32_t other : header_.best_keys) ahead += int{other > best};
-    const uint32_t floor = __reduce_min_sync(gpu::kAllLanes, ahead < op_.rule.top_k ? best : UINT32_MAX);
-    for_each_round([&](int i) {
-      if (keys[i] >= floor) standings_[atomicAdd(&header_.shortlisted, 1)] = candidate(keys[i], expert(i));
-    });
-    sync_consumers();
-    return header_.shortlisted;
+    return __reduce_min_sync(gpu::kAllLanes, ahead < op_.rule.top_k ? best : UINT32_MAX);
   }
 
   __device__ __forceinline__ void announce_if_chosen(uint64_t standing, int candidates) const {
@@ -168,8 +124,8 @@ class Chooser {
   uint64_t* standings_;  // the candidates, and then keys of 0
   float* logits_;
   Header& header_;
-  float2 halves_[kRounds] = {};
-  float corrections_[kRounds] = {}, biases_[kRounds] = {};
+  float2 halves_{};
+  float correction_ = 0, bias_ = 0;
   bool corrected_;
 };
 

@@ -20,9 +20,8 @@ __device__ __forceinline__ void stage_inputs(const Problem& problem, const bf16*
   const int rows = problem.input_rows;
   const int shift = fp8 ? 4 : 3;  // a piece has 16 columns, or 8
   const int each = problem.padded_cols >> shift;
-  // Quantising waits for its loads, so without a prefetch a second round would wait a second time.
-  if (fp8 && rows > 1 && rows * each > kThreads && 64 * thread < rows * cols)
-    ptx::prefetch_l1(x + 64 * thread);
+  // A round waits for its loads, so without a prefetch a second round would wait a second time.
+  if (rows > 1 && rows * each > kThreads && 64 * thread < rows * cols) ptx::prefetch_l1(x + 64 * thread);
 #pragma unroll 1
   for (int i = thread; i < round_up(rows * each, 32); i += kThreads) {
     const int row = small_quotient(i, each);
@@ -35,6 +34,9 @@ __device__ __forceinline__ void stage_inputs(const Problem& problem, const bf16*
       if (row >= rows) continue;
       *to = result.codes;
       memory.at<float>(problem.input_scales)[i / gpu::kQuantizeLanes] = result.scale;
+    } else if (rows > 1) {
+      // cp.async would ask L2 for each piece by itself, as their places in shared memory are not adjacent.
+      if (row < rows) *to = inside ? *reinterpret_cast<const uint4*>(from) : uint4{};
     } else if (row < rows) {
       ptx::cp_async16(ptx::shared_address(to), from, inside);
     }

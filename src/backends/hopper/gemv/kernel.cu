@@ -1,6 +1,5 @@
 // One kernel for every kind of launch and every format, so that its code stays in the instruction cache from
-// one launch to the next. params.h has the idea. Only the layers that are spread, or have more experts than
-// there are threads, take a second one (kLarge): their code would slow all other launches by 2%.
+// one launch to the next. params.h has the idea.
 #include "backends/cuda/launch.cuh"
 #include "backends/hopper/gemv/chooser.cuh"
 #include "backends/hopper/gemv/producer.cuh"
@@ -14,22 +13,14 @@ namespace {
 
 using Kind = Params::Kind;
 
-// Whether this block of a spread launch has the shared expert.
-__device__ __forceinline__ bool in_shared_row(const Params& params) {
-  return static_cast<int>(blockIdx.y) == params.experts.top_k;
-}
-
 // Brings the inputs of this block's problems to shared memory. `normed`, if given, replaces x.
-template <bool kLarge>
 __device__ __forceinline__ void stage_problems(const Params& params, SharedMemory memory,
                                                const bf16* normed = nullptr) {
   const int thread = gpu::BlockTeam::rank();
 #pragma unroll 1
   for (int i = 0; i < 2 && params.problems[i].strips > 0; ++i) {
-    if (kLarge && params.spread && i != int{in_shared_row(params)}) continue;
     const Problem& problem = params.problems[i];
     const bf16* x = static_cast<const bf16*>(problem.gemm.x.data);
-    if (kLarge) x += blockIdx.y * problem.choice_stride;
     // The second problem starts from the last warp, as the first warps may have had a round more.
     stage_inputs(problem, normed ? normed : x, memory,
                  i ? kThreads - 32 * (thread / 32 + 1) + thread % 32 : thread);
@@ -52,14 +43,13 @@ __device__ __forceinline__ void prepare_dense(const Params& params, SharedMemory
     if (!fp8) return;
     sync_consumers();
   }
-  stage_problems<false>(params, memory, normed);
+  stage_problems(params, memory, normed);
 }
 
 // `up` lets `down` launch only when the router has finished, so `down` chooses its experts without waiting
 // for `up`.
-template <bool kLarge>
-__device__ __forceinline__ void prepare_routed(const Params& params, SharedMemory memory,
-                                               Chooser<kLarge>& chooser, Strip& strip) {
+__device__ __forceinline__ void prepare_routed(const Params& params, SharedMemory memory, Chooser& chooser,
+                                               Strip& strip) {
   const int thread = gpu::BlockTeam::rank();
   const ExpertsOp& op = params.experts;
   Header& header = memory.header();
@@ -71,7 +61,7 @@ __device__ __forceinline__ void prepare_routed(const Params& params, SharedMemor
   int given = 0;
   if (up) chooser.load();
   if (!params.logits && thread < op.top_k) given = __ldcg(op.ids + thread);
-  if (up) stage_problems<kLarge>(params, memory);
+  if (up) stage_problems(params, memory);
   if (params.logits) {
     chooser.choose();
   } else if (thread < op.top_k) {
@@ -82,17 +72,16 @@ __device__ __forceinline__ void prepare_routed(const Params& params, SharedMemor
   if (up) return;
 
   if (params.logits) {
-    if (thread < 32) chooser.weigh(blockIdx.x == 0 && (!kLarge || blockIdx.y == 0));
+    if (thread < 32) chooser.weigh(blockIdx.x == 0);
   } else if (thread < op.top_k) {
     header.weights[thread] = __ldcg(op.weights + thread);
-  } else if (thread == Routing::kMaxTopK && op.shared_gate) {
+  } else if (thread == kMaxChoices && op.shared_gate) {
     header.shared_gate = __ldcg(op.shared_gate);
   }
   gpu::grid_dependency_wait();
-  stage_problems<kLarge>(params, memory);
+  stage_problems(params, memory);
 }
 
-template <bool kLarge>
 __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
     gemv_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
@@ -102,12 +91,10 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
   const int warp = uniform(thread / 32);
   const bool is_producer = warp >= 4 * kGroups;
   const int group = is_producer ? warp % 4 : warp / 4;
-  const bool spread = kLarge && params.spread;
-  const bool dense = !kLarge && params.kind == Kind::dense;
+  const bool dense = params.kind == Kind::dense;
   const Problem& other = params.problems[1];
-  const bool second = spread ? in_shared_row(params)
-                             : other.strips > 0 && group >= other.first_warp / 4 &&
-                                   static_cast<int>(blockIdx.x) >= other.first_block;
+  const bool second =
+      other.strips > 0 && group >= other.first_warp / 4 && static_cast<int>(blockIdx.x) >= other.first_block;
   const bool routed = !dense && !second;
   const Problem& problem = params.problems[second];
 
@@ -120,8 +107,8 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
     header.staged = false;
   }
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  Chooser<kLarge> chooser(params, memory);
-  if (is_producer) return produce<kLarge>(problem, routed, params.kind == Kind::up, memory, group);
+  Chooser chooser(params, memory);
+  if (is_producer) return produce(problem, routed, params.kind == Kind::up, memory, group);
 
   // Stage the token, while the producers fetch weights. wgmma reads it through the async proxy, hence the
   // fence.
@@ -136,12 +123,12 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
   sync_consumers();
   *static_cast<volatile bool*>(&header.staged) = true;
 
-  // Multiply, and store. Unless it is spread, `down` keeps its outputs in shared memory, for the sum over the
+  // Multiply, and store. `down` keeps its outputs in shared memory, for the sum over the
   // experts.
   const gpu::Gemm::Output& y = problem.gemm.y;
   const auto store = [&](int output, int row, float value) {
     const __nv_bfloat16 rounded = __float2bfloat16(value);
-    if (params.kind == Kind::down && !spread) {
+    if (params.kind == Kind::down) {
       header.outputs[warp][row] = __bfloat162float(rounded);
     } else if (y.dtype == DType::f32) {
       static_cast<float*>(y.data)[output] = value;
@@ -149,11 +136,10 @@ __global__ void __launch_bounds__(kThreads + 32 * kGroups, 2)
       static_cast<__nv_bfloat16*>(y.data)[strip.choice() * y.stride + output] = rounded;
     }
   };
-  if (!(kLarge && routed && has_no_expert(problem, header))) strip.finish(store);
-  if (params.kind == Kind::up && spread) reset_arrivals(params);
+  strip.finish(store);
   if (params.kind != Kind::down) return;
   sync_consumers();
-  spread ? sum_over_blocks(params, header) : sum_in_block(params, header);
+  sum_choices(params, header);
 }
 
 }  // namespace
@@ -164,10 +150,8 @@ void launch(const Params& planned, Stream stream) {
     if (problem.strips > 0) problem.map = map_half_strips(problem.gemm.weights, problem.blocks);
   }
   const size_t shared_bytes = params.leads ? kLeadingBytes : kFollowingBytes;
-  const dim3 blocks(params.grid_columns, params.grid_rows);
-  const bool large = params.spread || (params.logits && params.route.experts > kThreads);
-  gpu::launch(large ? gemv_kernel<true> : gemv_kernel<false>, {blocks, kThreads + 32 * kGroups, shared_bytes},
-              stream, params);
+  gpu::launch(gemv_kernel, {dim3(params.blocks), kThreads + 32 * kGroups, shared_bytes, 1, true}, stream,
+              params);
 }
 
 }  // namespace expertly::hopper::gemv

@@ -42,8 +42,7 @@ bool borrows_inputs(const Params& params, const Problem& problem) {
 }
 
 int work_bytes(const Params& params) {
-  if (params.logits)
-    return static_cast<int>(sizeof(uint64_t) + sizeof(float)) * expert_slots(params.route.experts);
+  if (params.logits) return static_cast<int>(sizeof(uint64_t) + sizeof(float)) * kMaxExperts;
   if (!params.norm.weight) return 0;
   return static_cast<int>(sizeof(bf16)) * params.problems[0].padded_cols + (params.apart() ? kSpareBytes : 0);
 }
@@ -118,15 +117,6 @@ std::span<Problem> problems_of(Params& params) {
   return {params.problems, params.problems[1].gemm.tokens > 0 ? 2U : 1U};
 }
 
-bool fits_grid(Params& params) {
-  const std::span problems = problems_of(params);
-  for (Problem& problem : problems) {
-    share_out(problem, params.grid_columns, 1, true);
-    if (problem.strips > 4 * kGroups) return false;
-  }
-  return size_rings(params, problems);
-}
-
 // Two dense products: the second takes the SMs that the first leaves over, and the first leaves so many that
 // the second does not finish last.
 bool lay_out_pair(Params& params) {
@@ -134,12 +124,12 @@ bool lay_out_pair(Params& params) {
   if (!can_fetch(first) || !can_fetch(second)) return false;
   const auto block_bytes = [](const Problem& problem) { return problem.k_tiles * problem.stage_bytes; };
   // A following pair leaves half of the SMs to the launch after it, which then starts beside the leading one.
-  params.grid_columns = multiprocessor_count() / (params.leads ? 1 : 2);
-  for (int blocks = params.grid_columns - 1; blocks > 0; blocks = second.first_block - 1) {
+  params.blocks = multiprocessor_count() / (params.leads ? 1 : 2);
+  for (int blocks = params.blocks - 1; blocks > 0; blocks = second.first_block - 1) {
     share_out(first, blocks, 1, true);
     if (first.strips > 4 * kGroups) break;
     second.first_block = ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs);
-    share_out(second, params.grid_columns - second.first_block, 1, true);
+    share_out(second, params.blocks - second.first_block, 1, true);
     if (second.strips > 4 * kGroups || block_bytes(second) > block_bytes(first)) continue;
     // The norm's result is BF16 in `work` only if the first product rounds it to FP8, and is padded for that
     // product.
@@ -164,8 +154,7 @@ bool lay_out_over(Params& params, int blocks) {
   // kernel's block, and leave shared memory in two halves that are both too small.
   const Problem& first = problems.front();
   const bool router = params.kind == Params::Kind::dense && !params.leads;
-  params.grid_columns =
-      router ? ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs) : blocks;
+  params.blocks = router ? ceil_div(first.gemm.weights.rows, first.strips * first.strip_outputs) : blocks;
   return groups <= kGroups && size_rings(params, problems);
 }
 
@@ -178,20 +167,6 @@ bool lay_out(Params& params) {
   const int strips = ceil_div(params.problems[0].gemm.weights.rows, 16);
   return params.kind == Params::Kind::down && strips <= 2 * multiprocessor_count() &&
          lay_out_over(params, strips);
-}
-
-bool spread_out(Params& params, int max_waves) {
-  if (!std::ranges::all_of(problems_of(params), can_fetch)) return false;
-  const auto& x = params.problems[0].gemm.x;
-  params.problems[0].choice_stride = x.repeated ? 0 : static_cast<int>(x.stride);
-  params.spread = true;
-  params.grid_rows = params.problems[0].gemm.tokens + params.problems[1].gemm.tokens;
-  for (int waves = 1; waves <= max_waves; ++waves) {
-    params.grid_columns = waves * max(multiprocessor_count() / params.grid_rows, 1);
-    if (waves > 1) params.leads = false;  // two of its blocks then share an SM
-    if (fits_grid(params)) return true;
-  }
-  return false;
 }
 
 }  // namespace expertly::hopper::gemv

@@ -6,9 +6,7 @@
 // A MoE layer is three launches: the router, `up` and `down`. There is no split-K: sums are added in the
 // order of the tiled GEMM, so a token has the same bits alone as in a batch.
 //
-// Where it can, a thread block takes all the top-k choices of its outputs, and `down` sums them in shared
-// memory. Otherwise the layer is spread: each row of the grid takes one choice, and a last row the shared
-// expert. In each column of `down`'s grid, the block that finishes last then does the sum.
+// A thread block takes all the top-k choices of its outputs, and `down` sums them in shared memory.
 #pragma once
 
 #include <cuda.h>
@@ -23,31 +21,21 @@ constexpr int kThreads = 128 * kGroups;  // consumers; each warpgroup also has a
 constexpr int kMaxChoices = 8;           // of a thread block: each takes one of the instruction's 8 columns
 constexpr int kMaxStages = 32;
 constexpr int kMaxNormWidth = 8 * kThreads;
-// An SM's 228 KiB have room for a leading block and a following one, but not for two leading ones: they would
-// share its time while another SM had none. A following launch starts when each SM holds a block of the one
-// before.
-constexpr int kLeadingBytes = (113 << 10) + 128;
-constexpr int kFollowingBytes = (113 << 10) - 128;
+constexpr int kMaxExperts = kThreads;  // that a block chooses among
 
-// A stage holds so many blocks of columns for each half of each strip: 8 rows, or 8 of gate or of up.
-EX_HD constexpr int stage_blocks(Format format) { return is_four_bit(format) ? 4 : 2; }
-EX_HD constexpr int stage_cols(Format format) { return stage_blocks(format) * block_cols(format); }
+// A stage holds stage_blocks() of each half of each strip: 8 rows, or 8 of gate or of up.
 EX_HD constexpr int half_bytes(Format format) {
   return stage_blocks(format) * (is_four_bit(format) ? Atom::bytes(format) : 8 * kBlockBytes);
 }
 EX_HD constexpr int half_pitch(Format format) { return round_up(half_bytes(format), 128); }
-
-// The fused routing keeps a candidate and a logit in shared memory for so many experts.
-EX_HD constexpr int expert_slots(int experts) { return max(round_up(experts, 32), kThreads); }
 
 // One GEMV of a launch. Its `tokens` are the top-k choices, or 1, and x is BF16 whatever the format. A warp's
 // instructions run one after another, so the host works out all that it can.
 struct Problem {
   CUtensorMap map;
   gpu::Gemm gemm;
-  int strips = 0;         // for each thread block; the choice changes fastest
-  int choices = 0;        // for each thread block
-  int choice_stride = 0;  // of x, from one row of the grid to the next
+  int strips = 0;   // for each thread block; the choice changes fastest
+  int choices = 0;  // for each thread block
   int strip_outputs = 0;
   int first_block = 0, first_warp = 0;
   int input_rows = 0, padded_cols = 0;
@@ -65,13 +53,12 @@ struct Header {
   uint64_t chosen;
   float outputs[4 * kGroups][16];
   float squares[32];
-  float weights[Routing::kMaxTopK];
+  float weights[kMaxChoices];
   float shared_gate;
-  int ids[Routing::kMaxTopK];
+  int ids[kMaxChoices];
   alignas(16) uint32_t best_keys[32];  // of each lane's experts
   int shortlisted;
   bool staged;
-  bool sums;  // this block was the last of its column to finish
 };
 
 // One launch.
@@ -79,26 +66,21 @@ struct Params {
   enum class Kind : uint8_t { dense, up, down };
 
   Kind kind = Kind::dense;
-  bool leads = true;  // false for the router, `down`, and several waves: see kLeadingBytes
-  bool spread = false;
-  int grid_columns = 0, grid_rows = 1;
+  bool leads = true;  // false for the router and `down`: see kLeadingBytes
+  int blocks = 0;
   Problem problems[2];            // the second, if it has strips: the shared expert, or a dense neighbour
   NormOp norm{};                  // dense: if it has a weight, it makes x
   RouteOp route{};                // up and down: how they choose
   const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given
   ExpertsOp experts{};
-  int* arrivals = nullptr;  // if spread: the finished blocks in each column of `down`, which `up` zeroes
-  int work = 0;             // the offset of the norm's or the routing's shared memory
+  int work = 0;  // the offset of the norm's or the routing's shared memory
 
   // Whether each thread block has only one of the problems.
-  bool apart() const { return spread || problems[1].first_block > 0; }
+  bool apart() const { return problems[1].first_block > 0; }
 };
 
 // Divides the strips among the SMs, and shared memory among the strips. False if they do not fit.
 bool lay_out(Params& params);
-
-// The same for a spread launch, which may take up to `max_waves` thread blocks for each SM.
-bool spread_out(Params& params, int max_waves);
 
 void launch(const Params& planned, Stream stream);
 

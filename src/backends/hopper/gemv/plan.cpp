@@ -5,9 +5,6 @@
 namespace expertly::hopper::gemv {
 namespace {
 
-// How many thread blocks a spread launch may have for each SM. Each repeats the choice of experts, and a
-// layer that needs more is so long that the tiled kernels' latency hardly counts.
-constexpr int kMaxWaves = 4;
 constexpr int kLowRank = 256;
 
 Problem problem_of(const LinearOp& op, bool repeated = false) {
@@ -31,19 +28,6 @@ bool writes(const gpu::Gemm& gemm, const void* data, size_t bytes) {
 bool disturbs(const gpu::Gemm& gemm, const gpu::Gemm& other) {
   return writes(gemm, other.x.data, other.weights.cols * sizeof(bf16)) ||
          writes(gemm, other.y.data, other.weights.rows * size_of(other.y.dtype));
-}
-
-// Lays both products out: with the shared expert if it fits, and else without.
-template <class LayOut>
-std::optional<LayerPlan> fit(const LayerPlan& blank, const MoeOp& op, const LayOut& lay_out_one) {
-  for (const bool holds_shared : {true, false}) {
-    if (holds_shared && !(op.shared && op.shared->y == op.experts.shared)) continue;
-    LayerPlan plan = blank;
-    plan.holds_shared = holds_shared;
-    if (!holds_shared) plan.up.problems[1] = plan.down.problems[1] = {};
-    if (lay_out_one(plan.up) && lay_out_one(plan.down)) return plan;
-  }
-  return {};
 }
 
 }  // namespace
@@ -87,18 +71,14 @@ bool take_in(Params& params, const NormOp& norm) {
 LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op) {
   const ExpertsOp& experts = op.experts;
   bf16* inner = scratch.take<bf16>(static_cast<size_t>(experts.top_k) * experts.up.rows);
-  const size_t width = experts.down.rows;
-  // A spread `down` stores a row for each choice, and then the shared expert's.
-  bf16* outputs = scratch.take<bf16>((experts.top_k + 1) * width);
   up = {.kind = Params::Kind::up,
         .problems = {problem_of(product(experts.up, experts.top_k, experts.x, inner, experts.activation),
                                 true)},
         .experts = experts};
   down = {.kind = Params::Kind::down,
           .leads = false,
-          .problems = {problem_of(product(experts.down, experts.top_k, inner, outputs))},
+          .problems = {problem_of(product(experts.down, experts.top_k, inner, experts.y))},
           .experts = experts};
-  up.arrivals = down.arrivals = scratch.take<int>(ceil_div(width, size_t{16}));
   if (op.route) {
     up.route = *op.route;
     up.route.tokens = 1;
@@ -107,26 +87,31 @@ LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op) {
     router = {.leads = false, .problems = {problem_of(projection)}};
     logits = static_cast<const float*>(projection.y);
     const Routing& rule = op.route->rule;
-    if (rule.top_groups >= rule.groups && rule.scoring != Routing::Scoring::sparse_mixer)
+    if (rule.top_groups >= rule.groups && rule.scoring != Routing::Scoring::sparse_mixer &&
+        op.route->experts <= kMaxExperts)
       up.logits = down.logits = logits;
   }
   if (op.shared) {
     bf16* shared_inner = scratch.take<bf16>(op.shared->up.rows);
     up.problems[1] = problem_of(product(op.shared->up, 1, op.shared->x, shared_inner, op.shared->activation));
-    down.problems[1] = problem_of(product(op.shared->down, 1, shared_inner, outputs + experts.top_k * width));
+    down.problems[1] = problem_of(product(op.shared->down, 1, shared_inner, experts.y));
   }
 }
 
 std::optional<LayerPlan> LayerPlan::of(Carver& scratch, const MoeOp& op) {
-  if (op.experts.tokens != 1 || op.experts.weight_on_input || (op.route && op.route->ids_given)) return {};
-  LayerPlan plan(scratch, op);
-  if (plan.router && !lay_out(*plan.router)) return {};
-  if (auto whole = fit(plan, op, lay_out)) return whole;
-  // With few choices, the tiled kernels lose too little time to repay several waves, or two more launches.
-  const bool few = op.experts.top_k <= kMaxChoices;
-  auto spread = fit(plan, op, [&](Params& params) { return spread_out(params, few ? 1 : kMaxWaves); });
-  if (spread && few && op.shared && !spread->holds_shared) return {};
-  return spread;
+  const ExpertsOp& experts = op.experts;
+  if (experts.tokens != 1 || experts.top_k > kMaxChoices || experts.weight_on_input ||
+      (op.route && op.route->ids_given))
+    return {};
+  LayerPlan blank(scratch, op);
+  if (blank.router && !lay_out(*blank.router)) return {};
+  for (const bool holds_shared : {op.shared && op.shared->y == experts.shared, false}) {
+    LayerPlan plan = blank;
+    plan.holds_shared = holds_shared;
+    if (!holds_shared) plan.up.problems[1] = plan.down.problems[1] = {};
+    if (lay_out(plan.up) && lay_out(plan.down)) return plan;
+  }
+  return {};
 }
 
 }  // namespace expertly::hopper::gemv

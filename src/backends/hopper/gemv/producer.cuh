@@ -12,7 +12,6 @@ namespace expertly::hopper::gemv {
 // A load waits behind all that the GPU has asked for before it, so a full ring of requests would add
 // microseconds to the loads of the token, here and in the launch before. Until the token has come, only a few
 // stages are on their way at once.
-template <bool kLarge>
 __device__ __forceinline__ void produce(const Problem& problem, bool routed, bool up, SharedMemory memory,
                                         int group) {
   Header& header = memory.header();
@@ -34,7 +33,6 @@ __device__ __forceinline__ void produce(const Problem& problem, bool routed, boo
   if (routed) {
     if (up) gpu::grid_dependency_wait();
     barrier(header.chosen).wait_or_trap(0);
-    if (kLarge && has_no_expert(problem, header)) return;
     line += coords.expert(problem, header) * weights.parts * lines;
   }
 

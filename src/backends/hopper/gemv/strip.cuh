@@ -32,7 +32,7 @@ class Strip {
     const Weights& weights = problem_.gemm.weights;
     const int expert = coords_.expert(problem_, memory_.header());  // 0, if there is only one
     if (is_fp8(weights.format)) fetch_block_scales(weights, expert);
-    if (!gpu::RowAffine::needed(problem_.gemm)) return;
+    if (!problem_.gemm.has_affines()) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       affines_[half] = gpu::RowAffine::of(problem_.gemm, expert, weights.parts > 1 ? half : 0, output(half),

@@ -1,0 +1,88 @@
+// What the warps of a thread block share: its memory, and the order of its work.
+#pragma once
+
+#include "backends/hopper/pipeline.cuh"
+#include "backends/hopper/skinny/params.h"
+#include "backends/ptx/sync.cuh"
+
+namespace expertly::hopper::skinny {
+
+struct SharedMemory {
+  uint8_t* bytes;
+
+  template <class T>
+  __device__ T* at(int offset) const {
+    return reinterpret_cast<T*>(bytes + offset);
+  }
+
+  __device__ Header& header() const { return *at<Header>(kHeaderAt); }
+  __device__ volatile Progress& progress() const { return header().progress; }
+  __device__ Barrier& full(int group, int stage) const {
+    return reinterpret_cast<Barrier&>(header().full[group][stage]);
+  }
+  __device__ Barrier& empty(int stage) const { return reinterpret_cast<Barrier&>(header().empty[stage]); }
+};
+
+// The ids of the kernel's named barriers.
+enum class SkinnyBarrier : uint8_t { consumers = 1, partials };
+
+__device__ __forceinline__ void sync_consumers() {
+  ptx::named_barrier_sync<kConsumers>(SkinnyBarrier::consumers);
+}
+
+// It is opaque so that what follows from it is not kept in registers through every loop.
+__device__ __forceinline__ int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
+
+struct Tile {
+  int expert, first_output, first_column, tokens;
+};
+
+// Slots whose tokens are in shared memory together. Their tiles go in rounds, with one for each warpgroup,
+// and a round's tiles take turns in the ring.
+struct Segment {
+  const Problem& problem;
+  SharedMemory memory;
+  int first_slot, first_column, columns, tiles;
+
+  __device__ bool is_first() const { return first_slot == 0; }
+
+  __device__ Tile tile(int index) const {
+    const Slot* next = memory.at<Slot>(problem.slots) + first_slot;
+    Slot slot = *next;
+    for (; index >= slot.tiles; slot = *++next) index -= slot.tiles;
+    return {slot.expert, (slot.first_row_tile + index) * problem.tile_outputs,
+            slot.first_column - first_column, slot.tokens};
+  }
+  __device__ uint32_t x_row(int column) const {
+    return memory.at<Rows>(problem.rows)[first_column + column].x;
+  }
+  __device__ uint32_t y_row(int column) const {
+    return memory.at<Rows>(problem.rows)[first_column + column].y;
+  }
+};
+
+template <class Body>
+__device__ __forceinline__ void for_each_segment(const Problem& problem, SharedMemory memory,
+                                                 const Body& body) {
+  const Slot* slots = memory.at<Slot>(problem.slots);
+  const int count = uniform(memory.header().listed >> 16);
+#pragma unroll 1
+  for (int next = 0, first_column = 0; next < count;) {
+    // A lane looks at each of the next slots. Their columns follow one another.
+    const int own = next + lane();
+    const Slot slot = slots[::min(own, count - 1)];
+    const int end = slot.first_column + slot.tokens - first_column;
+    const bool fits = own < count && end <= problem.columns;
+    const Segment segment{problem,
+                          memory,
+                          next,
+                          first_column,
+                          __reduce_max_sync(gpu::kAllLanes, fits ? end : 0),
+                          __reduce_add_sync(gpu::kAllLanes, fits ? slot.tiles : 0)};
+    next += __reduce_add_sync(gpu::kAllLanes, int{fits});
+    first_column += segment.columns;
+    body(segment);
+  }
+}
+
+}  // namespace expertly::hopper::skinny

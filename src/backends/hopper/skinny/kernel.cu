@@ -1,0 +1,108 @@
+// One kernel, with one path through it, for every kind of launch and every format. Most of a launch's
+// instructions run only once, so a whole layer's code must stay in the 128 KiB instruction cache. params.h
+// has the idea.
+#include "backends/hopper/skinny/consumer.cuh"
+#include "backends/hopper/skinny/inputs.cuh"
+#include "backends/hopper/skinny/producer.cuh"
+#include "backends/hopper/skinny/slots.cuh"
+#include "backends/hopper/skinny/turn.cuh"
+
+namespace expertly::hopper::skinny {
+namespace {
+
+__device__ __forceinline__ void set_up_ring(const Problem& problem, SharedMemory memory) {
+  const int thread = gpu::BlockTeam::rank();
+  if (thread == kConsumers) ptx::prefetch_tensor_map(problem.map);
+  if (thread < (kGroups + 1) * kMaxStages)
+    memory.at<Barrier>(kHeaderAt)[thread].init(thread < kGroups * kMaxStages ? 1 : 4);
+  memory.progress() = Progress::waiting;
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+// A launch's first read of each line of its parameters takes as long as a load, so they are all read at once.
+__device__ __forceinline__ void warm_up(const Params& params, SharedMemory memory, uint32_t warp) {
+  constexpr uint32_t kLineWords = 16;
+  constexpr uint32_t kLines = sizeof(Params) / sizeof(int) / kLineWords;
+  const int* words = reinterpret_cast<const int*>(&params);
+  int any = 0;
+#pragma unroll
+  for (uint32_t first = 0; first < kLines; first += kThreads / 32)
+    any |= words[::min(first + warp, kLines - 1) * kLineWords];
+  memory.header().warp_slots[warp] = any;  // only so that the reads are not dropped
+}
+
+__device__ __forceinline__ void wake(SharedMemory memory) {
+  gpu::grid_dependency_wait();
+  memory.progress() = Progress::woken;
+}
+
+__device__ __forceinline__ void consume(const Params& params, const Problem& problem, SharedMemory memory,
+                                        int warp) {
+  const NormOp& norm = params.norm;
+  Consumer consumer(problem, memory, warp);
+  for_each_segment(problem, memory, [&](const Segment& segment) {
+    consumer.prepare(segment);
+    const Inputs inputs(problem, memory, segment);
+    if (norm.weight) {
+      gpu::Floats gains{};
+      if (8 * threadIdx.x < norm.width)
+        gains = reinterpret_cast<const gpu::Floats*>(norm.weight)[threadIdx.x];
+      const bool writes = problem.first_block == 0 && segment.tile(0).first_output == 0;
+      wake(memory);
+      inputs.normalize(norm, gains, writes);
+    } else {
+      segment.is_first() ? wake(memory) : sync_consumers();
+      inputs.fetch();
+    }
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads the tokens
+    sync_consumers();
+    memory.progress() = Progress::staged;
+    consumer.multiply(segment);
+  });
+  wake(memory);  // else a grid with no work could finish before those ahead of it
+}
+
+// `up` lets `down` launch only after the router has finished, so `down` reads the routing without waiting.
+__global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  const SharedMemory memory{bytes};
+  const Problem& problem = params.problems[blockIdx.x >= params.problems[1].first_block];
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
+  const bool awaits_routing = problem.routed && params.kind == Params::Kind::up;
+  if (!awaits_routing) gpu::launch_dependents();
+  warm_up(params, memory, warp);
+  set_up_ring(problem, memory);
+
+  if (problem.routed) {
+    const Router router(params, memory);
+    if (awaits_routing) wake(memory);
+    gpu::launch_dependents();
+    router.list_slots();
+    if (warp != kProducerWarp) router.list_rows();
+  } else {
+    list_dense_slot(problem, memory);
+  }
+  if (warp != kProducerWarp) return consume(params, problem, memory, warp);
+
+  if (!awaits_routing) await_turn(params.turn, memory);
+  Producer producer(problem, memory);
+  for_each_segment(problem, memory, [&](const Segment& segment) { producer.fetch(segment); });
+  pass_turn(params.turn);
+}
+
+}  // namespace
+
+void launch(const Params& planned, Stream stream) {
+  static thread_local uint32_t launches = 0;
+  Params params = planned;
+  params.turn = ++launches;
+  for (Problem& problem : params.problems) {
+    const Weights& weights = problem.gemm.weights;
+    if (problem.blocks > 0)
+      problem.map = map_weights(weights, kStripRows * problem.tile_strips, stage_blocks(weights.format));
+  }
+  const size_t shared_bytes = params.leads ? kLeadingBytes : kFollowingBytes;
+  gpu::launch(skinny_kernel, {dim3(params.blocks), kThreads, shared_bytes, 1, true}, stream, params);
+}
+
+}  // namespace expertly::hopper::skinny

@@ -1,0 +1,153 @@
+// How a thread block finds its share of a problem: its slots, and the rows of x and y for each of their
+// columns.
+#pragma once
+
+#include "backends/cuda/launch.cuh"
+#include "backends/hopper/skinny/block.cuh"
+#include "backends/hopper/skinny/choose.cuh"
+#include "backends/ptx/memory.cuh"
+
+namespace expertly::hopper::skinny {
+
+// A dense problem's block has one slot, or none. It syncs the block.
+__device__ __forceinline__ void list_dense_slot(const Problem& problem, SharedMemory memory) {
+  const int thread = gpu::BlockTeam::rank();
+  const int block = static_cast<int>(blockIdx.x) - problem.first_block;
+  const int token_tile = small_quotient(block, problem.row_blocks);
+  const int first_token = token_tile * problem.slot_tokens;
+  const int first_tile = (block - token_tile * problem.row_blocks) * problem.block_tiles;
+  const int tokens = ::min(problem.slot_tokens, problem.gemm.tokens - first_token);
+  const auto row = static_cast<uint16_t>(first_token + thread);
+  if (thread < tokens) memory.at<Rows>(problem.rows)[thread] = {row, row};
+  if (thread == 0) {
+    *memory.at<Slot>(problem.slots) = {0, first_tile,
+                                       ::min(problem.block_tiles, problem.row_tiles - first_tile), 0,
+                                       static_cast<int16_t>(tokens)};
+    memory.header().listed = tokens > 0 ? 1 << 16 | tokens : 0;
+  }
+  __syncthreads();
+}
+
+// A counting sort of the pairs by expert, which every block repeats. The chosen experts' tiles form one list,
+// and each block takes an equal run of it. A block has all of an expert's tokens for its rows, so it may put
+// them in any order.
+class Router {
+ public:
+  // It syncs the block, and reads only weights.
+  __device__ Router(const Params& params, SharedMemory memory)
+      : params_(params), problem_(params.problems[0]), memory_(memory) {
+    const RouteOp& route = params.route;
+    bool corrects = false;
+#pragma unroll 1
+    for (int e = thread(); e < experts(); e += kThreads) {
+      counts()[e] = 0;
+      if (route.logit_bias) ptx::prefetch_l1(route.logit_bias + e);
+      if (route.correction_bias) corrects |= fabsf(route.correction_bias[e]) > 0;
+    }
+    if (thread() == 0) memory.header().listed = 0;
+    corrected_ = __syncthreads_or(corrects) != 0;
+  }
+
+  // The whole block must call.
+  __device__ __forceinline__ void list_slots() const {
+    count_pairs();
+    __syncthreads();
+
+    // Number the slots of all blocks.
+    int own = 0;
+#pragma unroll 1
+    for (int e = thread(); e < experts(); e += kThreads) own += slots_for(counts()[e]);
+    int earlier = gpu::sum_of_earlier_lanes(own);
+    Header& header = memory_.header();
+    if (lane() == 31) header.warp_slots[thread() / 32] = earlier + own;
+    __syncthreads();
+    const int of_warp = lane() < kThreads / 32 ? header.warp_slots[lane()] : 0;
+    const uint32_t tiles = __reduce_add_sync(gpu::kAllLanes, of_warp) * problem_.row_tiles;
+    earlier += __reduce_add_sync(gpu::kAllLanes, lane() < thread() / 32 ? of_warp : 0);
+
+    // Keep the part of each expert that lies in this block's run.
+    const auto begin = static_cast<int>(__umulhi(2 * tiles, share_before(blockIdx.x)));
+    const auto end = static_cast<int>(__umulhi(2 * tiles, share_before(blockIdx.x + 1)));
+#pragma unroll 1
+    for (int e = thread(); e < experts(); e += kThreads) {
+      const int tokens = counts()[e];
+      const int slots = slots_for(tokens);
+      const auto row_tile = [&](int tile) {
+        const int inside = ::min(::max(tile - earlier * problem_.row_tiles, 0), slots * problem_.row_tiles);
+        if (slots > 1) [[unlikely]]
+          return inside / slots;
+        return inside;
+      };
+      counts()[e] = add_slots(e, tokens, row_tile(begin), row_tile(end));
+      earlier += slots;
+    }
+    __syncthreads();
+  }
+
+  // The consumers call this after list_slots().
+  __device__ __forceinline__ void list_rows() const {
+#pragma unroll 1
+    for (int pair = thread(); pair < problem_.gemm.tokens; pair += kConsumers) {
+      const int column = ids()[pair] < 0 ? kElsewhere : atomicAdd(counts() + ids()[pair], 1);
+      const Rows rows{static_cast<uint16_t>(small_quotient(pair, problem_.pairs_per_row)),
+                      static_cast<uint16_t>(pair)};
+      if (column >= 0) memory_.at<Rows>(problem_.rows)[column] = rows;
+    }
+    sync_consumers();
+  }
+
+ private:
+  static constexpr int kElsewhere = INT32_MIN;  // the column of another block's pair
+
+  __device__ static int thread() { return gpu::BlockTeam::rank(); }
+  __device__ int experts() const { return problem_.gemm.weights.experts; }
+  __device__ int16_t* ids() const { return memory_.at<int16_t>(problem_.ids); }
+  // Each expert's number of pairs, and then the column of its next one.
+  __device__ int* counts() const { return memory_.at<int>(problem_.counts); }
+  // In units of 2^-31. After the last block, it is a little over 1.
+  __device__ uint32_t share_before(uint32_t block) const { return block * problem_.block_share; }
+  __device__ int slots_for(int tokens) const {
+    return small_quotient(tokens + problem_.slot_tokens - 1, problem_.slot_tokens);
+  }
+
+  __device__ __forceinline__ void count_pairs() const {
+    const RouteOp& route = params_.route;
+    const auto count = [&](int pair, int id) {
+      const bool in_range = id >= 0 && id < experts();
+      ids()[pair] = static_cast<int16_t>(in_range ? id : -1);
+      if (in_range) atomicAdd(counts() + id, 1);
+    };
+    if (params_.logits) {
+#pragma unroll 1
+      for (int token = thread() / 32; token < route.tokens; token += kThreads / 32) {
+        const int id = choose(route, params_.logits, token, corrected_);
+        if (lane() < route.rule.top_k) count(token * route.rule.top_k + lane(), id);
+      }
+    } else {
+#pragma unroll 1
+      for (int pair = thread(); pair < problem_.gemm.tokens; pair += kThreads)
+        count(pair, __ldcg(route.ids + pair));
+    }
+  }
+
+  // Returns the expert's first column.
+  __device__ __forceinline__ int add_slots(int expert, int tokens, int first_tile, int end_tile) const {
+    if (first_tile == end_tile) return kElsewhere;
+    const int listed = atomicAdd(&memory_.header().listed, slots_for(tokens) << 16 | tokens);
+    const int first_column = listed & 0xFFFF;
+    Slot* slot = memory_.at<Slot>(problem_.slots) + (listed >> 16);
+#pragma unroll 1
+    for (int done = 0; done < tokens; done += problem_.slot_tokens) {
+      *slot++ = {expert, first_tile, end_tile - first_tile, static_cast<int16_t>(first_column + done),
+                 static_cast<int16_t>(::min(problem_.slot_tokens, tokens - done))};
+    }
+    return first_column;
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  SharedMemory memory_;
+  bool corrected_;
+};
+
+}  // namespace expertly::hopper::skinny
