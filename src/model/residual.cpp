@@ -8,7 +8,7 @@
 namespace expertly {
 namespace {
 
-constexpr int kAlternatingTokens = 64;
+constexpr int kAlternatingTokens = 64;  // the most for which a GPU fuses a norm into a GEMM
 
 class PreNorm final : public Residual {
  public:
@@ -81,7 +81,7 @@ ResidualStream::ResidualStream(Program& program, int tokens, const int* order, c
                 program.buffers().take<float>(size_t{1} * (tokens + min(tokens, kAlternatingTokens)) * width),
             .x_scale = scale,
             .token_ids = order},
-      spare_row_(next_.residual + int64_t{tokens} * width) {
+      other_buffer_(next_.residual + int64_t{tokens} * width) {
   next_.spare = program.buffers().take<std::byte>(next_.spare_bytes());
 }
 
@@ -92,7 +92,7 @@ void ResidualStream::add(const bf16* rows, float scale) {
 
 void ResidualStream::mix(Program& program, const float* norm, const float* direction, float eps, bool save,
                          bf16* x) {
-  EX_ASSERT(saved_.size() <= MixResiduals::kMaxSaved && !next_.earlier_residual);
+  EX_ASSERT(saved_.size() <= MixResiduals::kMaxSaved);
   MixResiduals job{.tokens = next_.tokens,
                    .width = next_.width,
                    .eps = eps,
@@ -101,7 +101,7 @@ void ResidualStream::mix(Program& program, const float* norm, const float* direc
                    .x = next_.x,
                    .x_scale = next_.x_scale,
                    .token_ids = std::exchange(next_.token_ids, nullptr),
-                   .stream = next_.residual,
+                   .stream = in_place(),
                    .saved_count = static_cast<int>(saved_.size()),
                    .y = x};
   std::ranges::copy(saved_, job.saved);
@@ -123,8 +123,13 @@ void ResidualStream::read(Program& program, const float* weight, float eps, bf16
   // the norm for itself, since none overwrites what another has yet to read.
   if (next_.tokens <= kAlternatingTokens) {
     next_.earlier_residual = next_.residual;
-    std::swap(next_.residual, spare_row_);
+    std::swap(next_.residual, other_buffer_);
   }
+}
+
+float* ResidualStream::in_place() {
+  if (std::exchange(next_.earlier_residual, nullptr)) std::swap(next_.residual, other_buffer_);
+  return next_.residual;
 }
 
 void ResidualStream::emit_taps(Program& program) {
@@ -151,7 +156,7 @@ void ResidualStream::read_sandwiched(Program& program, const float* gain, float 
   op.width = next_.width;
   op.eps = eps;
   op.y = take_addend();
-  op.stream = next_.residual;
+  op.stream = in_place();
   program.add(op);
   emit_taps(program);
 }

@@ -49,12 +49,13 @@ class ResidualStream {
   Addend take_addend();
 
  private:
+  float* in_place();  // the stream, for an operation that overwrites it
   void emit_taps(Program& program);
 
   NormOp next_;
   SandwichOp sandwich_;
   std::optional<Wide> wide_;
-  float* spare_row_;
+  float* other_buffer_;  // see read()
   std::vector<const bf16*> saved_;
   std::vector<std::pair<bf16*, int64_t>> taps_;
 };

@@ -91,7 +91,7 @@ struct NormOp {
   float x_scale = 1;
   const int* token_ids = nullptr;           // if given, x is the embedding table and the stream starts here
   const float* earlier_residual = nullptr;  // if given, the stream is read here, and stays as it is
-  std::byte* spare = nullptr;  // spare_bytes() that last as y does, for a backend's FP8 copy of it
+  std::byte* spare = nullptr;               // if given, spare_bytes() of room for an FP8 copy of y
 
   size_t spare_bytes() const {
     return size_t{1} * tokens * (width + sizeof(float) * ceil_div(width, kScaleBlock));

@@ -61,12 +61,13 @@ class Skinny : public BackendTest {
     return {rule, experts, random_weights({Format::bf16_pair, 1, 1, experts + 1, hidden}).weights};
   }
 
-  // A layer between two norms, as a decoder has it.
+  // A layer between two norms, and the next layer's first product, as a decoder has them.
   void check_layer(int tokens, RouteOp route, const MlpOp& routed, std::optional<MlpOp> shared = {}) {
     const int hidden = routed.up.cols;
     const int top_k = route.rule.top_k;
     const size_t pairs = size_t{1} * tokens * top_k, size = size_t{1} * tokens * hidden;
     const NormOp norm = random_norm(tokens, hidden);
+    const Weights next = random_weights({Format::fp8, 1, 1, 16, hidden}).weights;
     expect_the_same_bits([&](const Backend& used) {
       const NormOp before = with_outputs(norm);
       route.tokens = tokens;
@@ -86,9 +87,12 @@ class Skinny : public BackendTest {
       after.x = op.experts.y;
       after.y = before.y;
       after.earlier_residual = before.residual;
-      run_together({before, op, after}, &used);
+      if (&used != &backend()) after.spare = nullptr;  // the product then rounds its own tokens
+      bf16* projected = unwritten<bf16>(size_t{1} * tokens * next.rows);
+      run_together({before, op, after, product(next, tokens, after.y, projected)}, &used);
 
       Vector all = results_of(after);
+      append(all, read(projected, size_t{1} * tokens * next.rows));
       for (const Vector& more :
            {read(op.experts.y, size), read(route.ids, pairs), read(route.weights, pairs)})
         append(all, more);
@@ -137,7 +141,8 @@ TEST_P(Skinny, RunsTwoProductsInOneLaunch) {
           SCOPED_TRACE(fmt::format("{} and {}, {} tokens, {} x", name_of(first_format), name_of(format),
                                    tokens, own_x ? "another" : "one"));
           expect_the_same_bits([&](const Backend& used) {
-            const NormOp norm = with_outputs(blank);
+            NormOp norm = with_outputs(blank);
+            if (&used != &backend()) norm.spare = nullptr;
             const int width = kRows + narrow.rows;
             bf16* y = unwritten<bf16>(size_t{1} * tokens * width);
             const LinearOp first{wide, tokens, own_x ? own_x : norm.y, kCols, y, width};

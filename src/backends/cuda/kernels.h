@@ -9,8 +9,8 @@ namespace expertly::gpu {
 constexpr int kMaxNormWidth = 16384;
 
 void choose_experts(const RouteOp& op, const float* raw_logits, Stream stream);
-void normalize(const NormOp& op, const QuantizeOp& rounded,
-               Stream stream);  // `rounded`, if it has rows, is of y
+// If `rounded` has rows, it also makes that FP8 copy of y.
+void normalize(const NormOp& op, const QuantizeOp& rounded, Stream stream);
 void rotate(RopeOp op, Context context);
 void sample(const SampleOp& op, Stream stream);
 void run_rows(const RowOp& op, Stream stream);

@@ -9,8 +9,7 @@ namespace expertly::gpu {
 
 constexpr int kTileTokens = 8;
 
-// Rows past the key width, and columns past the value width, are zero, but for
-// their decays and gates.
+// Queries, keys and values are zero past the head's widths.
 template <int kKeys>
 struct alignas(16) TokenTile {
   float queries[kTileTokens][kKeys], keys[kTileTokens][kKeys], decay[kTileTokens][kKeys];
@@ -21,8 +20,8 @@ struct alignas(16) TokenTile {
   float skip;
   StepSequence sequence;  // a copy, so that no load of an input waits for another load
   alignas(16) float gain[kMaxValueWidth];
-  alignas(
-      16) bf16 past[Convolution::kPast * (2 * kKeys + kMaxValueWidth)];  // as stored, after the last token
+  // The convolutions' inputs after the last token, as a page holds them
+  alignas(16) bf16 past[Convolution::kPast * (2 * kKeys + kMaxValueWidth)];
 };
 
 // Fills in a tile. A warp takes one part of one token, with a lane for every 32nd channel. A convolution
@@ -85,9 +84,8 @@ class Stager {
   static constexpr int kEach = kKeys / 32;
 
   __device__ static int head() { return static_cast<int>(blockIdx.x); }
-  __device__ static int lane() {
-    return static_cast<int>(ptx::opaque(threadIdx.x) % 32);
-  }  // see StatePart::visit
+  // It is opaque so that what follows from it takes no registers from the state.
+  __device__ static int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
   __device__ const float* gains() const { return gate_.weight + head() * gate_.weight_step; }
 
   // The head's query, key or value.

@@ -107,7 +107,7 @@ std::string GpuBackend::why_not(const Op& any) const {
 }
 
 size_t GpuBackend::scratch_bytes(const Op& any) const {
-  const auto of_gemv = [&](const MoeOp& op) {
+  const auto of_few_tokens = [&](const MoeOp& op) {
     return kernels_.gemv
                ? max(carved_size<hopper::gemv::LayerPlan>(op), carved_size<hopper::skinny::LayerPlan>(op))
                : 0;
@@ -128,9 +128,9 @@ size_t GpuBackend::scratch_bytes(const Op& any) const {
           },
           [&](const ExpertsOp& op) {
             const MoeOp alone{.experts = op};
-            return max(carved_size<ExpertsPlan>(op), max(of_gemv(alone), of_mega(alone)));
+            return max(carved_size<ExpertsPlan>(op), max(of_few_tokens(alone), of_mega(alone)));
           },
-          [&](const MoeOp& op) { return max(of_gemv(op) + scratch_bytes(parts_of(op)), of_mega(op)); },
+          [&](const MoeOp& op) { return max(of_few_tokens(op) + scratch_bytes(parts_of(op)), of_mega(op)); },
           [](const RopeOp& op) { return op.staged_bytes(); },
           [&](const AttentionOp& op) { return decoded_bytes(kernels_, op) + attention_scratch_bytes(op); },
           [](const ExpandedAttentionOp& op) {

@@ -82,7 +82,7 @@ bool takes_chunks(const RecurrentOp& op) {
   return op.decoding < op.sequence_count && !op.batch_invariant && has_chunked_kernel(op);
 }
 
-// A function named try_ launches nothing, and returns false or 0, if its kernel does not suit.
+// A function named try_ launches nothing if it returns false or 0.
 class Launcher {
  public:
   Launcher(const Kernels& kernels, Stream stream)
@@ -183,7 +183,7 @@ class Launcher {
 
   void run(const MlpOp& op, std::byte* memory) const {
     if (op.tokens == 0) return;
-    if (op.tokens <= hopper::skinny::kMaxSlotTokens && kernels_.gemv)
+    if (op.tokens <= hopper::skinny::kMaxBandTokens && kernels_.gemv)
       return run(parts_of(op, memory).instructions());
     Carver scratch(memory);
     gemms(MlpPlan(scratch, op, op.tokens, tiling(std::array{op.up, op.down}, op.tokens, false)));

@@ -37,21 +37,21 @@ struct Tile {
   int expert, first_output, first_column, tokens;
 };
 
-// Slots whose tokens are in shared memory together. Their tiles go in rounds, with one for each warpgroup,
+// Bands whose tokens are in shared memory together. Their tiles go in rounds, with one for each warpgroup,
 // and a round's tiles take turns in the ring.
 struct Segment {
   const Problem& problem;
   SharedMemory memory;
-  int first_slot, first_column, columns, tiles;
+  int first_band, first_column, columns, tiles;
 
-  __device__ bool is_first() const { return first_slot == 0; }
+  __device__ bool is_first() const { return first_band == 0; }
 
   __device__ Tile tile(int index) const {
-    const Slot* next = memory.at<Slot>(problem.slots) + first_slot;
-    Slot slot = *next;
-    for (; index >= slot.tiles; slot = *++next) index -= slot.tiles;
-    return {slot.expert, (slot.first_row_tile + index) * problem.tile_outputs,
-            slot.first_column - first_column, slot.tokens};
+    const Band* next = memory.at<Band>(problem.bands) + first_band;
+    Band band = *next;
+    for (; index >= band.tiles; band = *++next) index -= band.tiles;
+    return {band.expert, (band.first_row_tile + index) * problem.tile_outputs,
+            band.first_column - first_column, band.tokens};
   }
   __device__ uint32_t x_row(int column) const {
     return memory.at<Rows>(problem.rows)[first_column + column].x;
@@ -64,21 +64,21 @@ struct Segment {
 template <class Body>
 __device__ __forceinline__ void for_each_segment(const Problem& problem, SharedMemory memory,
                                                  const Body& body) {
-  const Slot* slots = memory.at<Slot>(problem.slots);
+  const Band* bands = memory.at<Band>(problem.bands);
   const int count = uniform(memory.header().listed >> 16);
 #pragma unroll 1
   for (int next = 0, first_column = 0; next < count;) {
-    // A lane looks at each of the next slots. Their columns follow one another.
+    // A lane looks at each of the next bands. Their columns follow one another.
     const int own = next + lane();
-    const Slot slot = slots[::min(own, count - 1)];
-    const int end = slot.first_column + slot.tokens - first_column;
+    const Band band = bands[::min(own, count - 1)];
+    const int end = band.first_column + band.tokens - first_column;
     const bool fits = own < count && end <= problem.columns;
     const Segment segment{problem,
                           memory,
                           next,
                           first_column,
                           __reduce_max_sync(gpu::kAllLanes, fits ? end : 0),
-                          __reduce_add_sync(gpu::kAllLanes, fits ? slot.tiles : 0)};
+                          __reduce_add_sync(gpu::kAllLanes, fits ? band.tiles : 0)};
     next += __reduce_add_sync(gpu::kAllLanes, int{fits});
     first_column += segment.columns;
     body(segment);

@@ -24,7 +24,7 @@ class Consumer {
     for (int first = 0; first < segment.tiles; first += kGroups) {
       const int groups = ::min(kGroups, segment.tiles - first);
       if (const int index = first + first_tile(); index < segment.tiles) {
-        float sums[kMaxSlotTokens / 2] = {};
+        float sums[kMaxBandTokens / 2] = {};
         multiplier_.multiply(segment.tile(index), index, groups, round_stage_, sums);
         if (problem_.resident && multiplier_.group() > 0) return;
         // The loop has no registers to keep the tile in.

@@ -1,10 +1,10 @@
 // One kernel, with one path through it, for every kind of launch and every format. Most of a launch's
 // instructions run only once, so a whole layer's code must stay in the 128 KiB instruction cache. params.h
 // has the idea.
+#include "backends/hopper/skinny/bands.cuh"
 #include "backends/hopper/skinny/consumer.cuh"
 #include "backends/hopper/skinny/inputs.cuh"
 #include "backends/hopper/skinny/producer.cuh"
-#include "backends/hopper/skinny/slots.cuh"
 #include "backends/hopper/skinny/turn.cuh"
 
 namespace expertly::hopper::skinny {
@@ -28,7 +28,7 @@ __device__ __forceinline__ void warm_up(const Params& params, SharedMemory memor
 #pragma unroll
   for (uint32_t first = 0; first < kLines; first += kThreads / 32)
     any |= words[::min(first + warp, kLines - 1) * kLineWords];
-  memory.header().warp_slots[warp] = any;  // only so that the reads are not dropped
+  memory.header().warp_bands[warp] = any;  // only so that the reads are not dropped
 }
 
 __device__ __forceinline__ void wake(SharedMemory memory) {
@@ -74,13 +74,13 @@ __global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params par
   set_up_ring(problem, memory);
 
   if (problem.routed) {
-    const Router router(params, memory);
+    const PairSort sort(params, memory);
     if (awaits_routing) wake(memory);
     gpu::launch_dependents();
-    router.list_slots();
-    if (warp != kProducerWarp) router.list_rows();
+    sort.list_bands();
+    if (warp != kProducerWarp) sort.list_rows();
   } else {
-    list_dense_slot(problem, memory);
+    list_dense_band(problem, memory);
   }
   if (warp != kProducerWarp) return consume(params, problem, memory, warp);
 

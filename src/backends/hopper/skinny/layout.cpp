@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMinStages = 4;                     // one for each warpgroup, and one more on its way
 constexpr int kEarlyBytes = 24 << 10;             // about what an SM reads in the time of one load
-constexpr int kSpareBytes = 16 * kMaxSlotTokens;  // that the instruction's spare columns read past the inputs
+constexpr int kSpareBytes = 16 * kMaxBandTokens;  // that the instruction's spare columns read past the inputs
 
 int strips_of(const Weights& weights) { return ceil_div(weights.rows * weights.parts, kStripRows); }
 
@@ -23,7 +23,7 @@ double expected_bytes(const Problem& problem) {
   const gpu::Gemm& gemm = problem.gemm;
   const double experts = gemm.weights.experts;
   return matrix_bytes(gemm.weights) * (problem.routed ? experts * (1 - std::pow(1 - 1 / experts, gemm.tokens))
-                                                      : ceil_div(gemm.tokens, kMaxSlotTokens));
+                                                      : ceil_div(gemm.tokens, kMaxBandTokens));
 }
 
 void cut_tiles(Problem& problem, int strips) {
@@ -52,8 +52,8 @@ bool assign_memory(Problem& problem, int block_tiles) {
   const int pairs = problem.routed ? gemm.tokens : 0;
   int64_t start = kHeaderAt;
   const auto take = [&](int64_t bytes) { return static_cast<int>(start = (start - bytes) / 16 * 16); };
-  problem.slots = take(sizeof(Slot) * max(min(pairs, pairs / problem.slot_tokens + gemm.weights.experts), 1));
-  problem.rows = take(sizeof(Rows) * max(pairs, problem.slot_tokens));
+  problem.bands = take(sizeof(Band) * max(min(pairs, pairs / problem.band_tokens + gemm.weights.experts), 1));
+  problem.rows = take(sizeof(Rows) * max(pairs, problem.band_tokens));
   problem.ids = take(sizeof(int16_t) * pairs);
   problem.counts = take(sizeof(int) * gemm.weights.experts);
   const int groups = min(block_tiles, kGroups);
@@ -71,7 +71,7 @@ bool assign_memory(Problem& problem, int block_tiles) {
   if (problem.stages < min<int64_t>(kMinStages, all_stages)) return false;
   problem.early_k_tiles = max((kEarlyBytes + problem.stage_bytes / 2) / problem.stage_bytes / groups, 1);
   problem.resident = block_tiles == 1 && problem.stages == all_stages && !is_four_bit(gemm.weights.format);
-  problem.narrow = problem.tile_strips == 1 && problem.slot_tokens <= 8 && problem.k_tiles % 2 == 0;
+  problem.narrow = problem.tile_strips == 1 && problem.band_tokens <= 8 && problem.k_tiles % 2 == 0;
   problem.overlaps = problem.stages >= min<int64_t>(3 * groups, all_stages);
   return true;
 }
@@ -81,11 +81,11 @@ bool lay_out_dense(Problem& problem, int blocks) {
   const int strips = strips_of(problem.gemm.weights);
   // SMs that would have no strip take some of the tokens. They read the same weights, which L2 serves.
   const int spread = ceil_div(tokens, max(blocks / strips, 1));
-  for (const int most : {kMaxSlotTokens, 8}) {
+  for (const int most : {kMaxBandTokens, 8}) {
     const int token_tiles = ceil_div(tokens, min(spread, most));
     if (token_tiles > blocks) return false;
-    problem.slot_tokens = ceil_div(tokens, token_tiles);
-    problem.columns = problem.slot_tokens | 1;
+    problem.band_tokens = ceil_div(tokens, token_tiles);
+    problem.columns = problem.band_tokens | 1;
     const int block_strips = ceil_div(strips, blocks / token_tiles);
     cut_tiles(problem, ceil_div(block_strips, ceil_div(block_strips, 4)));
     problem.block_tiles = ceil_div(problem.row_tiles, blocks / token_tiles);
@@ -111,16 +111,16 @@ bool lay_out_routed(Problem& problem, int blocks, int tokens) {
   problem.blocks = blocks;
   problem.block_share = ceil_div<uint32_t>(1U << 31, blocks);
   if (int64_t{gemm.tokens} * problem.row_tiles * blocks > INT32_MAX) return false;
-  // An expert with more tokens than a slot holds is read again. Wider slots leave less room for the ring.
+  // An expert with more tokens than a band holds is read again. Wider bands leave less room for the ring.
   const int enough = min(tokens, 2 + 3 * gemm.tokens / gemm.weights.experts);
-  for (const int most : {kMaxSlotTokens, 8, 4}) {
-    if (most == kMaxSlotTokens && enough <= 8) continue;
-    if (most < min(enough, kMaxSlotTokens)) break;
-    problem.slot_tokens = min(tokens, most);
+  for (const int most : {kMaxBandTokens, 8, 4}) {
+    if (most == kMaxBandTokens && enough <= 8) continue;
+    if (most < min(enough, kMaxBandTokens)) break;
+    problem.band_tokens = min(tokens, most);
     // A block seldom has more than two experts, and stages them together if there is room.
     constexpr int kCheapBytes = 16 << 10;
     problem.columns =
-        std::clamp(kCheapBytes / column_bytes(problem), problem.slot_tokens, 2 * problem.slot_tokens) | 1;
+        std::clamp(kCheapBytes / column_bytes(problem), problem.band_tokens, 2 * problem.band_tokens) | 1;
     if (assign_memory(problem, INT16_MAX)) return true;
   }
   return false;

@@ -94,7 +94,7 @@ class Multiplier {
       return problem_.overlaps ? multiply_bf16<kWidth, 1>(sums) : multiply_bf16<kWidth, 0>(sums);
     if (format == Format::nvfp4) return multiply_four_bit<Format::nvfp4, kWidth>(sums);
     if (format == Format::mxfp4) return multiply_four_bit<Format::mxfp4, kWidth>(sums);
-    multiply_four_bit<Format::int4, kWidth>(sums);
+    if (format == Format::int4) multiply_four_bit<Format::int4, kWidth>(sums);
   }
 
   // wgmma's descriptors for a stage, whose instruction i takes the next 32 bytes of every row.

@@ -21,7 +21,7 @@ constexpr int kProducerWarp = kConsumers / 32;
 constexpr int kThreads = kConsumers + 32;
 constexpr int kStripRows = 16;  // a warp's rows of a tile
 constexpr int kMaxStages = 32;
-constexpr int kMaxSlotTokens = 16;
+constexpr int kMaxBandTokens = 16;
 constexpr int kMaxNormTokens = 4;  // of a thread block
 constexpr int kMaxNormWidth = 8 * kConsumers;
 constexpr int kMaxChosenAmong = 512;  // experts, whose keys a warp holds in registers
@@ -48,7 +48,7 @@ struct Problem {
   uint32_t block_share = 0;  // routed: 2^31 / blocks, rounded up
 
   // The tokens
-  int slot_tokens = 0;      // at most
+  int band_tokens = 0;      // at most
   int columns = 0;          // so many fit in shared memory. It is odd, which spreads them over the banks
   int pieces = 0;           // of 16 bytes, in each
   int team = 0, teams = 0;  // a team of threads stages a token
@@ -65,7 +65,7 @@ struct Problem {
   bool narrow = false;    // a tile is one strip and at most 8 tokens, in whole pairs of stages
 
   // Offsets in shared memory
-  int inputs = 0, input_scales = 0, weight_scales = 0, slots = 0, rows = 0, ids = 0, counts = 0;
+  int inputs = 0, input_scales = 0, weight_scales = 0, bands = 0, rows = 0, ids = 0, counts = 0;
 };
 
 // A column's rows of x and of y.
@@ -73,9 +73,9 @@ struct alignas(4) Rows {
   uint16_t x, y;
 };
 
-// A run of row tiles of one expert, with some of its tokens. A thread block's work is a list of slots. Their
+// A run of row tiles of one expert, with some of its tokens. A thread block's work is a list of bands. Their
 // tokens are numbered through the list, and called columns, as they are those of wgmma's B operand.
-struct alignas(16) Slot {
+struct alignas(16) Band {
   int expert, first_row_tile, tiles;
   int16_t first_column, tokens;
 };
@@ -88,8 +88,8 @@ struct alignas(16) Header {
   // Each warpgroup has its own `full` barriers, as it could mistake a phase that it has not waited for.
   uint64_t full[kGroups][kMaxStages], empty[kMaxStages];
   float squares[kMaxNormTokens][kConsumers / 32];
-  int warp_slots[kThreads / 32];
-  int listed;  // the number of slots, times 2^16, plus that of columns
+  int warp_bands[kThreads / 32];
+  int listed;  // the number of bands, times 2^16, plus that of columns
   Progress progress;
 };
 constexpr int kHeaderAt = kFollowingBytes - static_cast<int>(sizeof(Header));

@@ -74,7 +74,7 @@ bool can_choose(const RouteOp& op) {
 }  // namespace
 
 std::optional<Params> plan_products(const LinearOp& first, const LinearOp* second) {
-  if (!is_plain(first) || (second && !is_plain(*second)) || first.tokens > kMaxSlotTokens) return {};
+  if (!is_plain(first) || (second && !is_plain(*second)) || first.tokens > kMaxBandTokens) return {};
   Params params{.problems = {problem_of(first), second ? problem_of(*second) : Problem{}}};
   auto& [one, other] = params.problems;
   if (second && (disturbs(one.gemm, other.gemm) || disturbs(other.gemm, one.gemm))) return {};
@@ -98,7 +98,7 @@ bool take_in(Params& params, const NormOp& norm) {
   for (const Problem& problem : params.problems) {
     const gpu::Gemm& gemm = problem.gemm;
     if (problem.blocks == 0) continue;
-    if (problem.slot_tokens > kMaxNormTokens || gemm.tokens != norm.tokens || gemm.x.data != norm.y ||
+    if (problem.band_tokens > kMaxNormTokens || gemm.tokens != norm.tokens || gemm.x.data != norm.y ||
         gemm.x.stride != norm.y_stride || gemm.weights.cols != norm.width ||
         outputs_of(gemm).overlaps(rows_of(norm.x, norm.tokens, norm.width, norm.x_stride)))
       return false;

@@ -1,4 +1,4 @@
-// How a thread block finds its share of a problem: its slots, and the rows of x and y for each of their
+// How a thread block finds its share of a problem: its bands, and the rows of x and y for each of their
 // columns.
 #pragma once
 
@@ -9,18 +9,18 @@
 
 namespace expertly::hopper::skinny {
 
-// A dense problem's block has one slot, or none. It syncs the block.
-__device__ __forceinline__ void list_dense_slot(const Problem& problem, SharedMemory memory) {
+// A dense problem's block has one band, or none. It syncs the block.
+__device__ __forceinline__ void list_dense_band(const Problem& problem, SharedMemory memory) {
   const int thread = gpu::BlockTeam::rank();
   const int block = static_cast<int>(blockIdx.x) - problem.first_block;
   const int token_tile = small_quotient(block, problem.row_blocks);
-  const int first_token = token_tile * problem.slot_tokens;
+  const int first_token = token_tile * problem.band_tokens;
   const int first_tile = (block - token_tile * problem.row_blocks) * problem.block_tiles;
-  const int tokens = ::min(problem.slot_tokens, problem.gemm.tokens - first_token);
+  const int tokens = ::min(problem.band_tokens, problem.gemm.tokens - first_token);
   const auto row = static_cast<uint16_t>(first_token + thread);
   if (thread < tokens) memory.at<Rows>(problem.rows)[thread] = {row, row};
   if (thread == 0) {
-    *memory.at<Slot>(problem.slots) = {0, first_tile,
+    *memory.at<Band>(problem.bands) = {0, first_tile,
                                        ::min(problem.block_tiles, problem.row_tiles - first_tile), 0,
                                        static_cast<int16_t>(tokens)};
     memory.header().listed = tokens > 0 ? 1 << 16 | tokens : 0;
@@ -31,10 +31,10 @@ __device__ __forceinline__ void list_dense_slot(const Problem& problem, SharedMe
 // A counting sort of the pairs by expert, which every block repeats. The chosen experts' tiles form one list,
 // and each block takes an equal run of it. A block has all of an expert's tokens for its rows, so it may put
 // them in any order.
-class Router {
+class PairSort {
  public:
   // It syncs the block, and reads only weights.
-  __device__ Router(const Params& params, SharedMemory memory)
+  __device__ PairSort(const Params& params, SharedMemory memory)
       : params_(params), problem_(params.problems[0]), memory_(memory) {
     const RouteOp& route = params.route;
     bool corrects = false;
@@ -49,19 +49,19 @@ class Router {
   }
 
   // The whole block must call.
-  __device__ __forceinline__ void list_slots() const {
+  __device__ __forceinline__ void list_bands() const {
     count_pairs();
     __syncthreads();
 
-    // Number the slots of all blocks.
+    // Number the bands of all blocks.
     int own = 0;
 #pragma unroll 1
-    for (int e = thread(); e < experts(); e += kThreads) own += slots_for(counts()[e]);
+    for (int e = thread(); e < experts(); e += kThreads) own += bands_for(counts()[e]);
     int earlier = gpu::sum_of_earlier_lanes(own);
     Header& header = memory_.header();
-    if (lane() == 31) header.warp_slots[thread() / 32] = earlier + own;
+    if (lane() == 31) header.warp_bands[thread() / 32] = earlier + own;
     __syncthreads();
-    const int of_warp = lane() < kThreads / 32 ? header.warp_slots[lane()] : 0;
+    const int of_warp = lane() < kThreads / 32 ? header.warp_bands[lane()] : 0;
     const uint32_t tiles = __reduce_add_sync(gpu::kAllLanes, of_warp) * problem_.row_tiles;
     earlier += __reduce_add_sync(gpu::kAllLanes, lane() < thread() / 32 ? of_warp : 0);
 
@@ -71,20 +71,20 @@ class Router {
 #pragma unroll 1
     for (int e = thread(); e < experts(); e += kThreads) {
       const int tokens = counts()[e];
-      const int slots = slots_for(tokens);
+      const int bands = bands_for(tokens);
       const auto row_tile = [&](int tile) {
-        const int inside = ::min(::max(tile - earlier * problem_.row_tiles, 0), slots * problem_.row_tiles);
-        if (slots > 1) [[unlikely]]
-          return inside / slots;
+        const int inside = ::min(::max(tile - earlier * problem_.row_tiles, 0), bands * problem_.row_tiles);
+        if (bands > 1) [[unlikely]]
+          return inside / bands;
         return inside;
       };
-      counts()[e] = add_slots(e, tokens, row_tile(begin), row_tile(end));
-      earlier += slots;
+      counts()[e] = add_bands(e, tokens, row_tile(begin), row_tile(end));
+      earlier += bands;
     }
     __syncthreads();
   }
 
-  // The consumers call this after list_slots().
+  // The consumers call this after list_bands().
   __device__ __forceinline__ void list_rows() const {
 #pragma unroll 1
     for (int pair = thread(); pair < problem_.gemm.tokens; pair += kConsumers) {
@@ -106,8 +106,8 @@ class Router {
   __device__ int* counts() const { return memory_.at<int>(problem_.counts); }
   // In units of 2^-31. After the last block, it is a little over 1.
   __device__ uint32_t share_before(uint32_t block) const { return block * problem_.block_share; }
-  __device__ int slots_for(int tokens) const {
-    return small_quotient(tokens + problem_.slot_tokens - 1, problem_.slot_tokens);
+  __device__ int bands_for(int tokens) const {
+    return small_quotient(tokens + problem_.band_tokens - 1, problem_.band_tokens);
   }
 
   __device__ __forceinline__ void count_pairs() const {
@@ -131,15 +131,15 @@ class Router {
   }
 
   // Returns the expert's first column.
-  __device__ __forceinline__ int add_slots(int expert, int tokens, int first_tile, int end_tile) const {
+  __device__ __forceinline__ int add_bands(int expert, int tokens, int first_tile, int end_tile) const {
     if (first_tile == end_tile) return kElsewhere;
-    const int listed = atomicAdd(&memory_.header().listed, slots_for(tokens) << 16 | tokens);
+    const int listed = atomicAdd(&memory_.header().listed, bands_for(tokens) << 16 | tokens);
     const int first_column = listed & 0xFFFF;
-    Slot* slot = memory_.at<Slot>(problem_.slots) + (listed >> 16);
+    Band* band = memory_.at<Band>(problem_.bands) + (listed >> 16);
 #pragma unroll 1
-    for (int done = 0; done < tokens; done += problem_.slot_tokens) {
-      *slot++ = {expert, first_tile, end_tile - first_tile, static_cast<int16_t>(first_column + done),
-                 static_cast<int16_t>(::min(problem_.slot_tokens, tokens - done))};
+    for (int done = 0; done < tokens; done += problem_.band_tokens) {
+      *band++ = {expert, first_tile, end_tile - first_tile, static_cast<int16_t>(first_column + done),
+                 static_cast<int16_t>(::min(problem_.band_tokens, tokens - done))};
     }
     return first_column;
   }
