@@ -34,9 +34,9 @@ TEST(CacheLayout, EveryCacheHasAnArrayOfItsOwnInItsGroupAndLittleIsWasted) {
 }
 
 TEST(CacheLayout, APoolOfWindowsBesideAHistoryIsSmallButServesAWholeStep) {
-  const CacheLayout layout(std::vector<CacheSpec>{
-      {.heads = 1, .width = 8, .tokens_per_entry = 4},
-      {.keep = CacheSpec::Keep::window, .window = 128, .heads = 1, .width = 8}});
+  const CacheLayout layout(
+      std::vector<CacheSpec>{{.heads = 1, .width = 8, .tokens_per_entry = 4},
+                             {.keep = CacheSpec::Keep::window, .window = 128, .heads = 1, .width = 8}});
   ASSERT_EQ(layout.pools().size(), 2);
   EXPECT_EQ(layout.pools()[1].arrays[0], 4 * layout.pools()[0].arrays[0]);
   const auto window_pages = [&](int pages, int context) {

@@ -34,7 +34,7 @@ struct AttentionShape {
   DType dtype = DType::bf16;
 };
 
-const std::vector<Span> kMixedStep = {{1, 1}, {300, 1}, {130, 3, true}, {64, 1}, {200, 21}, {37, 37}};
+std::vector<Span> mixed_step() { return {{1, 1}, {300, 1}, {130, 3, true}, {64, 1}, {200, 21}, {37, 37}}; }
 
 class Sparse : public BackendTest {
  protected:
@@ -292,7 +292,7 @@ TEST_P(Sparse, HeadsAreNormalizedRotatedAndStored) {
         Case{Norm::none, 3, 512, 64, true, true, true, true},
         Case{Norm::none, 2, 256, 0, false, false, false, false},
         Case{Norm::layer, 3, 21, 6, false, true, false, true}}) {
-    const Batch batch = lay_out(kMixedStep);
+    const Batch batch = lay_out(mixed_step());
     const int64_t stride = int64_t{heads} * width + 8;
     const Vector x = random(batch.tokens * stride);
     const size_t size = in_place ? x.size() : pages_.size() * kPageTokens * stride;
@@ -368,13 +368,13 @@ TEST_P(Sparse, AFinishedBlockIsPooledAndNoOtherIsWritten) {
 }
 
 TEST_P(Sparse, TheBestBlocksAreChosenAndTiesGoToTheEarlier) {
-  check_selection(kMixedStep, 64, 128, 0, 33, true);
-  check_selection(kMixedStep, 32, 128, 2, 8, true);
-  check_selection(kMixedStep, 4, 128, 2, 1, false);
-  check_selection(kMixedStep, 4, 256, 4, 5, false);
-  check_selection(kMixedStep, 11, 40, 0, 150, true);
-  check_selection(kMixedStep, 1, 8, 0, 20, true);  // nearly every score ties
-  check_selection(kMixedStep, 2, 16, 0, 300, true);
+  check_selection(mixed_step(), 64, 128, 0, 33, true);
+  check_selection(mixed_step(), 32, 128, 2, 8, true);
+  check_selection(mixed_step(), 4, 128, 2, 1, false);
+  check_selection(mixed_step(), 4, 256, 4, 5, false);
+  check_selection(mixed_step(), 11, 40, 0, 150, true);
+  check_selection(mixed_step(), 1, 8, 0, 20, true);  // nearly every score ties
+  check_selection(mixed_step(), 2, 16, 0, 300, true);
 }
 
 TEST_P(Sparse, LongSequencesAreChosenFromInRounds) {
@@ -395,7 +395,7 @@ TEST_P(Sparse, AttentionSeesTheListedKeysAlone) {
                                              {64, 1, 576, 0, 512, 0, 200, 0, DType::u8},
                                              {5, 1, 512, 0, 512, 2, 17, 0, DType::u8},
                                              {24, 2, 256, 256, 256, 2, 20, 0, DType::u8}}) {
-    check_attention(shape, kMixedStep);
+    check_attention(shape, mixed_step());
     check_attention(shape, {{290, 1}, {3, 1}});  // so few that a GPU splits their keys
   }
 }

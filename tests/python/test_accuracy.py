@@ -50,6 +50,7 @@ CUT_SHORT = {
         "n_shared_experts": 1,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 2048,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     },
     "deepseek-v4-flash": {
         "model_type": "deepseek_v4",
@@ -146,6 +147,7 @@ FUSED_SUFFIXES = {
 KEPT_IN_BF16 = re.compile(
     r"\.(kv_b_proj|in_proj_[ab]|[fg]_[ab]_proj|b_proj|(key|value|index_qk)_proj|weights_proj)\."
 )
+DISTINCT_EXPERTS = 7
 ONE_EXPERT = re.compile(r"\.experts\.(\d+)")
 # Large embeddings keep tokens apart through all the layers, and so spread them over the experts, as do small
 # correction biases.
@@ -230,11 +232,29 @@ class Weights:
         rows, module = slice(first, first + len(like)), name.removesuffix("weight")
         return {module + suffix: piece[rows] for suffix, piece in pieces.items()}, values[rows]
 
+    def _repeated(self, like):
+        """For fused experts too large to decode at once: a stack of a few, and which one each expert is."""
+        if like.ndim != 3 or self.config.model_type not in ("glm_moe_dsa", "deepseek_v4"):
+            return like, None
+        return like[:DISTINCT_EXPERTS], [expert % DISTINCT_EXPERTS for expert in range(len(like))]
+
     def stored(self, name, like):
-        return self._of_expert(name, like)[0] if ONE_EXPERT.search(name) else self.draw(name, like).stored
+        if ONE_EXPERT.search(name):
+            return self._of_expert(name, like)[0]
+        few, which = self._repeated(like)
+        stored = self.draw(name, few).stored
+        return (
+            stored
+            if few is like
+            else {key: each.view(torch.uint8)[which].view(each.dtype) for key, each in stored.items()}
+        )
 
     def values(self, name, like):
-        return self._of_expert(name, like)[1] if ONE_EXPERT.search(name) else self.draw(name, like).values()
+        if ONE_EXPERT.search(name):
+            return self._of_expert(name, like)[1]
+        few, which = self._repeated(like)
+        values = self.draw(name, few).values()
+        return values if few is like else values[which]
 
 
 def skeleton(config):
@@ -431,7 +451,7 @@ def test_shrunken(device, name, weight_format):
 
 
 def with_the_layers_that_fit(config):
-    room = torch.cuda.mem_get_info()[0] - (8 << 30)  # scratch, and the largest tensor of the refit
+    room = torch.cuda.mem_get_info()[0] - (12 << 30)  # scratch, and the largest tensor of the refit
     while True:
         deeper = config | {"num_hidden_layers": config["num_hidden_layers"] + 1}
         with config_folder(deeper) as folder:
