@@ -45,7 +45,8 @@ def _step(llm: LLM, prompts: list[list[int]], seconds: float) -> Step:
     engine.expert_load(True)
 
     # Each call launches a step and waits for the one before, so the counting between calls costs no time.
-    ends, touched = [time.perf_counter()], []
+    ends = [time.perf_counter()]
+    touched: list[float] = []
     while len(touched) < _LEAST_STEPS or (ends[-1] - ends[0] < seconds and len(touched) < _MOST_STEPS - 4):
         if len(engine.step()) != len(prompts):
             raise Error(f"the engine cannot keep {len(prompts)} sequences of {length} tokens running at once")
