@@ -198,10 +198,7 @@ class Launcher {
 
   void run(const ExpertsOp& op, std::byte* memory) const { experts(op, memory, {}); }
 
-  void run(const MoeOp& op, std::byte* memory) const {
-    const Instruction alone{op, memory};
-    try_moe({&alone, 1});
-  }
+  void run(const MoeOp& op, std::byte* memory) const { run(parts_of(op, memory).instructions()); }
 
   void run(const AttentionOp& op, std::byte* scratch) const {
     attend_decoding(op, {stream_, scratch});
