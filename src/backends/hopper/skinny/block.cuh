@@ -73,12 +73,9 @@ __device__ __forceinline__ void for_each_segment(const Problem& problem, SharedM
     const Band band = bands[::min(own, count - 1)];
     const int end = band.first_column + band.tokens - first_column;
     const bool fits = own < count && end <= problem.columns;
-    const Segment segment{problem,
-                          memory,
-                          next,
-                          first_column,
-                          __reduce_max_sync(gpu::kAllLanes, fits ? end : 0),
-                          __reduce_add_sync(gpu::kAllLanes, fits ? band.tiles : 0)};
+    const int columns = __reduce_max_sync(gpu::kAllLanes, fits ? end : 0);
+    const int tiles = __reduce_add_sync(gpu::kAllLanes, fits ? band.tiles : 0);
+    const Segment segment{problem, memory, next, first_column, columns, tiles};
     next += __reduce_add_sync(gpu::kAllLanes, int{fits});
     first_column += segment.columns;
     body(segment);
