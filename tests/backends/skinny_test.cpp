@@ -197,8 +197,8 @@ TEST_P(Skinny, RunsWideLayersWithAnyIds) {
   const Layer layers[] = {{Format::bf16, 2048, 512, 10, Activation::swiglu()},         // Qwen3-Next
                           {Format::fp8, 2304, 1024, 8, Activation::swiglu()},          // Kimi-Linear
                           {Format::fp8_channel, 1024, 2688, 22, Activation::relu2()},  // Nemotron Super
-                          {Format::mxfp4, 3584, 96, 16, Activation::situ(4, 25)},      // Kimi K3's down
-                          {Format::mxfp4, 128, 3072, 16, Activation::situ(4, 25)},     // and its up
+                          {Format::mxfp4, 3072, 96, 16, Activation::situ(4, 25)},      // a wide down
+                          {Format::mxfp4, 128, 3072, 16, Activation::situ(4, 25)},     // a wide up
                           {Format::bf16, 2880, 72, 4, Activation::gpt_oss(7)},         // ragged blocks
                           {Format::fp8, 4352, 128, 6, Activation::swiglu()}};  // two blocks sum a token
   constexpr int kExperts = 3;

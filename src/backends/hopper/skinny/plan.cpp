@@ -36,6 +36,14 @@ bool is_quick(const Problem& problem) {
          problem.row_tiles * problem.tile_strips <= 2 * problem.row_blocks;
 }
 
+// Past these limits, mega was quicker on an H200. Its independent thread blocks expand four-bit weights
+// faster.
+bool is_quick(const ExpertsOp& op) {
+  const bool four_bit = is_four_bit(op.up.format);
+  const double mean_tokens = static_cast<double>(op.pairs()) / op.up.experts;
+  return (op.tokens == 1 || mean_tokens <= (four_bit ? 1.5 : 8)) && (!four_bit || op.up.cols <= 3072);
+}
+
 // Rows of bytes, with gaps between them.
 struct Strided {
   const void* data;
@@ -136,11 +144,7 @@ LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op) {
 
 std::optional<LayerPlan> LayerPlan::of(Carver& scratch, const MoeOp& op) {
   const ExpertsOp& experts = op.experts;
-  // Past these mean numbers of tokens for each expert, mega's independent thread blocks were quicker, on an
-  // H200.
-  const double most = is_four_bit(experts.up.format) ? 1.5 : 8;
-  if (experts.tokens == 0 || experts.tokens > kMaxTokens || experts.weight_on_input ||
-      (experts.tokens > 1 && static_cast<double>(experts.pairs()) > most * experts.up.experts))
+  if (experts.tokens == 0 || experts.tokens > kMaxTokens || experts.weight_on_input || !is_quick(experts))
     return {};
   const LayerPlan blank(scratch, op);
   for (const bool holds_shared : {blank.holds_shared, false}) {
