@@ -290,6 +290,8 @@ def distribution(name, tensor, config):
         return 0, 0.5
     if name.endswith("res_proj.weight"):  # so that no one vector takes over an attention residual
         return 0, 0.5 * tensor.shape[-1] ** -0.5
+    if name.endswith("block_inject_weight.weight"):  # the model divides its product by the four streams
+        return 0, 4 * tensor.shape[-1] ** -0.5
     if name.endswith(("position_bias", "compress_ape", "hc.base", "hc_base")):
         return 0, 1
     if name.endswith("sinks"):
