@@ -256,8 +256,10 @@ class _Bench:
 
 def _weights(folder: Path, seed: int) -> dict[str, NDArray[np.float32]]:
     """Matrices keep the size of their input, and gains are near 1."""
-    dice, weights = np.random.default_rng(seed), {}
+    dice = np.random.default_rng(seed)
+    weights: dict[str, NDArray[np.float32]] = {}
     for name, shape in _core.needed_tensors(folder):
         noise = dice.standard_normal(shape, np.float32)
-        weights[name] = noise * shape[-1] ** -0.5 if len(shape) > 1 else noise / 16 + ("norm" in name)
+        values = noise * shape[-1] ** -0.5 if len(shape) > 1 else noise / 16 + ("norm" in name)
+        weights[name] = values.astype(np.float32, copy=False)
     return weights
