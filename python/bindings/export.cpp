@@ -18,6 +18,7 @@ nb::ndarray<nb::numpy, const uint8_t> view(const std::vector<uint8_t>& bytes) {
 }  // namespace
 
 void bind_export(nb::module_& module) {
+  module.def("check_options", &check_options, nb::arg("config"), nb::arg("options"));
   module.def("needed_tensors", &needed_tensors, WithoutGil());
   nb::class_<Matrix>(module, "StoredMatrix")
       .def_ro("slot", &Matrix::slot)

@@ -18,6 +18,7 @@ from expertly.report import human_bytes
 def check_llm(config: Path, options: _core.LlmOptions, spread: Seating) -> None:
     """`spread` is the ranks to start, or 0 for a model in this process."""
     info = _core.inspect(config, options.quantize, options.quantize_head)
+    _core.check_options(config, options)
     fraction, context = options.memory_fraction, options.max_context
     if not 0 < fraction <= 1:
         raise Error(f"memory_fraction is {fraction}, and must be above 0 and at most 1")

@@ -5,6 +5,7 @@
 #include "checkpoint/safetensors.h"
 #include "core/check.h"
 #include "engine/cache_layout.h"
+#include "engine/draft_options.h"
 #include "weights/coverage.h"
 #include "weights/tie.h"
 #include "weights/warnings.h"
@@ -109,6 +110,25 @@ std::vector<std::pair<std::string, Shape>> needed_tensors(const std::filesystem:
     if (slot.pieces() & kBias) tensors.emplace_back(slot.tensor_name(kBias), Shape{w.rows});
   }
   return tensors;
+}
+
+ModelSpec spec_to_load(const std::filesystem::path& folder_or_config, const LlmOptions& options) {
+  ModelSpec spec = read_model_spec(folder_or_config, Scope::whole_model);
+  spec.moe.fp8_activations = options.fp8_activations;
+  EX_CHECK(options.kv_format == Format::bf16 || options.kv_format == Format::fp8,
+           "kv_format must be bf16 or fp8, not {}", name_of(options.kv_format));
+  if (options.kv_format == Format::fp8) spec.kv_dtype = DType::u8;
+  return spec;
+}
+
+void check_options(const std::filesystem::path& config, const LlmOptions& options) {
+  ModelSpec spec = spec_to_load(config, options);
+  spec.prediction_layers = 1;  // the files may have a head that the config does not announce
+  std::vector<Incoming> tensors;
+  const DraftSpec draft = draft_to_load(spec, tensors, options);
+  const FormatChooser formats(spec.quantization, options.quantize, tensors, options.quantize_head);
+  Layout layout(formats, cpu_backend());
+  most_drafts(Decoder(layout, spec, draft), options);
 }
 
 ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize,

@@ -83,11 +83,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
     drafting = plan_drafting(*state.decoder, layout.table(), state.device, options);
   };
   ranks.all_or_none([&] {
-    spec = read_model_spec(folder, Scope::whole_model);
-    spec.moe.fp8_activations = options.fp8_activations;
-    EX_CHECK(options.kv_format == Format::bf16 || options.kv_format == Format::fp8,
-             "kv_format must be bf16 or fp8, not {}", name_of(options.kv_format));
-    if (options.kv_format == Format::fp8) spec.kv_dtype = DType::u8;
+    spec = spec_to_load(folder, options);
     for (const int token : options.end_tokens) {
       if (spec.end_tokens.empty()) break;  // the configs say that the model's text has no end
       if (token >= 0 && token < spec.vocab_size && std::ranges::count(spec.end_tokens, token) == 0)

@@ -10,6 +10,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
+from tiny_drafts import Eagle
+from tiny_heads import Head, save_with_head
+from tiny_models import save, tiny_model
 
 import expertly as ex
 from expertly.errors import Error
@@ -176,6 +179,24 @@ def test_an_unknown_revision():
         ex.LLM("org/model", "cpu", revision="absent-branch")
 
 
+def files_of(folder):
+    return {name: (folder / name).read_bytes() for name in names(folder)}
+
+
+def test_a_draft_comes_by_its_id(hub, tmp_path):
+    hub.files = files_of(draft := Eagle().save(tmp_path / "draft"))
+    folder = save(tiny_model("qwen3_5_moe_text"), tmp_path / "model")
+    by_id, local = (ex.LLM(folder, "cpu", max_sequences=1, draft=each) for each in ("org/draft", draft))
+    assert by_id.checksums() == local.checksums()
+    assert "draft.fc.weight" in by_id.checksums()
+
+
+def test_a_head_that_the_config_does_not_announce_is_downloaded(hub, tmp_path):
+    model = tiny_model("qwen3_next")
+    hub.files = files_of(save_with_head(model, Head(model), tmp_path / "model"))
+    assert ex.LLM("org/model", "cpu", max_sequences=1, draft="mtp").info.has_mtp_head
+
+
 SMALL = {
     "model_type": "mixtral",
     **dict.fromkeys(
@@ -183,6 +204,8 @@ SMALL = {
     ),
     **dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"], 64),
 }
+V4 = {"model_type": "deepseek_v4", "compress_ratios": [0, 0], "o_groups": 1, "moe_intermediate_size": 64}
+V4 |= {"n_routed_experts": 2, "num_hash_layers": 0}
 
 
 @pytest.mark.parametrize(
@@ -205,6 +228,11 @@ SMALL = {
         ({}, lambda out: ex.LLM("org/model", "cpu", backend="hoper"), "unknown backend"),
         ({}, lambda out: ex.LLM("org/model", "cpu", ranks=2), "need Ray"),
         ({}, lambda out: ex.LLM("org/model", "cpu", ranks=4, attention_ranks=3), "must divide"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", draft="mtp"), "runs none for this mixtral"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", draft="lookup", draft_tokens=16), "must be 1 to 15"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", draft=Eagle().save(out.parent / "eagle")), "vocabulary"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", kv_format="int4"), "kv_format"),
+        (V4, lambda out: ex.LLM("org/model", "cpu", kv_format="fp8"), "no FP8 form"),
         ({}, lambda out: ex.load_moe("org/model", 2), "no layer 2"),
         ({}, lambda out: quantize_checkpoint("org/model", out.parent, "fp8"), "already exists"),
     ],
@@ -216,4 +244,4 @@ def test_what_cannot_work_is_refused_before_any_weights_come(changes, use, cause
     hub.files = {"config.json": json.dumps(SMALL | changes).encode(), "model.safetensors": b"weights"}
     with pytest.raises(Error, match=cause):
         use(tmp_path / "out")
-    assert not list(tmp_path.rglob("*.safetensors"))
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
