@@ -13,6 +13,7 @@ using Spelling = std::pair<std::string_view, std::string_view>;
 constexpr Spelling kPrefixes[] = {{".backbone.", ".model."},
                                   {".language_model.", "."},
                                   {".model.language_model.", ".model."},
+                                  {".model.mtp.", ".mtp."},
                                   {".layers.", ".model.layers."},
                                   {".embed.", ".model.embed_tokens."},
                                   {".model.embed.", ".model.embed_tokens."},

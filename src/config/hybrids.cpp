@@ -133,6 +133,7 @@ void qwen4_mixers(const Json& config, const Family& family, ModelSpec& spec) {
     layer.mixer = attends ? MixerSpec(attention) : delta;
   });
   read_gated_residual(config, family, spec);
+  spec.mtp_kind = MtpKind::qwen4;
 }
 
 KdaSpec read_kda(const Json& config, const Family& family, int usual_heads) {

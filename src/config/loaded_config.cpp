@@ -22,6 +22,7 @@ ModelSpec maths_of(const Json& config, const std::filesystem::path& folder) {
   spec.quantization = {};
   spec.end_tokens = {};
   spec.max_positions = spec.prediction_layers = 0;
+  spec.mtp_kind = MtpKind::none;
   spec.tied_embeddings = spec.expects_correction_bias = false;
   return spec;
 }

@@ -232,7 +232,7 @@ struct LayerSpec {
 };
 
 // The kind of multi-token-prediction head that a family's checkpoints may have. config/mtp.h describes each.
-enum class MtpKind : uint8_t { none, deepseek, qwen, nemotron };
+enum class MtpKind : uint8_t { none, deepseek, qwen, nemotron, deepseek_v4, qwen4 };
 
 struct ModelSpec {
   std::string family;
@@ -247,8 +247,9 @@ struct ModelSpec {
   LayerNames layer_names;
   int vocab_size = 0, max_positions = 0;
   MtpKind mtp_kind = MtpKind::none;
-  int prediction_layers = 0;  // the heads that the config announces, which the files may lack
-  int shared_budget = 0;      // of the indexers, if some layers repeat the choice of others
+  std::optional<MixerSpec> mtp_mixer;  // if it is unlike the model's last attention
+  int prediction_layers = 0;           // the heads that the config announces, which the files may lack
+  int shared_budget = 0;               // of the indexers, if some layers repeat the choice of others
   bool tied_embeddings = false;
   float embedding_scale = 1, logit_scale = 1;
   float logit_cap = 0;  // if positive, logits become cap * tanh(logit / cap)

@@ -10,7 +10,17 @@ namespace {
 
 bool attends(const LayerSpec& layer) {
   return layer.has_mixer &&
-         (std::holds_alternative<GqaSpec>(layer.mixer) || std::holds_alternative<MlaSpec>(layer.mixer));
+         (std::holds_alternative<GqaSpec>(layer.mixer) || std::holds_alternative<MlaSpec>(layer.mixer) ||
+          std::holds_alternative<CompressedSpec>(layer.mixer));
+}
+
+// A head has an indexer of its own, and neither a table of experts nor an n-gram embedding.
+LayerSpec for_a_head(LayerSpec layer, const ModelSpec& spec) {
+  layer.mixer = spec.mtp_mixer.value_or(layer.mixer);
+  if (auto* mla = std::get_if<MlaSpec>(&layer.mixer); mla && mla->indexer) mla->indexer->shared = false;
+  layer.hashed = false;
+  layer.ngram.reset();
+  return layer;
 }
 
 // A head's layers are like the model's last of their kinds.
@@ -19,27 +29,51 @@ std::optional<MtpSpec> head_of_family(const ModelSpec& spec) {
   const auto experts =
       std::find_if(spec.layers.rbegin(), spec.layers.rend(), std::mem_fn(&LayerSpec::has_experts));
   if (attention == spec.layers.rend()) return {};
+  LayerSpec own = for_a_head(*attention, spec);
+  const float eps = std::visit([](const auto& residual) { return residual.eps; }, own.residual);
   switch (spec.mtp_kind) {
     case MtpKind::deepseek: {
       const std::string layer = fmt::format("model.layers.{}.", spec.layers.size());
-      LayerSpec own = *attention;
-      if (auto* mla = std::get_if<MlaSpec>(&own.mixer); mla && mla->indexer) mla->indexer->shared = false;
-      return MtpSpec{
-          layer + "enorm", layer + "hnorm", layer + "eh_proj", layer + "shared_head.norm", {{layer, own}}};
+      own.residual = PreNormSpec{eps};  // even where the model has hyper-connections
+      return MtpSpec{.embedding_norm = layer + "enorm",
+                     .hidden_norm = layer + "hnorm",
+                     .projection = layer + "eh_proj",
+                     .output_norm = layer + "shared_head.norm",
+                     .layers = {{layer, own}},
+                     .eps = eps};
     }
     case MtpKind::qwen:
-      return MtpSpec{"mtp.pre_fc_norm_embedding",
-                     "mtp.pre_fc_norm_hidden",
-                     "mtp.fc",
-                     "mtp.norm",
-                     {{"mtp.layers.0.", *attention}}};
+      return MtpSpec{.embedding_norm = "mtp.pre_fc_norm_embedding",
+                     .hidden_norm = "mtp.pre_fc_norm_hidden",
+                     .projection = "mtp.fc",
+                     .output_norm = "mtp.norm",
+                     .layers = {{"mtp.layers.0.", own}},
+                     .eps = eps,
+                     .zero_centred = true};
     case MtpKind::nemotron:
       if (experts == spec.layers.rend()) return {};
-      return MtpSpec{"mtp.layers.0.enorm",
-                     "mtp.layers.0.hnorm",
-                     "mtp.layers.0.eh_proj",
-                     "mtp.layers.1.final_layernorm",
-                     {{"mtp.layers.0.", *attention}, {"mtp.layers.1.", *experts}}};
+      return MtpSpec{.embedding_norm = "mtp.layers.0.enorm",
+                     .hidden_norm = "mtp.layers.0.hnorm",
+                     .projection = "mtp.layers.0.eh_proj",
+                     .output_norm = "mtp.layers.1.final_layernorm",
+                     .layers = {{"mtp.layers.0.", own}, {"mtp.layers.1.", *experts}},
+                     .eps = eps};
+    case MtpKind::deepseek_v4:
+      return MtpSpec{.embedding_norm = "mtp.0.enorm",
+                     .hidden_norm = "mtp.0.hnorm",
+                     .projection = "mtp.0.h_proj",
+                     .layers = {{"mtp.0.", own}},
+                     .eps = eps,
+                     .wide = MtpSpec::Wide{"mtp.0.e_proj", "mtp.0.", true}};
+    case MtpKind::qwen4:
+      // vLLM and SGLang normalise the streams as one vector. transformers normalises each by itself.
+      return MtpSpec{.embedding_norm = "mtp.pre_fc_norm_embedding",
+                     .hidden_norm = "mtp.pre_fc_norm_hidden",
+                     .projection = "mtp.fc_hidden",
+                     .layers = {{"mtp.layers.0.", own}},
+                     .eps = eps,
+                     .zero_centred = true,
+                     .wide = MtpSpec::Wide{"mtp.fc_embedding", "mtp.", false}};
     default: return {};
   }
 }

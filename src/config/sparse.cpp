@@ -144,15 +144,15 @@ void read_expert_format(const Json& config, ModelSpec& spec) {
   const std::string given =
       config.text("expert_dtype", config.object("quantization_config").text("expert_dtype", ""));
   if (given != "fp4" || (declared.format != Format::fp8 && declared.format != Format::fp8_ue8m0)) return;
-  for (size_t i = 0; i < spec.layers.size(); ++i) {
-    const auto name = [&](const char* module) {
-      return canonical_module(fmt::format("layers.{}.{}", i, module));
-    };
-    declared.named[name("ffn.experts")] = Format::mxfp4;
+  const auto declare = [&](const std::string& layer) {
+    declared.named[canonical_module(layer + "ffn.experts")] = Format::mxfp4;
     for (const char* module : {"attn.wq_a", "attn.wq_b", "attn.wkv", "attn.wo_a", "attn.wo_b",
                                "attn.indexer.wq_b", "ffn.shared_experts"})
-      declared.named[name(module)] = declared.format;
-  }
+      declared.named[canonical_module(layer + module)] = declared.format;
+  };
+  for (size_t i = 0; i < spec.layers.size(); ++i) declare(fmt::format("layers.{}.", i));
+  declare("mtp.0.");
+  for (const char* module : {"mtp.0.e_proj", "mtp.0.h_proj"}) declared.named[module] = declared.format;
 }
 
 }  // namespace
@@ -212,6 +212,7 @@ void glm5_next_mixers(const Json& config, const Family& family, ModelSpec& spec)
   });
   share_indexers(config, spec);
   read_hyper_connections(config, family, spec, HyperSpec::Ending::mean);
+  spec.mtp_kind = MtpKind::deepseek;
 }
 
 void deepseek_v4_mixers(const Json& config, const Family& family, ModelSpec& spec) {
@@ -247,6 +248,10 @@ void deepseek_v4_mixers(const Json& config, const Family& family, ModelSpec& spe
   read_expert_format(config, spec);
   spec.layer_names = {.mixer_norm = "attn_norm", .ffn_norm = "ffn_norm", .attention = "attn"};
   read_hyper_connections(config, family, spec, HyperSpec::Ending::weighted);
+  window.rope = read_v4_rope(config, window.head_width, false);
+  spec.mtp_mixer = window;
+  // Some releases announce a head, and have a DSpark draft in its place.
+  if (!config.has("dspark_target_layer_ids")) spec.mtp_kind = MtpKind::deepseek_v4;
 }
 
 }  // namespace expertly::readers

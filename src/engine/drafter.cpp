@@ -31,8 +31,10 @@ Drafter::Drafter(Carver& memory, const Decoder& decoder, const Limits& limits)
   records_ = memory.take<bf16>(record_width * verified_tokens_);
   if (!model_) return;
   const size_t width = decoder.spec().hidden_size;
-  taps_ = memory.take<bf16>(width * model_->traits().taps.size() * limits.step_tokens);
-  last_hidden_ = memory.take<bf16>(width * limits.sequences);
+  const size_t streams = model_->traits().streams;
+  taps_ =
+      memory.take<bf16>(width * (streams > 1 ? streams : model_->traits().taps.size()) * limits.step_tokens);
+  last_hidden_ = memory.take<bf16>(width * streams * limits.sequences);
   for (int** array : {&inputs_.ids, &inputs_.rows}) *array = memory.take<int>(limits.step_tokens);
   for (int** array : {&sources_, &positions_, &sampled_}) *array = memory.take<int>(verified_tokens_);
   for (int** array : {&cache_slots_, &page_starts_})
@@ -68,6 +70,7 @@ void Drafter::emit_rounds(Program& program, const Context& context, const Drafts
              .token_ids = inputs_.ids,
              .caches = step.caches,
              .batch_invariant = step.batch_invariant,
+             .taps = step.taps,
              .hidden = step.hidden};
   std::vector<BeginDraftRound> layouts;  // the head's caches may each have block tables of their own
   for (int64_t cache = model_->traits().cache; cache < std::ssize(step.caches); ++cache) {
@@ -88,7 +91,7 @@ void Drafter::emit_rounds(Program& program, const Context& context, const Drafts
     }
     if (index == drafts.each) break;
     round.group_tokens = tokens_in_round(context.groups, index);
-    model_->emit(program, round, index == 0 ? Hidden{last_hidden_, sources_} : Hidden{step.hidden},
+    model_->emit(program, round, index == 0 ? Hidden{last_hidden_, sources_} : Hidden{model_->states(step)},
                  inputs_.rows);
     emit_sampling(program, context, nullptr, drafts.count);
   }
@@ -156,8 +159,9 @@ void Drafter::emit_catch_up(Program& program, const Context& context) const {
   pass.observer = {};
   model_->emit_fusion(program, pass);
   program.add(FollowStep{pass.sequence_count, pass.sequences, context.state.cursors, context.step.token_ids,
-                         inputs_, decoder_.spec().hidden_size, pass.hidden, last_hidden_});
-  model_->emit(program, pass, {pass.hidden}, inputs_.rows);
+                         inputs_, model_->traits().streams * decoder_.spec().hidden_size,
+                         model_->states(pass), last_hidden_});
+  model_->emit(program, pass, {model_->states(pass)}, inputs_.rows);
 }
 
 void Drafter::measure(Program& program, Step step, int rows) const {
@@ -168,7 +172,7 @@ void Drafter::measure(Program& program, Step step, int rows) const {
     step.only_caches = only_caches;
     step.tokens = only_caches ? step.tokens : verified_tokens_;
     for (CacheView& cache : step.caches) cache.batch = leading(cache.batch, step.tokens);
-    model_->emit(program, step, {step.hidden}, inputs_.rows);
+    model_->emit(program, step, {model_->states(step)}, inputs_.rows);
   }
 }
 

@@ -52,7 +52,7 @@ class Drafter {
 
   // The rest is only for a DraftModel.
   bf16* taps_ = nullptr;
-  bf16* last_hidden_ = nullptr;  // [cursors, hidden_size]
+  bf16* last_hidden_ = nullptr;  // [cursors, the draft's streams, hidden_size]
   HeadInputs inputs_{};
 
   // By the tokens of a round or a block.

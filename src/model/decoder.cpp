@@ -13,7 +13,6 @@ namespace {
 // The tensors that a checkpoint may hold and the decoder does not use.
 void skip_unused(SlotTable& table, const ModelSpec& spec) {
   std::vector<std::string> prefixes = {"mtp.",
-                                       "model.mtp.",
                                        "vision_tower.",
                                        "visual.",
                                        "model.visual.",
@@ -79,6 +78,7 @@ void Decoder::emit(Program& program, Step step) const {
   }
   tap_input_of(layers_.size());
   final_norm_->read(program, stream, step.hidden);
+  if (draft_ && draft_->traits().streams > 1) stream.copy_streams(program, step.taps);
 }
 
 void Decoder::emit_head(Program& program, const Step& step, const int* tokens, int rows,

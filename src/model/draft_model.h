@@ -16,6 +16,7 @@ class DraftModel {
     int cache = 0;  // the first of its own
     int layers = 1;
     std::vector<int> taps{};  // the layers whose inputs it reads; with none, it reads the last norm's output
+    int streams = 1;          // in each of its states; a wide residual's several lie in the step's `taps`
     std::optional<int> mask_token{};  // a block drafter's
     int most_drafts = kMaxDrafts;
     Weights output_head{};
@@ -37,14 +38,17 @@ class DraftModel {
 
   const Traits& traits() const { return traits_; }
 
+  // Where the model leaves the states that the draft reads, and a pass leaves its own.
+  bf16* states(const Step& step) const { return traits_.streams > 1 ? step.taps : step.hidden; }
+
   // Those that may have experts, which other attention groups' passes need too.
   virtual std::span<const Layer> layers() const { return {}; }
 
   // From the step's `taps`, makes the states that the draft reads, in the step's `hidden`.
   virtual void emit_fusion(Program& /*program*/, const Step& /*step*/) const {}
 
-  // Lists a pass, which leaves its states in the step's `hidden`, where those that it reads may lie too.
-  // `iota` holds 0, 1, 2 and so on.
+  // Lists a pass, whose states may replace those that it reads. It leaves what emit_logits takes in the
+  // step's `hidden`. `iota` holds 0, 1, 2 and so on.
   virtual void emit(Program& program, const Step& step, Hidden hidden, const int* iota) const = 0;
 
   // The logits of a pass's states, [rows, the model's vocabulary].
@@ -66,5 +70,9 @@ std::unique_ptr<DraftModel> make_draft(Layout& layout, const DraftModel::Shared&
                                        const EagleSpec& spec);
 std::unique_ptr<DraftModel> make_draft(Layout& layout, const DraftModel::Shared& model,
                                        const DflashSpec& spec);
+
+// For a spec that is wide.
+std::unique_ptr<DraftModel> make_wide_mtp(Layout& layout, const DraftModel::Shared& model,
+                                          const MtpSpec& spec);
 
 }  // namespace expertly

@@ -171,6 +171,12 @@ ResidualStream::Wide ResidualStream::widen(Program& program) {
   return *wide_;
 }
 
+void ResidualStream::copy_streams(Program& program, bf16* rows) {
+  const Streams streams = widen(program).streams;
+  const int all = Streams::kCount * streams.width;
+  program.add(TapStream{streams.data, streams.tokens, all, rows, all});
+}
+
 Addend ResidualStream::take_addend() {
   return {std::exchange(next_.x, nullptr), std::exchange(next_.token_ids, nullptr), next_.x_scale};
 }

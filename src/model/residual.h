@@ -48,6 +48,9 @@ class ResidualStream {
   Wide widen(Program& program);
   Addend take_addend();
 
+  // Copies a wide scheme's streams, as its last read saw them.
+  void copy_streams(Program& program, bf16* rows);
+
  private:
   float* in_place();  // the stream, for an operation that overwrites it
   void emit_taps(Program& program);

@@ -28,7 +28,7 @@ struct Step {
   bool batch_invariant = false;
   bool only_caches = false;  // no output is wanted, so attention may stop once it has written its entries
   const int* horizons = nullptr;  // [tokens]: if given, the last position that each token sees
-  bf16* taps = nullptr;           // [tokens, a draft's taps, hidden_size]
+  bf16* taps = nullptr;           // [tokens, a draft's taps or streams, hidden_size]
   bf16* hidden = nullptr;  // [tokens, hidden_size]: each block's input, and at last the final norm's output
   int* experts = nullptr;  // [MoE layers, tokens, top_k]
   int* chosen = nullptr;   // [tokens, shared_budget]: if given, the indexers leave their choices here

@@ -11,7 +11,7 @@ from engine_support import assert_idle, complete, sampled, text
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_drafts import Dflash, Eagle
-from tiny_heads import FAMILIES, Head, save_with_head
+from tiny_heads import FAMILIES, WIDE, head_for, save_with_head
 from tiny_models import VOCABULARY, edit_config, edit_tensors, save, tiny_model
 from tiny_tokenizers import EOS, write_byte_tokenizer
 
@@ -33,7 +33,7 @@ def checkpoint(tmp_path_factory):
         # Every expert is chosen, so that rounding cannot change the routing.
         overrides = {"num_experts_per_tok": 8, "eos_token_id": EOS} | overrides
         model = tiny_model(family, seed, **overrides)
-        head = Head(model, seed + 1, **overrides)
+        head = head_for(model, seed + 1, **overrides)
         return model, head, write_byte_tokenizer(save_with_head(model, head, tmp_path_factory.mktemp(family)))
 
     return make
@@ -229,11 +229,12 @@ def test_a_head_shares_the_models_noise(checkpoint, device):
     assert llm.stats().accepted_tokens > llm.stats().drafted_tokens / 3
 
 
-def test_ranks_draft_alike(checkpoint):
+@pytest.mark.parametrize("family", [HYBRID, *WIDE])
+def test_ranks_draft_alike(family, checkpoint):
     on_ranks = pytest.importorskip("test_ranks_shares").on_ranks
 
     def generate(ranks, **options):
-        llm = ex.LLM(checkpoint()[2], "cpu", ranks=ranks, **SMALL, **options)
+        llm = ex.LLM(checkpoint(family)[2], "cpu", ranks=ranks, **SMALL, **options)
         made = complete(llm, text(50), sampled(30, temperature=HOT))
         assert (llm.stats().accepted_tokens > 0) == bool(options)
         return [made.token_ids, made.logprobs]
@@ -245,10 +246,11 @@ def sums(llm, of_head):
     return {name: value for name, value in llm.checksums().items() if name.startswith("mtp.") == of_head}
 
 
-def test_a_refit_may_leave_the_head_out(checkpoint, device):
-    model, head, folder = checkpoint(seed=7)
+@pytest.mark.parametrize("family", [HYBRID, *WIDE])
+def test_a_refit_may_leave_the_head_out(family, checkpoint, device):
+    model, head, folder = checkpoint(family, seed=7)
     fresh = ex.LLM(folder, device, **SMALL, draft="mtp", draft_tokens=2)
-    llm = ex.LLM(checkpoint()[2], device, **SMALL, draft="mtp", draft_tokens=2)
+    llm = ex.LLM(checkpoint(family)[2], device, **SMALL, draft="mtp", draft_tokens=2)
     stale, params = sums(llm, of_head=True), sampled(30, temperature=HOT)
     assert stale != sums(fresh, of_head=True)
     for drops_weights in (False, True):
@@ -264,13 +266,22 @@ def test_a_refit_may_leave_the_head_out(checkpoint, device):
     assert max(head_errors(llm, functools.partial(head.draft_logits, model), text(9))) < 0.03
 
 
-@pytest.mark.parametrize("family", [HYBRID, "deepseek_v3", "nemotron_h"])
+@pytest.mark.parametrize("family", [HYBRID, "deepseek_v3", "nemotron_h", "glm5_next_text", *WIDE])
 def test_an_export_keeps_the_head(family, checkpoint, tmp_path):
     source = checkpoint(family)[2]
     quantize_checkpoint(source, tmp_path / "out", "fp8-channel")
     exported = ex.LLM(tmp_path / "out", "cpu", **SMALL, draft="mtp")
     assert exported.checksums() == ex.LLM(source, "cpu", "fp8-channel", **SMALL, draft="mtp").checksums()
     assert _core.inspect(tmp_path / "out" / "config.json", None).has_mtp_head
+
+
+def test_a_head_may_lie_inside_the_model(checkpoint, tmp_path):
+    """Trainers that keep the head make it a module of the decoder."""
+    model, head, folder = checkpoint()
+    with edit_tensors(save(model, tmp_path)) as tensors:
+        tensors |= {f"model.{name}": tensor for name, tensor in head.tensors().items()}
+    inside, beside = (ex.LLM(each, "cpu", **SMALL, draft="mtp") for each in (tmp_path, folder))
+    assert inside.checksums() == beside.checksums()
 
 
 def test_a_missing_head_is_named(checkpoint, tmp_path):
@@ -282,6 +293,10 @@ def test_a_missing_head_is_named(checkpoint, tmp_path):
     refuse(save(model, tmp_path / "headless"), r"the checkpoint has no mtp\.fc\.weight")
     refuse(tmp_path / "headless", "draft is 'medusa', and must be mtp, lookup", "medusa")
     refuse(save(tiny_model("mixtral"), tmp_path / "mixtral"), "runs none for this mixtral model")
+    refuse(save(tiny_model("gemma4_text"), tmp_path / "gemma"), "runs none for this gemma4_text model")
+    v4 = edit_config(save(tiny_model("deepseek_v4"), tmp_path / "v4"), num_nextn_predict_layers=1)
+    refuse(v4, r"the checkpoint has no mtp\.0\.h_proj\.weight")
+    assert "draft" not in facts("inspect", edit_config(v4, dspark_target_layer_ids=[0]) / "config.json")
     with edit_tensors(folder := save_with_head(model, head, tmp_path / "broken")) as tensors:
         del tensors["mtp.norm.weight"]
     refuse(folder, r"missing tensors: mtp\.norm\.weight")

@@ -17,7 +17,8 @@ from expertly.report import human_bytes
 PAGE = 64
 QWEN = "qwen3_5_moe_text"
 PROMPT = text(5 * PAGE + 10)
-each_mixer = pytest.mark.parametrize("family", [QWEN, "kimi_k3", "nemotron_h", "qwen4_exp_text"])
+WIDE_HYBRIDS = ["qwen4_exp_text", "glm5_next_text"]
+each_mixer = pytest.mark.parametrize("family", [QWEN, "kimi_k3", "nemotron_h", *WIDE_HYBRIDS])
 
 
 def bits(completion):
@@ -45,7 +46,7 @@ def test_bits_survive_chunking_prefix_hits_and_preemption(family, device):
         assert completion.logprobs == scored.prompt_logprobs[len(prompt) :]
 
 
-@pytest.mark.parametrize("family", [QWEN, "kimi_k3", "nemotron_h", "laguna", "gemma4_text", "qwen4_exp_text"])
+@pytest.mark.parametrize("family", [QWEN, "kimi_k3", "nemotron_h", "laguna", "gemma4_text", *WIDE_HYBRIDS])
 def test_repeats_groups_and_next_turns_reuse_all_but_two_pages(family, device):
     llm, fresh = engine(device, family=family), engine(device, family=family)
 

@@ -11,9 +11,10 @@ from engine_support import assert_idle, sampled, text
 from family_judge import median_row_error
 from published import fp8, read_config, read_tensors, write_tensors
 from refit_support import refit
-from test_drafts import SMALL, answers
+from test_drafts import SMALL, answers, head_errors
 from test_hybrid_states import alone, bits
 from test_ranks_shares import on_ranks
+from tiny_heads import WideHead, save_with_head
 from tiny_models import QWEN4, randomized, save, tiny_config, tiny_model
 from tiny_tokenizers import EOS, write_byte_tokenizer
 
@@ -96,11 +97,30 @@ def test_bits_survive_chunking_prefix_hits_and_preemption(kv_format, checkpoint,
         assert bits(completion) == alone(roomy, prompt, each)
 
 
-def test_drafts_change_no_token_and_no_bit(checkpoint, device):
-    folder = checkpoint()[1]
-    llm = ex.LLM(folder, device, **SMALL, draft="lookup", draft_tokens=4)
-    assert answers(llm) == answers(ex.LLM(folder, device, **SMALL))
-    assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
+def test_drafts_change_no_token_and_no_bit(checkpoint, device, tmp_path):
+    model, folder = checkpoint()
+    write_byte_tokenizer(save_with_head(model, WideHead(model, **OPTIONS, indexer_budget=16), tmp_path))
+    expected = answers(ex.LLM(folder, device, **SMALL))
+    for draft in ("lookup", "mtp"):
+        llm = ex.LLM(tmp_path, device, **SMALL, draft=draft, draft_tokens=4)
+        assert answers(llm) == expected
+        assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
+
+
+def test_the_head_is_sparse_and_normalises_its_streams_as_one(device, tmp_path):
+    model = tiny_model(FAMILY, **OPTIONS, indexer_budget=16)
+    model.model.layers[1].self_attn.o_proj.weight.zero_()  # so that no near tie changes the head's inputs
+    model.model.layers[2].mlp.experts.down_proj.mul_(32)  # so that the streams differ in size
+    head = WideHead(model, **OPTIONS, indexer_budget=16)
+    llm = ex.LLM(save_with_head(model, head, tmp_path), device, **SMALL, draft="mtp", draft_tokens=3)
+
+    def error(reference):
+        return np.median(head_errors(llm, functools.partial(reference.draft_logits, model), text(55)))
+
+    assert error(head) < 0.015
+    assert error(WideHead(model, **OPTIONS)) > 0.03  # a dense one
+    head.hnorm.group_size = model.config.hidden_size
+    assert error(head) > 0.03
 
 
 def test_an_ngram_does_not_reach_past_an_end_token(checkpoint, device, tmp_path):
@@ -179,7 +199,7 @@ VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2
 
 @pytest.mark.parametrize("family", ["qwen4_exp", "qwen4_moe"])
 def test_the_text_of_a_published_model(family, device, tmp_path):
-    """With a vision tower, and the tensors of a head that the engine does not run."""
+    """With a vision tower and a head."""
     if family == "qwen4_moe":
         pytest.importorskip("transformers", minversion="5.27", reason="older ones have only qwen4_exp")
     keys = tiny_config(FAMILY, **OPTIONS).to_diff_dict()
@@ -187,7 +207,7 @@ def test_the_text_of_a_published_model(family, device, tmp_path):
     config = transformers.AutoConfig.for_model(family, text_config=keys, vision_config=dict(VISION))
     model = transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
     tensors = read_tensors(save(randomized(model), tmp_path))
-    llm = ex.LLM(write_tensors(tmp_path, tensors | {"mtp.fc_hidden.weight": torch.eye(160)}), device)
+    head = WideHead(tiny_model(FAMILY), **OPTIONS)
+    llm = ex.LLM(write_tensors(tmp_path, tensors | head.tensors()), device, draft="mtp", draft_tokens=3)
     assert median_row_error(llm.logits(TOKENS), their_logits(model)) <= 0.01
-    with pytest.raises(ex.Error, match=f"runs none for this {family}_text"):
-        ex.LLM(tmp_path, device, draft="mtp")
+    assert max(head_errors(llm, functools.partial(head.draft_logits, model), text(9))) < 0.03

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 from engine_support import assert_idle, complete, sampled, text
-from family_judge import DEEPSEEK_YARN, YARN, Judge, our_logits
+from family_judge import DEEPSEEK_YARN, YARN
 from published import LAYOUTS, read_config, read_tensors, write_tensors
 from refit_support import refit
 from test_drafts import SMALL, answers, head_errors
 from test_ranks_shares import on_ranks
-from tiny_heads import Head, save_with_head
-from tiny_models import edit_config, edit_tensors, relative_error, save, tiny_model
+from tiny_heads import decoder_of, head_for, save_with_head
+from tiny_models import deepseeks_name, edit_config, edit_tensors, save, tiny_model
 from tiny_tokenizers import EOS, write_byte_tokenizer
 
 import expertly as ex
@@ -114,15 +114,6 @@ def test_heads_of_the_published_sizes(family, device, tmp_path):
     model = sparse_model(family, **PUBLISHED_HEADS[family])
     errors = attention_errors(model, ex.LLM(save(model, tmp_path), device))
     assert np.quantile(errors, 0.75, axis=1).max() < 0.01
-
-
-@each_backend
-def test_glm5_next_logits_match_transformers(backend, tmp_path):
-    """test_families.py has the other families."""
-    judge = Judge(tiny_model("glm5_next_text"))
-    logits = our_logits(ex.LLM(save(judge.model, tmp_path), backend=backend))
-    assert relative_error(logits, judge.expected) <= judge.limit
-    assert typical_error(logits, judge.expected) <= 0.01
 
 
 @each_family
@@ -261,28 +252,25 @@ def test_a_step_longer_than_a_slice_keeps_its_bits(device, tmp_path):
     np.testing.assert_array_equal(whole.logits(TOKENS), cut.logits(TOKENS))
 
 
-@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa", "glm5_next_text"])
 def test_an_mtp_head_has_an_indexer_of_its_own(family, device, tmp_path):
     """GLM's last layer shares one here, and its head must not."""
     options = COMMON | VARIANTS[family]
     shares = {"indexer_types": ["full", "full", "shared"]} if family == "glm_moe_dsa" else {}
     model = tiny_model(family, **options | shares)
-    for layer in model.model.layers:  # so that no near tie in the model changes the head's inputs
+    for layer in decoder_of(model).layers:  # so that no near tie in the model changes the head's inputs
         layer.self_attn.o_proj.weight.zero_()
-    head = Head(model, **options)
+    head = head_for(model, **options)
     llm = ex.LLM(save_with_head(model, head, tmp_path), device, **SMALL, draft="mtp", draft_tokens=3)
     assert np.median(head_errors(llm, functools.partial(head.draft_logits, model), text(55))) < 0.03
 
 
 @each_family
 def test_drafts_change_no_token_and_no_bit(family, checkpoint, device, tmp_path):
-    model, folder = checkpoint(family)
-    if has_head := family in ("deepseek_v32", "glm_moe_dsa"):
-        folder = write_byte_tokenizer(
-            save_with_head(model, Head(model, **COMMON | VARIANTS[family]), tmp_path)
-        )
-    llm = ex.LLM(folder, device, **SMALL, draft="mtp" if has_head else "lookup", draft_tokens=3)
-    assert answers(llm) == answers(ex.LLM(folder, device, **SMALL))
+    model = checkpoint(family)[0]
+    write_byte_tokenizer(save_with_head(model, head_for(model, **COMMON | VARIANTS[family]), tmp_path))
+    llm = ex.LLM(tmp_path, device, **SMALL, draft="mtp", draft_tokens=3)
+    assert answers(llm) == answers(ex.LLM(tmp_path, device, **SMALL))
     assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
 
 
@@ -320,19 +308,13 @@ def test_a_refit_by_live_or_published_names_equals_the_load(family, checkpoint, 
         )
 
 
-KEPT = re.compile(r"embed|head|gate\.weight|weights_proj|compress|visual|\.(b|[fg]_[ab])_proj")
+KEPT = re.compile(r"embed|head|gate\.weight|weights_proj|compress|visual|eh_proj|\.(b|[fg]_[ab])_proj")
 V4_KEYS = {
     "compress_ratios": [0, 4, 128, 0],
     "num_hash_layers": 1,
     "expert_dtype": "fp4",
     "qk_rope_head_dim": 32,
 }
-
-
-def deepseeks_name(saved):
-    """transformers does not quite restore DeepSeek-V4's names as it saves."""
-    name = saved.removeprefix("model.").replace("embed_tokens", "embed").replace("lm_head", "head")
-    return name.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
 
 
 def as_published(family, source, folder):
@@ -388,3 +370,21 @@ def test_published_formats_load_and_export(family, checkpoint, device, tmp_path)
     assert exported.keys() == decoded.keys()
     for name, tensor in decoded.items():
         torch.testing.assert_close(exported[name].double(), tensor.double(), rtol=2**-8, atol=0)
+
+
+@each_family
+def test_a_published_head_loads_and_exports(family, checkpoint, device, tmp_path):
+    """Its layer has the formats of the model's, and DeepSeek-V4's two projections are FP8 too."""
+    model, head = checkpoint(family)[0], head_for(checkpoint(family)[0], **COMMON | VARIANTS[family])
+    source = save_with_head(model, head, tmp_path / "source")
+    decoded = as_published(family, source, published := tmp_path / "published")
+    quantize_checkpoint(published, export := tmp_path / "export", "bf16")
+    assert read_tensors(export).keys() == decoded.keys()
+    assert _core.inspect(export / "config.json", None).has_mtp_head
+
+    llm = ex.LLM(published, device, **SMALL, draft="mtp", draft_tokens=3)
+    errors = head_errors(llm, functools.partial(head.draft_logits, model), text(3))
+    assert np.median(errors) < 0.25  # the reference has the weights before they were quantised
+    if family == "deepseek_v4":
+        announced = ex.LLM(published, device, **SMALL, draft="mtp", random_weights=True)
+        assert announced.info.bytes_by_format == llm.info.bytes_by_format

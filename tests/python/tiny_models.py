@@ -121,6 +121,18 @@ _CONFIGS = {
     },
     "glm4_moe": _GROUPED | _DEEPSEEK | _FIRST_DENSE,
     "glm4_moe_lite": _LATENT | _DEEPSEEK,
+    "glm5_next_text": _LATENT
+    | _DEEPSEEK
+    | _INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "qk_rope_head_dim": 0,
+        "index_kpool": 4,
+        "linear_num_heads": 2,
+        "swiglu_limit": 2.0,
+    },
     "glm_moe_dsa": _LATENT
     | _DEEPSEEK
     | _FIRST_DENSE
@@ -209,26 +221,11 @@ _CONFIGS = {
     "qwen4_exp_text": QWEN4,
 }
 FAMILIES = list(_CONFIGS)
-# transformers has no model of its text alone.
-_CONFIGS["glm5_next_text"] = (
-    _LATENT
-    | _DEEPSEEK
-    | _INDEXER
-    | {
-        "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "full_attention"],
-        "mlp_layer_types": ["dense", "sparse", "sparse"],
-        "qk_rope_head_dim": 0,
-        "index_kpool": 4,
-        "linear_num_heads": 2,
-        "swiglu_limit": 2.0,
-    }
-)
 _TOWER = dict.fromkeys(
     ["hidden_size", "intermediate_size", "out_hidden_size", "projection_intermediate_size"], 32
 )
 RECURRENT = ["granitemoehybrid", "kimi_k3", "kimi_linear", "nemotron_h", "qwen3_5_moe_text", "qwen3_next"]
-RECURRENT += ["qwen4_exp_text"]
+RECURRENT += ["qwen4_exp_text", "glm5_next_text"]
 DENSE = ["llama", "qwen3", "qwen3_5_text"]
 _ZERO_CENTRED = ("qwen3_5", "qwen3_next", "qwen4")
 
@@ -244,7 +241,7 @@ def tiny_model(family, seed=0, **config_overrides):
     if family == "kimi_k3":
         return randomized(KimiK3(copy.deepcopy(_COMMON | _CONFIGS[family] | config_overrides)), seed)
     config, kind = tiny_config(family, **config_overrides), transformers.AutoModelForCausalLM
-    if family == "glm5_next_text":
+    if family == "glm5_next_text":  # transformers has no model of its text alone
         tower = _TOWER | {"depth": 1, "num_heads": 2}
         config = transformers.AutoConfig.for_model("glm5_next", text_config=config, vision_config=tower)
         kind = transformers.AutoModelForImageTextToText
@@ -315,6 +312,12 @@ def save(model, folder, **options):
             for name in [name for name in tensors if ".0.block_sparse_moe." in name]:
                 tensors[name.replace("block_sparse_moe", "mlp")] = tensors.pop(name)
     return folder
+
+
+def deepseeks_name(saved):
+    """transformers does not quite restore DeepSeek-V4's names as it saves."""
+    name = saved.removeprefix("model.").replace("embed_tokens", "embed").replace("lm_head", "head")
+    return name.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
 
 
 def relative_error(actual, expected):

@@ -100,6 +100,7 @@ PRESETS: dict[str, Config] = {
         "ple_layer_ids": [2],
         "ngram_vocab_size_base": 20000000,
         "split_ngram_parts": 128,
+        "mtp_num_hidden_layers": 1,
         "num_experts": 512,
         "num_experts_per_tok": 10,
         "moe_intermediate_size": 640,

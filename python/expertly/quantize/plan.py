@@ -196,5 +196,5 @@ class Plan:
 
 def _predicts(tensor: _core.StoredTensor, layers: int) -> bool:
     """Whether it belongs to a multi-token-prediction head. The engine has slots only for the first."""
-    layer = re.match(r"(language_model\.)?model\.layers\.(\d+)\.", tensor.name)
-    return tensor.name.startswith(("mtp.", "model.mtp.")) or (layer is not None and int(layer[2]) >= layers)
+    found = re.match(r"(?:model\.|language_model\.)*(?:mtp|layers\.(\d+))\.", tensor.name)
+    return found is not None and (found[1] is None or int(found[1]) >= layers)

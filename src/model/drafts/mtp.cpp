@@ -7,17 +7,17 @@ namespace {
 class Mtp final : public DraftModel {
  public:
   Mtp(Layout& layout, const Shared& model, const MtpSpec& spec)
-      : width_(model.spec.hidden_size), embedding_(reinterpret_cast<const bf16*>(model.embedding.codes)) {
+      : width_(model.spec.hidden_size),
+        eps_(spec.eps),
+        embedding_(reinterpret_cast<const bf16*>(model.embedding.codes)) {
     traits_ = {.cache = static_cast<int>(layout.caches().size()),
                .output_head = cheaper_copy(layout, model.output_head)};
-    const auto& norm = std::get<PreNormSpec>(spec.layers.front().second.residual);
-    eps_ = norm.eps;
     layout.for_drafts([&] {
-      embedding_norm_ = layout.gain(spec.embedding_norm, width_, norm.zero_centred);
-      hidden_norm_ = layout.gain(spec.hidden_norm, width_, norm.zero_centred);
+      embedding_norm_ = layout.gain(spec.embedding_norm, width_, spec.zero_centred);
+      hidden_norm_ = layout.gain(spec.hidden_norm, width_, spec.zero_centred);
       projection_ = layout.linear({spec.projection, width_}, 2 * width_, Slot::Kind::precise);
       for (const auto& [prefix, layer] : spec.layers) layers_.emplace_back(layout, prefix, model.spec, layer);
-      output_norm_ = layout.gain(spec.output_norm, width_, norm.zero_centred);
+      output_norm_ = layout.gain(spec.output_norm, width_, spec.zero_centred);
     });
   }
 
@@ -53,6 +53,7 @@ class Mtp final : public DraftModel {
 }  // namespace
 
 std::unique_ptr<DraftModel> make_draft(Layout& layout, const DraftModel::Shared& model, const MtpSpec& spec) {
+  if (spec.wide) return make_wide_mtp(layout, model, spec);
   return std::make_unique<Mtp>(layout, model, spec);
 }
 

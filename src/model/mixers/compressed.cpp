@@ -56,8 +56,9 @@ class Compressed final : public Mixer {
                   .sinks = layout.vector(prefix + "attn_sink", heads_.count, Slot::Kind::offset,
                                          Shard::of(Shard::Axis::cols, heads_, spec.heads))};
     layout.require("this model", layout.backend().why_not(SparseAttentionOp{attention_}));
-    cache_ =
-        layout.cache({.keep = CacheSpec::Keep::window, .window = spec.window, .heads = 1, .width = width});
+    // A draft head's first round goes back one token.
+    cache_ = layout.cache(
+        {.keep = CacheSpec::Keep::window, .window = spec.window + 1, .heads = 1, .width = width});
   }
 
   void emit(Program& program, const Step& step, const bf16* x, bf16* y) const override {
