@@ -68,6 +68,13 @@ def test_a_head_matches_transformers_layers(family, checkpoint, device):
     assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
 
 
+def test_a_head_still_has_the_page_that_the_models_window_has_left(checkpoint, device):
+    """The first token after 75 sees positions 64 to 75, and the head starts one before it."""
+    model, head, folder = checkpoint("deepseek_v4")
+    llm = ex.LLM(folder, device, **SMALL, draft="mtp", draft_tokens=3)
+    assert max(head_errors(llm, functools.partial(head.draft_logits, model), text(75))) < 0.015
+
+
 def test_a_head_drafts_through_an_fp8_copy_of_the_output_head(checkpoint, device):
     """E4M3 keeps four bits, so its rounding errors are about 2.7% of the weights, and of a GPU's inputs."""
     model, head, folder = checkpoint("glm4_moe", hidden_size=256)
@@ -229,12 +236,16 @@ def test_a_head_shares_the_models_noise(checkpoint, device):
     assert llm.stats().accepted_tokens > llm.stats().drafted_tokens / 3
 
 
+@pytest.mark.parametrize("attention_ranks", [2, 1])
 @pytest.mark.parametrize("family", [HYBRID, *WIDE])
-def test_ranks_draft_alike(family, checkpoint):
+def test_ranks_draft_alike(family, attention_ranks, checkpoint):
+    """With two attention groups, one is idle and serves the head's experts."""
     on_ranks = pytest.importorskip("test_ranks_shares").on_ranks
 
     def generate(ranks, **options):
-        llm = ex.LLM(checkpoint(family)[2], "cpu", ranks=ranks, **SMALL, **options)
+        llm = ex.LLM(
+            checkpoint(family)[2], "cpu", ranks=ranks, attention_ranks=attention_ranks, **SMALL, **options
+        )
         made = complete(llm, text(50), sampled(30, temperature=HOT))
         assert (llm.stats().accepted_tokens > 0) == bool(options)
         return [made.token_ids, made.logprobs]
