@@ -32,34 +32,30 @@ int longest_context(const CacheLayout& cache, const Limits& limits) {
                  [&](int length) { return cache.pages_for(length, limits.drafts) <= limits.pages; });
 }
 
-// With the most pages that could be wanted.
-Limits wanted_limits(const Decoder& decoder, const CacheLayout& cache, Device device,
-                     const LlmOptions& options) {
-  const ModelSpec& spec = decoder.spec();
-  const int context = options.max_context.value_or(spec.max_positions);
-  EX_CHECK(context >= 1 && context <= spec.max_positions,
-           "max_context is {}, and for this model must be 1 to {}", context, spec.max_positions);
-  const bool on_gpu = device.is_gpu();
-  const int step_tokens = choose_step_tokens(device, decoder.ranks().groups(), options);
-  const int sequences =
-      std::min(checked("max_sequences", options.max_sequences.value_or(on_gpu ? 1024 : 256), kMaxSequences),
-               step_tokens);
-  const int64_t fillable = sequences * round_up(int64_t{context}, kPageTokens);
-  const int cache_tokens =
-      checked("cache_tokens", options.cache_tokens.value_or(std::min<int64_t>(fillable, kMaxCacheTokens)),
-              kMaxCacheTokens);
-  // A slot's number must fit in 32 bits, however many groups share a pool.
-  const int most_pages = kMaxCacheTokens / kPageTokens / static_cast<int>(cache.groups().size());
-  Limits limits{.step_tokens = step_tokens,
-                .sequences = sequences,
-                .pages = min(ceil_div(cache_tokens, kPageTokens), most_pages) + 1,
-                .context = context,
-                .state_pages = cache.has_state() ? sequences + min(2 * sequences, kMaxSnapshots) : 0,
-                .drafts = most_drafts(decoder, options)};
-  limits.context = longest_context(cache, limits);
-  EX_CHECK(limits.context >= options.max_context.value_or(1),
-           "max_context is {}, which is more than cache_tokens ({}) can hold", context, cache_tokens);
-  return limits;
+bool has_indexer(const LayerSpec& layer) {
+  return std::visit(
+      [](const auto& mixer) {
+        if constexpr (requires { mixer.indexer; }) return mixer.indexer.has_value();
+        return false;
+      },
+      layer.mixer);
+}
+
+// Sparse models are wide, and made for contexts at which memory is worth more as cache. So their default step
+// loses up to half of its tokens, if that brings the scratch under a bound.
+void shorten_step(Limits& limits, const Decoder& decoder, const LlmOptions& options) {
+  constexpr size_t kScratchBound = size_t{2} << 30;
+  constexpr int kParts = 16;
+  if (options.step_tokens || std::ranges::none_of(decoder.spec().layers, has_indexer)) return;
+  const auto with = [&](int parts) {
+    Limits shorter = limits;
+    shorter.step_tokens =
+        max(limits.step_tokens * parts / kParts, options.max_sequences ? limits.sequences : 1);
+    shorter.sequences = min(limits.sequences, shorter.step_tokens);
+    return shorter;
+  };
+  const auto fits = [&](int parts) { return Runner::work_bytes(decoder, with(parts)) < kScratchBound; };
+  if (!fits(kParts) && fits(kParts / 2)) limits = with(largest(kParts / 2, kParts - 1, fits));
 }
 
 // States and entries share the cache's memory as if every sequence had kUsualLength tokens, or the whole
@@ -94,11 +90,41 @@ int choose_step_tokens(Device device, int groups, const LlmOptions& options) {
   return checked("step_tokens", options.step_tokens.value_or(usual), kMaxStepTokens / groups);
 }
 
+Limits wanted_limits(const Decoder& decoder, Device device, const LlmOptions& options) {
+  const CacheLayout cache(decoder.caches());
+  const ModelSpec& spec = decoder.spec();
+  const int context = options.max_context.value_or(spec.max_positions);
+  EX_CHECK(context >= 1 && context <= spec.max_positions,
+           "max_context is {}, and for this model must be 1 to {}", context, spec.max_positions);
+  const bool on_gpu = device.is_gpu();
+  const int step_tokens = choose_step_tokens(device, decoder.ranks().groups(), options);
+  const int sequences =
+      std::min(checked("max_sequences", options.max_sequences.value_or(on_gpu ? 1024 : 256), kMaxSequences),
+               step_tokens);
+  const int64_t fillable = sequences * round_up(int64_t{context}, kPageTokens);
+  const int cache_tokens =
+      checked("cache_tokens", options.cache_tokens.value_or(std::min<int64_t>(fillable, kMaxCacheTokens)),
+              kMaxCacheTokens);
+  // A slot's number must fit in 32 bits, however many groups share a pool.
+  const int most_pages = kMaxCacheTokens / kPageTokens / static_cast<int>(cache.groups().size());
+  Limits limits{.step_tokens = step_tokens,
+                .sequences = sequences,
+                .pages = min(ceil_div(cache_tokens, kPageTokens), most_pages) + 1,
+                .context = context,
+                .state_pages = cache.has_state() ? sequences + min(2 * sequences, kMaxSnapshots) : 0,
+                .drafts = most_drafts(decoder, options)};
+  limits.context = longest_context(cache, limits);
+  EX_CHECK(limits.context >= options.max_context.value_or(1),
+           "max_context is {}, which is more than cache_tokens ({}) can hold", context, cache_tokens);
+  shorten_step(limits, decoder, options);
+  return limits;
+}
+
 Limits plan_capacity(const Decoder& decoder, size_t weight_bytes, Device device, const LlmOptions& options) {
   EX_CHECK(options.memory_fraction > 0 && options.memory_fraction <= 1,
            "memory_fraction is {}, and must be above 0 and at most 1", options.memory_fraction);
   const CacheLayout cache(decoder.caches());
-  Limits limits = wanted_limits(decoder, cache, device, options);
+  Limits limits = wanted_limits(decoder, device, options);
   const size_t free = Runtime::of(device).memory().free;
   const auto budget = static_cast<size_t>(options.memory_fraction * static_cast<double>(free));
   const size_t fixed = weight_bytes + Runner::work_bytes(decoder, limits);

@@ -7,6 +7,25 @@ namespace {
 
 double bytes_of(const Weights& weights) { return static_cast<double>(weights.bytes_of_rows(weights.rows)); }
 
+// Finds the entries that an indexer chooses among, by listing a step with no memory behind it.
+void count_sparse_attention(StepCosts& costs, const Decoder& decoder) {
+  const Batch batch{.tokens = 1, .sequences = 1, .decoding = 1, .max_length = 1};
+  Program program;
+  decoder.emit(program, {.tokens = 1,
+                         .sequence_count = 1,
+                         .caches = std::vector(decoder.caches().size(), CacheView{.batch = batch})});
+  for (const Instruction& instruction : program.instructions()) {
+    const auto* op = std::get_if<SparseAttentionOp>(&instruction.op);
+    if (!op || !op->selection.chosen) continue;
+    const KvCache& cache = op->attention.cache;
+    const double bytes = op->pooled.width > 0 ? 1.0 * sizeof(bf16) * op->pooled.width / op->pooled.block()
+                                              : cache.heads * cache.entry_bytes();
+    costs.kv_bytes_per_token -= bytes;
+    costs.sparse_bytes_per_token += bytes;
+    costs.sparse_tokens = op->selection.budget << op->selection.block_bits;
+  }
+}
+
 StepCosts costs_of(const Decoder& decoder, const SlotTable& table, Device device) {
   // With these, the costs are within 8% of what bench/drafts.py measures on an H200.
   constexpr double kGpuLayerLatency = 60e6, kGpuRidgeTokens = 35;
@@ -38,6 +57,7 @@ StepCosts costs_of(const Decoder& decoder, const SlotTable& table, Device device
     if (cache.keep == CacheSpec::Keep::state) costs.state_bytes += bytes;
     if (cache.keep == CacheSpec::Keep::history) costs.kv_bytes_per_token += bytes / kPageTokens;
   }
+  count_sparse_attention(costs, decoder);
   return costs;
 }
 
@@ -73,7 +93,7 @@ Drafting plan_drafting(const Decoder& decoder, const SlotTable& table, Device de
 
 void agree_on(StepCosts& costs, const Ranks& ranks) {
   for (double* bytes : {&costs.dense_bytes, &costs.expert_bytes, &costs.state_bytes,
-                        &costs.kv_bytes_per_token, &costs.draft_bytes})
+                        &costs.kv_bytes_per_token, &costs.sparse_bytes_per_token, &costs.draft_bytes})
     *bytes = static_cast<double>(ranks.all_min(static_cast<int64_t>(*bytes)));
 }
 

@@ -14,9 +14,12 @@ double StepCosts::of(const DecodeLoad& load, int drafts) const {
   };
   const int tokens = load.sequences * (drafts + 1);
   const double woken = expert_bytes * (1 - std::pow(1 - expert_share, tokens));
+  const int64_t chosen = min(load.tokens, int64_t{sparse_tokens} * load.sequences);
+  const double keys = kv_bytes_per_token * static_cast<double>(load.tokens) +
+                      sparse_bytes_per_token * static_cast<double>(chosen);
   // A state is read and written, and drafts read it once more.
-  const double caches = state_bytes * load.sequences * (drafts > 0 ? 3 : 2) +
-                        kv_bytes_per_token * static_cast<double>(load.tokens) * (1 + kKeysReadAgain * drafts);
+  const double caches =
+      state_bytes * load.sequences * (drafts > 0 ? 3 : 2) + keys * (1 + kKeysReadAgain * drafts);
   const int passes = drafts_by_block ? min(drafts, 1) : drafts;
   const double pass = products(draft_bytes, draft_bytes, drafts_by_block ? tokens : load.sequences) +
                       draft_layers * layer_latency;

@@ -25,6 +25,10 @@ struct StepCosts {
   double state_bytes = 0, kv_bytes_per_token = 0;
   int layers = 0;
 
+  // Sparse attention's entries are not among kv_bytes_per_token: it reads those of so many tokens at most.
+  double sparse_bytes_per_token = 0;
+  int sparse_tokens = 0;
+
   // Of one pass of a draft with weights.
   double draft_bytes = 0;
   int draft_layers = 0;
