@@ -1,5 +1,6 @@
 """Qwen4's block-sparse attention, with a budget far below the prompts' lengths, and its n-gram table."""
 
+import copy
 import functools
 
 import numpy as np
@@ -15,7 +16,7 @@ from test_drafts import SMALL, answers, head_errors
 from test_hybrid_states import alone, bits
 from test_ranks_shares import on_ranks
 from tiny_heads import WideHead, save_with_head
-from tiny_models import QWEN4, randomized, save, tiny_config, tiny_model
+from tiny_models import QWEN4, randomized, save, tiny_config, tiny_model, with_indexer_channels_moved
 from tiny_tokenizers import EOS, write_byte_tokenizer
 
 import expertly as ex
@@ -49,29 +50,47 @@ def row_errors(actual, expected):
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
 
-def attention_errors(model, llm):
-    """Of each token, when transformers' attention is given our input."""
-    trace, attention, outputs = llm.trace(TOKENS, [100, 1, 1, 1, 1, 50]), model.model.layers[1].self_attn, []
-    given = torch.tensor(trace.attention_input[1])[None]
+def their_attention(model, trace):
+    """Its output when it is given our input."""
+    attention, outputs = model.model.layers[1].self_attn, []
+    given = torch.tensor(trace.attention_input[1])[None].to(model.dtype)
     with (
         attention.register_forward_pre_hook(lambda _, inputs: (given, *inputs[1:])),
-        attention.register_forward_hook(lambda _, __, y: outputs.append(y[0][0].numpy())),
+        attention.register_forward_hook(lambda _, __, y: outputs.append(y[0][0].float().numpy())),
     ):
-        their_logits(model)
-    return row_errors(trace.attention_output[1], outputs[0])
+        model(torch.tensor([TOKENS]), use_cache=False)
+    return outputs[0]
+
+
+def attention_errors(model, llm):
+    """Of each token. The prompt comes in chunks, with four decoded tokens among them."""
+    trace = llm.trace(TOKENS, [100, 1, 1, 1, 1, 50])
+    return row_errors(trace.attention_output[1], their_attention(model, trace))
 
 
 @pytest.mark.parametrize(
     "backend", ["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("auto", "cuda"))]
 )
-def test_attention_matches_transformers(backend, checkpoint, record_property):
-    """Another choice of one block in four changes a token's output by far more than rounding does."""
+def test_attention_matches_transformers(backend, checkpoint):
     model, folder = checkpoint()
     errors = attention_errors(model, ex.LLM(folder, backend=backend))
-    differing = float((errors > 0.03).mean())
-    record_property("tokens whose choice differs", differing)
-    assert differing < 0.08
+    assert (errors > 0.03).mean() < 0.08
     assert np.quantile(errors, 0.85) < 0.01 and np.median(errors[100:104]) < 0.01  # which were decoded
+
+
+def test_the_choice_differs_no_more_often_than_in_transformers_own_bf16(checkpoint, device, record_property):
+    """Another choice of one block in four changes a token's output by far more than rounding does."""
+    model, folder = checkpoint()
+    trace, rounded = ex.LLM(folder, device).trace(TOKENS), copy.deepcopy(model)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data.bfloat16()
+    expected = their_attention(model, trace)
+    ours, theirs = (
+        float((row_errors(outputs, expected) > 0.05).mean())
+        for outputs in (trace.attention_output[1], their_attention(rounded, trace))
+    )
+    record_property("tokens whose choice differs", (ours, theirs))
+    assert ours <= max(1.5 * theirs, 0.02)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +100,17 @@ def test_dense_attention_or_other_blocks_fail(wrong, checkpoint, tmp_path):
     model, folder = checkpoint()
     write_tensors(tmp_path, read_tensors(folder), read_config(folder) | wrong)
     assert np.median(attention_errors(model, ex.LLM(tmp_path, "cpu"))) > 0.1
+
+
+def test_a_wrong_pairing_in_the_indexer_fails(checkpoint, tmp_path):
+    """The first channels rotate, and the last do not."""
+    model = checkpoint()[0]
+
+    def error(first):
+        moved = with_indexer_channels_moved(model, 128, first, 16)
+        return np.quantile(attention_errors(model, ex.LLM(save(moved, tmp_path / str(first)), "cpu")), 0.85)
+
+    assert error(112) < 0.01 and error(0) > 0.1
 
 
 @pytest.mark.parametrize("kv_format", ["bf16", "fp8"])

@@ -14,7 +14,14 @@ from refit_support import refit
 from test_drafts import SMALL, answers, head_errors
 from test_ranks_shares import on_ranks
 from tiny_heads import decoder_of, head_for, save_with_head
-from tiny_models import deepseeks_name, edit_config, edit_tensors, save, tiny_model
+from tiny_models import (
+    deepseeks_name,
+    edit_config,
+    edit_tensors,
+    save,
+    tiny_model,
+    with_indexer_channels_moved,
+)
 from tiny_tokenizers import EOS, write_byte_tokenizer
 
 import expertly as ex
@@ -155,6 +162,18 @@ def test_dense_attention_or_a_wrong_pairing_fails(family, wrong, checkpoint, tmp
     config.get("text_config", config).update(wrong)
     llm = ex.LLM(write_tensors(tmp_path, read_tensors(folder), config), "cpu")
     assert np.median(attention_errors(model, llm), axis=1).max() > 0.03
+
+
+def test_a_wrong_pairing_in_deepseek_v4s_indexer_fails(checkpoint, tmp_path):
+    """Its config has no key for the pairing. The last 32 channels rotate."""
+    model = checkpoint("deepseek_v4")[0]
+
+    def error(first):
+        moved = with_indexer_channels_moved(model, 128, first, 32)
+        errors = attention_errors(model, ex.LLM(save(moved, tmp_path / str(first)), "cpu"))
+        return np.quantile(errors, 0.75, axis=1).max()
+
+    assert error(0) < 0.01 and error(96) > 0.03
 
 
 @pytest.mark.parametrize(

@@ -303,6 +303,19 @@ def distribution(name, tensor, config):
     return 0, tensor.shape[1 if transposed else -1] ** -0.5
 
 
+def with_indexer_channels_moved(model, width, first, count):
+    """A copy whose indexers' queries and keys have `count` channels reordered alike, the even ones first.
+    That changes no product, unless RoPE turns those channels: then it pairs the wrong ones."""
+    order = torch.arange(width)
+    order[first : first + count] = first + torch.arange(count).view(-1, 2).T.flatten()
+    moved = copy.deepcopy(model)
+    for name, weight in moved.named_parameters():
+        if ".indexer." in name and "weights_proj" not in name:
+            rows = weight.data.T if name.endswith("position_bias") else weight.data
+            rows.copy_(rows.unflatten(0, (-1, width))[:, order].flatten(0, 1))
+    return moved
+
+
 def save(model, folder, **options):
     """`options` are those of save_pretrained. Experts are spelt as their makers publish them by default."""
     transformers.utils.logging.disable_progress_bar()
