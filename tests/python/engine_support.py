@@ -41,6 +41,29 @@ def complete(llm, prompt, params):
     return llm.generate([prompt], params)[0].outputs[0]
 
 
+def bits(completion):
+    experts = None if completion.experts is None else completion.experts.tolist()
+    return completion.token_ids, completion.logprobs, experts
+
+
+def alone(llm, prompt, params):
+    llm.flush_cache()
+    return bits(complete(llm, prompt, params))
+
+
+def assert_bits_survive_preemption(cramped, roomy, start, lengths):
+    """The prompts begin with so much of `start`. `cramped` must share their pages, and run out of them."""
+    prompts = [start[:length] + text(1, length) for length in lengths]
+    params = [sampled(80, seed=i, return_experts=True) for i in range(len(prompts))]
+    outputs = [result.outputs[0] for result in cramped.generate(prompts, params)]
+    assert cramped.stats().preemptions > 0 and cramped.stats().cached_tokens > 0
+    assert_idle(cramped)
+    for prompt, each, completion in zip(prompts, params, outputs, strict=True):
+        assert bits(completion) == alone(roomy, prompt, each)
+        (scored,) = roomy.generate(prompt + completion.token_ids, sampled(0, prompt_logprobs=0))
+        assert completion.logprobs == scored.prompt_logprobs[len(prompt) :]
+
+
 def assert_idle(llm):
     stats = llm.stats()
     assert (stats.running, stats.waiting, stats.free_pages + stats.cached_pages) == (0, 0, stats.pages)

@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 import torch
 from command_line import output
-from engine_support import assert_idle, complete, engine, folder, model, sampled, text
+from engine_support import (
+    alone,
+    assert_bits_survive_preemption,
+    assert_idle,
+    bits,
+    complete,
+    engine,
+    folder,
+    model,
+    sampled,
+    text,
+)
 from published import read_tensors
 from refit_support import refit
 from tiny_models import RECURRENT, edit_tensors, save, tiny_model
@@ -21,29 +32,10 @@ WIDE_HYBRIDS = ["qwen4_exp_text", "glm5_next_text"]
 each_mixer = pytest.mark.parametrize("family", [QWEN, "kimi_k3", "nemotron_h", *WIDE_HYBRIDS])
 
 
-def bits(completion):
-    experts = None if completion.experts is None else completion.experts.tolist()
-    return completion.token_ids, completion.logprobs, experts
-
-
-def alone(llm, prompt, params):
-    llm.flush_cache()
-    return bits(complete(llm, prompt, params))
-
-
 @pytest.mark.parametrize("family", [*RECURRENT, "laguna", "gemma4_text"])
 def test_bits_survive_chunking_prefix_hits_and_preemption(family, device):
     cramped = engine(device, family=family, cache_tokens=512 if family in RECURRENT else 384, step_tokens=50)
-    roomy = engine(device, family=family)
-    prompts = [PROMPT[:length] + text(1, length) for length in (130, 120, 123, 58, 50, 0)]
-    params = [sampled(80, seed=i, return_experts=True) for i in range(len(prompts))]
-    outputs = [result.outputs[0] for result in cramped.generate(prompts, params)]
-    assert cramped.stats().preemptions > 0 and cramped.stats().cached_tokens > 0
-    assert_idle(cramped)
-    for prompt, each, completion in zip(prompts, params, outputs, strict=True):
-        assert bits(completion) == alone(roomy, prompt, each)
-        (scored,) = roomy.generate(prompt + completion.token_ids, sampled(0, prompt_logprobs=0))
-        assert completion.logprobs == scored.prompt_logprobs[len(prompt) :]
+    assert_bits_survive_preemption(cramped, engine(device, family=family), PROMPT, (130, 120, 123, 58, 50, 0))
 
 
 @pytest.mark.parametrize("family", [QWEN, "kimi_k3", "nemotron_h", "laguna", "gemma4_text", *WIDE_HYBRIDS])

@@ -8,12 +8,11 @@ import pytest
 import torch
 import transformers
 from command_line import output
-from engine_support import assert_idle, sampled, text
+from engine_support import assert_bits_survive_preemption, text
 from family_judge import median_row_error
 from published import fp8, read_config, read_tensors, write_tensors
 from refit_support import refit
 from test_drafts import SMALL, answers, head_errors
-from test_hybrid_states import alone, bits
 from test_ranks_shares import on_ranks
 from tiny_heads import WideHead, save_with_head
 from tiny_models import QWEN4, randomized, save, tiny_config, tiny_model, with_indexer_channels_moved
@@ -118,13 +117,7 @@ def test_bits_survive_chunking_prefix_hits_and_preemption(kv_format, checkpoint,
     """Steps of 7 tokens are shorter than the convolution's reach, and end inside the index's blocks."""
     engine = functools.partial(ex.LLM, checkpoint()[1], device, batch_invariant=True, kv_format=kv_format)
     cramped, roomy = engine(cache_tokens=448, step_tokens=7), engine()
-    prompts = [TOKENS[:length] + text(1, length) for length in (130, 120, 123, 58, 0)]
-    params = [sampled(80, seed=i, return_experts=True) for i in range(len(prompts))]
-    outputs = [result.outputs[0] for result in cramped.generate(prompts, params)]
-    assert cramped.stats().preemptions > 0 and cramped.stats().cached_tokens > 0
-    assert_idle(cramped)
-    for prompt, each, completion in zip(prompts, params, outputs, strict=True):
-        assert bits(completion) == alone(roomy, prompt, each)
+    assert_bits_survive_preemption(cramped, roomy, TOKENS, (130, 120, 123, 58, 0))
 
 
 def test_drafts_change_no_token_and_no_bit(checkpoint, device, tmp_path):

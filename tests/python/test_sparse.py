@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from engine_support import assert_idle, complete, sampled, text
+from engine_support import assert_bits_survive_preemption, assert_idle, bits, complete, sampled, text
 from family_judge import DEEPSEEK_YARN, YARN
 from published import LAYOUTS, read_config, read_tensors, write_tensors
 from refit_support import refit
@@ -212,10 +212,6 @@ def test_a_config_that_cannot_run_is_named(family, changes, cause, checkpoint, t
         _core.inspect(tmp_path, None)
 
 
-def bits(completion):
-    return completion.token_ids, completion.logprobs, completion.experts.tolist()
-
-
 @pytest.mark.parametrize(
     ("family", "kv_format"),
     [*((each, "bf16") for each in VARIANTS), ("glm_moe_dsa", "fp8"), ("glm5_next_text", "fp8")],
@@ -225,16 +221,7 @@ def test_bits_survive_chunking_prefix_hits_and_preemption(family, kv_format, che
         ex.LLM, checkpoint(family)[1], device, batch_invariant=True, kv_format=kv_format
     )
     cramped, roomy = engine(cache_tokens=512, step_tokens=50), engine()
-    prompts = [TOKENS[:length] + text(1, length) for length in (130, 120, 133, 58, 0)]
-    params = [sampled(80, seed=i, return_experts=True) for i in range(len(prompts))]
-    outputs = [result.outputs[0] for result in cramped.generate(prompts, params)]
-    assert cramped.stats().preemptions > 0 and cramped.stats().cached_tokens > 0
-    assert_idle(cramped)
-    for prompt, each, completion in zip(prompts, params, outputs, strict=True):
-        roomy.flush_cache()
-        assert bits(completion) == bits(complete(roomy, prompt, each))
-        (scored,) = roomy.generate(prompt + completion.token_ids, sampled(0, prompt_logprobs=0))
-        assert completion.logprobs == scored.prompt_logprobs[len(prompt) :]
+    assert_bits_survive_preemption(cramped, roomy, TOKENS, (130, 120, 133, 58, 0))
 
 
 def test_an_fp8_cache_stays_near_transformers(checkpoint, device):

@@ -37,16 +37,7 @@ def generate(
         raise Error("--system needs --chat")
     params = SamplingParams(max_tokens, temperature, top_p, top_k, seed, stop)
     prompts = [_read_stdin() if prompt == "-" else prompt for prompt in prompts]
-    llm = LLM(
-        model,
-        device,
-        quantize,
-        max_context,
-        memory_fraction,
-        quantize_head=quantize_head,
-        draft=draft,
-        draft_tokens=draft_tokens,
-    )
+    llm = _load(model, device, quantize, max_context, memory_fraction, quantize_head, draft, draft_tokens)
     inputs = [llm.chat_prompt([*_opening(system), _turn("user", p)]) if chat else p for p in prompts]
     _print_in_order(llm.stream(inputs, params), [""] * len(prompts) if chat else prompts)
 
@@ -69,16 +60,7 @@ def chat(
 ) -> None:
     """Talk to a model, a line at a time. /clear starts again; /exit or Ctrl-D ends."""
     params = SamplingParams(max_tokens, temperature, top_p, top_k, seed)
-    llm = LLM(
-        model,
-        device,
-        quantize,
-        max_context,
-        memory_fraction,
-        quantize_head=quantize_head,
-        draft=draft,
-        draft_tokens=draft_tokens,
-    )
+    llm = _load(model, device, quantize, max_context, memory_fraction, quantize_head, draft, draft_tokens)
     history = _opening(system)
     llm.chat_prompt([*history, _turn("user", "Hello")])  # a model that cannot chat says so at once
     interactive = sys.stdin.isatty()
@@ -105,6 +87,20 @@ def chat(
 
 def complain(message: object, kind: str = "error") -> None:
     print(f"{kind}:", " ".join(str(message).splitlines()), file=sys.stderr)
+
+
+def _load(
+    model: str,
+    device: str,
+    quantize: str | None,
+    max_context: int | None,
+    memory_fraction: float,
+    head: str | None,
+    draft: str | None,
+    draft_tokens: int | None,
+) -> LLM:
+    positional = model, device, quantize, max_context, memory_fraction
+    return LLM(*positional, quantize_head=head, draft=draft, draft_tokens=draft_tokens)
 
 
 def _turn(role: str, content: str) -> dict[str, str]:
