@@ -2,21 +2,23 @@
 
     python bench/driver.py [--device cpu] [--ranks 2] [--attention-ranks 1]
 
-The driver is this process, and its cost is the CPU time of all its threads. The ranks do not wait for it.
-It is timed as it only takes in each step's events, and as it also makes pieces of them, as one rank must.
+The driver is this process, and its cost is the CPU time of all its threads, with that of making text. The
+ranks do not wait for it. A step's cost is the difference between a long run and a short one; what is left
+is each request's.
 """
 
 import argparse
-import json
-import tempfile
+import statistics
 import time
-from pathlib import Path
+from collections import deque
+
+import synthetic
 
 import expertly as ex
 
 CONFIG = {
     "model_type": "qwen3_moe",
-    "vocab_size": 64,
+    "vocab_size": 8192,
     "hidden_size": 32,
     "max_position_embeddings": 1024,
     "num_hidden_layers": 1,
@@ -28,26 +30,15 @@ CONFIG = {
     "num_key_value_heads": 8,
     "head_dim": 8,
 }
-STEPS, REPEATS = 200, 5
-PARAMS = ex.SamplingParams(STEPS, ignore_eos=True)
+SHORT, LONG = 8, 264
 
 
-def least(work, *args):
-    """Microseconds for each step."""
-    times = []
-    for _ in range(REPEATS):
-        start = time.process_time()
-        work(*args)
-        times.append(time.process_time() - start)
-    return min(times) / STEPS * 1e6
-
-
-def take_events(core, prompts):
-    for prompt in prompts:
-        core.submit(prompt, PARAMS._native())
-    left = STEPS * len(prompts)
-    while left:
-        left -= len(core.step())
+def cpu_seconds(read, batch, tokens):
+    prompts = [[token] for token in range(batch)]
+    params = ex.SamplingParams(tokens, temperature=1.0, ignore_eos=True, logprobs=0)
+    start = time.process_time()
+    read(prompts, params)
+    return time.process_time() - start
 
 
 def main():
@@ -55,14 +46,22 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--ranks", type=int, default=2, choices=(2, 4, 8))
     parser.add_argument("--attention-ranks", type=int)
+    parser.add_argument("--repeats", type=int, default=3)
     options = vars(parser.parse_args())
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        llm = ex.LLM(folder, random_weights=True, progress=False, max_sequences=256, **options)
-    for batch in (1, 32, 256):
-        prompts = [[token % 64] for token in range(batch)]
-        bare, whole = least(take_events, llm._native, prompts), least(llm.generate, prompts, PARAMS)
-        print(f"batch {batch:3}: {bare:5.1f} us a step, and {whole:5.1f} with the pieces")
+    repeats = range(options.pop("repeats"))
+    llm = synthetic.engine(CONFIG, max_sequences=256, **options)
+    cpu_seconds(llm.generate, 256, 128)  # each token is spelt once
+    for name, read in (("generate", llm.generate), ("stream", lambda *args: deque(llm.stream(*args), 0))):
+        for batch in (256, 32, 1):
+            short, long = (
+                statistics.median(cpu_seconds(read, batch, tokens) for _ in repeats)
+                for tokens in (SHORT, LONG)
+            )
+            step = (long - short) / (LONG - SHORT)
+            request = (short - SHORT * step) / batch
+            print(
+                f"{name:<8} batch {batch:3}: {step * 1e6:6.1f} us a step, and {request * 1e6:4.0f} a request"
+            )
 
 
 if __name__ == "__main__":

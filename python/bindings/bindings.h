@@ -1,4 +1,4 @@
-// expertly._core mirrors the C++ interface. The Python package adds text, arrays and locking.
+// expertly._core mirrors the C++ interface. The Python package adds text, arrays and the loop.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -23,7 +23,7 @@ void bind_tensors(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_moe(nb::module_& module);
 void bind_llm(nb::module_& module);
-void bind_remote(nb::module_& module);
+void bind_reports(nb::module_& module);
 void bind_export(nb::module_& module);
 void bind_ipc(nb::module_& module);
 void bind_attention(nb::module_& module);
@@ -36,6 +36,12 @@ inline nb::str list_properties(nb::handle self) {
       items.append(nb::str("{}={!r}").format(name, nb::getattr(self, name)));
   }
   return nb::str("{}({})").format(self.type().attr("__name__"), nb::str(", ").attr("join")(items));
+}
+
+// For NumPy to view, or for another process. Bytes cost less than an array to make for every token.
+template <class Values>
+nb::bytes bytes_of(const Values& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(typename Values::value_type));
 }
 
 // A NumPy array that owns `values`.

@@ -1,10 +1,36 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings.h"
+#include "engine/backlog.h"
 #include "engine/draft_probe.h"
 
 namespace expertly::python {
 namespace {
+
+// One thread at a time may use it.
+class Engine : public LLM {
+ public:
+  using LLM::LLM;
+
+  int64_t submit_request(std::vector<int> prompt, const SamplingParams& params, bool in_runs) {
+    const int64_t request = submit(std::move(prompt), params);
+    if (in_runs) backlog_.add(request);
+    return request;
+  }
+
+  void cancel_request(int64_t request) {
+    cancel(request);
+    backlog_.remove(request);
+  }
+
+  Report report_step() { return report(step()); }
+  Report report_pause(Pause mode) { return report(pause(mode)); }
+
+ private:
+  Report report(std::vector<Generated> events) { return backlog_.sift(stats(), std::move(events)); }
+
+  Backlog backlog_;
+};
 
 void bind_options(nb::module_& module) {
   nb::class_<LlmOptions>(module, "LlmOptions")
@@ -66,12 +92,6 @@ void bind_options(nb::module_& module) {
       .value("in_place", Pause::in_place);
 }
 
-// For NumPy to view. Bytes cost less than an array to make for every token, and to send between ranks.
-template <class T>
-nb::bytes bytes_of(const std::vector<T>& values) {
-  return nb::bytes(values.data(), values.size() * sizeof(T));
-}
-
 // Each token's pairs of an int32 and a float. Making millions of tuples here would hold the GIL throughout.
 std::vector<nb::bytes> packed_prompt_top_logprobs(const Generated& event) {
   std::vector<nb::bytes> rows;
@@ -80,7 +100,7 @@ std::vector<nb::bytes> packed_prompt_top_logprobs(const Generated& event) {
   return rows;
 }
 
-void bind_reports(nb::module_& module) {
+void bind_results(nb::module_& module) {
   nb::enum_<Finish>(module, "Finish")
       .value("running", Finish::running)
       .value("stop", Finish::stop)
@@ -144,7 +164,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("warnings", &ModelInfo::warnings);
 }
 
-auto logits(LLM& llm, const std::vector<int>& tokens) {
+auto logits(Engine& llm, const std::vector<int>& tokens) {
   std::vector<float> values;
   {
     const nb::gil_scoped_release released;
@@ -153,7 +173,7 @@ auto logits(LLM& llm, const std::vector<int>& tokens) {
   return to_numpy(std::move(values), {tokens.size(), static_cast<size_t>(llm.info().vocab_size)});
 }
 
-auto trace(LLM& llm, const std::vector<int>& tokens, const std::vector<int>& step_tokens) {
+auto trace(Engine& llm, const std::vector<int>& tokens, const std::vector<int>& step_tokens) {
   Trace trace;
   {
     const nb::gil_scoped_release released;
@@ -171,7 +191,7 @@ auto trace(LLM& llm, const std::vector<int>& tokens, const std::vector<int>& ste
                                           static_cast<size_t>(info.moe ? info.moe->routing.top_k : 0)}));
 }
 
-auto expert_load(LLM& llm, bool reset) {
+auto expert_load(Engine& llm, bool reset) {
   std::vector<int64_t> counts;
   {
     const nb::gil_scoped_release released;
@@ -184,7 +204,7 @@ auto expert_load(LLM& llm, bool reset) {
 
 using Mask = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-void allow_tokens(LLM& llm, int64_t request, const Mask& mask) {
+void allow_tokens(Engine& llm, int64_t request, const Mask& mask) {
   llm.allow_tokens(request, {mask.data(), mask.size()});
 }
 
@@ -192,25 +212,26 @@ void allow_tokens(LLM& llm, int64_t request, const Mask& mask) {
 
 void bind_llm(nb::module_& module) {
   bind_options(module);
-  bind_reports(module);
+  bind_results(module);
   module.def("inspect", &inspect, nb::arg("path"), nb::arg("quantize").none(),
              nb::arg("quantize_head") = nb::none(), WithoutGil());
-  nb::class_<LLM>(module, "LLM")
+  nb::class_<Engine>(module, "LLM")
       .def(nb::init<const std::filesystem::path&, const LlmOptions&>(), WithoutGil())
       .def_prop_ro("info", &LLM::info)
-      .def_prop_ro("device", [](const LLM& llm) { return llm.device().name(); })
+      .def_prop_ro("device", [](const Engine& llm) { return llm.device().name(); })
       .def_prop_ro("max_context", &LLM::max_context)
       .def_prop_ro("cache_bytes", &LLM::cache_bytes)
       .def_prop_ro("weight_version", &LLM::weight_version)
       .def_prop_ro("scratch_bytes", &LLM::scratch_bytes)
       .def_prop_ro("paused", &LLM::paused)
       .def_prop_ro("stalled", &LLM::stalled)
-      .def("submit", &LLM::submit)
-      .def("step", &LLM::step, WithoutGil())
-      .def("cancel", &LLM::cancel)
+      .def("submit", &Engine::submit_request, nb::arg("prompt"), nb::arg("params"),
+           nb::arg("in_runs") = false)
+      .def("step", &Engine::report_step, WithoutGil())
+      .def("cancel", &Engine::cancel_request)
       .def("allow_tokens", &allow_tokens)
       .def("defer_masks", &LLM::defer_masks)
-      .def("pause", &LLM::pause, WithoutGil())
+      .def("pause", &Engine::report_pause, WithoutGil())
       .def("resume", &LLM::resume)
       .def("check_resume", &LLM::check_resume)
       .def("flush_cache", &LLM::flush_cache)
@@ -223,16 +244,25 @@ void bind_llm(nb::module_& module) {
       .def("check_refit", &LLM::check_refit, WithoutGil())
       .def(
           "check_bucket",
-          [](const LLM& llm, const std::vector<NamedTensor>& bucket) { llm.check_bucket(bucket); },
+          [](const Engine& llm, const std::vector<NamedTensor>& bucket) { llm.check_bucket(bucket); },
           WithoutGil())
       .def("checksums", &LLM::checksums, WithoutGil())
       .def("sleep", &LLM::sleep, WithoutGil())
       .def("park", &LLM::park, WithoutGil())
       .def("wake", &LLM::wake, WithoutGil());
-  module.def("simulate_acceptance", &DraftProbe::simulate_acceptance, WithoutGil());
-  module.def("set_draft_tokens", &DraftProbe::set_draft_tokens, nb::arg("llm"), nb::arg("count").none(),
-             WithoutGil());
-  module.def("head_logits", &DraftProbe::head_logits, WithoutGil());
+  module.def(
+      "simulate_acceptance", [](Engine& llm, float chance) { DraftProbe::simulate_acceptance(llm, chance); },
+      WithoutGil());
+  module.def(
+      "set_draft_tokens",
+      [](Engine& llm, std::optional<int> count) { DraftProbe::set_draft_tokens(llm, count); }, nb::arg("llm"),
+      nb::arg("count").none(), WithoutGil());
+  module.def(
+      "head_logits",
+      [](Engine& llm, const std::vector<int>& prompt, const SamplingParams& params) {
+        return DraftProbe::head_logits(llm, prompt, params);
+      },
+      WithoutGil());
 }
 
 }  // namespace expertly::python

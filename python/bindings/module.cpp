@@ -25,7 +25,7 @@ NB_MODULE(_core, module) {
   bind_ranks(module);
   bind_moe(module);
   bind_llm(module);
-  bind_remote(module);
+  bind_reports(module);
   bind_export(module);
   bind_ipc(module);
   bind_attention(module);

@@ -1,12 +1,12 @@
-"""The engine for asyncio: a thread serves its loop, and the calls here are that loop's commands."""
+"""The engine for asyncio: the calls here are its loop's commands, and no thread waits for them."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from expertly.admission import Params, Prompt, work_of
@@ -93,10 +93,8 @@ class AsyncLLM:
         self._outbox: deque[Message] = deque()
         self._unfinished: set[Request] = set()
         self._closed = False
-        self._stopped = threading.Event()
-        self._ending: threading.Thread | None = None
         self._process = os.getpid()
-        self._dispatcher.attach(self._send)
+        self._post(partial(self._dispatcher.attach, self._send))
 
     async def submit(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> AsyncStream:
         """Returns once the engine has queued them all, or raises and queues none."""
@@ -128,11 +126,11 @@ class AsyncLLM:
             reply: Message
             try:
                 reply = future.set_result, function(*args, **kwargs)
-            except Exception as error:
+            except BaseException as error:
                 reply = future.set_exception, error
             self._outbox.append((lambda outcome: future.done() or reply[0](outcome), reply[1]))
 
-        self._dispatcher.post(command)
+        self._post(command)
         return await future
 
     async def pause(self, mode: str = "abort") -> None:
@@ -160,9 +158,9 @@ class AsyncLLM:
         await self.call(self._abort_all)
 
     async def close(self) -> None:
-        """Aborts what is unfinished, and ends the thread. The LLM stays usable."""
+        """Aborts what is unfinished. The LLM stays usable."""
         self._close_soon()
-        await asyncio.to_thread(self._join)
+        await asyncio.to_thread(self.llm._call, lambda: None)  # commands run in order
 
     async def __aenter__(self) -> AsyncLLM:
         return self
@@ -175,25 +173,23 @@ class AsyncLLM:
         return self._dispatcher.fault is not None
 
     def _require_open(self) -> None:
-        if self._closed:
+        if self._closed or self._dispatcher.ended:
             raise Error("the engine is closed")
         if self._process != os.getpid():
             raise Error("this AsyncLLM was made before a fork, and its thread is not in this process")
 
+    def _post(self, command: Callable[[], object]) -> None:
+        if self._process == os.getpid():
+            self._dispatcher.post(command, self._dispatcher.between_batches)
+
     def _abort(self, requests: list[Request]) -> None:
         if not self._closed:  # closing aborts them all
-            self._dispatcher.post(lambda: self._dispatcher.abort(requests))
+            self._post(partial(self._dispatcher.abort, requests))
 
     def _close_soon(self) -> None:
         if not self._closed:
             self._closed = True
-            self._dispatcher.post(self._stop)
-
-    def _join(self) -> None:
-        if self._process == os.getpid():
-            self._stopped.wait()
-        if self._ending:
-            self._ending.join()
+            self._post(self._stop)
 
     # The rest runs on the engine's thread.
 
@@ -220,11 +216,9 @@ class AsyncLLM:
         self._dispatcher.abort(list(self._unfinished))
 
     def _stop(self) -> None:
-        if not self._stopped.is_set():
-            self._abort_all()
-            self._send()
-            self._ending = self._dispatcher.detach(self._send)
-            self._stopped.set()
+        self._abort_all()
+        self._send()
+        self._dispatcher.detach(self._send)
 
 
 def _call_each(messages: list[Message]) -> None:

@@ -1,36 +1,41 @@
-"""Shares one engine among any number of open streams."""
+"""Shares one engine among any number of batches and open streams."""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
 from expertly import _core
 from expertly.errors import Error
-from expertly.loop import Courier, Loop
+from expertly.local_loop import Condition, LocalLoop
+from expertly.loop import Command
 from expertly.outputs import Piece
 from expertly.request import Request
 
 Deliver = Callable[[Piece], None]
+Watch = Callable[[int, int], None]  # of a batch's finished completions, and its tokens
 
 
-class Dispatcher(Loop):
-    """Whoever needs a token runs a step for all, and each piece goes where its request said.
+class Dispatcher(LocalLoop):
+    """It steps while anybody waits for a token, and each piece goes where its request said.
 
-    The lock is never held across a yield, so a stream may be left open or passed to another thread.
+    Any thread may call `generate`, `stream` and `pause`. The other methods are commands.
     """
 
-    def __init__(self, engine: _core.LLM) -> None:
+    def __init__(self, engine: _core.LLM, nudge: Command = lambda: None) -> None:
+        """`nudge` ends a step that is only waiting for ranks, so that a command need not wait too."""
         super().__init__()
-        self._engine = engine
+        self._engine, self._nudge = engine, nudge
         self._running: dict[int, tuple[Request, Deliver]] = {}
-        self._pausers: list[None] = []  # an entry for each thread that wants the lock in order to pause
+        self._batched: set[int] = set()  # those that `generate` waits for
         self._paused_by: threading.Thread | None = None
-        self._listeners: list[Callable[[], None]] = []
-        self._thread: threading.Thread | None = None  # serves the loop while anyone listens
+        self._failure: BaseException | None = None  # of the last step, until its waiters have heard
+        self.start()
 
     @property
     def paused(self) -> bool:
@@ -38,118 +43,136 @@ class Dispatcher(Loop):
 
     @property
     def runnable(self) -> bool:
-        return bool(self._running) and self._paused_by is None and not self._pausers
+        return bool(self._running) and self._paused_by is None and self.awaited
 
-    def attach(self, listener: Callable[[], None]) -> None:
-        """Until it is detached, a thread serves the loop, and calls it after commands and after each step."""
-        with self.lock:
-            self._listeners.append(listener)
-            if not (self._thread and self._thread.is_alive()):  # a fork leaves it dead
-                self.fault = None
-                self._thread = threading.Thread(target=self._serve, name="expertly-engine", daemon=True)
-                self._thread.start()
+    def post(self, command: Command, when: Condition | None = None) -> None:
+        super().post(command, when)
+        self._nudge()
 
-    def detach(self, listener: Callable[[], None]) -> threading.Thread | None:
-        """As a command. After the last listener, it returns the thread, which is about to end."""
-        with self.lock:
-            self._listeners.remove(listener)
-            ending, self._thread = (None, self._thread) if self._listeners else (self._thread, None)
-            return ending
+    def between_batches(self) -> bool:
+        """The condition for most commands. A batch has the engine to itself, so that its bits repeat."""
+        return not self._batched or self.paused
 
-    def publish(self) -> None:
-        for listener in self._listeners.copy():
-            listener()
+    def generate(self, requests: list[Request], watch: Watch | None) -> None:
+        """Returns once they have all ended."""
+        finished: list[Piece] = []
 
-    def run(self, requests: list[Request]) -> Generator[Piece, None, None]:
+        def deliver(piece: Piece) -> None:
+            if piece.finish_reason:
+                finished.append(piece)
+
+        def begin() -> int:
+            self.submit(requests, deliver, in_runs=True)
+            self._batched.update(each.ticket for each in requests if each.ticket in self._running)
+            return self._engine.stats().generated_tokens
+
+        def tick() -> None:
+            if watch:
+                watch(len(finished), self.call(self._engine.stats).generated_tokens - earlier)
+
+        with self._aborting(requests):
+            earlier = self.call(begin, self.between_batches)
+            self._step_until(lambda: len(finished) == len(requests), tick)
+            tick()
+
+    def stream(self, requests: list[Request]) -> Generator[Piece, None, None]:
+        """It may be left open, or passed to another thread."""
         inbox: deque[Piece] = deque()
-
-        def arrived() -> bool:
-            if not inbox and self._paused_by and self._paused_by is threading.current_thread():
-                raise Error("this thread paused the engine, so it cannot wait for tokens: call resume()")
-            return bool(inbox)
-
-        try:
-            self.submit(requests, inbox.append)
+        with self._aborting(requests):
+            self.call(partial(self.submit, requests, inbox.append), self.between_batches)
             unfinished = len(requests)
             while unfinished:
                 if not inbox:
-                    self.run_until(arrived)
+                    self._step_until(inbox.__len__)
                 piece = inbox.popleft()
                 unfinished -= piece.finish_reason is not None
                 yield piece
-        finally:
-            if isinstance(threading.current_thread(), Courier):  # where the garbage collector happened to run
-                threading.Thread(target=self.abort, args=[requests], daemon=True).start()
-            else:
-                self.abort(requests)
 
-    def submit(self, requests: list[Request], deliver: Deliver) -> None:
-        """All of them, or if one is refused, none."""
-        prompts = [request.result.prompt_token_ids for request in requests]
-        tickets: list[int] = []
-        with self.lock:
+    def pause(self, mode: _core.Pause) -> None:
+        caller = threading.current_thread()
+
+        def pause() -> None:
             try:
-                # Ctrl-C cannot come between a submission and extend()'s keeping its ticket.
-                tickets.extend(map(self._engine.submit, prompts, [request.params for request in requests]))
-                for request, ticket in zip(requests, tickets, strict=True):
-                    request.ticket = ticket
-                    self._running[ticket] = request, deliver
-            except BaseException:
-                for ticket in tickets:
-                    self._engine.cancel(ticket)
-                    self._running.pop(ticket, None)
-                raise
+                self._hand_out(partial(self._engine.pause, mode))
+            finally:
+                self._paused_by = caller if self._engine.paused else None
+
+        self.call(pause)
+
+    def resume(self) -> None:
+        self._engine.resume()
+        self._paused_by = None
+
+    def submit(self, requests: list[Request], deliver: Deliver, in_runs: bool = False) -> None:
+        """All of them, or if one is refused, none. With `in_runs`, most tokens need give no piece."""
+        try:
             for request in requests:
-                if request.matcher is not None:
-                    self._steer(request, None)
+                prompt = request.result.prompt_token_ids
+                request.ticket = self._engine.submit(prompt, request.params, in_runs and request.takes_runs)
+                self._running[request.ticket] = request, deliver
+        except BaseException:
+            for request in requests:
+                self._drop(request)
+            raise
+        for request in requests:
+            if request.matcher is not None:
+                self._steer(request, None)
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Gives a last piece to each that is unfinished."""
-        with self.lock:
-            for request in requests:
-                self._end(request, "abort")
+        for request in requests:
+            self._end(request, "abort")
 
     def step(self) -> None:
-        with self.lock:
-            self._hand_out(self._engine.step)
+        self._hand_out(self._engine.step)
 
-    def pause(self, mode: _core.Pause) -> None:
-        self._pausers.append(None)
+    @contextmanager
+    def _aborting(self, requests: list[Request]) -> Iterator[None]:
         try:
-            with self.lock:
-                self._hand_out(lambda: self._engine.pause(mode))
-        finally:
-            with self.lock:
-                self._paused_by = threading.current_thread() if self._engine.paused else None
-                self._pausers.pop()
-                self._wake()
+            yield
+        except BaseException as error:
+            if self.inside:
+                self.abort(requests)
+            else:
+                self.post(partial(self.abort, requests))
+                if not isinstance(error, GeneratorExit):  # which may come from the garbage collector
+                    self.call(lambda: None)  # the process must not exit in the middle of a step
+            raise
 
-    def resume(self) -> None:
-        with self.lock:
-            self._engine.resume()
-            self._paused_by = None
-            self._wake()
+    def _step_until(self, done: Condition, tick: Command | None = None) -> None:
+        caller = threading.current_thread()
 
-    def _serve(self) -> None:
-        self.serve(lambda: self._thread is threading.current_thread())
+        def report() -> None:
+            if self._failure:
+                raise self._failure
 
-    def _wake(self) -> None:
-        self.lock.notify_all()
-        if self._thread:
-            self.post(lambda: None)
+        if self.inside:
+            while not (done() or self.paused):
+                self.step()
+        else:
+            self.call(report, lambda: done() or self._paused_by is caller, tick)
+        if not done():
+            raise Error("this thread paused the engine, so it cannot wait for tokens: call resume()")
 
-    def _hand_out(self, advance: Callable[[], list[_core.Generated]]) -> None:
+    def _hand_out(self, advance: Callable[[], _core.Report]) -> None:
         try:
-            for event in advance():
+            report = advance()
+            runs = report.runs
+            for place, event in enumerate(report.take_events()):
                 if (entry := self._running.get(event.request)) is None:
-                    continue  # the garbage collector has just closed its stream
+                    continue  # it was cancelled while this was on its way
                 request, deliver = entry
+                if place in runs:
+                    request.extend(*runs[place])
                 deliver(piece := request.add(event))
                 if piece.finish_reason:
                     self._drop(request)
                 elif request.matcher is not None:
                     self._steer(request, piece.token_id)
         except BaseException as error:
+            if not self.ended:
+                self._failure = error
+                self.post(partial(setattr, self, "_failure", None))
             # Any stream may have lost a token of this step.
             for request, _ in list(self._running.values()):
                 self._end(request, "error", f"a step that this request shared failed: {error!r}")
@@ -184,7 +207,8 @@ class Dispatcher(Loop):
             deliver(request.end(reason, error))
 
     def _drop(self, request: Request) -> Deliver | None:
-        if request.ticket is None or request.ticket not in self._running:
+        if (ticket := request.ticket) is None or (entry := self._running.pop(ticket, None)) is None:
             return None
-        self._engine.cancel(request.ticket)
-        return self._running.pop(request.ticket, (None, None))[1]
+        self._engine.cancel(ticket)
+        self._batched.discard(ticket)
+        return entry[1]

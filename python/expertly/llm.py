@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from typing import Any, cast
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from threading import Event
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +24,13 @@ from expertly.ranks.cluster import Seating, count_ranks
 from expertly.ranks.remote import RemoteLLM, ranks_to_start
 from expertly.ranks.worker import describe
 from expertly.refit import Refit
+from expertly.request import Request
 from expertly.text import Chat, JsonGrammar, Tokenizer, load_tokenizer
 
 __all__ = ["LLM", "Conversation", "Params", "Prompt"]
 
 Conversation = Sequence[Mapping[str, Any]]
+Value = TypeVar("Value")
 
 
 class LLM:
@@ -99,13 +102,14 @@ class LLM:
             if spread:
                 remote = RemoteLLM(spread, folder, options, update)
                 self._native, self.ranks = cast(_core.LLM, remote), remote.ranks
+                self._dispatcher = Dispatcher(self._native, remote.team.nudge)
             else:
                 options.progress = update
                 self._native = _core.LLM(folder, options)
                 self.ranks = [describe(self._native)]
+                self._dispatcher = Dispatcher(self._native)
+            weakref.finalize(self, self._dispatcher.close)
         self._progress = progress
-        self._dispatcher = Dispatcher(self._native)
-        self._lock = self._dispatcher.lock
         self.info = self._native.info
         self.device: str = self._native.device
         self.max_context: int = self._native.max_context
@@ -129,13 +133,8 @@ class LLM:
         A completion that fails has the finish reason "error", and gives a warning; the others are unharmed.
         """
         requests = self._admission.requests(prompts, params)
-        with (
-            self._lock,
-            generation_progress(len(requests), self._progress) as advance,
-            closing(self._dispatcher.run(requests)) as pieces,
-        ):
-            for piece in pieces:
-                advance(piece.finish_reason is not None)
+        with generation_progress(len(requests), self._progress) as update:
+            self._dispatcher.generate(requests, update)
         for request in requests:
             if error := request.completion.error:
                 warnings.warn(f"prompt {request.index} failed: {error}", RuntimeWarning, stacklevel=2)
@@ -143,7 +142,7 @@ class LLM:
 
     def stream(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> Iterator[Piece]:
         """As generate, a token at a time. Closing the iterator cancels what is unfinished."""
-        return self._dispatcher.run(self._admission.requests(prompts, params))
+        return self._pieces(self._admission.requests(prompts, params))
 
     def chat(
         self,
@@ -166,8 +165,7 @@ class LLM:
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """[tokens, vocabulary]: row i predicts token i + 1."""
-        with self._lock:
-            return self._native.logits(self._admission.token_ids(prompt))
+        return self._call(self._native.logits, self._admission.token_ids(prompt))
 
     def trace(self, prompt: Prompt, step_tokens: int | Sequence[int] | None = None) -> Trace:
         """Each block's input and output, and the chosen experts, from the kernels that generation runs.
@@ -175,22 +173,16 @@ class LLM:
         `step_tokens` is the size of each step; the last repeats. [n, 1] reads n tokens and decodes the rest.
         """
         sizes = [] if step_tokens is None else np.atleast_1d(np.array(step_tokens, object)).tolist()
-        with self._lock:
-            return Trace(
-                *self._native.trace(
-                    self._admission.token_ids(prompt), [whole("step_tokens", n) for n in sizes]
-                )
-            )
+        ids = self._admission.token_ids(prompt)
+        return Trace(*self._call(self._native.trace, ids, [whole("step_tokens", n) for n in sizes]))
 
     def stats(self) -> _core.EngineStats:
         """Requests and pages now, and totals since the start."""
-        with self._lock:
-            return self._native.stats()
+        return self._dispatcher.call(self._native.stats)
 
     def expert_load(self, reset: bool = False) -> NDArray[np.int64]:
         """[MoE layers, experts]: the tokens that each expert has taken since the last reset."""
-        with self._lock:
-            return self._native.expert_load(flag("reset", reset))
+        return self._call(self._native.expert_load, flag("reset", reset))
 
     def pause(self, mode: str = "abort") -> None:
         """Stops generating, so that a refit or sleep may follow. New requests wait for resume().
@@ -201,7 +193,7 @@ class LLM:
 
     def resume(self) -> None:
         """Fails, and stays paused, if the engine is asleep or a refit is open or has left gaps."""
-        self._dispatcher.resume()
+        self._call(self._dispatcher.resume)
 
     @property
     def paused(self) -> bool:
@@ -209,21 +201,30 @@ class LLM:
 
     def flush_cache(self) -> None:
         """Empties the prefix cache, as every refit and sleep does."""
-        with self._lock:
-            self._native.flush_cache()
+        self._call(self._native.flush_cache)
 
     def refit(self, partial: bool = False) -> Refit:
         """Opens a replacement of the weights. With `partial`, tensors that are not sent keep their values."""
-        with self._lock:
-            return Refit(self._native.refit(flag("partial", partial)), self._lock)
+        return Refit(self._call(self._native.refit, flag("partial", partial)), self._call)
 
     def refit_from(
         self, model: str | os.PathLike[str], partial: bool = False, *, revision: str | None = None
     ) -> None:
         """Replaces the weights with a checkpoint's. Its names, shapes and coverage are checked first."""
         folder = hub.resolve(model, progress=self._progress is not False, revision=revision)
-        with self._lock, byte_progress("Refitting", self._progress) as update:
-            self._native.refit_from(folder, flag("partial", partial), update)
+        partial, interrupted = flag("partial", partial), Event()
+
+        def advance(done: int, total: int) -> None:
+            if interrupted.is_set():
+                raise KeyboardInterrupt
+            update(done, total)
+
+        with byte_progress("Refitting", self._progress) as update:
+            self._dispatcher.call(
+                lambda: self._native.refit_from(folder, partial, advance),
+                self._dispatcher.between_batches,
+                interrupt=interrupted.set,
+            )
 
     def join_trainer(
         self,
@@ -251,26 +252,30 @@ class LLM:
 
     def checksums(self) -> dict[str, int]:
         """Of each tensor as it is held, with its scales. Equal weights give equal sums on every device."""
-        with self._lock:
-            return self._native.checksums()
+        return self._call(self._native.checksums)
 
     def sleep(self, weights: bool | str = False) -> None:
         """Gives back the KV cache and the scratch, and optionally the weights. Addresses stay reserved.
 
         With weights="host", they wait in pinned host memory, and wake() brings them back with no refit.
         """
-        with self._lock:
-            if not isinstance(weights, str):
-                self._native.sleep(flag("weights", weights))
-            elif weights == "host":
-                self._native.park()
-            else:
-                raise Error(f'weights is {weights!r:.80}, and must be True, False or "host"')
+        if not isinstance(weights, str):
+            self._call(self._native.sleep, flag("weights", weights))
+        elif weights == "host":
+            self._call(self._native.park)
+        else:
+            raise Error(f'weights is {weights!r:.80}, and must be True, False or "host"')
 
     def wake(self, kv_cache: bool = True) -> None:
         """Takes the memory again. Without `kv_cache`, only the weights', which is enough for a refit."""
-        with self._lock:
-            self._native.wake(flag("kv_cache", kv_cache))
+        self._call(self._native.wake, flag("kv_cache", kv_cache))
+
+    def _call(self, function: Callable[..., Value], *args: object) -> Value:
+        return self._dispatcher.call(lambda: function(*args), self._dispatcher.between_batches)
+
+    def _pieces(self, requests: list[Request]) -> Iterator[Piece]:
+        """Its `self` keeps the loop running for as long as the stream is open."""
+        yield from self._dispatcher.stream(requests)
 
     @property
     def _chat(self) -> Chat:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import queue
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 Command = Callable[[], object]
 
 
 class Loop(ABC):
-    """A thread may `serve` it, and carry out what others `post`. A caller that must wait anyway needs no such
-    thread: it makes its calls under `lock`, and takes the steps that it needs with `run_until`.
-    """
+    """Only the thread that serves it touches the engine, so nothing needs a lock."""
 
     def __init__(self) -> None:
-        self.lock = threading.Condition()  # whoever holds it is between steps
-        self.fault: str | None = None  # why the last step that was served failed
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self.fault: str | None = None  # why the last step failed
+        self.ended = False
 
     @property
     @abstractmethod
     def runnable(self) -> bool: ...
+
+    @abstractmethod
+    def take(self, wait: bool) -> Iterable[Command]:
+        """The commands to carry out before the next step. Later ones must wait, or steps could starve."""
 
     @abstractmethod
     def step(self) -> None: ...
@@ -31,38 +30,21 @@ class Loop(ABC):
     def publish(self) -> None:
         """Hands on what the commands or the step have given."""
 
-    def post(self, command: Command) -> None:
-        """It never waits, so an event loop or the garbage collector may call it."""
-        self._commands.put(command)
-
-    def take(self, wait: bool) -> list[Command]:
-        """The commands to carry out before the next step. Later ones must wait, or steps could starve."""
-        return [self._commands.get() for _ in range(max(self._commands.qsize(), wait))]
-
-    def serve(self, wanted: Callable[[], bool] = lambda: True) -> None:
-        while wanted():
-            if commands := self.take(wait=not self.runnable):
-                commands.reverse()
-                while commands:  # none may outlive its turn, since it may hold a bucket of weights
-                    commands.pop()()
+    def serve(self) -> None:
+        while not self.ended:
+            if self._run_commands():
                 self.publish()
-            if self.runnable:
+            if self.runnable and not self.ended:
                 try:
                     self.step()
                     self.fault = None
-                except Exception as error:
+                except BaseException as error:
                     self.fault = f"{type(error).__name__}: {error}"
                 self.publish()
 
-    def run_until(self, done: Callable[[], object]) -> None:
-        """While the engine cannot run, this lets go of the lock until it is notified."""
-        with self.lock:
-            while not done():
-                if self.runnable:
-                    self.step()
-                else:
-                    self.lock.wait()
-
-
-class Courier(threading.Thread):
-    """A thread that a step may be waiting for, and that therefore must never wait for a loop's lock."""
+    def _run_commands(self) -> bool:
+        """True if there were any. None outlives this call, since it may hold a bucket of weights."""
+        command = None
+        for command in self.take(wait=not self.runnable):
+            command()
+        return command is not None

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -58,8 +59,12 @@ class MoE:
             self._native.load_weights(views, flag("allow_partial_loading", allow_partial_loading))
 
     def refit(self, partial: bool = False) -> Refit:
+        def locked(function: Callable[..., object], *args: object) -> object:
+            with self._lock:
+                return function(*args)
+
         with self._lock:
-            return Refit(self._native.refit(flag("partial", partial)), self._lock)
+            return Refit(self._native.refit(flag("partial", partial)), locked)
 
     @property
     def weight_version(self) -> int:

@@ -42,26 +42,21 @@ def byte_progress(label: str, enabled: Progress = None) -> Iterator[Callable[[in
 
 
 @contextmanager
-def generation_progress(completions: int, enabled: Progress = None) -> Iterator[Callable[[bool], None]]:
-    """Yields advance(finished), to be called for each token."""
+def generation_progress(
+    completions: int, enabled: Progress = None
+) -> Iterator[Callable[[int, int], None] | None]:
+    """Yields update(completions that are done, tokens), if a bar is shown."""
     if not _shown(enabled):
-        yield lambda finished: None
+        yield None
         return
 
     from rich import console, progress
 
-    tokens = done = 0
-    start = drawn = time.monotonic()
+    start = time.monotonic()
     rate = progress.TextColumn("{task.fields[rate]:,.0f} tokens/s")
     columns = (progress.TextColumn("Generating"), progress.BarColumn(), progress.MofNCompleteColumn(), rate)
     with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task("", total=completions, rate=0)
-
-        def advance(finished: bool) -> None:
-            nonlocal tokens, done, drawn
-            tokens, done, now = tokens + 1, done + finished, time.monotonic()
-            if done == completions or now - drawn > 0.1:
-                bar.update(task, completed=done, rate=tokens / max(now - start, 1e-6))
-                drawn = now
-
-        yield advance
+        yield lambda done, tokens: bar.update(
+            task, completed=done, rate=tokens / max(time.monotonic() - start, 1e-6)
+        )

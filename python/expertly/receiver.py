@@ -39,6 +39,7 @@ class Receiver:
         self._torch: Any = torch
         self._device = device if backend == "nccl" else "cpu"
         self._bucket: list[tuple[str, arrays.Array]] | None = None
+        self._stream: Any = None  # on which it arrives, on a GPU
         self._left = ""  # why
         distributed, patience = self._torch.distributed, timedelta(seconds=timeout)
         self._patience = patience
@@ -73,6 +74,7 @@ class Receiver:
             for _, tensor in bucket:
                 self._group.broadcast(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, 0).wait()
         self._bucket = bucket
+        self._stream = None if self._device == "cpu" else torch.cuda.current_stream(self._device)
 
     def discard(self, dtypes: Any, shapes: Any, flattened: bool = False) -> None:
         """Receives a bucket and drops it, a tensor at a time. If even that cannot be done, it leaves."""
@@ -111,6 +113,8 @@ class Receiver:
     def _views(self) -> list[_core.NamedTensor]:
         if self._bucket is None:
             raise Error("the group holds no bucket: call receive() before each load_received()")
+        if self._stream:  # this is the engine's thread, which has another current stream
+            self._stream.synchronize()
         return arrays.named_views(self._bucket)[0]
 
     @contextmanager

@@ -44,6 +44,14 @@ class Request:
             candidates=[] if params.return_candidates else None,
         )
         result.outputs.append(self.completion)
+        # Whether most of its tokens can join the completion with no look at each.
+        self.takes_runs = not (
+            matcher is not None
+            or params.stop
+            or params.logprobs
+            or params.return_ranks
+            or params.return_candidates
+        )
         self._stream = stream
         self._include_stop = params.include_stop
         self._experts = bytearray() if params.return_experts else None
@@ -86,6 +94,18 @@ class Request:
         return Piece(
             self.index, token, text, reason, self.choice, logprob, top, version, None, rank, candidates
         )
+
+    def extend(self, tokens: list[int], logprobs: list[float], versions: list[int], experts: bytes) -> None:
+        """A run of tokens, with neither the completion's first nor its last. It gives no pieces."""
+        completion = self.completion
+        completion.token_ids += tokens
+        completion.weight_versions += versions
+        if completion.logprobs is not None:
+            completion.logprobs += logprobs
+        if self._experts is not None:
+            self._experts += experts
+        if self._stream:
+            self._stream.extend(tokens)
 
     def end(self, reason: str, error: str | None = None) -> Piece:
         """The last piece of a completion that is cut short."""

@@ -45,7 +45,8 @@ def logprobs_mode(spelling: str) -> str:
 class TokenMatcher(Protocol):
     """Steers one completion. If either call raises, that completion alone ends with an error.
 
-    It may also have `free_tokens`, the number of next tokens that need no mask. They are drawn at full speed.
+    The engine's thread calls it. It may also have `free_tokens`, the number of next tokens that need no
+    mask. They are drawn at full speed.
     """
 
     def mask(self) -> NDArray[np.int32]:

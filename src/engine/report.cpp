@@ -24,6 +24,9 @@ void walk(Archive& archive, Value& value) {
     // A new field must be added here, or this does not compile.
     auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o] = value;
     each(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o);
+  } else if constexpr (requires { value.tokens; } || requires { value.events; }) {
+    auto& [a, b, c, d] = value;
+    each(a, b, c, d);
   } else {
     auto& [first, second] = value;
     each(first, second);

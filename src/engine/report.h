@@ -8,9 +8,21 @@
 
 namespace expertly {
 
+// Tokens of one request, with neither its first nor its last.
+struct Run {
+  std::vector<int> tokens;
+  std::vector<float> logprobs;
+  std::vector<int64_t> weight_versions;
+  std::vector<uint16_t> experts;
+};
+
 struct Report {
   EngineStats stats;
-  std::vector<Generated> events;
+  std::vector<Generated> events{};
+
+  // From a Backlog.
+  std::vector<std::pair<size_t, Run>> runs{};  // each with the place of the event that follows it
+  bool all_held = false;                       // the step gave tokens, and none of them is here
 
   std::string pack() const;
   static Report unpack(std::string_view bytes);

@@ -24,7 +24,6 @@ from tiny_heads import Head, save_with_head
 from tiny_models import relative_error, save, tiny_config, tiny_model
 
 import expertly as ex
-from expertly.loop import Courier
 from expertly.ranks import worker
 from expertly.ranks.wire import COLLECTIVE, RemoteCall
 
@@ -238,17 +237,6 @@ def test_a_child_process_runs_on_a_gpu_in_a_group_of_one(folders, monkeypatch):
     llm.wake()
     assert llm.generate([TOKENS, [1]], sampled(20)) == alone.generate([TOKENS, [1]], sampled(20))
     assert min(llm._native.team.call(RemoteCall(worker.time_collective, (COLLECTIVE, 1 << 20, 3)))) > 0
-
-
-def test_a_stream_that_is_collected_on_a_courier_does_not_wait_for_the_step(folders):
-    llm = engine(folders[0])
-    pieces = llm.stream([TOKENS], sampled(200))
-    next(pieces)
-    with llm._lock:  # as a step holds it, while it waits for the courier
-        courier = Courier(target=pieces.close, daemon=True)
-        courier.start()
-        until(lambda: not courier.is_alive())
-    until(lambda: llm.stats().running == 0)
 
 
 def descendants(pid):

@@ -195,7 +195,7 @@ def test_another_thread_may_pause_a_batch(device):
         def accept(self, token):
             if llm.stats().generated_tokens == 3:
                 pausing.append(pool.submit(llm.pause, "retract"))
-                while not llm._dispatcher._pausers:
+                while llm._dispatcher._queues[os.getpid()].empty():
                     os.sched_yield()
 
     pausing = []

@@ -138,18 +138,14 @@ class RemoteLLM(RemoteOwner):
             self._catch_up()
         return bool(self.team.state["paused"])
 
-    def submit(self, prompt: list[int], params: _core.SamplingParams) -> int:
+    def submit(self, prompt: list[int], params: _core.SamplingParams, in_runs: bool) -> int:
         _core.check_request(prompt, params, self.info.vocab_size, self.info.end_tokens, self.max_context)
         self._catch_up()
         if refusal := self.team.state["refusal"]:
             raise Error(refusal)
-        ticket = next(self._tickets)
-        try:
-            self._unfinished.add(ticket)
-            self._post(worker.submit, ticket, prompt, params)
-        except BaseException:
-            self.cancel(ticket)
-            raise
+        ticket = next(self._tickets)  # the ranks count alike
+        self._unfinished.add(ticket)
+        self._post("submit", prompt, params, in_runs)
         return ticket
 
     def allow_tokens(self, request: int, mask: NDArray[np.int32]) -> None:
@@ -165,14 +161,15 @@ class RemoteLLM(RemoteOwner):
             if not self._unfinished:  # so no step will send it
                 self.team.flush()
 
-    def step(self) -> list[_core.Generated]:
+    def step(self) -> _core.Report:
         self.team.flush()
-        return self._events(wait=bool(self._unfinished) and not self.team.state["paused"])
+        return self._noted(self.team.report(wait=bool(self._unfinished) and not self.team.state["paused"]))
 
-    def pause(self, mode: _core.Pause) -> list[_core.Generated]:
-        _, last, ended = _core.read_report(self.team.call(RemoteCall(worker.report_pause, (self.held, mode))))
-        self._unfinished.difference_update(ended)
-        return self._events(wait=False) + last
+    def pause(self, mode: _core.Pause) -> _core.Report:
+        last = self.call("pause", mode)
+        report = self.team.report(wait=False)
+        report.extend(last)
+        return self._noted(report)
 
     def stats(self) -> _core.EngineStats:
         return _core.with_unfinished(self.team.stats, len(self._unfinished))
@@ -184,15 +181,12 @@ class RemoteLLM(RemoteOwner):
     def check_bucket(self, tensors: list[_core.NamedTensor]) -> None:
         self.call("check_bucket", _bucket(tensors))
 
-    def _post(self, function: Callable[..., Any] | str, *args: Any) -> None:
-        self.team.post(RemoteCall(function, (self.held, *args)))
+    def _post(self, method: str, *args: Any) -> None:
+        self.team.post(RemoteCall(method, (self.held, *args)))
 
-    def _events(self, wait: bool) -> list[_core.Generated]:
-        events = []
-        for more, ended in self.team.reports(wait):
-            events += more
-            self._unfinished.difference_update(ended)
-        return events
+    def _noted(self, report: _core.Report) -> _core.Report:
+        self._unfinished.difference_update(report.ended)
+        return report
 
     def _catch_up(self) -> None:
         """A call that was interrupted may yet change the state, and so may dropping an open refit."""

@@ -20,12 +20,10 @@ import numpy as np
 
 from expertly import _core
 from expertly.errors import DeviceError, Error
-from expertly.loop import Courier
 from expertly.ranks import children, cluster, wire
 from expertly.ranks.wire import Parcel, RemoteCall, RemoteRef
 
 Watcher = Callable[[int, int], None]  # of the bytes that are done, and their total
-Report = tuple[list[_core.Generated], list[int]]  # a step's events, and the requests that they end
 
 _START_SECONDS = 300
 _GRACE_SECONDS = 10  # for the other ranks to fail as one has; after that they are waiting for it in vain
@@ -69,7 +67,7 @@ class RankGroup:
         self._unflushed = False
         self._awaited: set[_Awaited] = set()
         self._numbered: dict[int, _Awaited] = {}
-        self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[_core.Report | None] = queue.SimpleQueue()
 
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, _core.thread_count() // self.size))
         variables = {"OMP_NUM_THREADS": threads}
@@ -79,9 +77,9 @@ class RankGroup:
             else:
                 ranks = children.start(self.size, device, variables, self._cleanup)
             self._share_memory = _introduce(ranks)
-            Courier(target=self._write, args=[ranks], name="expertly-commands", daemon=True).start()
+            threading.Thread(target=self._write, args=[ranks], name="expertly-commands", daemon=True).start()
             for rank, own in enumerate(ranks):
-                Courier(
+                threading.Thread(
                     target=self._read, args=[rank, own], name=f"expertly-rank-{rank}", daemon=True
                 ).start()
         except BaseException:
@@ -114,13 +112,20 @@ class RankGroup:
     def awaits_reply(self) -> bool:
         return bool(self._awaited)
 
-    def reports(self, wait: bool) -> list[Report]:
-        """Of the steps since the last call; with `wait`, at least one."""
+    def report(self, wait: bool) -> _core.Report:
+        """Of all the steps since the last call; with `wait`, at least one, unless it is nudged."""
         self.require_running()
-        reports = [self._reports.get() for _ in range(max(self._reports.qsize(), wait))]
+        whole = (self._reports.get() if wait else None) or _core.Report(self.stats)
+        for _ in range(self._reports.qsize()):
+            if later := self._reports.get():
+                whole.extend(later)
         if self.failure:
             raise DeviceError(self.failure)
-        return reports
+        return whole
+
+    def nudge(self) -> None:
+        if self._reports.empty():
+            self._reports.put(None)
 
     def require_running(self) -> None:
         if os.getpid() != self._pid:
@@ -133,7 +138,7 @@ class RankGroup:
             self.failure = f"{reason}; all the ranks were stopped, and the model must be loaded again"
             self._cleanup.close()
             self._bell.put(None)
-            self._reports.put(([], []))
+            self._reports.put(None)
             for awaited in self._awaited.copy():
                 awaited.end()
         return DeviceError(self.failure or reason)
@@ -165,7 +170,7 @@ class RankGroup:
             raise first if alone or len(errors) == self.size else self.stop(f"rank {rank} failed: {first}")
         return values
 
-    # The rest runs on the couriers.
+    # The rest runs on the threads that use the sockets.
 
     def _write(self, ranks: list[connection.Connection]) -> None:
         posted: list[RemoteCall] = []
@@ -205,10 +210,10 @@ class RankGroup:
         except Exception as error:
             self.stop(f"rank {rank}'s message could not be read: {error!r}")
 
-    def _receive(self, rank: int, message: bytes | wire.Reply | wire.Advance | wire.Failure) -> None:
-        if isinstance(message, bytes):
-            self.stats, events, ended = _core.read_report(message)
-            self._reports.put((events, ended))
+    def _receive(self, rank: int, message: _core.Report | wire.Reply | wire.Advance | wire.Failure) -> None:
+        if isinstance(message, _core.Report):
+            self.stats = message.stats
+            self._reports.put(message)
         elif isinstance(message, wire.Reply):
             self._note(rank, message)
         elif isinstance(message, wire.Advance):
@@ -220,7 +225,7 @@ class RankGroup:
     def _note(self, rank: int, reply: wire.Reply) -> None:
         self.state.update(reply.state)
         if "report" in reply.state:
-            self.stats = _core.read_report(reply.state["report"])[0]
+            self.stats = reply.state["report"].stats
         awaited = self._numbered[reply.number]
         awaited.values[rank] = reply.value
         if len(awaited.values) == self.size:

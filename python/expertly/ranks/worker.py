@@ -7,7 +7,7 @@ import pickle
 import select
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from expertly.ranks.connect import connect_ranks
 from expertly.ranks.wire import Bucket, RemoteCall, RemoteRef, TensorBytes
 
 _PROGRESS_SECONDS = 0.05
+_STATS_SECONDS = 0.1  # between reports that have nothing else
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,14 @@ class Worker(loop.Loop):
         self._model: Any = None
         self._number = 0  # of the last command that was begun
         self._may_step = False
-        self._report: bytes | None = None
-        self._advanced = 0.0
+        self._report: _core.Report | None = None
+        self._advanced = self._reported = 0.0
 
     @property
     def runnable(self) -> bool:
         return self._may_step
 
-    def take(self, wait: bool) -> list[loop.Command]:
+    def take(self, wait: bool) -> Iterator[loop.Command]:
         if self._rank == 0:
             messages = [self._driver.recv_bytes()] if wait else []
             while self._arrivals.poll(0):
@@ -96,19 +97,21 @@ class Worker(loop.Loop):
         else:
             count = int.from_bytes(self._peers[0].recv_bytes(), "little") - self._number
             messages = [self._driver.recv_bytes() for _ in range(count)]
-        return [partial(self._obey, message) for message in messages]
+        while messages:
+            yield partial(self._obey, messages.pop(0))
 
     def step(self) -> None:
-        report = _core.report_step(self._model)
+        report = self._model.step()
         self._may_step = not self._model.stalled
         self._report = report if self._may_step and self._rank == 0 else None
 
     def publish(self) -> None:
         if self.fault:
             raise DeviceError(self.fault)
-        if self._report:
-            self._send(self._report)
-            self._report = None
+        report, self._report = self._report, None
+        if report and not (report.all_held and time.monotonic() - self._reported < _STATS_SECONDS):
+            self._reported = time.monotonic()
+            self._send(report)
 
     def _obey(self, message: bytes) -> None:
         self._number += 1
@@ -158,23 +161,12 @@ def _state(model: _core.LLM | _core.Moe | None) -> dict[str, Any]:
     state: dict[str, Any] = {"weight_version": model.weight_version}
     if isinstance(model, _core.Moe):
         return state | {"failure": model.failure}
-    state |= {"paused": model.paused, "report": _core.report(model), "refusal": None}
+    state |= {"paused": model.paused, "report": _core.Report(model.stats()), "refusal": None}
     try:
         model.check_resume()
     except Error as error:
         state["refusal"] = None if model.paused else str(error)
     return state
-
-
-def submit(llm: _core.LLM, ticket: int, prompt: list[int], params: _core.SamplingParams) -> None:
-    """Under the driver's number for it. Ctrl-C can make the driver skip one."""
-    while (request := llm.submit(prompt, params)) < ticket:
-        llm.cancel(request)
-
-
-def report_pause(llm: _core.LLM, mode: _core.Pause) -> bytes:
-    """Pickle cannot name the core's own functions."""
-    return _core.report_pause(llm, mode)
 
 
 def time_collective(collective: _core.Collective, size: int, repeats: int) -> tuple[float, float]:

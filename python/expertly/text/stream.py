@@ -62,6 +62,14 @@ class TextStream:
         self._emitted.append(text)
         return text
 
+    def extend(self, token_ids: Sequence[int]) -> None:
+        """As `push` for each, for a caller that reads only `text`."""
+        if self._first or self._stop or not self._skip or self._keep:
+            for token_id in token_ids:
+                self.push(token_id)
+        else:
+            self._emitted.append(self._decode(self._tokenizer._joined_bytes(token_ids), final=False))
+
     def flush(self) -> str:
         """End the stream, and return what was held back."""
         text = self._decode(b"", final=True)
