@@ -75,10 +75,12 @@ IpcMemory IpcMemory::open_on(Device reader, const std::string& handle) {
   }
   CUcontext context = nullptr;
   EX_DRIVER(cuCtxGetCurrent)(&context);
-  const Handle memory(address, [context](void* opened) mutable {
-    EX_DRIVER(cuCtxPushCurrent)(context);
+  // The look-ups can throw, which a deleter must not.
+  const Handle memory(address, [context, push = EX_DRIVER(cuCtxPushCurrent),
+                                pop = EX_DRIVER(cuCtxPopCurrent)](void* opened) mutable {
+    push(context);
     cudaIpcCloseMemHandle(opened);
-    EX_DRIVER(cuCtxPopCurrent)(&context);
+    pop(&context);
   });
 
   const auto start = reinterpret_cast<CUdeviceptr>(address);

@@ -81,6 +81,7 @@ bool has_virtual_memory(int index) {
   return supported != 0;
 }
 
+// Looking up one of the driver's functions can throw, so each deleter's are looked up before it is made.
 class CudaRuntime final : public Runtime {
  public:
   explicit CudaRuntime(int index) : index_(index) {}
@@ -106,14 +107,15 @@ class CudaRuntime final : public Runtime {
     EX_CUDA(EX_DRIVER(cuCtxGetCurrent)(&previous));
     EX_CUDA(cudaSetDevice(index_));
     if (!previous) return {};
-    return {previous, [](CUcontext context) { EX_DRIVER(cuCtxSetCurrent)(context); }};
+    return {previous, EX_DRIVER(cuCtxSetCurrent)};
   }
 
   Handle reserve(size_t bytes) const override {
     const Handle device = enter();
+    const auto address_free = EX_DRIVER(cuMemAddressFree);
     CUdeviceptr start = 0;
     EX_CUDA(EX_DRIVER(cuMemAddressReserve)(&start, bytes, 0, 0, 0));
-    return {reinterpret_cast<void*>(start), [=](void*) { EX_DRIVER(cuMemAddressFree)(start, bytes); }};
+    return {reinterpret_cast<void*>(start), [=](void*) { address_free(start, bytes); }};
   }
 
   Handle map(void* address, size_t bytes) const override {
@@ -123,6 +125,7 @@ class CudaRuntime final : public Runtime {
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, index_};
 
+    const auto unmap = unmapper(start, bytes);
     CUmemGenericAllocationHandle pages = 0;
     const CUresult created = EX_DRIVER(cuMemCreate)(&pages, bytes, &properties, 0);
     EX_CHECK(created != CUDA_ERROR_OUT_OF_MEMORY, "out of memory on cuda:{}: {} wanted, {} free", index_,
@@ -132,9 +135,7 @@ class CudaRuntime final : public Runtime {
     EX_DRIVER(cuMemRelease)(pages);  // the mapping keeps them alive
     check_cuda(mapped, "cuMemMap");
 
-    CUcontext context = nullptr;
-    EX_DRIVER(cuCtxGetCurrent)(&context);
-    Handle mapping(address, [=](void*) { unmap(context, start, bytes); });
+    Handle mapping(address, unmap);
     const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     EX_CUDA(EX_DRIVER(cuMemSetAccess)(start, bytes, &access, 1));
     zero(address, bytes, cudaStreamPerThread);
@@ -211,11 +212,16 @@ class CudaRuntime final : public Runtime {
   static cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
   // Unlike cudaFree, cuMemUnmap does not wait for kernels that still read the memory.
-  static void unmap(CUcontext context, CUdeviceptr start, size_t bytes) {
-    EX_DRIVER(cuCtxPushCurrent)(context);
-    if (cudaDeviceSynchronize() != cudaSuccess) cudaGetLastError();  // or another call would report it
-    EX_DRIVER(cuMemUnmap)(start, bytes);
-    EX_DRIVER(cuCtxPopCurrent)(&context);
+  static std::function<void(void*)> unmapper(CUdeviceptr start, size_t bytes) {
+    CUcontext context = nullptr;
+    EX_DRIVER(cuCtxGetCurrent)(&context);
+    return [=, push = EX_DRIVER(cuCtxPushCurrent), unmap = EX_DRIVER(cuMemUnmap),
+            pop = EX_DRIVER(cuCtxPopCurrent)](void*) mutable {
+      push(context);
+      if (cudaDeviceSynchronize() != cudaSuccess) cudaGetLastError();  // or another call would report it
+      unmap(start, bytes);
+      pop(&context);
+    };
   }
 
   int index_;
