@@ -44,6 +44,7 @@ class Gemv : public BackendTest {
   NormOp with_outputs(NormOp norm) {
     norm.y = unwritten<bf16>(norm.width);
     norm.residual = unwritten<float>(norm.width);
+    norm.guesses = unwritten<float>(NormOp::kGuesses);
     return norm;
   }
 
@@ -57,10 +58,11 @@ class Gemv : public BackendTest {
             nullptr, nullptr, 1};
   }
 
-  void check_layer(RouteOp route, const MlpOp& routed, std::optional<MlpOp> shared) {
+  void check_layer(RouteOp route, const MlpOp& routed, std::optional<MlpOp> shared, float x_scale = 0.7F) {
     const int hidden = routed.up.cols;
     const int top_k = route.rule.top_k;
-    const NormOp norm = random_norm(hidden);
+    NormOp norm = random_norm(hidden);
+    norm.x_scale = x_scale;
     const auto make = [&] {
       const NormOp own = with_outputs(norm);
       route.x = own.y;
@@ -86,62 +88,6 @@ class Gemv : public BackendTest {
   }
 };
 
-TEST_P(Gemv, NormalisesAndMultiplies) {
-  // Several strips on an SM; a ragged last strip; and more columns than the ring holds, or the norm.
-  constexpr std::pair<int, int> kShapes[] = {{9000, 128}, {202, 2944}, {24, 8192}};
-  for (const Format format : kFormats) {
-    for (const auto& [rows, cols] : kShapes) {
-      SCOPED_TRACE(fmt::format("{}, {} x {}", name_of(format), rows, cols));
-      const Weights weights = random_weights({format, 1, 1, rows, cols}, rows == 202).weights;
-      const NormOp norm = random_norm(cols);
-      const auto make = [&] {
-        const NormOp own = with_outputs(norm);
-        const LinearOp op{weights, 1, own.y, cols, unwritten<float>(rows), rows, DType::f32};
-        EXPECT_TRUE(hopper::gemv::plan_product(op));
-        return std::pair(own, op);
-      };
-      expect_the_same_bits(make, [&](const NormOp& own, const LinearOp& op) {
-        Vector all = read(static_cast<const float*>(op.y), rows);
-        append(all, read(own.y, cols));
-        append(all, read(own.residual, cols));
-        return all;
-      });
-    }
-  }
-}
-
-TEST_P(Gemv, RunsTwoProductsInOneLaunch) {
-  constexpr int kCols = 2304;
-  constexpr int kRows = 2200;
-  const gpu::GpuBackend tiled(gpu::Kernels::of_hopper(hopper::Form::streaming));
-  const NormOp blank = random_norm(kCols);
-  for (const Format first_format : {Format::fp8, Format::bf16, Format::nvfp4}) {
-    const Weights wide = random_weights({first_format, 1, 1, kRows, kCols}).weights;
-    for (const auto& [format, rows] :
-         {std::pair{Format::bf16, 40}, {Format::fp8, 288}, {Format::int4, 1000}}) {
-      const Weights narrow = random_weights({format, 1, 1, rows, kCols}).weights;
-      // If the first product has an x of its own, the norm stays apart.
-      for (const bf16* own_x : {static_cast<bf16*>(nullptr), upload(cast_to<bf16>(random(kCols)))}) {
-        SCOPED_TRACE(fmt::format("{} and {}, {} x", name_of(first_format), name_of(format),
-                                 own_x ? "another" : "one"));
-        std::vector<Vector> results;
-        for (const Backend* used : {&backend(), static_cast<const Backend*>(&tiled)}) {
-          const NormOp norm = with_outputs(blank);
-          bf16* y = unwritten<bf16>(kRows + narrow.rows);
-          const LinearOp first = product(wide, 1, own_x ? own_x : norm.y, y);
-          const LinearOp second = product(narrow, 1, norm.y, y + kRows);
-          EXPECT_TRUE(hopper::gemv::plan_products(first, second));
-          EXPECT_FALSE(
-              hopper::gemv::plan_products(first, product(narrow, 1, y + 8, unwritten<bf16>(narrow.rows))));
-          run_together({norm, first, second}, used);
-          append(results.emplace_back(read(y, kRows + narrow.rows)), read(norm.y, kCols));
-        }
-        EXPECT_TRUE(results[0] == results[1]);
-      }
-    }
-  }
-}
-
 TEST_P(Gemv, RunsALayerInEveryFormat) {
   for (const Format format : kFormats) {
     const Activation activation =
@@ -164,7 +110,7 @@ TEST_P(Gemv, RunsAWideLayerWithTheSharedExpertApart) {
 
 // Kimi-Linear's shape. Two experts stand for all, so the ids repeat. Some are out of range, as other ranks'
 // are.
-TEST_P(Gemv, GivesEachStripOfAWideDownABlock) {
+TEST_P(Gemv, SharesAWideDownByHalfStrips) {
   if (multiprocessor_count() < 128) GTEST_SKIP() << "the layer takes 128 SMs";
   constexpr int kHidden = 2304;
   const MlpOp routed = random_mlp(Format::fp8, 2, kHidden, 1024, Activation::swiglu());
@@ -179,12 +125,24 @@ TEST_P(Gemv, GivesEachStripOfAWideDownABlock) {
     op.x = own.y;
     op.y = unwritten<bf16>(kHidden);
     Carver scratch;
-    const auto plan = hopper::gemv::LayerPlan::of(scratch, {.experts = op});
-    EXPECT_TRUE(plan && plan->down.blocks > multiprocessor_count());
+    EXPECT_TRUE(hopper::gemv::LayerPlan::of(scratch, {.experts = op}));
     return std::pair(own, op);
   };
   expect_the_same_bits(make,
                        [&](const NormOp& /*norm*/, const ExpertsOp& done) { return read(done.y, kHidden); });
+}
+
+// The guess comes from the stream without x, so it is right, partly right or worthless as x grows.
+TEST_P(Gemv, GivesTheSameBitsAfterAnyGuess) {
+  for (const Format format : {Format::fp8, Format::bf16, Format::nvfp4}) {
+    const MlpOp routed = random_mlp(format, 12, 768, 128, Activation::swiglu());
+    for (const int top_k : {1, 5, 8}) {
+      for (const float x_scale : {0.0F, 0.3F, 1.0F, 100.0F}) {
+        SCOPED_TRACE(fmt::format("{}, top {}, x times {}", name_of(format), top_k, x_scale));
+        check_layer(random_router({top_k}, 12, 768), routed, {}, x_scale);
+      }
+    }
+  }
 }
 
 TEST_P(Gemv, ChoosesAsTheRouterDoes) {

@@ -1,14 +1,16 @@
-// The skinny GEMM against the streaming tiles, which the reference judges elsewhere.
+// The dense kernel and the skinny GEMM against the streaming tiles, which the reference judges elsewhere.
 #include "core/check.h"
 #include "support/backend_test.h"
 
 #if EX_HAS_CUDA
 #include "backends/gpu/backend.h"
+#include "backends/hopper/dense/plan.h"
 #include "backends/hopper/skinny/plan.h"
 
 namespace expertly::testing {
 namespace {
 
+namespace dense = hopper::dense;
 namespace skinny = hopper::skinny;
 
 constexpr Format kFormats[] = {Format::bf16,  Format::fp8,   Format::fp8_channel,
@@ -116,12 +118,38 @@ TEST_P(Skinny, NormalisesAndMultiplies) {
           auto* y = unwritten<float>(size_t{1} * tokens * rows);
           const LinearOp op{weights, tokens, norm.y, cols, y, rows, DType::f32};
           EXPECT_TRUE(skinny::plan_products(op));
+          EXPECT_TRUE(dense::plan_products(op) || tokens > dense::kMaxTokens || cols < kScaleBlock);
           run_together({norm, op}, &used);
           Vector all = results_of(norm);
           append(all, read(y, size_t{1} * tokens * rows));
           return all;
         });
       }
+    }
+  }
+}
+
+// Rings that hold all of a block's weights, and those that go round many times; several rounds of strips;
+// gates.
+TEST_P(Skinny, MultipliesWideMatrices) {
+  constexpr Weights kShapes[] = {{Format::fp8, 1, 1, 4304, 2048},         {Format::fp8, 1, 2, 2048, 2304},
+                                 {Format::fp8_channel, 1, 1, 264, 16384}, {Format::bf16, 1, 1, 9000, 1152},
+                                 {Format::bf16, 1, 2, 264, 4096},         {Format::nvfp4, 1, 2, 14000, 320},
+                                 {Format::mxfp4, 1, 1, 264, 16384}};
+  for (const Weights& shape : kShapes) {
+    const bool gated = shape.parts > 1;
+    const Weights weights = random_weights(shape, gated).weights;
+    const int rows = shape.rows, cols = shape.cols;
+    for (const int tokens : {1, 2, 5, 8, 40}) {
+      SCOPED_TRACE(fmt::format("{}, {} x {}, {} tokens", name_of(shape.format), rows, cols, tokens));
+      const bf16* x = random_rows(tokens, cols);
+      expect_the_same_bits([&](const Backend& used) {
+        bf16* y = unwritten<bf16>(size_t{1} * tokens * rows);
+        const LinearOp op = product(weights, tokens, x, y, gated ? Activation::swiglu() : Activation{});
+        EXPECT_TRUE(dense::plan_products(op) || tokens > 2);
+        run_together({op}, &used);
+        return read(y, size_t{1} * tokens * rows);
+      });
     }
   }
 }
@@ -149,6 +177,8 @@ TEST_P(Skinny, RunsTwoProductsInOneLaunch) {
             const LinearOp second{narrow, tokens, norm.y, kCols, y + kRows, width};
             const LinearOp dependent{narrow, tokens, y + 8, width, y + kRows, width};
             EXPECT_TRUE(skinny::plan_products(first, &second));
+            EXPECT_TRUE(dense::plan_products(first, &second) || tokens > dense::kMaxTokens);
+            EXPECT_FALSE(dense::plan_products(first, &dependent));
             EXPECT_FALSE(skinny::plan_products(first, &dependent));
             run_together({norm, first, second}, &used);
             Vector all = results_of(norm);

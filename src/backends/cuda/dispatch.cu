@@ -33,6 +33,7 @@ __global__ void __maxnreg__(96) finish_experts_kernel(const __grid_constant__ Fi
   const auto col = static_cast<int>(blockIdx.y * FinishOp::kBlockColumns + 8 * threadIdx.x);
   const bool normed = col < norm.width;
   launch_dependents();
+  warm_up(op);
   if (!op.routed_earlier) grid_dependency_wait();
   if (op.logits) {
     if (threadIdx.x < 32) route_token(WarpTeam{}, op.route, op.logits, token, words);

@@ -16,12 +16,40 @@ constexpr float kMinAmax = 1e-20F;  // keeps the inverse scale of a row of zeros
 struct Fp8Scale {
   float value, inverse;
 
-  __device__ explicit Fp8Scale(float amax) : value(amax * (1 / kE4m3Max)), inverse(kE4m3Max / amax) {}
+  __device__ explicit Fp8Scale(float amax) : value(amax * (1 / kE4m3Max)), inverse(largest_over(amax)) {}
 
   __device__ uint32_t round_four(const float* x) const {
     return __nv_fp8x4_e4m3(float4{x[0] * inverse, x[1] * inverse, x[2] * inverse, x[3] * inverse}).__x;
   }
+
+ private:
+  // A division's own steps and result, without its branch for extreme exponents, which no amax has.
+  __device__ static float largest_over(float amax) {
+    const float guess = ptx::rcp_approx(amax);
+    const float reciprocal = fmaf(guess, fmaf(-amax, guess, 1), guess);
+    const float quotient = __fmul_rn(reciprocal, kE4m3Max);
+    return fmaf(reciprocal, fmaf(-amax, quotient, kE4m3Max), quotient);
+  }
 };
+
+// Calls use(i, codes) for each four of a lane's BF16 values, and returns the scale that kLanes lanes share.
+template <int kLanes, int kRuns, class Use>
+__device__ __forceinline__ float quantize_runs(const uint4 (&runs)[kRuns], const Use& use) {
+  const auto* pairs = reinterpret_cast<const __nv_bfloat162*>(runs);
+  __nv_bfloat162 largest = __habs2(pairs[0]);
+#pragma unroll
+  for (int i = 1; i < 4 * kRuns; ++i) largest = __hmax2(largest, __habs2(pairs[i]));
+  const float amax = fmaxf(fmaxf(__low2float(largest), __high2float(largest)), kMinAmax);
+  const Fp8Scale scale(max_of_lanes<kLanes>(amax));
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    float values[8];
+    load_bf16x8(reinterpret_cast<const bf16*>(runs + run), values);
+    use(2 * run, scale.round_four(values));
+    use(2 * run + 1, scale.round_four(values + 4));
+  }
+  return scale.value;
+}
 
 struct Quantized {
   uint4 codes;
@@ -29,19 +57,20 @@ struct Quantized {
 };
 
 // Eight lanes quantise 128 activations, 16 each.
+__device__ __forceinline__ Quantized quantize_sixteen(const uint4 (&runs)[2]) {
+  Quantized result;
+  result.scale =
+      quantize_runs<kQuantizeLanes>(runs, [&](int i, uint32_t codes) { (&result.codes.x)[i] = codes; });
+  return result;
+}
+
 __device__ __forceinline__ Quantized quantize_group(const bf16* own, bool valid) {
-  float values[16] = {};
+  uint4 runs[2] = {};
   if (valid) {
-    load_bf16x8(own, values);
-    load_bf16x8(own + 8, values + 8);
+    runs[0] = reinterpret_cast<const uint4*>(own)[0];
+    runs[1] = reinterpret_cast<const uint4*>(own)[1];
   }
-  float amax = kMinAmax;
-#pragma unroll
-  for (const float value : values) amax = fmaxf(amax, fabsf(value));
-  const Fp8Scale scale(max_of_lanes<kQuantizeLanes>(amax));
-  return {{scale.round_four(values), scale.round_four(values + 4), scale.round_four(values + 8),
-           scale.round_four(values + 12)},
-          scale.value};
+  return quantize_sixteen(runs);
 }
 
 struct QuantizedEight {
@@ -49,15 +78,12 @@ struct QuantizedEight {
   float scale;
 };
 
-// The same by sixteen lanes, which have eight BF16 values each in registers.
+// The same by sixteen lanes, which have eight values each.
 __device__ __forceinline__ QuantizedEight quantize_eight(uint4 packed) {
-  float values[8];
-  load_bf16x8(reinterpret_cast<const bf16*>(&packed), values);
-  float amax = kMinAmax;
-#pragma unroll
-  for (const float value : values) amax = fmaxf(amax, fabsf(value));
-  const Fp8Scale scale(max_of_lanes<2 * kQuantizeLanes>(amax));
-  return {{scale.round_four(values), scale.round_four(values + 4)}, scale.value};
+  QuantizedEight result;
+  result.scale = quantize_runs<2 * kQuantizeLanes>(
+      {packed}, [&](int i, uint32_t codes) { (&result.codes.x)[i] = codes; });
+  return result;
 }
 
 // Shuffles two lanes' 32 codes into the order of a NibbleGroup's words: the even lane ends up with columns 0,

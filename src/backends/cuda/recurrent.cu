@@ -20,15 +20,14 @@ template <int kKeys>
 class StatePart {
  public:
   __device__ StatePart(const RecurrentOp& op, int page, int head) {
-    visit(op, max(page, 0), head, [&](float4& own, const float4* stored) {
-      own = stored && page != StateSlots::kZero ? __ldcs(stored) : float4{};
+    visit(op, max(page, 0), head, [&](float4& own, const float4* stored, bool inside) {
+      own = inside && page != StateSlots::kZero ? __ldcs(stored) : float4{};
     });
   }
 
   __device__ void save(const RecurrentOp& op, int page, int head) {
-    visit(op, page, head, [](const float4& own, float4* stored) {
-      if (stored) ptx::store_streaming(stored, own);
-    });
+    visit(op, page, head,
+          [](const float4& own, float4* stored, bool inside) { ptx::store_streaming(stored, own, inside); });
   }
 
   __device__ void take_token(TokenTile<kKeys>& tile, int t, bool predicts) {
@@ -97,18 +96,18 @@ class StatePart {
     return x;
   }
 
-  // Calls body(registers, their place in the page), with null for those outside the state.
+  // Calls body(registers, their place in the page, whether that is inside the state).
   template <class Body>
   __device__ void visit(const RecurrentOp& op, int page, int head, const Body& body) {
     // The offsets are opaque so that they are worked out here, and do not occupy registers all through the
     // loop.
-    float* state = op.state(page, head) + ptx::opaque(column());
-    const int first = ptx::opaque(first_row(0));
+    const int first = ptx::opaque(first_row(0)), pitch = ptx::opaque(op.value_width) / 4;
+    auto* state = reinterpret_cast<float4*>(op.state(page, head) + ptx::opaque(column())) + first * pitch;
+    const int rows = column() < op.value_width ? op.key_width - first : 0;
 #pragma unroll
     for (int i = 0; i < 4 * kRuns; ++i) {
-      const int row = first + i / 4 * 4 * kKeyLanes + i % 4;
-      const bool inside = row < op.key_width && column() < op.value_width;
-      body(rows_[i / 4][i % 4], inside ? reinterpret_cast<float4*>(state + row * op.value_width) : nullptr);
+      const int row = i / 4 * 4 * kKeyLanes + i % 4;
+      body(rows_[i / 4][i % 4], state + static_cast<uint32_t>(row * pitch), row < rows);
     }
   }
 
@@ -143,18 +142,19 @@ class Head {
   __device__ void run() {
     using Parts = Stager<kKeys>;
     const Parts stager(op_, gate_, sequence_, tile_);
-    const int warp = __shfl_sync(kAllLanes, thread() / 32, 0);
-    if (blockIdx.y < 2 * sequences_ahead_) stager.prefetch_weights(warp);  // later blocks do not wait
+    const int warp = thread() / 32;
     if (thread() == kThreads - 1) prefetch_next_wave();
     const int snapshot = tokens_before_snapshot(op_, sequence_), tokens = op_.tokens_of(sequence_);
-    if (!op_.replays()) grid_dependency_wait();
     // The last warps have the least to stage.
-    if (const int index = kThreads / 32 - warp; index < tokens) stager.prefetch_inputs(index);
+    if (const int index = kThreads / 32 - warp; index < tokens) {
+      if (!op_.replays()) grid_dependency_wait();
+      stager.prefetch_inputs(index);
+    }
 
     for (int first = 0, count = 0; first < tokens; first += count) {
       count = min(kTileTokens, (first < snapshot ? snapshot : tokens) - first);
 #pragma unroll 1
-      for (uint32_t task = warp; task < count * Parts::kParts; task += kThreads / 32) {
+      for (uint32_t task = warp; task / Parts::kParts < count; task += kThreads / 32) {
         const auto t = static_cast<int>(task / Parts::kParts);
         stager.stage(static_cast<int>(task % Parts::kParts), t, first + t, t == count - 1);
       }
@@ -242,8 +242,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kKeys>)
   // verdicts, and each of the others then ends no sooner than the one before it.
   if (params.leads_replays) grid_dependency_wait();
   launch_dependents();
+  if (blockIdx.y < 2 * params.sequences_ahead) warm_up(params);
   Head<kKeys>(params, *reinterpret_cast<TokenTile<kKeys>*>(memory)).run();
-  if (params.op.replays() && blockIdx.x + blockIdx.y == 0) grid_dependency_wait();
+  if (blockIdx.x + blockIdx.y == 0) grid_dependency_wait();
 }
 
 template <int kKeys>

@@ -1,6 +1,7 @@
 // What the token-by-token recurrence needs of one head's next few tokens, and how its warps work that out.
 #pragma once
 
+#include "backends/cuda/launch.cuh"
 #include "backends/cuda/teams.cuh"
 #include "backends/ptx/memory.cuh"
 #include "ops/recurrent.h"
@@ -35,28 +36,6 @@ class Stager {
                     TokenTile<kKeys>& tile)
       : op_(op), gate_(gate), sequence_(sequence), tile_(tile) {}
 
-  // Brings what a part reads, and the step does not write, into L2. The parts past the last are the
-  // convolutions' past inputs.
-  __device__ void prefetch_weights(int part) const {
-    if (part <= kValue) {
-      const Channels own(op_, part);
-      if (8 * lane() < own.width * op_.tap_count) ptx::prefetch_l2(own.taps + 8 * lane());
-      if (8 * (lane() + 32) < own.width * op_.tap_count) ptx::prefetch_l2(own.taps + 8 * (lane() + 32));
-      if (own.bias && 8 * lane() < own.width) ptx::prefetch_l2(own.bias + 8 * lane());
-    } else if (part == kDecay) {
-      if (8 * lane() < op_.time_steps())
-        ptx::prefetch_l2(op_.time_bias + head() * op_.time_steps() + 8 * lane());
-      ptx::prefetch_l2(op_.a_log + head());
-      if (op_.skip) ptx::prefetch_l2(op_.skip + head());
-    } else if (part == kGate) {
-      if (gate_.heads > 0 && 8 * lane() < op_.value_width) ptx::prefetch_l2(gains() + 8 * lane());
-    } else if (sequence_.state.from != StateSlots::kZero) {
-      const int at = 16 * (32 * (part - kParts) + lane());
-      if (at < Convolution::kPast * op_.channels())
-        ptx::prefetch_l2(past_inputs(op_, sequence_.state.from) + at);
-    }
-  }
-
   // Brings a token's inputs into L1, with four lanes for each part.
   __device__ void prefetch_inputs(int index) const {
     const int part = lane() / 4, column = lane() % 4 * 64, token = sequence_.first_token + index;
@@ -70,7 +49,8 @@ class Stager {
     }
   }
 
-  // The sequence's token with this index in the step is the tile's token t.
+  // The sequence's token with this index in the step is the tile's token t. A part loads all that the step
+  // does not write, and only then waits for the projection before this kernel.
   __device__ __forceinline__ void stage(int part, int t, int index, bool is_last) const {
     if (part <= kValue) return convolve(part, t, index, is_last);
     part == kDecay ? stage_decay(t, index) : stage_gate(t, index);
@@ -86,6 +66,9 @@ class Stager {
   __device__ static int head() { return static_cast<int>(blockIdx.x); }
   // It is opaque so that what follows from it takes no registers from the state.
   __device__ static int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
+  __device__ void await_inputs() const {
+    if (!op_.replays()) grid_dependency_wait();
+  }
   __device__ const float* gains() const { return gate_.weight + head() * gate_.weight_step; }
 
   // The head's query, key or value.
@@ -118,15 +101,21 @@ class Stager {
     for (int i = 0; i < kEach; ++i) sums[i] = own.bias && inside(i) ? own.bias[32 * i + lane()] : 0;
 #pragma unroll
     for (int age = 0; age < kConvolutionTaps; ++age) {
-      const int back = Convolution::kPast - age;
-      const bool exists = index >= back || sequence_.state.from != StateSlots::kZero;
-      const bf16* from =
-          index >= back ? x - back * own.input.x.stride : past + (index + age) * op_.channels();
+      const bool is_past = index + age < Convolution::kPast && sequence_.state.from != StateSlots::kZero;
       const int tap = age - (kConvolutionTaps - op_.tap_count);
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        inputs[age][i] = exists && inside(i) ? from[32 * i] : bf16(0.0F);
+        inputs[age][i] = is_past && inside(i) ? past[(index + age) * op_.channels() + 32 * i] : bf16(0.0F);
         taps[age][i] = tap >= 0 && inside(i) ? own.taps[(32 * i + lane()) * op_.tap_count + tap] : 0;
+      }
+    }
+    await_inputs();
+#pragma unroll
+    for (int back = 0; back < kConvolutionTaps; ++back) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (back <= index && inside(i))
+          inputs[Convolution::kPast - back][i] = (x - back * own.input.x.stride)[32 * i];
       }
     }
 
@@ -161,16 +150,18 @@ class Stager {
     const bf16* time = op_.time_step.at(token, head());
     const float* bias = op_.time_bias + head() * steps;
     const float a_log = op_.a_log[head()], skip = op_.skip ? op_.skip[head()] : 0;
-    const bf16 beta = op_.rule == RecurrentOp::Rule::delta ? *op_.beta.at(token, head()) : *time;
-    bf16 raw[kEach];
+    const auto channel = [&](int i) { return min(32 * i + lane(), steps - 1); };
     float biased[kEach];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int channel = min(32 * i + lane(), steps - 1);
-      raw[i] = time[channel];
-      biased[i] = static_cast<float>(raw[i]) + bias[channel];
-    }
+    for (int i = 0; i < kEach; ++i) biased[i] = bias[channel(i)];
+    await_inputs();
+    const bf16 beta = op_.rule == RecurrentOp::Rule::delta ? *op_.beta.at(token, head()) : *time;
+    bf16 raw[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) raw[i] = time[channel(i)];
     const float rate = expf(a_log);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) biased[i] += static_cast<float>(raw[i]);
     float decay = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -194,12 +185,12 @@ class Stager {
     if (gate_.heads == 0) return;
     const bf16* raw = gate_.gate.at(sequence_.first_token + index, head());
     float gates[kMaxValueWidth / 32], weights[kMaxValueWidth / 32];
+    const auto column = [&](int i) { return min(32 * i + lane(), op_.value_width - 1); };
 #pragma unroll
-    for (int i = 0; i < kMaxValueWidth / 32; ++i) {
-      const int column = min(32 * i + lane(), op_.value_width - 1);
-      gates[i] = static_cast<float>(raw[column]);
-      weights[i] = gains()[column];
-    }
+    for (int i = 0; i < kMaxValueWidth / 32; ++i) weights[i] = gains()[column(i)];
+    await_inputs();
+#pragma unroll
+    for (int i = 0; i < kMaxValueWidth / 32; ++i) gates[i] = static_cast<float>(raw[column(i)]);
 #pragma unroll
     for (int i = 0; i < kMaxValueWidth / 32; ++i) {
       tile_.gates[t][32 * i + lane()] = gate_.factor(gates[i]);

@@ -1,18 +1,19 @@
 #include "backends/gpu/few_tokens.h"
 
 #include "backends/cuda/kernels.h"
+#include "backends/hopper/dense/plan.h"
 #include "backends/hopper/gemv/plan.h"
 #include "backends/hopper/skinny/plan.h"
 
 namespace expertly::gpu {
 namespace {
 
+namespace dense = hopper::dense;
 namespace gemv = hopper::gemv;
 namespace skinny = hopper::skinny;
 
-// Each kernel's namespace has its own take_in() and launch().
-template <class Params>
-bool try_launch(std::optional<Params>& params, const NormOp* norm, Stream stream) {
+bool try_launch(const std::optional<dense::Params>& planned, const NormOp* norm, Stream stream) {
+  auto params = planned;
   if (!params || (norm && !take_in(*params, *norm))) return false;
   launch(*params, stream);
   return true;
@@ -23,25 +24,54 @@ bool try_launch(std::optional<Params>& params, const NormOp* norm, Stream stream
 size_t FewTokens::try_products(const LinearOp& first, const LinearOp* second, const NormOp* norm,
                                const QuantizeOp& rounded) const {
   if (!kernels_.gemv) return 0;
-  if (auto pair = second ? gemv::plan_products(first, *second) : std::nullopt;
-      try_launch(pair, norm, stream_))
-    return 2;
-  if (auto alone = gemv::plan_product(first)) return try_launch(alone, norm, stream_) ? 1 : 0;
+  const auto with_rounded = [&](auto&& params) {
+    if (params && rounded.rows > 0)
+      params->problems[0].gemm.x = {rounded.codes, rounded.cols, rounded.scales};
+    return params;
+  };
+  if (second && try_launch(with_rounded(dense::plan_products(first, second)), norm, stream_)) return 2;
+  if (try_launch(with_rounded(dense::plan_products(first)), norm, stream_)) return 1;
+  if (norm) return 0;
 
   auto params = second ? skinny::plan_products(first, second) : std::nullopt;
   const size_t count = params ? 2 : 1;
   if (!params) params = skinny::plan_products(first);
-  if (params && rounded.rows > 0) params->problems[0].gemm.x = {rounded.codes, rounded.cols, rounded.scales};
-  return try_launch(params, norm, stream_) ? count : 0;
+  if (!params) return 0;
+  skinny::launch(*with_rounded(params), stream_);
+  return count;
+}
+
+bool FewTokens::try_router(const std::optional<LinearOp>& router, const NormOp* norm,
+                           std::byte* memory) const {
+  if (router && try_launch(dense::plan_router(*router), norm, stream_)) return true;
+  if (router && !norm) run(*router, memory);
+  return !norm;
 }
 
 bool FewTokens::try_gemv(const MoeOp& op, std::byte* memory, const NormOp* norm) const {
   if (!kernels_.gemv || kernels_.mega == Kernels::Mega::always) return false;
   Carver scratch(memory);
   auto plan = gemv::LayerPlan::of(scratch, op);
-  if (!plan || (op.route ? !try_launch(plan->router, norm, stream_) : norm != nullptr)) return false;
-  if (op.route && !plan->up.logits) choose_experts(*op.route, plan->logits, stream_);
-  if (op.shared && !plan->holds_shared) run(*op.shared, scratch.rest());
+  if (!plan) return false;
+  const auto &router = plan->router, &shared_up = plan->shared_up;
+  const auto try_router_with = [&](const LinearOp* beside) {
+    auto params = router ? dense::plan_router(*router, beside) : std::nullopt;
+    if (!params || (norm && !take_in(*params, *norm))) return false;
+    if (plan->up.logits) {
+      params->cleared = {op.route->ids, static_cast<size_t>(op.experts.top_k)};
+      if (guess_first(*params)) plan->up.guesses = params->norm.guesses;
+    }
+    launch(*params, stream_);
+    return true;
+  };
+  if (!shared_up || !try_router_with(&*shared_up)) {
+    if (!try_router_with(nullptr)) {
+      if (!try_router(router, norm, scratch.rest())) return false;
+      plan->up.logits = plan->down.logits = nullptr;
+    }
+    if (op.shared) shared_up ? run(*shared_up, scratch.rest()) : run(*op.shared, scratch.rest());
+  }
+  if (router && !plan->up.logits) choose_experts(*op.route, static_cast<const float*>(router->y), stream_);
   gemv::launch(plan->up, stream_);
   gemv::launch(plan->down, stream_);
   return true;
@@ -51,13 +81,7 @@ bool FewTokens::try_skinny(const MoeOp& op, std::byte* memory, const NormOp* nor
   if (!kernels_.gemv || kernels_.mega == Kernels::Mega::always) return false;
   Carver scratch(memory);
   const auto plan = skinny::LayerPlan::of(scratch, op);
-  // The GEMV, where it fits, is quicker even if the norm must go first.
-  if (Carver other; !plan || (norm && gemv::LayerPlan::of(other, op))) return false;
-  if (auto router = op.route ? skinny::plan_router(*plan->router) : std::nullopt;
-      !try_launch(router, norm, stream_)) {
-    if (norm) return false;
-    if (op.route) run(*plan->router, scratch.rest());
-  }
+  if (!plan || !try_router(plan->router, norm, scratch.rest())) return false;
   if (op.route && !plan->up.logits)
     choose_experts(*op.route, static_cast<const float*>(plan->router->y), stream_);
   if (op.shared && !plan->holds_shared) run(*op.shared, scratch.rest());

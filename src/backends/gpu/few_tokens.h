@@ -1,6 +1,6 @@
-// Launches the operations of a few tokens, with their neighbours fused: by the GEMV for one token where that
-// fits, and else by the skinny GEMM. A function named try_ launches nothing, and returns false or 0, if
-// neither suits.
+// Launches the operations of a few tokens, with their neighbours fused: by the dense kernel or the GEMV where
+// they fit, and else by the skinny GEMM. A function named try_ launches nothing, and returns false or 0, if
+// none suits.
 #pragma once
 
 #include "backends/gpu/backend.h"
@@ -24,6 +24,7 @@ class FewTokens {
   bool try_skinny(const MoeOp& op, std::byte* memory, const NormOp* norm, FinishOp finish) const;
 
  private:
+  bool try_router(const std::optional<LinearOp>& router, const NormOp* norm, std::byte* memory) const;
   void run(const Op& op, std::byte* memory) const;
 
   const Kernels& kernels_;

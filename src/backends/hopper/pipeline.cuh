@@ -51,12 +51,17 @@ class Barrier {
     if (lane == 0) cuda::ptx::mbarrier_arrive(&word_);
   }
 
+  __device__ void arrive_if(bool wanted) { ptx::mbarrier_arrive_if(wanted, ptx::shared_address(this)); }
+
   __device__ void arrive_expecting(uint32_t bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::shared_address(this), bytes);
   }
 
   // Arrives once this thread's cp.async copies have landed.
   __device__ void arrive_after_copies() { cuda::ptx::cp_async_mbarrier_arrive_noinc(&word_); }
+
+  // Waits for a while, and says whether the phase has ended.
+  __device__ bool try_wait(uint32_t parity) { return cuda::ptx::mbarrier_try_wait_parity(&word_, parity); }
 
   __device__ void wait(uint32_t parity) {
     while (!cuda::ptx::mbarrier_try_wait_parity(&word_, parity)) {

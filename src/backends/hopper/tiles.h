@@ -81,14 +81,7 @@ constexpr TileShape tile_shape(Format format, Form form) {
           .blocks_per_sm = 1};
 }
 
-// The GEMV and the skinny GEMM take half of an SM, so that the next launch can fetch its weights beside them.
-// An SM's 228 KiB have room for a leading block and a following one, but not for two leading ones: they would
-// share its time while another SM had none. A following launch starts when each SM holds a block of the one
-// before.
-constexpr int kLeadingBytes = (113 << 10) + 128;
-constexpr int kFollowingBytes = (113 << 10) - 128;
-
-// The blocks of columns in one of their stages.
+// The blocks of columns in a stage of the GEMV or the skinny GEMM.
 EX_HD constexpr int stage_blocks(Format format) { return is_four_bit(format) ? 4 : 2; }
 EX_HD constexpr int stage_cols(Format format) { return stage_blocks(format) * block_cols(format); }
 

@@ -4,11 +4,15 @@
 
 #include <vector_types.h>
 
+#include <cstdint>
+
 namespace expertly::ptx {
 
-__device__ __forceinline__ void store_streaming(float4* to, const float4& v) {
-  asm volatile("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-               : "memory");
+__device__ __forceinline__ void store_streaming(float4* to, const float4& v, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.cs.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(uint32_t{wanted})
+      : "memory");
 }
 
 __device__ __forceinline__ void store_streaming(uint2* to, const uint2& v) {

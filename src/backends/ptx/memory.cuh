@@ -49,11 +49,39 @@ __device__ __forceinline__ void store16(void* global, uint4 value, bool wanted =
       : "memory");
 }
 
+// Stores that need no branch.
+__device__ __forceinline__ void store_if(bool wanted, float* global, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(global), "f"(value),
+               "r"(uint32_t{wanted})
+               : "memory");
+}
+
+__device__ __forceinline__ void store_if(bool wanted, uint16_t* global, uint16_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(global), "h"(value),
+               "r"(uint32_t{wanted})
+               : "memory");
+}
+
 // Loads from L2, never from L1. The compiler keeps it in order with the waits around it.
 __device__ __forceinline__ int load_past_l1(const int* global) {
   int value;
   asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
   return value;
+}
+
+// The same with no branch. Unless `wanted`, the value stays as it is.
+__device__ __forceinline__ void load_past_l1_if(bool wanted, const uint4* global, uint4& value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "l"(global), "r"(uint32_t{wanted})
+               : "memory");
+}
+
+__device__ __forceinline__ void load_past_l1_if(bool wanted, const float* global, float& value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.f32 %0, [%1]; }"
+               : "+f"(value)
+               : "l"(global), "r"(uint32_t{wanted})
+               : "memory");
 }
 
 __device__ __forceinline__ void prefetch_l1(const void* global) {

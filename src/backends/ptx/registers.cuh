@@ -42,6 +42,13 @@ __device__ __forceinline__ const uint4* offset_by(const uint4* base, uint32_t in
   return sum;
 }
 
+// Approximates 1 / x, and flushes subnormal numbers to zero.
+__device__ __forceinline__ float rcp_approx(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Approximates 2^x, and flushes subnormal results to zero.
 __device__ __forceinline__ float exp2_approx(float x) {
   float y;

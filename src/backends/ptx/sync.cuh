@@ -36,6 +36,13 @@ __device__ __forceinline__ void named_barrier_sync(Id id, int index = 0) {
   asm volatile("bar.sync %0, %1;" ::"r"(static_cast<int>(id) + index), "n"(kThreads) : "memory");
 }
 
+// The same for a number of threads that is known only at run time.
+template <class Id>
+  requires std::is_enum_v<Id>
+__device__ __forceinline__ void named_barrier_sync_among(Id id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(static_cast<int>(id)), "r"(threads) : "memory");
+}
+
 // Counts towards a named barrier without waiting for it.
 template <int kThreads, class Id>
   requires std::is_enum_v<Id>
@@ -57,6 +64,14 @@ __device__ __forceinline__ void mbarrier_expect_tx(uint32_t barrier, uint32_t by
 
 __device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// An arrival that needs no branch.
+__device__ __forceinline__ void mbarrier_arrive_if(bool wanted, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(barrier),
+      "r"(uint32_t{wanted})
+      : "memory");
 }
 
 // Waits for a while, and returns 1 if the mbarrier's first phase has ended.

@@ -1,53 +1,57 @@
 // What the warps of a single token's thread block share.
 #pragma once
 
-#include "backends/hopper/fetch.cuh"
+#include "backends/hopper/chain.cuh"
 #include "backends/hopper/gemv/params.h"
-#include "backends/ptx/sync.cuh"
 
 namespace expertly::hopper::gemv {
 
-struct SharedMemory {
-  uint8_t* bytes;
+struct SharedMemory : SharedBytes {
+  using SharedBytes::SharedBytes;
 
   __device__ Header& header() const { return *at<Header>(0); }
-
-  template <class T>
-  __device__ T* at(int offset) const {
-    return reinterpret_cast<T*>(bytes + offset);
+  __device__ volatile Progress& progress() const { return header().progress; }
+  __device__ Barrier& chosen() const { return reinterpret_cast<Barrier&>(header().chosen); }
+  __device__ Barrier& guessed(int group) const { return reinterpret_cast<Barrier&>(header().guessed[group]); }
+  __device__ Barrier& full(int group, int stage) const {
+    return reinterpret_cast<Barrier&>(header().full[group][stage]);
+  }
+  __device__ Barrier& empty(int group, int stage) const {
+    return reinterpret_cast<Barrier&>(header().empty[group][stage]);
   }
 };
-
-__device__ __forceinline__ Barrier& barrier(uint64_t& word) { return reinterpret_cast<Barrier&>(word); }
 
 // The ids of the kernel's named barriers.
-enum class GemvBarrier : uint8_t { consumers = 1 };
+enum class GemvBarrier : uint8_t { consumers = 1, guesses_read };
 
 __device__ __forceinline__ void sync_consumers() {
-  ptx::named_barrier_sync<kThreads>(GemvBarrier::consumers);
+  ptx::named_barrier_sync<kConsumers>(GemvBarrier::consumers);
 }
 
-// Which strip of which expert a consumer warp has.
-struct StripCoords {
-  int index;  // among the block's strips of this problem
-  int choice, first_output;
-  int ring;  // its offset in shared memory, in the first stage
+__device__ __forceinline__ int lane() { return gpu::WarpTeam::rank(); }
+
+// Which run one half of a consumer warp's strip belongs to.
+struct Run {
+  int slot, first_output;
+  int part;  // 1 for the up rows of a gated expert
   bool exists;
 
-  __device__ StripCoords(const Problem& problem, int warp) : index(warp - problem.first_warp) {
-    const int number =
-        (static_cast<int>(blockIdx.x) - problem.first_block) * problem.strips + ::max(index, 0);
-    const int strip = small_quotient(number, problem.choices);
-    choice = ::min(number - strip * problem.choices, problem.gemm.tokens - 1);
-    first_output = strip * problem.strip_outputs;
-    ring = problem.ring + index * 2 * problem.half_pitch;
-    exists = index >= 0 && index < problem.strips && first_output < problem.gemm.weights.rows;
+  __device__ Run(const Problem& problem, int warp, int half) {
+    const bool gated = problem.gemm.weights.parts > 1;
+    const int index = gated ? warp - problem.first_warp : 2 * (warp - problem.first_warp) + half;
+    const int number = static_cast<int>(blockIdx.x) * problem.runs + ::max(index, 0);
+    slot = problem.choices.remainder(number);
+    first_output = 8 * problem.choices.quotient(number);
+    part = gated ? half : 0;
+    exists = index >= 0 && index < problem.runs && first_output < problem.gemm.weights.rows;
   }
 
-  // An id out of range runs as some other expert, and the sum leaves it out.
-  __device__ int expert(const Problem& problem, const Header& header) const {
-    return ::min(::max(header.ids[choice], 0), problem.gemm.weights.experts - 1);
-  }
+  __device__ int output() const { return first_output + lane() / 4; }  // this thread's
 };
+
+// An id out of range runs as some other expert, and the sum leaves it out.
+__device__ __forceinline__ int nearest_expert(const Problem& problem, int id) {
+  return ::min(::max(id, 0), problem.gemm.weights.experts - 1);
+}
 
 }  // namespace expertly::hopper::gemv

@@ -1,86 +1,76 @@
-// The GEMVs of a single token, whose time is mostly latency. Each consumer warp of the GPU takes one strip of
-// 16 weight rows, which a producer starts to fetch before the token exists. What lies between two GEMVs
-// (norm, choice of experts, rounding to FP8) every thread block repeats for itself, which is quicker than
-// waiting for one.
+// The experts of a single token, as two launches: `up` and `down`. Each consumer warp of the GPU takes one
+// strip of 16 weight rows. Every thread block of `up` repeats the choice of experts, and all repeat the
+// rounding to FP8, which is quicker than waiting for another kernel. A block of `down` has all the choices of
+// its outputs, and sums them in shared memory.
 //
-// A MoE layer is three launches: the router, `up` and `down`. There is no split-K: sums are added in the
-// order of the tiled GEMM, so a token has the same bits alone as in a batch.
+// Memory would idle while the router runs, so `up` fills its ring from a guess at the experts, and later
+// fetches again only where that was wrong. Its runs therefore belong to *slots*, which hold the choices in
+// any order.
 //
-// A thread block takes all the top-k choices of its outputs, and `down` sums them in shared memory.
+// There is no split-K: sums are added in the order of the tiled GEMM, so a token has the same bits alone as
+// in a batch.
 #pragma once
 
 #include <cuda.h>
 
 #include "backends/cuda/plans.h"
-#include "backends/hopper/tiles.h"
+#include "backends/hopper/chain.h"
 
 namespace expertly::hopper::gemv {
 
-constexpr int kGroups = 3;               // consumer warpgroups
-constexpr int kThreads = 128 * kGroups;  // consumers; each warpgroup also has a producer warp
-constexpr int kMaxChoices = 8;           // of a thread block: each takes one of the instruction's 8 columns
-constexpr int kMaxStages = 32;
-constexpr int kMaxNormWidth = 8 * kThreads;
-constexpr int kMaxExperts = kThreads;  // that a block chooses among
+constexpr int kGroups = 3;  // consumer warpgroups
+constexpr int kWarps = 4 * kGroups;
+constexpr int kConsumers = 32 * kWarps;
+constexpr int kThreads = kConsumers + 32 * kGroups;  // each warpgroup has a producer warp
+constexpr int kMaxChoices = 8;                       // each takes one of the instruction's 8 columns
+constexpr int kMaxStages = 16;
 
-// A stage holds stage_blocks() of each half of each strip: 8 rows, or 8 of gate or of up.
-EX_HD constexpr int half_bytes(Format format) {
-  return stage_blocks(format) * (is_four_bit(format) ? Atom::bytes(format) : 8 * kBlockBytes);
-}
+// A stage holds stage_blocks() of each half of each strip.
+EX_HD constexpr int half_bytes(Format format) { return stage_blocks(format) * half_block_bytes(format); }
 EX_HD constexpr int half_pitch(Format format) { return round_up(half_bytes(format), 128); }
 
-// One GEMV of a launch. Its `tokens` are the top-k choices, or 1, and x is BF16 whatever the format. A warp's
-// instructions run one after another, so the host works out all that it can.
+// One GEMV of a launch. Its `tokens` are the top-k choices, or 1, and x is BF16 whatever the format. Its work
+// is a list of runs: 8 outputs of one slot, which changes fastest. A strip is two runs, or one's gate and up
+// rows.
 struct Problem {
-  CUtensorMap map;
-  gpu::Gemm gemm;
-  int strips = 0;   // for each thread block; the choice changes fastest
-  int choices = 0;  // for each thread block
-  int strip_outputs = 0;
-  int first_block = 0, first_warp = 0;
-  int input_rows = 0, padded_cols = 0;
-  int input_pitch = 0;  // the rows that there is room for
+  CUtensorMap map{};
+  gpu::Gemm gemm{};
+  Divisor choices;
+  int runs = 0;                   // of each thread block
+  int first_warp = 0, warps = 0;  // that have them
+  int input_rows = 0;             // one for each choice, or one for all
+  TokenLayout tokens;
   int k_tiles = 0, stages = 0, stage_bytes = 0;
   int early_stages = 0;                            // so many are in flight at once, until the token has come
-  bool overlaps = false;                           // the ring is deep enough for a warp to hold two stages
   int blocks = 0, half_bytes = 0, half_pitch = 0;  // of a stage
-  int ring = 0, inputs = 0, input_scales = 0, weight_scales = 0;  // offsets in shared memory
+  int ring = 0, weight_scales = 0;                 // offsets in shared memory
 };
 
 // The start of shared memory.
-struct Header {
+struct alignas(16) Header {
   uint64_t full[kGroups][kMaxStages], empty[kGroups][kMaxStages];
+  float weights[kMaxChoices + 1];  // of each choice, or 0 if it does not count; and of the shared expert
+  int ids[kMaxChoices], choices[kMaxChoices];  // of each slot
+  uint64_t guessed[kGroups];                   // the barriers of the weights fetched from a guess
   uint64_t chosen;
-  float outputs[4 * kGroups][16];
-  float squares[32];
-  float weights[kMaxChoices];
-  float shared_gate;
-  int ids[kMaxChoices];
-  alignas(16) uint32_t best_keys[32];  // of each lane's experts
-  int shortlisted;
-  bool staged;
+  Progress progress;
 };
 
 // One launch.
 struct Params {
-  enum class Kind : uint8_t { dense, up, down };
+  enum class Kind : uint8_t { up, down };
 
-  Kind kind = Kind::dense;
-  bool leads = true;  // false for the router and `down`: see kLeadingBytes
+  Kind kind = Kind::up;
   int blocks = 0;
-  Problem problems[2];            // the second, if it has strips: the shared expert, or a dense neighbour
-  NormOp norm{};                  // dense: if it has a weight, it makes x
-  RouteOp route{};                // up and down: how they choose
-  const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given
+  Problem problems[2];  // the second, if it has runs, is the shared expert's `down`, beside the others' `up`
+  RouteOp route{};
+  const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given. The router
+                                  // has set the ids to -1
+  const float* guesses = nullptr;  // up: if given, like the logits, and complete before the launch
   ExpertsOp experts{};
-  int work = 0;  // the offset of the norm's or the routing's shared memory
-
-  // Whether each thread block has only one of the problems.
-  bool apart() const { return problems[1].first_block > 0; }
+  int scratch =
+      0;  // an offset in shared memory: of the logits for `up`, and of the choices' outputs for `down`
 };
-
-// Divides the strips among the SMs, and shared memory among the strips. False if they do not fit.
-bool lay_out(Params& params);
 
 void launch(const Params& planned, Stream stream);
 

@@ -1,25 +1,17 @@
-// Decides which operations the single-token kernel takes, and describes their launches.
+// Decides which MoE layers the single-token kernel takes, and describes their launches.
 #pragma once
+
+#include <optional>
 
 #include "backends/hopper/gemv/params.h"
 
 namespace expertly::hopper::gemv {
 
-// Returns nothing, unless the operation has one token and fits the GPU in one wave.
-std::optional<Params> plan_product(const LinearOp& op);
-
-// The same for two products in one launch. Neither may touch what the other writes.
-std::optional<Params> plan_products(const LinearOp& first, const LinearOp& second);
-
-// Fuses the norm into a dense launch. False, with nothing changed, if it cannot.
-bool take_in(Params& params, const NormOp& norm);
-
-// A MoE layer as three launches: router, up and down.
+// The shared expert needs no routing, so it runs one launch ahead of the others, while memory would idle.
 struct LayerPlan {
-  std::optional<Params> router;
-  Params up, down;
-  const float* logits = nullptr;  // the router's raw output; unless `up` has it, a kernel must choose first
-  bool holds_shared = false;      // else the shared expert must have run before `up`
+  std::optional<LinearOp> router;
+  std::optional<LinearOp> shared_up;  // with none, the whole shared expert must have run before `up`
+  Params up, down;                    // unless they have the logits, a kernel must choose the experts first
 
   LayerPlan(Carver& scratch, const MoeOp& op);
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "backends/cuda/expand.cuh"
+#include "backends/cuda/row_affine.cuh"
 #include "backends/hopper/gemv/block.cuh"
-#include "backends/hopper/staging.cuh"
-#include "backends/ptx/memory.cuh"
+#include "backends/hopper/tokens.cuh"
 #include "backends/ptx/wgmma.cuh"
 
 namespace expertly::hopper::gemv {
@@ -12,100 +12,87 @@ namespace expertly::hopper::gemv {
 class Strip {
  public:
   __device__ Strip(const Problem& problem, SharedMemory memory, int warp)
-      : problem_(problem), memory_(memory), coords_(problem, warp) {
-    const bool group_works =
-        __any_sync(gpu::kAllLanes, StripCoords(problem, warp / 4 * 4 + lane() % 4).exists);
-    k_tiles_ = uniform(group_works ? problem.k_tiles : 0);
-    stages_ = uniform(problem.stages);
-    stage_bytes_ = uniform(problem.stage_bytes);
-    full_ = uniform(static_cast<int>(offsetof(Header, full) + warp / 4 * sizeof(Header::full[0])));
-    group_ring_ = uniform(coords_.ring - warp % 4 * 2 * problem.half_pitch);
-    inputs_ = uniform(problem.inputs);
-    weight_scales_ = ptx::opaque(problem.weight_scales + coords_.index * problem.k_tiles * sizeof(float4));
-  }
+      : problem_(problem),
+        memory_(memory),
+        warp_(warp),
+        working_(__ballot_sync(gpu::kAllLanes, Run(problem, warp / 4 * 4 + lane() % 4, 0).exists)),
+        columns_{column_of(Run(problem, warp, 0)), column_of(Run(problem, warp, 1))} {}
 
-  __device__ int choice() const { return coords_.choice; }
+  __device__ bool group_works() const { return working_ != 0; }
 
-  // Starts to fetch the strip's scales and bias. The caller waits for the copies.
+  // Starts to fetch the strip's scales and bias, once the experts are chosen.
   __device__ __forceinline__ void fetch_scales() {
-    if (!coords_.exists) return;
+    if (!works()) return;
     const Weights& weights = problem_.gemm.weights;
-    const int expert = coords_.expert(problem_, memory_.header());  // 0, if there is only one
-    if (is_fp8(weights.format)) fetch_block_scales(weights, expert);
+    if (is_fp8(weights.format)) fetch_block_scales(weights, Run(problem_, warp_, lane() % 2));
     if (!problem_.gemm.has_affines()) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      affines_[half] = gpu::RowAffine::of(problem_.gemm, expert, weights.parts > 1 ? half : 0, output(half),
-                                          gpu::expansion_factor(weights.format));
+      const Run run(problem_, warp_, half);
+      affines_[half] = gpu::RowAffine::stored(weights, expert_of(run), run.part, run.output());
     }
   }
 
-  // Calls store(output, row, value) for each of the strip's outputs; `row` counts within the strip.
-  template <class Store>
-  __device__ __forceinline__ void finish(const Store& store) const {
-    if (k_tiles_ == 0) return;
+  // Whether this thread ends up with a result of the run.
+  __device__ bool has_output(const Run& run) const {
+    return run.exists && lane() % 4 == column_of(run) / 2 && run.output() < problem_.gemm.weights.rows;
+  }
+
+  // Gives a result for each half. The whole warpgroup must call.
+  __device__ __forceinline__ void multiply(float (&results)[2]) const {
     float sums[4] = {};
-    const bool one_row = problem_.input_pitch == 1;
-    switch (problem_.gemm.weights.format) {
-      case Format::bf16:
-        if (!one_row) {
-          multiply_bf16<kMaxChoices, 0>(sums);
-        } else if (problem_.overlaps) {
-          multiply_bf16<1, 1>(sums);
-        } else {
-          multiply_bf16<1, 0>(sums);
-        }
-        break;
-      case Format::nvfp4: multiply_four_bit<Format::nvfp4>(sums); break;
-      case Format::mxfp4: multiply_four_bit<Format::mxfp4>(sums); break;
-      case Format::int4: multiply_four_bit<Format::int4>(sums); break;
-      default:
-        if (!one_row) {
-          multiply_fp8<kMaxChoices, 1>(sums);
-        } else if (problem_.overlaps && k_tiles_ % 2 == 0) {
-          multiply_fp8<1, 2>(sums);
-        } else {
-          multiply_fp8<1, 1>(sums);
-        }
+    const Format format = problem_.gemm.weights.format;
+    if (is_fp8(format)) {
+      multiply_fp8(sums);
+    } else if (format == Format::bf16) {
+      multiply_bf16(sums);
+    } else if (format == Format::nvfp4) {
+      multiply_four_bit<Format::nvfp4>(sums);
+    } else if (format == Format::mxfp4) {
+      multiply_four_bit<Format::mxfp4>(sums);
+    } else {
+      multiply_four_bit<Format::int4>(sums);
     }
-    if (!coords_.exists || lane() % 4 != column() / 2) return;
-    float own[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      own[half] = column() % 2 ? sums[2 * half + 1] : sums[2 * half];
-      affines_[half].apply(own[half]);
-    }
-    with_activation(problem_.gemm.activation,
-                    [&](const auto& activate) { activate_pair(activate, own[0], own[1]); });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (8 * half < problem_.strip_outputs && output(half) < problem_.gemm.weights.rows)
-        store(output(half), output(half) - coords_.first_output, own[half]);
+      results[half] = columns_[half] % 2 ? sums[2 * half + 1] : sums[2 * half];
+      affines_[half].times(problem_.gemm.scale * gpu::expansion_factor(format)).apply(results[half]);
     }
   }
 
  private:
-  __device__ static int lane() { return gpu::WarpTeam::rank(); }
-  __device__ int column() const { return problem_.input_pitch == 1 ? 0 : coords_.choice; }
-  __device__ int output(int half) const {
-    return coords_.first_output + lane() / 4 + (8 * half & problem_.strip_outputs - 1);
-  }
-  __device__ Barrier& full(int stage) const { return memory_.at<Barrier>(full_)[stage]; }
-  __device__ void release(int stage) const {
-    memory_.at<Barrier>(full_ + sizeof(Header::full))[stage].arrive_as_warp(lane());
+  __device__ bool works() const { return working_ >> warp_ % 4 & 1; }
+  __device__ int column_of(const Run& run) const { return problem_.input_rows == 1 ? 0 : run.slot; }
+  __device__ StagedTokens tokens() const { return {memory_, problem_.tokens}; }
+  __device__ int expert_of(const Run& run) const {
+    return nearest_expert(problem_, memory_.header().ids[run.slot]);  // 0, if there is only one
   }
 
-  // Fetches the FP8 scales of the strip's two halves, for each block of columns.
-  __device__ __forceinline__ void fetch_block_scales(const Weights& all, int expert) const {
-    const int blocks = has_block_scales(all.format) ? all.cols / kScaleBlock : 0;
-    const int matrix = expert * all.parts + (lane() & all.parts - 1);
-    const float* from =
-        all.scales + (matrix * ceil_div(all.rows, kScaleBlock) + coords_.first_output / kScaleBlock) * blocks;
+  __device__ void acquire(RingCursor cursor) const {
+    memory_.full(warp_ / 4, cursor.stage).wait(cursor.parity);
+  }
+  __device__ void release(int stage) const { memory_.empty(warp_ / 4, stage).arrive_as_warp(lane()); }
+  __device__ const uint8_t* weights_in(int stage, int warp) const {
+    return memory_.at<uint8_t>(problem_.ring + stage * problem_.stage_bytes +
+                               (warp - problem_.first_warp) * 2 * problem_.half_pitch);
+  }
+
+  // For each stage, the FP8 scales of its first block's two halves, and then of its second block's. An idle
+  // warp reads a neighbour's.
+  __device__ float4* block_scales() const {
+    const int index = ::min(::max(warp_ - problem_.first_warp, 0), problem_.warps - 1);
+    return memory_.at<float4>(problem_.weight_scales) + index * problem_.k_tiles;
+  }
+
+  __device__ __forceinline__ void fetch_block_scales(const Weights& all, const Run& run) const {
+    const uint32_t blocks = has_block_scales(all.format) && run.exists ? all.cols / kScaleBlock : 0;
+    const uint32_t row = (expert_of(run) * all.parts + run.part) * ceil_div<uint32_t>(all.rows, kScaleBlock) +
+                         static_cast<uint32_t>(run.first_output) / kScaleBlock;
 #pragma unroll 1
-    for (int i = lane(); i < 4 * k_tiles_; i += 32) {
-      float* to = memory_.at<float>(weight_scales_) + i;
+    for (uint32_t i = lane(); i < 4 * problem_.k_tiles; i += 32) {
+      float* to = &block_scales()->x + i;
       if (i / 2 < blocks) {
-        ptx::cp_async4(ptx::shared_address(to), from + i / 2, true);
+        ptx::cp_async4(ptx::shared_address(to), all.scales + (row * blocks + i / 2), true);
       } else {
         *to = 1;
       }
@@ -113,10 +100,9 @@ class Strip {
   }
 
   // wgmma's descriptors for a stage, whose instruction i takes the next 32 bytes of every row.
-  template <int kRows>
   struct Operands {
     ptx::SharedTile weights;
-    ptx::InterleavedTile<kRows> inputs;
+    ptx::InterleavedRows inputs;
 
     __device__ uint64_t a(int i) const {
       return weights.at(i / kMmasInBlock * 8 * kBlockBytes + i % kMmasInBlock * 32);
@@ -124,75 +110,54 @@ class Strip {
     __device__ uint64_t b(int i) const { return inputs.at(2 * i); }
   };
 
-  template <int kRows>
-  __device__ Operands<kRows> operands(int k_tile, int stage) const {
-    return {
-        ptx::SharedTile(memory_.at<uint8_t>(group_ring_ + stage * stage_bytes_), half_pitch(Format::bf16)),
-        ptx::InterleavedTile<kRows>(memory_.at<uint8_t>(inputs_ + k_tile * 2 * kBlockBytes * kRows))};
+  __device__ Operands operands(int k_tile, int stage) const {
+    return {ptx::SharedTile(weights_in(stage, warp_ / 4 * 4), half_pitch(Format::bf16)),
+            ptx::InterleavedRows(tokens().piece(0, 16 * k_tile), problem_.tokens.columns)};
   }
 
-  // With a lag, the tensor cores work on one stage while the warp prepares the next.
-  template <int kRows, int kLag>
   __device__ __forceinline__ void multiply_bf16(float* sums) const {
     RingCursor cursor;
-    ptx::wgmma_await<8>(sums, [&] {
 #pragma unroll 1
-      for (int k_tile = 0, earlier = 0; k_tile < k_tiles_;
-           ++k_tile, earlier = cursor.stage, cursor.advance(stages_)) {
-        full(cursor.stage).wait(cursor.parity);
-        const auto own = operands<kRows>(k_tile, cursor.stage);
-        ptx::wgmma_start([&] {
+    for (int k_tile = 0; k_tile < problem_.k_tiles; ++k_tile, cursor.advance(problem_.stages)) {
+      const Operands own = operands(k_tile, cursor.stage);
+      acquire(cursor);
+      ptx::wgmma_batch<8>(sums, [&] {
 #pragma unroll
-          for (int i = 0; i < 2 * kMmasInBlock; ++i) ptx::Wgmma<8>::bf16(sums, own.a(i), own.b(i));
-        });
-        ptx::wgmma_wait<kLag>();
-        if (k_tile >= kLag) release(kLag ? earlier : cursor.stage);
-      }
-    });
+        for (int i = 0; i < 2 * kMmasInBlock; ++i) ptx::Wgmma<8>::bf16(sums, own.a(i), own.b(i));
+      });
+      release(cursor.stage);
+    }
   }
 
-  template <int kRows, int kAtOnce>
   __device__ __forceinline__ void multiply_fp8(float* sums) const {
-    const int input_scales = ptx::opaque(problem_.input_scales + column() * k_tiles_ * sizeof(float2));
+    ptx::cp_async_wait_all();
+    __syncwarp();
     RingCursor cursor;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < k_tiles_; k_tile += kAtOnce) {
-      int stages[kAtOnce];
-#pragma unroll
-      for (int& stage : stages) {
-        full(stage = cursor.stage).wait(cursor.parity);
-        cursor.advance(stages_);
-      }
-      float partial[kAtOnce][2][4];
-      float4 scales[kAtOnce];
-      ptx::wgmma_await<16 * kAtOnce>(partial[0][0], [&] {
+    for (int k_tile = 0; k_tile < problem_.k_tiles; ++k_tile, cursor.advance(problem_.stages)) {
+      const Operands own = operands(k_tile, cursor.stage);
+      float partials[2][4], scales[2][2];
+      acquire(cursor);
+      ptx::wgmma_await<16>(partials[0], [&] {
         ptx::wgmma_start([&] {
 #pragma unroll
-          for (int j = 0; j < kAtOnce; ++j) {
-            const auto own = operands<kRows>(k_tile + j, stages[j]);
-#pragma unroll
-            for (int i = 0; i < 2 * kMmasInBlock; ++i) {
-              const int which = i % 2 * kMmasInBlock + i / 2;
-              ptx::Wgmma<8>::fp8(partial[j][i % 2], own.a(which), own.b(which), i > 1);
-            }
+          for (int i = 0; i < 2 * kMmasInBlock; ++i) {
+            const int which = i % 2 * kMmasInBlock + i / 2;
+            ptx::Wgmma<8>::fp8(partials[i % 2], own.a(which), own.b(which), i > 1);
           }
         });
+        const float4 of_rows = block_scales()[k_tile];
 #pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) {
-          const float4 weight = coords_.exists ? memory_.at<float4>(weight_scales_)[k_tile + j] : float4{};
-          const float2 input = memory_.at<float2>(input_scales)[k_tile + j];
-          scales[j] = {weight.x * input.x, weight.y * input.x, weight.z * input.y, weight.w * input.y};
+        for (int half = 0; half < 2; ++half) {
+          const float2 of_token = *tokens().scales(columns_[half], k_tile);
+          scales[0][half] = (half ? of_rows.y : of_rows.x) * of_token.x;
+          scales[1][half] = (half ? of_rows.w : of_rows.z) * of_token.y;
         }
       });
+      release(cursor.stage);
 #pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        release(stages[j]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          sums[i] = fmaf(partial[j][0][i], i < 2 ? scales[j].x : scales[j].y, sums[i]);
-          sums[i] = fmaf(partial[j][1][i], i < 2 ? scales[j].z : scales[j].w, sums[i]);
-        }
-      }
+      for (int i = 0; i < 8; ++i)
+        sums[i % 4] = fmaf(partials[i / 4][i % 4], scales[i / 4][i % 4 / 2], sums[i % 4]);
     }
   }
 
@@ -200,32 +165,30 @@ class Strip {
   template <Format kFormat>
   __device__ __forceinline__ void multiply_four_bit(float (&sums)[4]) const {
     constexpr int kBlocks = stage_blocks(kFormat);
-    const int pitch = uniform(problem_.input_pitch);
-    const uint4* inputs = memory_.at<uint4>(inputs_) + lane() / 8 * pitch + lane() % 8;
-    const uint8_t* weights = memory_.at<uint8_t>(coords_.ring);
+    const int columns = problem_.tokens.columns;
+    const uint4* inputs = tokens().piece(lane() % 8, lane() / 8);
     RingCursor cursor;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < k_tiles_;
-         ++k_tile, inputs += kBlocks * 8 * pitch, cursor.advance(stages_)) {
-      full(cursor.stage).wait(cursor.parity);
-      if (coords_.exists) {
-        const auto multiply = [&](int block, const auto& fragments) {
-          gpu::multiply_block(sums, fragments,
-                              [&](int half) { return inputs + (2 * block + half) * 4 * pitch; });
-        };
-        gpu::expand_blocks<kFormat, kBlocks>(weights + cursor.stage * stage_bytes_, half_pitch(kFormat),
-                                             lane(), multiply);
+    for (int k_tile = 0; k_tile < problem_.k_tiles; ++k_tile, cursor.advance(problem_.stages)) {
+      acquire(cursor);
+      if (works()) {
+        gpu::expand_blocks<kFormat, kBlocks>(weights_in(cursor.stage, warp_), half_pitch(kFormat), lane(),
+                                             [&](int block, const auto& fragments) {
+                                               gpu::multiply_block(sums, fragments, [&](int half) {
+                                                 return inputs + (2 * block + half) * 4 * columns;
+                                               });
+                                             });
       }
       release(cursor.stage);
+      inputs += kBlocks * 8 * columns;
     }
   }
 
   const Problem& problem_;
   SharedMemory memory_;
-  StripCoords coords_;
-  int k_tiles_;  // 0 if the whole warpgroup is idle
-  int stages_, stage_bytes_;
-  int full_, group_ring_, inputs_, weight_scales_;  // offsets in shared memory
+  int warp_;
+  uint32_t working_;  // a bit for each warp of the group
+  int columns_[2];    // of each half
   gpu::RowAffine affines_[2] = {{1, -0.0F}, {1, -0.0F}};
 };
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "backends/cuda/launch.cuh"
+#include "backends/hopper/choose.cuh"
 #include "backends/hopper/skinny/block.cuh"
-#include "backends/hopper/skinny/choose.cuh"
 #include "backends/ptx/memory.cuh"
 
 namespace expertly::hopper::skinny {
@@ -33,24 +33,19 @@ __device__ __forceinline__ void list_dense_band(const Problem& problem, SharedMe
 // them in any order.
 class PairSort {
  public:
-  // It syncs the block, and reads only weights.
+  // It syncs the block.
   __device__ PairSort(const Params& params, SharedMemory memory)
       : params_(params), problem_(params.problems[0]), memory_(memory) {
-    const RouteOp& route = params.route;
-    bool corrects = false;
 #pragma unroll 1
-    for (int e = thread(); e < experts(); e += kThreads) {
-      counts()[e] = 0;
-      if (route.logit_bias) ptx::prefetch_l1(route.logit_bias + e);
-      if (route.correction_bias) corrects |= fabsf(route.correction_bias[e]) > 0;
-    }
+    for (int e = thread(); e < experts(); e += kThreads) counts()[e] = 0;
     if (thread() == 0) memory.header().listed = 0;
-    corrected_ = __syncthreads_or(corrects) != 0;
+    __syncthreads();
   }
 
-  // The whole block must call.
-  __device__ __forceinline__ void list_bands() const {
-    count_pairs();
+  // The whole block must call. It calls wake() before it reads the routing.
+  template <class Wake>
+  __device__ __forceinline__ void list_bands(const Wake& wake) const {
+    count_pairs(wake);
     __syncthreads();
 
     // Number the bands of all blocks.
@@ -110,7 +105,8 @@ class PairSort {
     return small_quotient(tokens + problem_.band_tokens - 1, problem_.band_tokens);
   }
 
-  __device__ __forceinline__ void count_pairs() const {
+  template <class Wake>
+  __device__ __forceinline__ void count_pairs(const Wake& wake) const {
     const RouteOp& route = params_.route;
     const auto count = [&](int pair, int id) {
       const bool in_range = id >= 0 && id < experts();
@@ -118,12 +114,11 @@ class PairSort {
       if (in_range) atomicAdd(counts() + id, 1);
     };
     if (params_.logits) {
-#pragma unroll 1
-      for (int token = thread() / 32; token < route.tokens; token += kThreads / 32) {
-        const int id = choose(route, params_.logits, token, corrected_);
+      choose(route, params_.logits, uniform(thread() / 32), kThreads / 32, wake, [&](int token, int id) {
         if (lane() < route.rule.top_k) count(token * route.rule.top_k + lane(), id);
-      }
+      });
     } else {
+      wake();
 #pragma unroll 1
       for (int pair = thread(); pair < problem_.gemm.tokens; pair += kThreads)
         count(pair, __ldcg(route.ids + pair));
@@ -147,7 +142,6 @@ class PairSort {
   const Params& params_;
   const Problem& problem_;
   SharedMemory memory_;
-  bool corrected_;
 };
 
 }  // namespace expertly::hopper::skinny

@@ -1,19 +1,14 @@
 // What the warps of a thread block share: its memory, and the order of its work.
 #pragma once
 
-#include "backends/hopper/pipeline.cuh"
+#include "backends/hopper/chain.cuh"
 #include "backends/hopper/skinny/params.h"
 #include "backends/ptx/sync.cuh"
 
 namespace expertly::hopper::skinny {
 
-struct SharedMemory {
-  uint8_t* bytes;
-
-  template <class T>
-  __device__ T* at(int offset) const {
-    return reinterpret_cast<T*>(bytes + offset);
-  }
+struct SharedMemory : SharedBytes {
+  using SharedBytes::SharedBytes;
 
   __device__ Header& header() const { return *at<Header>(kHeaderAt); }
   __device__ volatile Progress& progress() const { return header().progress; }
@@ -24,7 +19,7 @@ struct SharedMemory {
 };
 
 // The ids of the kernel's named barriers.
-enum class SkinnyBarrier : uint8_t { consumers = 1, partials };
+enum class SkinnyBarrier : uint8_t { consumers = 1 };
 
 __device__ __forceinline__ void sync_consumers() {
   ptx::named_barrier_sync<kConsumers>(SkinnyBarrier::consumers);

@@ -15,21 +15,19 @@ class Consumer {
   __device__ __forceinline__ void prepare(const Segment& segment) {
 #pragma unroll 1
     for (int round = 0; round < 2; ++round)
-      multiplier_.fetch_block_scales(segment, first_tile() + round * kGroups);
-    fetch_affines(segment, first_tile());
+      multiplier_.fetch_block_scales(segment, multiplier_.group() + round * kGroups);
+    fetch_affines(segment, multiplier_.group());
   }
 
   __device__ __forceinline__ void multiply(const Segment& segment) {
 #pragma unroll 1
     for (int first = 0; first < segment.tiles; first += kGroups) {
       const int groups = ::min(kGroups, segment.tiles - first);
-      if (const int index = first + first_tile(); index < segment.tiles) {
+      if (const int index = first + multiplier_.group(); index < segment.tiles) {
         float sums[kMaxBandTokens / 2] = {};
         multiplier_.multiply(segment.tile(index), index, groups, round_stage_, sums);
-        if (problem_.resident && multiplier_.group() > 0) return;
         // The loop has no registers to keep the tile in.
         if (multiplier_.strip() < problem_.tile_strips) store(segment, segment.tile(index), sums);
-        if (problem_.resident) return;
         multiplier_.fetch_block_scales(segment, index + 2 * kGroups);
         fetch_affines(segment, index + kGroups);
       }
@@ -39,8 +37,6 @@ class Consumer {
   }
 
  private:
-  // All warpgroups share a resident FP8 tile.
-  __device__ int first_tile() const { return problem_.fp8 && problem_.resident ? 0 : multiplier_.group(); }
   __device__ const Weights& weights() const { return problem_.gemm.weights; }
   __device__ bool gated() const { return weights().parts > 1; }
 

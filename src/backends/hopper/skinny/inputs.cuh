@@ -4,7 +4,6 @@
 // The instruction's spare columns read whatever lies next, and nobody looks at their sums.
 #pragma once
 
-#include "backends/cuda/norm.cuh"
 #include "backends/cuda/quantize.cuh"
 #include "backends/hopper/skinny/block.cuh"
 #include "backends/ptx/memory.cuh"
@@ -22,35 +21,6 @@ class Inputs {
 
   __device__ __forceinline__ void fetch() const {
     problem_.fp8 && !problem_.gemm.x.scales ? quantize() : copy();
-  }
-
-  // Makes the tokens by `norm`, whose `gains` are this thread's. If `writes`, it stores the norm's results
-  // too.
-  __device__ __forceinline__ void normalize(const NormOp& norm, const gpu::Floats& gains, bool writes) const {
-    const int col = 8 * thread();
-    const bool inside = col < norm.width;
-    const int64_t first_token = segment_.x_row(0);
-#pragma unroll 1
-    for (int column = 0; column < columns_; ++column) {
-      const int64_t token = first_token + column;
-      if (inside && column + 1 < columns_) {
-        ptx::prefetch_l1(norm.x + (token + 1) * norm.x_stride + col);
-        if (norm.residual) ptx::prefetch_l1(norm.stream_before() + (token + 1) * norm.width + col);
-      }
-      gpu::Floats values{};
-      if (inside) values = gpu::norm_inputs(norm, token, col);
-      if (writes && inside && norm.residual)
-        *reinterpret_cast<gpu::Floats*>(norm.residual + token * norm.width + col) = values;
-      float* squares = memory_.header().squares[column];
-      squares[thread() >> 5] = gpu::WarpTeam::sum(gpu::add_squares(values, 0));
-      sync_consumers();
-      gpu::apply_norm(norm, gpu::WarpTeam::sum(lane() < kConsumers / 32 ? squares[lane()] : 0), gains,
-                      values);
-      uint4 packed{};
-      if (inside) gpu::store_bf16x8(reinterpret_cast<bf16*>(&packed), values.at);
-      if (writes && inside) ptx::store16(norm.y + token * norm.y_stride + col, packed);
-      if (col < problem_.padded_cols) store_eight(column, packed);
-    }
   }
 
  private:
@@ -126,17 +96,6 @@ class Inputs {
       piece(column, index) = result.codes;
       scale(column, index / gpu::kQuantizeLanes) = result.scale;
     });
-  }
-
-  // Stores this thread's eight BF16 values of a token. The whole warp must call.
-  __device__ __forceinline__ void store_eight(int column, uint4 packed) const {
-    if (!problem_.fp8) {
-      piece(column, thread()) = packed;
-      return;
-    }
-    const gpu::QuantizedEight result = gpu::quantize_eight(packed);
-    reinterpret_cast<uint2*>(&piece(column, thread() >> 1))[thread() & 1] = result.codes;
-    scale(column, thread() >> 4) = result.scale;
   }
 
   const Problem& problem_;

@@ -5,7 +5,6 @@
 #include "backends/hopper/skinny/consumer.cuh"
 #include "backends/hopper/skinny/inputs.cuh"
 #include "backends/hopper/skinny/producer.cuh"
-#include "backends/hopper/skinny/turn.cuh"
 
 namespace expertly::hopper::skinny {
 namespace {
@@ -13,22 +12,13 @@ namespace {
 __device__ __forceinline__ void set_up_ring(const Problem& problem, SharedMemory memory) {
   const int thread = gpu::BlockTeam::rank();
   if (thread == kConsumers) ptx::prefetch_tensor_map(problem.map);
-  if (thread < (kGroups + 1) * kMaxStages)
-    memory.at<Barrier>(kHeaderAt)[thread].init(thread < kGroups * kMaxStages ? 1 : 4);
+  // A warp sets its barriers up one after another, so all the warps share them.
+  const int index = gpu::WarpTeam::rank() * (kThreads / 32) + thread / 32;
+  const int stage = index / (kGroups + 1), which = index % (kGroups + 1);
+  if (stage < problem.stages)
+    memory.at<Barrier>(kHeaderAt)[which * kMaxStages + stage].init(which < kGroups ? 1 : 4);
   memory.progress() = Progress::waiting;
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-}
-
-// A launch's first read of each line of its parameters takes as long as a load, so they are all read at once.
-__device__ __forceinline__ void warm_up(const Params& params, SharedMemory memory, uint32_t warp) {
-  constexpr uint32_t kLineWords = 16;
-  constexpr uint32_t kLines = sizeof(Params) / sizeof(int) / kLineWords;
-  const int* words = reinterpret_cast<const int*>(&params);
-  int any = 0;
-#pragma unroll
-  for (uint32_t first = 0; first < kLines; first += kThreads / 32)
-    any |= words[::min(first + warp, kLines - 1) * kLineWords];
-  memory.header().warp_bands[warp] = any;  // only so that the reads are not dropped
 }
 
 __device__ __forceinline__ void wake(SharedMemory memory) {
@@ -36,24 +26,13 @@ __device__ __forceinline__ void wake(SharedMemory memory) {
   memory.progress() = Progress::woken;
 }
 
-__device__ __forceinline__ void consume(const Params& params, const Problem& problem, SharedMemory memory,
-                                        int warp) {
-  const NormOp& norm = params.norm;
+__device__ __forceinline__ void consume(const Problem& problem, SharedMemory memory, int warp) {
   Consumer consumer(problem, memory, warp);
   for_each_segment(problem, memory, [&](const Segment& segment) {
     consumer.prepare(segment);
     const Inputs inputs(problem, memory, segment);
-    if (norm.weight) {
-      gpu::Floats gains{};
-      if (8 * threadIdx.x < norm.width)
-        gains = reinterpret_cast<const gpu::Floats*>(norm.weight)[threadIdx.x];
-      const bool writes = problem.first_block == 0 && segment.tile(0).first_output == 0;
-      wake(memory);
-      inputs.normalize(norm, gains, writes);
-    } else {
-      segment.is_first() ? wake(memory) : sync_consumers();
-      inputs.fetch();
-    }
+    segment.is_first() ? wake(memory) : sync_consumers();
+    inputs.fetch();
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads the tokens
     sync_consumers();
     memory.progress() = Progress::staged;
@@ -65,26 +44,27 @@ __device__ __forceinline__ void consume(const Params& params, const Problem& pro
 // `up` lets `down` launch only after the router has finished, so `down` reads the routing without waiting.
 __global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
-  const SharedMemory memory{bytes};
+  const SharedMemory memory(bytes);
   const Problem& problem = params.problems[blockIdx.x >= params.problems[1].first_block];
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   const bool awaits_routing = problem.routed && params.kind == Params::Kind::up;
   if (!awaits_routing) gpu::launch_dependents();
-  warm_up(params, memory, warp);
+  gpu::warm_up(params);
   set_up_ring(problem, memory);
 
   if (problem.routed) {
     const PairSort sort(params, memory);
-    if (awaits_routing) wake(memory);
-    gpu::launch_dependents();
-    sort.list_bands();
+    sort.list_bands([&] {
+      if (awaits_routing) wake(memory);
+      gpu::launch_dependents();
+    });
     if (warp != kProducerWarp) sort.list_rows();
   } else {
     list_dense_band(problem, memory);
   }
-  if (warp != kProducerWarp) return consume(params, problem, memory, warp);
+  if (warp != kProducerWarp) return consume(problem, memory, warp);
 
-  if (!awaits_routing) await_turn(params.turn, memory);
+  if (!awaits_routing) await_turn(params.turn, memory.progress());
   Producer producer(problem, memory);
   for_each_segment(problem, memory, [&](const Segment& segment) { producer.fetch(segment); });
   pass_turn(params.turn);
@@ -93,9 +73,8 @@ __global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params par
 }  // namespace
 
 void launch(const Params& planned, Stream stream) {
-  static thread_local uint32_t launches = 0;
   Params params = planned;
-  params.turn = ++launches;
+  params.turn = Turn::next();
   for (Problem& problem : params.problems) {
     const Weights& weights = problem.gemm.weights;
     if (problem.blocks > 0)

@@ -9,7 +9,6 @@ namespace expertly::hopper::skinny {
 namespace {
 
 constexpr int kMinStages = 4;                     // one for each warpgroup, and one more on its way
-constexpr int kEarlyBytes = 24 << 10;             // about what an SM reads in the time of one load
 constexpr int kSpareBytes = 16 * kMaxBandTokens;  // that the instruction's spare columns read past the inputs
 
 int strips_of(const Weights& weights) { return ceil_div(weights.rows * weights.parts, kStripRows); }
@@ -69,9 +68,7 @@ bool assign_memory(Problem& problem, int block_tiles) {
   const int64_t room = min<int64_t>(start, kFollowingBytes - missing) / problem.stage_bytes;
   problem.stages = static_cast<int>(std::min({room, all_stages, int64_t{kMaxStages}}));
   if (problem.stages < min<int64_t>(kMinStages, all_stages)) return false;
-  problem.early_k_tiles = max((kEarlyBytes + problem.stage_bytes / 2) / problem.stage_bytes / groups, 1);
-  problem.resident = block_tiles == 1 && problem.stages == all_stages && !is_four_bit(gemm.weights.format);
-  problem.narrow = problem.tile_strips == 1 && problem.band_tokens <= 8 && problem.k_tiles % 2 == 0;
+  problem.early_k_tiles = max(early_stages(problem.stage_bytes) / groups, 1);
   problem.overlaps = problem.stages >= min<int64_t>(3 * groups, all_stages);
   return true;
 }

@@ -19,7 +19,7 @@ class Multiplier {
 
   // Starts one group of copies, which is empty if there is no such tile.
   __device__ __forceinline__ void fetch_block_scales(const Segment& segment, int index) const {
-    if (problem_.fp8 && index < segment.tiles && (strip_ < problem_.tile_strips || problem_.resident)) {
+    if (problem_.fp8 && index < segment.tiles && strip_ < problem_.tile_strips) {
       const Tile tile = segment.tile(index);
       const uint32_t blocks =
           has_block_scales(weights().format) ? ceil_div<uint32_t>(weights().cols, kScaleBlock) : 0;
@@ -50,7 +50,6 @@ class Multiplier {
     stage_ = uniform(round_stage + group_ - (round_stage + group_ < problem_.stages ? 0 : problem_.stages));
     column_ = uniform(tile.first_column);
     ptx::cp_async_wait<1>();
-    if (problem_.resident) memory_.full(0, ::min(lane(), problem_.k_tiles - 1)).wait(0);
     __syncwarp();
     uniform(tile.tokens) <= 8 ? multiply_as<8>(index, sums) : multiply_as<16>(index, sums);
   }
@@ -87,9 +86,7 @@ class Multiplier {
   template <int kWidth>
   __device__ __forceinline__ void multiply_as(int index, float* sums) {
     const Format format = weights().format;
-    if (problem_.fp8)
-      return problem_.resident ? multiply_resident_fp8<kWidth>(sums) : multiply_fp8<kWidth>(index, sums);
-    if (problem_.resident) return multiply_resident_bf16<kWidth>(sums);
+    if (problem_.fp8) return multiply_fp8<kWidth>(index, sums);
     if (format == Format::bf16)
       return problem_.overlaps ? multiply_bf16<kWidth, 1>(sums) : multiply_bf16<kWidth, 0>(sums);
     if (format == Format::nvfp4) return multiply_four_bit<Format::nvfp4, kWidth>(sums);
@@ -112,24 +109,6 @@ class Multiplier {
     ptx::SharedTile second = first;
     second.address += static_cast<uint32_t>(problem_.stage_bytes) / 32;
     return {{first, second}, ptx::InterleavedRows(inputs, problem_.columns)};
-  }
-
-  // If the ring holds a block's one tile whole, nothing need come between the instructions.
-  template <int kWidth>
-  __device__ __forceinline__ void multiply_resident_bf16(float* sums) const {
-    ptx::wgmma_await<kWidth>(sums, [&] {
-      Operands own = operands(0, 0);
-#pragma unroll 1
-      for (int k_tile = 0; k_tile < problem_.k_tiles; ++k_tile) {
-        ptx::wgmma_start([&] {
-#pragma unroll
-          for (int i = 0; i < 2 * kMmasInBlock; ++i) ptx::Wgmma<kWidth>::bf16(sums, own.a(i), own.b(i));
-        });
-        for (ptx::SharedTile& block : own.blocks)
-          block.address += static_cast<uint32_t>(problem_.stage_bytes) / 16;
-        own.inputs.address += 16 * problem_.columns;
-      }
-    });
   }
 
   // With a lag, the tensor cores work on one stage while the warp prepares the next.
@@ -155,142 +134,38 @@ class Multiplier {
 
   // Each block of 128 columns has its own scales, so it is summed apart and then added in float32.
   template <int kWidth>
-  struct Partials {
-    alignas(16) float sums[2][kWidth / 2];
-    float4 of_rows;
-    float of_tokens[2][kWidth / 4];
-
-    __device__ float scale(int block, int i) const {
-      const float of_row = block ? (i % 4 < 2 ? of_rows.z : of_rows.w) : (i % 4 < 2 ? of_rows.x : of_rows.y);
-      return of_row * of_tokens[block][i / 4 * 2 + i % 2];
-    }
-
-    __device__ void add_to(float* totals) const {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const int block = i / (kWidth / 2), at = i % (kWidth / 2);
-        totals[at] = fmaf(sums[block][at], scale(block, at), totals[at]);
-      }
-    }
-  };
-
-  // Returns a function that multiplies one stage.
-  template <int kWidth>
-  __device__ __forceinline__ auto fp8_stages(int index) const {
-    return [this, row_scales = block_scales(index),
-            token_scales = memory_.at<float>(problem_.input_scales) + column_ + (lane() & 3) * 2](
-               int k_tile, int stage, Partials<kWidth>& partials) {
+  __device__ __forceinline__ void multiply_fp8(int index, float* sums) {
+    const float4* row_scales = block_scales(index);
+    const float* token_scales = memory_.at<float>(problem_.input_scales) + column_ + (lane() & 3) * 2;
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < problem_.k_tiles; ++k_tile) {
+      const int stage = acquire();
       const Operands own = operands(k_tile, stage);
-      ptx::wgmma_await<2 * kWidth>(partials.sums[0], [&] {
+      alignas(16) float partials[2][kWidth / 2];
+      float4 of_rows;
+      float of_tokens[2][kWidth / 4];
+      ptx::wgmma_await<2 * kWidth>(partials[0], [&] {
         ptx::wgmma_start([&] {
 #pragma unroll
           for (int i = 0; i < 2 * kMmasInBlock; ++i) {
             const int which = i % 2 * kMmasInBlock + i / 2;
-            ptx::Wgmma<kWidth>::fp8(partials.sums[i % 2], own.a(which), own.b(which), i > 1);
+            ptx::Wgmma<kWidth>::fp8(partials[i % 2], own.a(which), own.b(which), i > 1);
           }
         });
-        partials.of_rows = row_scales[k_tile];
+        of_rows = row_scales[k_tile];
 #pragma unroll
         for (int i = 0; i < kWidth / 2; ++i) {
           const int block = i % 2, at = i / 2;
-          partials.of_tokens[block][at] =
-              token_scales[(2 * k_tile + block) * problem_.columns + at / 2 * 8 + at % 2];
+          of_tokens[block][at] = token_scales[(2 * k_tile + block) * problem_.columns + at / 2 * 8 + at % 2];
         }
       });
-    };
-  }
-
-  template <int kWidth>
-  __device__ __forceinline__ void multiply_fp8(int index, float* sums) {
-    const auto multiply = fp8_stages<kWidth>(index);
-#pragma unroll 1
-    for (int k_tile = 0; k_tile < problem_.k_tiles; ++k_tile) {
-      const int stage = acquire();
-      Partials<kWidth> partials;
-      multiply(k_tile, stage, partials);
       release(stage);
-      partials.add_to(sums);
-    }
-  }
-
-  // An FP8 block's sums need no others, so all warpgroups share the one tile. They leave each block's sums
-  // and scales where its weights were, and the first warpgroup then adds them in the usual order.
-  template <int kWidth>
-  __device__ __forceinline__ void multiply_resident_fp8(float* sums) {
-    kWidth == 8 && problem_.narrow ? leave_diagonals() : leave_stages<kWidth>();
-    if (group_ > 0) return ptx::named_barrier_arrive<kConsumers>(SkinnyBarrier::partials);
-    ptx::named_barrier_sync<kConsumers>(SkinnyBarrier::partials);
-    if (strip_ >= problem_.tile_strips) return;
-#pragma unroll(32 / kWidth)
-    for (int block = 0; block < 2 * problem_.k_tiles; ++block) {
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; i += 4) {
-        const float4 partial = left(block, strip_)[16 * i], scale = left(block, strip_)[16 * i + 32];
-        sums[i] = fmaf(partial.x, scale.x, sums[i]);
-        sums[i + 1] = fmaf(partial.y, scale.y, sums[i + 1]);
-        sums[i + 2] = fmaf(partial.z, scale.z, sums[i + 2]);
-        sums[i + 3] = fmaf(partial.w, scale.w, sums[i + 3]);
-      }
-    }
-  }
-
-  // For each four of this lane's sums, they and their scales, 32 apart.
-  __device__ float4* left(int block, int strip) const {
-    return memory_.at<float4>((block * problem_.tile_strips + strip) * kStripRows * kBlockBytes) +
-           gpu::WarpTeam::rank();
-  }
-
-  template <int kWidth>
-  __device__ __forceinline__ void leave_stages() const {
-    const auto multiply = fp8_stages<kWidth>(0);
-#pragma unroll 1
-    for (int k_tile = group_; k_tile < problem_.k_tiles; k_tile += kGroups) {
-      Partials<kWidth> partials;
-      multiply(k_tile, k_tile, partials);
-      if (strip_ >= problem_.tile_strips) continue;
-#pragma unroll
-      for (int i = 0; i < kWidth; i += 4) {
+      for (int i = 0; i < kWidth; ++i) {
         const int block = i / (kWidth / 2), at = i % (kWidth / 2);
-        const float* four = partials.sums[block] + at;
-        float4* to = left(2 * k_tile + block, strip_) + 16 * at;
-        to[0] = {four[0], four[1], four[2], four[3]};
-        to[32] = {partials.scale(block, at), partials.scale(block, at + 1), partials.scale(block, at + 2),
-                  partials.scale(block, at + 3)};
+        const float of_row = (&of_rows.x)[2 * block + at % 4 / 2];
+        sums[at] = fmaf(partials[block][at], of_row * of_tokens[block][at / 4 * 2 + at % 2], sums[at]);
       }
-    }
-  }
-
-  // An instruction takes as long for one strip as for four. So its four strips are four blocks of the same
-  // one, and its columns those blocks of the tokens. Each warp keeps the product that lies on the diagonal.
-  __device__ __forceinline__ void leave_diagonals() const {
-    const int columns = problem_.columns;
-#pragma unroll 1
-    for (int first = 4 * group_; first < 2 * problem_.k_tiles; first += 4 * kGroups) {
-      const int block = first + strip_;
-      const ptx::SharedTile blocks(memory_.at<uint8_t>(first * kStripRows * kBlockBytes));
-      const ptx::InterleavedRows inputs(memory_.at<uint4>(problem_.inputs) + first * 8 * columns, columns,
-                                        8 * columns);
-      float all[16];
-      float2 of_rows, of_tokens;
-      ptx::wgmma_await<32>(all, [&] {
-        ptx::wgmma_start([&] {
-#pragma unroll
-          for (int i = 0; i < kMmasInBlock; ++i)
-            ptx::Wgmma<32>::fp8(all, blocks.at(32 * i), inputs.at(2 * i), i > 0);
-        });
-        of_rows = reinterpret_cast<const float2*>(block_scales(0))[block];
-        const float* scales = memory_.at<float>(problem_.input_scales) + block * columns + (lane() & 3) * 2;
-        of_tokens = {scales[0], scales[1]};
-      });
-      float4* to = left(block, 0);
-      const auto own = [&](int i) {
-        const float sums[] = {all[i], all[4 + i], all[8 + i], all[12 + i]};
-        const float low = strip_ & 1 ? sums[1] : sums[0], high = strip_ & 1 ? sums[3] : sums[2];
-        return strip_ & 2 ? high : low;
-      };
-      to[0] = {own(0), own(1), own(2), own(3)};
-      to[32] = {of_rows.x * of_tokens.x, of_rows.x * of_tokens.y, of_rows.y * of_tokens.x,
-                of_rows.y * of_tokens.y};
     }
   }
 

@@ -1,7 +1,7 @@
 // The skinny GEMM, for a few tokens: they stay in shared memory while the weights stream past.
 //
 // A launch is short, so its time is mostly latency. It has one thread block on each SM, and half of the SM's
-// shared memory, so the next launch fetches weights beside it. What lies between two GEMMs (the norm, the
+// shared memory, so the next launch fetches weights beside it. What lies between two GEMMs (the
 // choice of experts, the sort, the rounding to FP8) every block repeats for its own tokens, which is quicker
 // than waiting for another kernel. No block waits for another, so a launch finishes on any number of SMs.
 //
@@ -11,7 +11,7 @@
 #include <cuda.h>
 
 #include "backends/cuda/plans.h"
-#include "backends/hopper/tiles.h"
+#include "backends/hopper/chain.h"
 
 namespace expertly::hopper::skinny {
 
@@ -22,9 +22,6 @@ constexpr int kThreads = kConsumers + 32;
 constexpr int kStripRows = 16;  // a warp's rows of a tile
 constexpr int kMaxStages = 32;
 constexpr int kMaxBandTokens = 16;
-constexpr int kMaxNormTokens = 4;  // of a thread block
-constexpr int kMaxNormWidth = 8 * kConsumers;
-constexpr int kMaxChosenAmong = 512;  // experts, whose keys a warp holds in registers
 
 // A stage of the ring holds stage_blocks() of one tile's strips.
 EX_HD constexpr int strip_bytes(Format format) {
@@ -61,8 +58,6 @@ struct Problem {
   int second_box = 0;     // its offset in a stage, or 0 if one box fills that
   int early_k_tiles = 0;  // so many are in flight at once, until the tokens have come
   bool overlaps = false;  // the ring is deep enough for a warpgroup to hold two stages
-  bool resident = false;  // a block has one tile, of BF16 or FP8, and the ring holds it whole
-  bool narrow = false;    // a tile is one strip and at most 8 tokens, in whole pairs of stages
 
   // Offsets in shared memory
   int inputs = 0, input_scales = 0, weight_scales = 0, bands = 0, rows = 0, ids = 0, counts = 0;
@@ -80,14 +75,10 @@ struct alignas(16) Band {
   int16_t first_column, tokens;
 };
 
-// What a block's consumers have done so far.
-enum class Progress : uint8_t { waiting, woken, staged };
-
 // The end of shared memory. The ring is at the start.
 struct alignas(16) Header {
   // Each warpgroup has its own `full` barriers, as it could mistake a phase that it has not waited for.
   uint64_t full[kGroups][kMaxStages], empty[kMaxStages];
-  float squares[kMaxNormTokens][kConsumers / 32];
   int warp_bands[kThreads / 32];
   int listed;  // the number of bands, times 2^16, plus that of columns
   Progress progress;
@@ -102,10 +93,9 @@ struct Params {
   bool leads = true;  // see kLeadingBytes
   int blocks = 0;
   Problem problems[2];            // the second, if it has tokens: the shared expert, or a dense neighbour
-  NormOp norm{};                  // dense: if it has a weight, it makes x
   RouteOp route{};                // up and down
   const float* logits = nullptr;  // the router's raw output; with none, the ids are given
-  uint32_t turn = 0;              // its place among the launches: see turn.cuh
+  Turn turn;
 };
 
 void launch(const Params& planned, Stream stream);

@@ -5,13 +5,8 @@
 
 namespace expertly::hopper::skinny {
 
-constexpr int kMaxTokens = 64;
-
 // One dense product, or two in one launch. Nothing, if the tiled GEMM suits them better.
 std::optional<Params> plan_products(const LinearOp& first, const LinearOp* second = nullptr);
-
-// Fuses the norm into a dense launch. False, with nothing changed, if it cannot.
-bool take_in(Params& params, const NormOp& norm);
 
 // A MoE layer: the router's product, `up`, `down`, and the sum over each token's experts.
 struct LayerPlan {
@@ -24,8 +19,5 @@ struct LayerPlan {
 
   static std::optional<LayerPlan> of(Carver& scratch, const MoeOp& op);
 };
-
-// The launch of a layer's router, if this kernel suits it.
-std::optional<Params> plan_router(const LinearOp& op);
 
 }  // namespace expertly::hopper::skinny

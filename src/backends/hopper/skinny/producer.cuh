@@ -53,13 +53,10 @@ class Producer {
     uint32_t row, strip, expert;
   };
 
-  // A load waits behind all that the GPU has asked for before it, so a full ring of requests would add
-  // microseconds to the loads of the tokens, here and in the launch before. Until the tokens have come, only
-  // `early` stages are on their way at once.
+  // Until the tokens have come, only `early` stages are on their way at once: see kEarlyBytes.
   __device__ __forceinline__ void await_stage(int group, int early) const {
     if (laps_ > 0) [[likely]] {
-      if (laps_ == 1 && stage_ == 0) gpu::grid_dependency_wait();  // however long it takes, it is no hang
-      memory_.empty(stage_).wait_or_trap(laps_ & 1 ^ 1);
+      await_release(memory_.empty(stage_), laps_ & 1 ^ 1);
     } else if (stage_ >= early && memory_.progress() != Progress::staged) {
       memory_.full(group, stage_ - early).wait_or_trap(0);
     }

@@ -1,0 +1,59 @@
+#include "backends/hopper/dense/plan.h"
+
+#include "backends/hopper/dense/layout.h"
+#include "backends/hopper/products.h"
+#include "core/cuda_api.h"
+
+namespace expertly::hopper::dense {
+
+std::optional<Params> plan_products(const LinearOp& first, const LinearOp* second) {
+  if (!can_share_a_launch(first, second)) return {};
+  Params params{.leads = !widen_low_rank(first, second), .problems = {{.gemm = gemm_of(first)}}};
+  if (second) params.problems[1].gemm = gemm_of(*second);
+  if (!lay_out(params, multiprocessor_count() / (params.leads ? 1 : 2))) return {};
+  return params;
+}
+
+std::optional<Params> plan_router(const LinearOp& router, const LinearOp* beside) {
+  if (!can_share_a_launch(router, beside)) return {};
+  Params params{.leads = false, .problems = {{.gemm = gemm_of(beside ? *beside : router)}}};
+  if (beside) params.problems[1].gemm = gemm_of(router);
+  if (!lay_out(params, multiprocessor_count())) return {};
+  auto& [first, second] = params.problems;
+  if (beside) {  // the router is the more urgent, and low blocks start first
+    std::swap(first, second);
+    first.first_block = 0;
+    second.first_block = first.blocks;
+  }
+  params.blocks = first.blocks + second.blocks;  // the experts start on the other SMs
+  return params;
+}
+
+// One block writes a token's results while others may still read its inputs, so they must not be the same.
+bool take_in(Params& params, const NormOp& norm) {
+  const bool in_place = norm.y == norm.x || (norm.residual && !norm.earlier_residual);
+  if (in_place || norm.token_ids || norm.width > kMaxNormWidth) return false;
+  for (const Problem& problem : params.problems) {
+    const gpu::Gemm& gemm = problem.gemm;
+    if (problem.blocks == 0) continue;
+    if (problem.block_tokens > kMaxNormTokens || gemm.tokens != norm.tokens || gemm.x.data != norm.y ||
+        gemm.x.stride != norm.y_stride || gemm.weights.cols != norm.width || overwrites(gemm, norm))
+      return false;
+  }
+  params.norm = norm;
+  return true;
+}
+
+bool guess_first(Params& params) {
+  Problem& router = params.problems[0];
+  const Share& share = router.shares[0];
+  const bool resident = share.strips == 1 && share.stages.size() == router.k_tiles.size();
+  if (!resident || !params.norm.guesses || !params.norm.earlier_residual || params.norm.tokens != 1 ||
+      router.gemm.weights.rows > NormOp::kGuesses)
+    return false;
+  router.guesses = params.norm.guesses;
+  for (Share& each : router.shares) each.early_stages = kMaxStages;
+  return true;
+}
+
+}  // namespace expertly::hopper::dense

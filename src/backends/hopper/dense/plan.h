@@ -1,0 +1,23 @@
+// Decides which products the dense kernel takes, and describes their launches.
+#pragma once
+
+#include <optional>
+
+#include "backends/hopper/dense/params.h"
+
+namespace expertly::hopper::dense {
+
+// One product, or two in one launch. Returns nothing unless the kernel suits them.
+std::optional<Params> plan_products(const LinearOp& first, const LinearOp* second = nullptr);
+
+// The same for a router's product, which starts beside the launch before it.
+std::optional<Params> plan_router(const LinearOp& router, const LinearOp* beside = nullptr);
+
+// Fuses the norm in front. False, with nothing changed, if it cannot.
+bool take_in(Params& params, const NormOp& norm);
+
+// Has a router's launch, with its norm taken in, first multiply the stream as it stands before the last
+// block's output joins it. The results lie at norm.guesses before the next launch starts. False if it cannot.
+bool guess_first(Params& params);
+
+}  // namespace expertly::hopper::dense
