@@ -13,7 +13,7 @@ from expertly.admission import Params, Prompt, work_of
 from expertly.arguments import whole
 from expertly.errors import Error
 from expertly.llm import LLM
-from expertly.offload import offload
+from expertly.offload import offload_admission
 from expertly.outputs import Piece, Result
 from expertly.request import Request
 
@@ -100,7 +100,8 @@ class AsyncLLM:
         """Returns once the engine has queued them all, or raises and queues none."""
         self._require_open()
         # Tokenising and compiling a schema can be slow, so they hold up neither the loop nor the engine.
-        requests = await offload(work_of(prompts, params), self.llm._admission.requests, prompts, params)
+        admit = partial(self.llm._admission.requests, prompts, params)
+        requests = await offload_admission(work_of(prompts, params), admit)
         stream = AsyncStream(requests, self._abort)
         try:
             await self.call(self._submit, requests, stream._receive)

@@ -181,6 +181,29 @@ def test_large_work_that_is_stuck_holds_up_nothing_small(device, monkeypatch, st
         assert {server.receive(each).status for each in heavy} == {200}
 
 
+def test_the_first_of_a_burst_is_answered_while_the_others_are_still_read(monkeypatch):
+    gates, begun, parse = {"first": threading.Event(), "later": threading.Event()}, [], service.parse_json
+
+    def held(body):
+        begun.append(fields := parse(body))
+        gates[fields["prompt"]].wait(120)
+        return fields
+
+    monkeypatch.setattr(service, "parse_json", held)
+    with serving(engine("cpu")) as server:
+        try:
+            first = server.send("/v1/completions", {"prompt": "first", "max_tokens": 1, "stream": True})
+            until(lambda: begun)
+            later = [server.send("/v1/completions", {"prompt": "later", "max_tokens": 1}) for _ in range(8)]
+            server.get("/health")
+            gates["first"].set()
+            until(lambda: server.llm.stats().generated_tokens == 1)
+        finally:
+            for gate in gates.values():
+                gate.set()
+        assert {server.receive(each).status for each in (first, *later)} == {200}
+
+
 def test_a_huge_prompt_is_refused_unparsed(device, monkeypatch):
     long = '\N{WAVING HAND SIGN} "a"\n' * 100_000
     bodies = [
