@@ -8,6 +8,7 @@ is each request's.
 """
 
 import argparse
+import gc
 import statistics
 import time
 from collections import deque
@@ -18,7 +19,7 @@ import expertly as ex
 
 CONFIG = {
     "model_type": "qwen3_moe",
-    "vocab_size": 8192,
+    "vocab_size": 4096,
     "hidden_size": 32,
     "max_position_embeddings": 1024,
     "num_hidden_layers": 1,
@@ -33,11 +34,12 @@ CONFIG = {
 SHORT, LONG = 8, 264
 
 
-def cpu_seconds(read, batch, tokens):
+def cpu_seconds(read, batch, tokens, logprobs=None):
     prompts = [[token] for token in range(batch)]
-    params = ex.SamplingParams(tokens, temperature=1.0, ignore_eos=True, logprobs=0)
+    params = ex.SamplingParams(tokens, temperature=1.0, ignore_eos=True, logprobs=logprobs)
+    gc.collect()
     start = time.process_time()
-    read(prompts, params)
+    _results = read(prompts, params)  # freeing them is the caller's cost
     return time.process_time() - start
 
 
@@ -50,17 +52,22 @@ def main():
     options = vars(parser.parse_args())
     repeats = range(options.pop("repeats"))
     llm = synthetic.engine(CONFIG, max_sequences=256, **options)
-    cpu_seconds(llm.generate, 256, 128)  # each token is spelt once
-    for name, read in (("generate", llm.generate), ("stream", lambda *args: deque(llm.stream(*args), 0))):
-        for batch in (256, 32, 1):
+    llm.tokenizer._joined_bytes(range(CONFIG["vocab_size"]))  # which spells each token, once for good
+    readers = {
+        "generate": (llm.generate, None),
+        "with logprobs": (llm.generate, 0),
+        "stream": (lambda *args: deque(llm.stream(*args), 0), None),
+    }
+    for name, (read, logprobs) in readers.items():
+        for batch in (1, 32, 256):
             short, long = (
-                statistics.median(cpu_seconds(read, batch, tokens) for _ in repeats)
+                statistics.median(cpu_seconds(read, batch, tokens, logprobs) for _ in repeats)
                 for tokens in (SHORT, LONG)
             )
             step = (long - short) / (LONG - SHORT)
             request = (short - SHORT * step) / batch
             print(
-                f"{name:<8} batch {batch:3}: {step * 1e6:6.1f} us a step, and {request * 1e6:4.0f} a request"
+                f"{name:<13} batch {batch:3}: {step * 1e6:6.1f} us a step, and {request * 1e6:4.0f} a request"
             )
 
 

@@ -9,12 +9,26 @@
 namespace expertly::python {
 namespace {
 
+// Each id has one int for good, so that a token takes no memory but its place in the list.
+nb::list list_of_ids(const std::vector<int>& tokens) {
+  static std::vector<PyObject*> ints;
+  auto list = nb::steal<nb::list>(PyList_New(std::ssize(tokens)));
+  if (!list.is_valid()) throw nb::python_error();
+  for (Py_ssize_t place = 0; const size_t token : tokens) {
+    if (token >= ints.size()) ints.resize(token + 1);
+    if (!ints[token]) ints[token] = nb::int_(token).release().ptr();
+    PyList_SET_ITEM(list.ptr(), place++, Py_NewRef(ints[token]));
+  }
+  return list;
+}
+
 // By the place of the event that follows each.
 nb::dict runs_of(const Report& report) {
   nb::dict runs;
-  for (const auto& [place, run] : report.runs)
-    runs[nb::int_(place)] =
-        nb::make_tuple(run.tokens, run.logprobs, run.weight_versions, bytes_of(run.experts));
+  for (const auto& [place, run] : report.runs) {
+    runs[nb::int_(place)] = nb::make_tuple(list_of_ids(run.tokens), bytes_of(run.logprobs),
+                                           run.weight_versions, bytes_of(run.experts));
+  }
   return runs;
 }
 

@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 Condition = Callable[[], object]  # which only the loop's thread tests
 _Posted = tuple[Condition | None, Command]
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.5
 _CLOSING_SECONDS = 5  # the garbage collector may be holding up the very thread that a step waits for
 
 

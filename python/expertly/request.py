@@ -95,13 +95,13 @@ class Request:
             self.index, token, text, reason, self.choice, logprob, top, version, None, rank, candidates
         )
 
-    def extend(self, tokens: list[int], logprobs: list[float], versions: list[int], experts: bytes) -> None:
+    def extend(self, tokens: list[int], logprobs: bytes, versions: list[int], experts: bytes) -> None:
         """A run of tokens, with neither the completion's first nor its last. It gives no pieces."""
         completion = self.completion
         completion.token_ids += tokens
         completion.weight_versions += versions
         if completion.logprobs is not None:
-            completion.logprobs += logprobs
+            completion.logprobs += np.frombuffer(logprobs, np.float32).tolist()
         if self._experts is not None:
             self._experts += experts
         if self._stream:

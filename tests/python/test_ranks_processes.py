@@ -26,6 +26,7 @@ from tiny_models import relative_error, save, tiny_config, tiny_model
 import expertly as ex
 from expertly.ranks import worker
 from expertly.ranks.wire import COLLECTIVE, RemoteCall
+from expertly.request import Request
 
 pytest.importorskip("expertly._gloo")
 
@@ -113,6 +114,26 @@ def test_the_ranks_step_with_no_word_from_the_driver(llm):
     until(lambda: llm.stats().generated_tokens == generated + 1024)
     assert len(list(pieces)) == 1023
     assert team.commands == before + 1
+
+
+def test_a_batchs_tokens_come_in_runs_and_a_pause_loses_none(llm, monkeypatch):
+    pieces, added, add = list(llm.stream([TOKENS[:2]], sampled(140))), [], Request.add
+    monkeypatch.setattr(Request, "add", lambda *args: added.append(None) or add(*args))
+    output = llm.generate([TOKENS[:2]], sampled(140))[0].outputs[0]
+    assert len(added) == 3
+    assert output.token_ids == [piece.token_id for piece in pieces]
+    assert output.logprobs == [piece.logprob for piece in pieces]
+
+    before = llm.stats().generated_tokens
+    with ThreadPoolExecutor(1) as thread:
+        batch = thread.submit(llm.generate, [TOKENS[:2]] * 40, sampled(140))
+        until(lambda: len(added) > 3)
+        llm.pause()
+        outputs = [result.outputs[0] for result in batch.result()]
+    llm.resume()
+    assert outputs[-1].finish_reason == "abort"
+    assert sum(len(each.token_ids) for each in outputs) == llm.stats().generated_tokens - before
+    assert all(each.token_ids == output.token_ids[: len(each.token_ids)] for each in outputs)
 
 
 def test_threads_and_an_event_loop_share_the_ranks(llm):

@@ -213,7 +213,8 @@ class RankGroup:
     def _receive(self, rank: int, message: _core.Report | wire.Reply | wire.Advance | wire.Failure) -> None:
         if isinstance(message, _core.Report):
             self.stats = message.stats
-            self._reports.put(message)
+            if not message.all_held:
+                self._reports.put(message)
         elif isinstance(message, wire.Reply):
             self._note(rank, message)
         elif isinstance(message, wire.Advance):

@@ -21,7 +21,7 @@ from expertly.ranks.connect import connect_ranks
 from expertly.ranks.wire import Bucket, RemoteCall, RemoteRef, TensorBytes
 
 _PROGRESS_SECONDS = 0.05
-_STATS_SECONDS = 0.1  # between reports that have nothing else
+_STATS_SECONDS = 0.5  # between reports that have nothing else
 
 
 @dataclass(frozen=True)

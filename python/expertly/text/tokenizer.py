@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -42,16 +42,6 @@ class Vocabulary(Protocol):
         """The bytes of a token, or none if there is no such token."""
 
 
-class _Table(dict[int, bytes]):
-    """Fills as it is read. A hit costs a third of what it does in lru_cache."""
-
-    def __init__(self, spell: Callable[[int], bytes]) -> None:
-        self._spell = spell
-
-    def __missing__(self, token_id: int) -> bytes:
-        return self.setdefault(token_id, self._spell(token_id))
-
-
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, config: TokenizerConfig) -> None:
         self._vocabulary = vocabulary
@@ -62,7 +52,7 @@ class Tokenizer:
         self.chat_templates: Mapping[str, str] = config.chat_templates
         self.named_tokens: Mapping[str, str] = {role: token.content for role, token in config.named.items()}
         self._whole_text = lru_cache(maxsize=1 << 18)(self._find_whole_text)
-        self._spellings = _Table(self.token_bytes)
+        self._bytes_by_id: list[Any] = []  # None until it is needed
         eos = config.named.get("eos_token")
         self.eos_token_id: int | None = vocabulary.find(eos.content) if eos else None
 
@@ -190,9 +180,16 @@ class Tokenizer:
             return None
         return LongestTokens(spellings, composes=self.encode("e\u0301") == self.encode("\u00e9"))
 
-    def _joined_bytes(self, ids: Iterable[int]) -> bytes:
-        """What tokens add to a text that has begun, with no Python call for each."""
-        return b"".join(map(self._spellings.__getitem__, ids))
+    def _joined_bytes(self, ids: Sequence[int]) -> bytes:
+        """What tokens add to a text that has begun. In a large vocabulary, a list beats any cache."""
+        table = self._bytes_by_id
+        try:
+            return b"".join([table[token_id] for token_id in ids])
+        except (IndexError, TypeError):
+            table += [None] * (max(ids) + 1 - len(table))
+            for token_id in ids:
+                table[token_id] = table[token_id] or self.token_bytes(token_id)
+            return self._joined_bytes(ids)
 
     def _find_whole_text(self, token_id: int) -> str | None:
         """What a token adds to a text, unless that is nothing or holds part of a character."""
