@@ -105,7 +105,7 @@ function(expertly_add_gpu_backends library)
     list(GET architectures 0 first)
     target_compile_options(cuda_kernels PRIVATE -gencode=arch=compute_${first},code=compute_${first})
   endif()
-  expertly_add_kernels(${library} hopper_kernels src/backends/hopper/attention.cu
+  expertly_add_kernels(${library} hopper_kernels src/backends/hopper/attention.cu src/backends/hopper/select_scores.cu
                        src/backends/hopper/sparse_attention.cu src/backends/hopper/gemv/kernel.cu
                        src/backends/hopper/skinny/kernel.cu src/backends/hopper/dense/kernel.cu
                        src/backends/hopper/chain.cu)

@@ -63,6 +63,14 @@ class Sparse : public BackendTest {
           decodes ? spans[s].tokens : starts_[s + 1] - starts_[s];
     }
     batch.sequences = static_cast<int>(token_starts.size());
+    batch.verifies = std::ranges::any_of(spans, &Span::verifies);
+    int longest = 0;
+    int64_t total = 0;
+    for (const int position : std::span(positions).first(batch.decoding)) {
+      longest = max(longest, position + 1);
+      total += position + 1;
+    }
+    batch.note_decoding_lengths(longest, total);
     token_starts.push_back(batch.tokens);
     batch.positions = upload(positions);
     batch.cache_slots = upload(slots);
@@ -135,6 +143,10 @@ class Sparse : public BackendTest {
 
   // ---- Selection
 
+  // So many heads get weights of 1 to 65,536. Their scores are still exact, and differ in their last bytes
+  // too.
+  static constexpr int kGradedHeads = 5;
+
   void check_selection(const std::vector<Span>& spans, int heads, int width, int block_bits, int budget,
                        bool weighted, size_t score_bytes = SelectOp::kMaxScoreBytes) {
     SCOPED_TRACE(
@@ -142,7 +154,10 @@ class Sparse : public BackendTest {
     const Blocks keys = fill(spans, width, block_bits, [&](int count) { return small_integers(count, 1); });
     const size_t tokens = tokens_.size();
     const Vector queries = small_integers(tokens * heads * width, 1);
-    const Vector weights = weighted ? small_integers(tokens * heads, 2) : Vector(tokens * heads, 1);
+    Vector weights = weighted ? small_integers(tokens * heads, 2) : Vector(tokens * heads, 1);
+    if (weighted && heads == kGradedHeads) {
+      for (size_t i = 0; i < weights.size(); ++i) weights[i] = (i % 3 == 0 ? -1 : 1) * (1 << (i % heads * 4));
+    }
     const SelectOp op{keys.cache,
                       heads,
                       budget,
@@ -381,6 +396,44 @@ TEST_P(Sparse, LongSequencesAreChosenFromInRounds) {
   check_selection({{40'000, 1}, {2049, 1}, {2048, 1}, {9000, 7}}, 3, 16, 0, 2048, true, 200'000);
 }
 
+// On Hopper, several thread blocks share each of these tokens' scores.
+TEST_P(Sparse, ALongDecodingSequenceIsChosenFromExactly) {
+  const std::vector<Span> spans = {{33'333, 1}, {7001, 3, true}, {515, 1}, {90, 1}};
+  check_selection(spans, kGradedHeads, 16, 0, 512, true);
+  check_selection(spans, kGradedHeads, 16, 0, 7000, true);
+  check_selection(spans, 1, 8, 0, 3000, true);  // the ties that are chosen span several thread blocks
+  check_selection(spans, 40, 24, 2, 100, true);
+  check_selection(spans, 2, 136, 4, 1, false);
+  check_selection({{9000, 1}, {200, 70, true}}, 33, 8, 0, 150, true);  // a long one among too many to spread
+}
+
+// Keys differ so little that the scores' roundings decide the choice.
+TEST_P(Sparse, APromptAndDecodingChooseAlike) {
+  constexpr int kHeads = 64, kWidth = 128, kBudget = 300, kTokens = 3;
+  const Vector common = random(kWidth);
+  const Blocks keys = fill({{7000, kTokens}}, kWidth, 0, [&](int count) {
+    Vector key = common;
+    for (double& value : std::span(key).first(count / 2)) value = random_int(-9, 9) * 0x1p-22;
+    return key;
+  });
+  SelectOp op{keys.cache,
+              kHeads,
+              kBudget,
+              upload(cast_to<bf16>(random(size_t{kTokens} * kHeads * kWidth))),
+              int64_t{kHeads} * kWidth,
+              upload(cast_to<bf16>(random(size_t{kTokens} * kHeads))),
+              kHeads};
+  const auto choice = [&] {
+    op.chosen = unwritten<int>(size_t{kTokens} * kBudget);
+    run(op);
+    return download(op.chosen, size_t{kTokens} * kBudget);
+  };
+  const std::vector<int> as_prompt = choice();
+  op.keys.batch = lay_out({{7000, kTokens, true}});
+  op.keys.batch.pages = keys.cache.batch.pages;
+  EXPECT_EQ(choice(), as_prompt);
+}
+
 TEST_P(Sparse, AttentionSeesTheListedKeysAlone) {
   for (const AttentionShape& shape :
        std::initializer_list<AttentionShape>{{128, 1, 576, 0, 512, 0, 200},
@@ -398,6 +451,12 @@ TEST_P(Sparse, AttentionSeesTheListedKeysAlone) {
     check_attention(shape, mixed_step());
     check_attention(shape, {{290, 1}, {3, 1}});  // so few that a GPU splits their keys
   }
+}
+
+// Hopper merges up to 8 splits in a cluster, and more in a kernel. Shorter lists leave some splits empty.
+TEST_P(Sparse, AnyNumberOfSplitsIsMerged) {
+  for (const int budget : {130, 320, 448, 512, 1300})
+    check_attention({40, 1, 512, 0, 512, 0, budget}, {{1400, 1}, {200, 1}, {1, 1}});
 }
 
 TEST_P(Sparse, ATokensBitsDoNotDependOnItsStep) {

@@ -1,4 +1,4 @@
-// The operations of ops/sparse.h, for every card.
+// The operations of ops/sparse.h, for every card. select.h has SelectOp.
 #pragma once
 
 #include "ops/sparse.h"
@@ -7,9 +7,6 @@ namespace expertly::gpu {
 
 void transform_heads(const HeadsOp& op, Stream stream);
 void pool(const PoolOp& op, Stream stream);
-
-size_t selection_scratch_bytes(const SelectOp& op);
-void select(const SelectOp& op, std::byte* scratch, Stream stream);
 
 size_t sparse_scratch_bytes(const SparseAttentionOp& op);  // for Hopper's kernel too
 void attend_sparsely(const SparseAttentionOp& op, std::byte* scratch, Stream stream);

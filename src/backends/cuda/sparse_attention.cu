@@ -15,6 +15,7 @@ constexpr int kRows = 16;
 constexpr int kTileKeys = 32;
 constexpr int kListedKeys = 1024;  // whose places are looked up together, as each takes two dependent loads
 constexpr int kMaxSplits = 32;
+constexpr int kMergeColumns = 32 * 8;  // of a warp
 constexpr int kMaxMultiprocessors = 132;
 constexpr int kMaxSplitRows = 64 * kMaxMultiprocessors;  // as many heads as a GPU works on at once
 
@@ -34,8 +35,8 @@ class SparseBlock {
     int places[kListedKeys];
   };
 
-  __device__ SparseBlock(const SparseParams& params, Shared& shared)
-      : params_(params), op_(params.op.attention), shared_(shared), tile_(params.op, kRows) {
+  __device__ SparseBlock(const SparseParams& params, Shared& shared, const SparseTile& tile)
+      : params_(params), op_(params.op.attention), shared_(shared), tile_(tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = lane() / 4 + 8 * half;
@@ -50,9 +51,7 @@ class SparseBlock {
     }
   }
 
-  __device__ void run() {
-    const KeyList keys(params_.op, params_.op.first_token + tile_.token);
-    const KeyRange range(keys, params_.splits, kTileKeys);
+  __device__ void run(const KeyList& keys, KeyRange range) {
 #pragma unroll 1
     for (int first = range.first; first < range.end; first += kListedKeys) {
       const int count = ::min(range.end - first, kListedKeys);
@@ -69,7 +68,7 @@ class SparseBlock {
         take(stage_of(key), count - key);
       }
     }
-    tile_.store<8 * kValueSteps>(params_, &sums_[0][0], states_, lane() / 4, warp() * 16 * kValueSteps);
+    store();
   }
 
  private:
@@ -142,6 +141,22 @@ class SparseBlock {
     }
   }
 
+  __device__ void store() const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane() / 4 + 8 * half;
+      const SoftmaxState state = finished(states_[half]);
+      if (warp() == 0 && lane() % 4 == 0) tile_.store_state(params_, row, state);
+#pragma unroll
+      for (int n = 0; n < 2 * kValueSteps; ++n) {
+        const int col = warp() * 16 * kValueSteps + 8 * n + lane() % 4 * 2;
+        if (row >= tile_.rows || col >= op_.value_width) break;
+        *reinterpret_cast<uint32_t*>(tile_.y_of(params_, row) + col) =
+            pack_bf16(state.normalized(sums_[n][2 * half]), state.normalized(sums_[n][2 * half + 1]));
+      }
+    }
+  }
+
   const SparseParams& params_;
   const AttentionOp& op_;
   Shared& shared_;
@@ -154,29 +169,46 @@ class SparseBlock {
 template <class Block>
 __global__ void __launch_bounds__(kThreads, 2) sparse_kernel(const __grid_constant__ SparseParams params) {
   extern __shared__ __align__(128) uint4 sparse_memory[];
-  launch_dependents_and_wait();
-  Block(params, *reinterpret_cast<typename Block::Shared*>(sparse_memory)).run();
+  launch_dependents();
+  const SparseTile tile(params, kRows);
+  const KeyList keys(params.op, params.op.first_token + tile.token);
+  const KeyRange range(keys, params, tile.split);
+  grid_dependency_wait();
+  if (range.empty()) return;
+  Block(params, *reinterpret_cast<typename Block::Shared*>(sparse_memory), tile).run(keys, range);
 }
 
-// A thread block for each head of each token.
-__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ SparseParams params) {
-  launch_dependents_and_wait();
+// A warp for some columns of each head of each token. A split past the last stands for the last, with no
+// weight, so that no load is behind a branch.
+template <int kSplits>
+__global__ void __launch_bounds__(kThreads, 1) merge_kernel(const __grid_constant__ SparseParams params) {
+  launch_dependents();
   const AttentionOp& op = params.op.attention;
-  const int col = 4 * BlockTeam::rank();
-  if (col >= op.value_width) return;
-  Partial<4> total{SoftmaxState::none()};
-  total.add<8>(params.splits, [&](int split) {
-    const int64_t index = int64_t{blockIdx.x} * params.splits + split;
-    return Partial<4>::load(params.states + index, params.values + index * op.value_width + col);
-  });
-  total.store(op.y + int64_t{blockIdx.x} * op.value_width + col);
+  const auto row = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
+  if (row >= params.op.token_count() * op.heads) return;
+  const int filled = KeyRange(KeyList(params.op, params.op.first_token + row / op.heads), params, 0).filled;
+  const int lane = WarpTeam::rank(), col = static_cast<int>(blockIdx.y) * kMergeColumns + 8 * lane;
+  const int64_t first = int64_t{row} * params.splits;
+  const bf16* y = params.y + first * op.value_width + ::min(col, op.value_width - 8);
+  grid_dependency_wait();
+
+  const SoftmaxState state = params.states[first + ::min(lane, filled - 1)];
+  uint4 runs[kSplits];
+#pragma unroll
+  for (int i = 0; i < kSplits; ++i)
+    runs[i] = *reinterpret_cast<const uint4*>(y + ::min(i, filled - 1) * op.value_width);
+  const float share = share_of_split<kSplits>({state.top, lane < filled ? state.sum : 0});
+  float sums[8] = {};
+#pragma unroll
+  for (int i = 0; i < kSplits; ++i) add_weighted(sums, __shfl_sync(kAllLanes, share, i), runs[i]);
+  if (col < op.value_width) store_bf16x8(op.y + int64_t{row} * op.value_width + col, sums);
 }
 
 template <class Block>
 void launch_as(const SparseAttentionOp& op, std::byte* scratch, Stream stream) {
   static_assert(sizeof(typename Block::Shared) <= Card::kMinSharedBytes);
-  const SparseParams params = SparseParams::plan(op, scratch, kRows, 2);
-  launch(sparse_kernel<Block>, {dim3(params.tiles, params.splits), kThreads, sizeof(typename Block::Shared)},
+  const SparseParams params = SparseParams::plan(op, scratch, kRows, kTileKeys, 2);
+  launch(sparse_kernel<Block>, {dim3(params.tiles * params.splits), kThreads, sizeof(typename Block::Shared)},
          stream, params);
   params.merge(stream);
 }
@@ -190,33 +222,38 @@ void launch_for(const SparseAttentionOp& op, std::byte* scratch, Stream stream) 
 
 struct SplitBuffers {
   SoftmaxState* states;
-  float* values;
+  bf16* y;
 
   SplitBuffers(Carver& scratch, const SparseAttentionOp& op) {
     const size_t rows =
         min<size_t>(kMaxSplitRows, size_t{kMaxSplits} * op.token_count() * op.attention.heads);
     states = scratch.take<SoftmaxState>(rows);
-    values = scratch.take<float>(rows * op.attention.value_width);
+    y = scratch.take<bf16>(rows * op.attention.value_width);
   }
 };
 
 }  // namespace
 
 // A split of fewer than 64 keys would write more than it reads.
-SparseParams SparseParams::plan(const SparseAttentionOp& op, std::byte* scratch, int rows, int resident) {
+SparseParams SparseParams::plan(const SparseAttentionOp& op, std::byte* scratch, int rows, int tile_keys,
+                                int resident) {
   const AttentionOp& attention = op.attention;
   const int tiles = op.token_count() * attention.cache.heads * ceil_div(attention.group(), rows);
   const int filling = min(multiprocessor_count(), kMaxMultiprocessors) * resident / max(tiles, 1);
-  const int splits =
+  const int most =
       std::clamp(min(filling, op.most_keys() / 64), 1, attention.batch_invariant ? 1 : kMaxSplits);
+  const int key_tiles = max(ceil_div(op.most_keys(), tile_keys), 1);
+  const int splits = ceil_div(key_tiles, ceil_div(key_tiles, most));  // as few as take no longer
   Carver memory(scratch);
   const SplitBuffers buffers(memory, op);
-  return {op, tiles, splits, buffers.states, buffers.values};
+  return {op, tiles, splits, tile_keys, splits > 1 ? buffers.y : attention.y, buffers.states};
 }
 
 void SparseParams::merge(Stream stream) const {
-  if (splits > 1)
-    launch(merge_kernel, {dim3(op.token_count() * op.attention.heads), kThreads}, stream, *this);
+  if (splits == 1) return;
+  const dim3 blocks(ceil_div(op.token_count() * op.attention.heads, kWarps),
+                    ceil_div(op.attention.value_width, kMergeColumns));
+  launch(splits <= 8 ? merge_kernel<8> : merge_kernel<kMaxSplits>, {blocks, kThreads}, stream, *this);
 }
 
 size_t sparse_scratch_bytes(const SparseAttentionOp& op) { return carved_size<SplitBuffers>(op); }

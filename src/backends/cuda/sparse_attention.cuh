@@ -12,15 +12,18 @@ namespace expertly::gpu {
 
 struct SparseParams {
   SparseAttentionOp op;
-  int tiles;  // of heads, over all tokens: the grid's x
-  int splits;
+  int tiles;  // of heads, over all tokens. A tile's splits are neighbours in the grid
+  int splits, tile_keys;
 
-  // With several splits, their results: [tokens, heads, splits], and as many rows of unnormalised sums.
-  SoftmaxState* states;
-  float* values;
+  // Each split's own attention, [tokens, heads, splits, value_width]. With one split, that is the operation's
+  // y.
+  bf16* y;
+  SoftmaxState* states;  // [tokens, heads, splits], if there are several. A split with no keys writes neither
 
-  // For a kernel whose blocks have this many heads, and of which this many fit on an SM.
-  static SparseParams plan(const SparseAttentionOp& op, std::byte* scratch, int rows, int resident);
+  // For a kernel whose blocks have this many heads and tiles this many keys, and of which `resident` fit on
+  // an SM.
+  static SparseParams plan(const SparseAttentionOp& op, std::byte* scratch, int rows, int tile_keys,
+                           int resident);
 
   // Does nothing with one split.
   void merge(Stream stream) const;
@@ -32,10 +35,13 @@ struct SparseTile {
 
   int token;  // among the operation's
   int kv_head, first_head, rows;
+  int split;
 
-  __device__ SparseTile(const SparseAttentionOp& op, int most_rows) {
+  __device__ SparseTile(const SparseParams& params, int most_rows) {
+    const SparseAttentionOp& op = params.op;
     const int group = op.attention.group(), each = ceil_div(group, most_rows);
-    const auto index = static_cast<int>(blockIdx.x);
+    const int index = static_cast<int>(blockIdx.x) / params.splits;
+    split = static_cast<int>(blockIdx.x) % params.splits;
     token = index / each / op.attention.cache.heads;
     kv_head = index / each % op.attention.cache.heads;
     first_head = kv_head * group + index % each * most_rows;
@@ -49,49 +55,57 @@ struct SparseTile {
   // The sink belongs to the first split, and to one of the four lanes that share a row's sum.
   __device__ SoftmaxState first_state(const AttentionOp& op, int row) const {
     SoftmaxState state =
-        SoftmaxState::of_sink(blockIdx.y == 0 && row < rows ? op.sinks : nullptr, first_head + row);
+        SoftmaxState::of_sink(split == 0 && row < rows ? op.sinks : nullptr, first_head + row);
     if (threadIdx.x % 4 != 0) state.sum = 0;
     return state;
   }
 
-  // Stores an accumulator whose rows are `row` and the one 8 below, and whose columns start at `first_col`.
-  template <int kSums>
-  __device__ void store(const SparseParams& params, const float* sums, const SoftmaxState (&states)[2],
-                        int row, int first_col) const {
-    const AttentionOp& op = params.op.attention;
-    const int own_col = first_col + static_cast<int>(threadIdx.x % 4 * 2);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const SoftmaxState state{states[half].top, sum_of_lanes<4>(states[half].sum)};
-      if (row + 8 * half >= rows) continue;
-      const int64_t index = index_of(op, row + 8 * half) * params.splits + blockIdx.y;
-      if (params.splits > 1 && own_col == 0) params.states[index] = state;
-#pragma unroll
-      for (int j = 0; j < kSums / 4; ++j) {
-        const int64_t at = index * op.value_width + own_col + 8 * j;
-        const float first = sums[4 * j + 2 * half], second = sums[4 * j + 2 * half + 1];
-        if (own_col + 8 * j >= op.value_width) break;
-        if (params.splits > 1) {
-          *reinterpret_cast<float2*>(params.values + at) = {first, second};
-        } else {
-          *reinterpret_cast<uint32_t*>(op.y + at) =
-              pack_bf16(state.normalized(first), state.normalized(second));
-        }
-      }
-    }
+  __device__ int64_t result_of(const SparseParams& params, int row) const {
+    return index_of(params.op.attention, row) * params.splits + split;
+  }
+  __device__ bf16* y_of(const SparseParams& params, int row) const {
+    return params.y + result_of(params, row) * params.op.attention.value_width;
+  }
+
+  __device__ void store_state(const SparseParams& params, int row, SoftmaxState state) const {
+    if (params.splits > 1 && row < rows) params.states[result_of(params, row)] = state;
   }
 };
 
-// The thread block's part of a token's list, in whole tiles of keys. It may be empty.
+// A row's state with the whole of its sum, which four lanes share.
+__device__ __forceinline__ SoftmaxState finished(SoftmaxState state) {
+  return {state.top, sum_of_lanes<4>(state.sum)};
+}
+
+// A split's part of a token's list, in whole tiles of keys. The first is never empty, but the last ones may
+// be.
 struct KeyRange {
   int first, end;
+  int filled;  // the splits that have keys
 
-  __device__ KeyRange(const KeyList& keys, int splits, int tile_keys) {
-    const int each = round_up(ceil_div(keys.size(), splits), tile_keys);
-    first = static_cast<int>(blockIdx.y) * each;
+  __device__ KeyRange(const KeyList& keys, const SparseParams& params, int split) {
+    const int each = round_up(ceil_div(keys.size(), params.splits), params.tile_keys);
+    first = split * each;
     end = ::min(first + each, keys.size());
+    filled = ceil_div(keys.size(), each);
   }
+
+  __device__ bool empty() const { return first >= end; }
 };
+
+// The weight of a split's y in the whole, where each run of kLanes lanes has the states of one row's splits.
+template <int kLanes>
+__device__ __forceinline__ float share_of_split(SoftmaxState state) {
+  const float part = state.sum * ptx::exp2_approx(state.top - max_of_lanes<kLanes>(state.top));
+  return __fdividef(part, sum_of_lanes<kLanes>(part));
+}
+
+__device__ __forceinline__ void add_weighted(float (&sums)[8], float weight, uint4 run) {
+  float values[8];
+  load_bf16x8(reinterpret_cast<const bf16*>(&run), values);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
+}
 
 // Brings kRuns runs of 8 elements of an entry to shared memory, as BF16. Run i goes to to(i), from column
 // from(i); that is zeros if it is negative. BF16 is copied asynchronously, and FP8 widened on the way.

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/recurrent.h"
+#include "backends/cuda/select.h"
 #include "backends/cuda/sparse.h"
 #include "backends/gpu/launcher.h"
 #include "backends/hopper/attention.h"

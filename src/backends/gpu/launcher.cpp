@@ -10,6 +10,7 @@
 #include "backends/gpu/few_tokens.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"
+#include "backends/hopper/select_scores.h"
 #include "backends/hopper/skinny/params.h"
 #include "backends/hopper/sparse_attention.h"
 #include "backends/mega/plan.h"
@@ -218,6 +219,10 @@ class Launcher {
     hopper::attend_prompts(op, {stream_, scratch});
   }
 
+  void run(const SelectOp& op, std::byte* scratch) const {
+    select(op, kernels_.hopper ? hopper::score_blocks : score_blocks, scratch, stream_);
+  }
+
   void run(const SparseAttentionOp& op, std::byte* scratch) const {
     if (kernels_.hopper && hopper::has_sparse_kernel(op))
       return hopper::attend_sparsely(op, scratch, stream_);
@@ -231,7 +236,6 @@ class Launcher {
 
   void run(const HeadsOp& op, std::byte* /*scratch*/) const { transform_heads(op, stream_); }
   void run(const PoolOp& op, std::byte* /*scratch*/) const { pool(op, stream_); }
-  void run(const SelectOp& op, std::byte* scratch) const { select(op, scratch, stream_); }
   void run(const GateOp& op, std::byte* /*scratch*/) const { gate(op, stream_); }
   void run(const NormOp& op, std::byte* /*scratch*/) const { normalize(op, {}, stream_); }
   void run(const RopeOp& op, std::byte* scratch) const { rotate(op, {stream_, scratch}); }

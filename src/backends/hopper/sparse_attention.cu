@@ -6,8 +6,12 @@
 
 #include <cuda/ptx>
 
+#include "backends/cuda/cluster.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/sparse_attention.cuh"
+#include "backends/ptx/evict.cuh"
+#include "backends/ptx/mma.cuh"
+#include "backends/ptx/remote.cuh"
 #include "backends/ptx/wgmma.cuh"
 
 namespace expertly::hopper {
@@ -43,6 +47,8 @@ struct Swizzled {
   __device__ static int own_column(int panel) {
     return panel * kPanelColumns + static_cast<int>(threadIdx.x % 8 * 8);
   }
+  // Of 8 columns.
+  __device__ bf16* run(int row, int index) { return &panels[index >> 3][row][((index ^ row) & 7) * 8]; }
   __device__ bf16* own_run(int pass, int panel) {
     return &panels[panel][own_row(pass)][(threadIdx.x ^ own_row(pass)) % 8 * 8];
   }
@@ -55,36 +61,63 @@ struct Shared {
   // A thread of the mixer needs just what the same thread of the scorer has.
   uint4 weights[kWeights / 4][kGroupThreads];
   float4 states[kGroupThreads];
+
+  SoftmaxState last_states[kRows];  // for the cluster's other splits
 };
 
+// The splits of a tile may form a cluster, and then merge their own results.
+__device__ __forceinline__ bool merges_in_cluster() { return gpu::Cluster::size() > 1; }
+
+// Lets wgmma read what this thread has copied, but for its last kPending groups.
+template <int kPending = 0>
 __device__ __forceinline__ void publish_copies() {
-  ptx::cp_async_wait_all();
+  ptx::cp_async_wait<kPending>();
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
+// Takes tiles in pairs, one for each stage. A warp's lanes look up its 16 keys in both.
 template <int kPanels, bool kFp8>
 __device__ __forceinline__ void produce(const SparseParams& params, Shared<kPanels>& shared,
                                         const KeyList& keys, gpu::KeyRange range) {
-  const auto place_in = [&](int first) {
-    const int index = first + static_cast<int>(threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 16);
+  const auto places_from = [&](int first) {
+    const int index = first + static_cast<int>(threadIdx.x % 32 / 16 * kTileKeys +
+                                               threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 16);
     return index < range.end ? keys.place(index) : SparseTile::kNowhere;
   };
-  int place = place_in(range.first);
+  const auto announce = [](int stage) { ptx::named_barrier_arrive<2 * kGroupThreads>(Barrier::full, stage); };
+  int places = places_from(range.first);
 #pragma unroll 1
   for (int first = range.first, stage = 0; first < range.end; first += kTileKeys, stage ^= 1) {
     if (first >= range.first + 2 * kTileKeys)
       ptx::named_barrier_sync<3 * kGroupThreads>(Barrier::empty, stage);
 #pragma unroll(kFp8 ? 2 : 4)
     for (int pass = 0; pass < 4; ++pass) {
+      const int lane = 16 * stage + Swizzled<kPanels>::own_row(pass) % 16;
       gpu::gather_entry<kFp8, kPanels>(
-          params.op, __shfl_sync(gpu::kAllLanes, place, Swizzled<kPanels>::own_row(pass) % 16), 0,
+          params.op, __shfl_sync(gpu::kAllLanes, places, lane), 0,
           [&](int panel) { return shared.stages[stage].own_run(pass, panel); },
           [](int panel) { return Swizzled<kPanels>::own_column(panel); });
     }
-    place = place_in(first + kTileKeys);
+    ptx::cp_async_commit();
+
+    // Both stages start empty, so the first two tiles are in flight together.
+    if (first == range.first && first + kTileKeys < range.end) continue;
+    if (first == range.first + kTileKeys) {
+      publish_copies<1>();
+      announce(0);
+    }
+    if (stage == 1) places = places_from(first + kTileKeys);
     publish_copies();
-    ptx::named_barrier_arrive<2 * kGroupThreads>(Barrier::full, stage);
+    announce(stage);
   }
+}
+
+// Brings to L2 the queries of a thread block that starts as this one ends.
+__device__ __forceinline__ void prefetch_later_queries(const SparseParams& params, int multiprocessors) {
+  const AttentionOp& op = params.op.attention;
+  const int64_t row = (int64_t{blockIdx.x} + multiprocessors) * kRows + threadIdx.x % kGroupThreads / 32 * 16;
+  if (threadIdx.x % 32 == 0 && row + 16 <= int64_t{params.op.token_count()} * op.heads)
+    ptx::bulk_prefetch_l2(op.queries + row * op.key_width, 16 * op.key_width * sizeof(bf16));
 }
 
 // A consumer's half of the values. A thread has two rows, 8 apart.
@@ -100,7 +133,7 @@ class Consumer {
   }
 
   __device__ void run_scorer() {
-    fetch_queries();
+    if (!range_.empty()) fetch_queries();
 #pragma unroll 1
     for (int first = range_.first, stage = 0; first < range_.end; first += kTileKeys, stage ^= 1) {
       float scores[kTileKeys / 2] = {}, decays[2];
@@ -123,7 +156,7 @@ class Consumer {
       ptx::named_barrier_arrive<2 * kGroupThreads>(Barrier::handed);
       mix(first, stage, 0, decays);
     }
-    tile_.store<kSums>(params_, sums_, states_, row(), 0);
+    store(0);
   }
 
   __device__ void run_mixer() {
@@ -140,7 +173,7 @@ class Consumer {
       states_[1].sum = states.w;
       mix(first, stage, kValueWidth / 2, decays);
     }
-    tile_.store<kSums>(params_, sums_, states_, row(), kValueWidth / 2);
+    store(kValueWidth / 2);
   }
 
  private:
@@ -149,6 +182,9 @@ class Consumer {
   __device__ static int thread() { return static_cast<int>(threadIdx.x % kGroupThreads); }
   __device__ static int row() { return thread() / 32 * 16 + thread() % 32 / 4; }
 
+  // A prompt's queries and results are touched once, and would push the entries out of L2.
+  __device__ bool streams() const { return params_.splits == 1; }
+
   __device__ void fetch_queries() const {
     const AttentionOp& op = params_.op.attention;
 #pragma unroll
@@ -156,10 +192,14 @@ class Consumer {
       const int own = Swizzled<kPanels>::own_row(pass);
       const bf16* query = op.queries + tile_.index_of(op, ::min(own, tile_.rows - 1)) * op.key_width;
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel)
-        ptx::cp_async16(ptx::shared_address(shared_.queries.own_run(pass, panel)),
-                        query + Swizzled<kPanels>::own_column(panel), own < tile_.rows);
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const uint32_t to = ptx::shared_address(shared_.queries.own_run(pass, panel));
+        const bf16* from = query + Swizzled<kPanels>::own_column(panel);
+        streams() ? ptx::cp_async16_streaming(to, from, own < tile_.rows)
+                  : ptx::cp_async16(to, from, own < tile_.rows);
+      }
     }
+    ptx::cp_async_commit();
     publish_copies();
     ptx::named_barrier_sync<kGroupThreads>(Barrier::queries);
   }
@@ -183,6 +223,96 @@ class Consumer {
       ptx::named_barrier_arrive<3 * kGroupThreads>(Barrier::empty, stage);
   }
 
+  // The results pass through the queries' memory, which is free after the last scores, so that a warp can
+  // store whole lines.
+  __device__ void store(int first_column) const {
+    const int lane = thread() % 32, first_row = thread() / 32 * 16, first_run = first_column / 8;
+    const SoftmaxState states[2] = {gpu::finished(states_[0]), gpu::finished(states_[1])};
+#pragma unroll
+    for (int first = 0; first < kSums; first += 8) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* sums = sums_ + first + 2 * i;
+        pairs[i] = gpu::pack_bf16(states[i % 2].normalized(sums[0]), states[i % 2].normalized(sums[1]));
+      }
+      ptx::stmatrix<false>(shared_.queries.run(first_row + lane % 16, first_run + first / 4 + lane / 16),
+                           pairs);
+    }
+    if (first_column == 0 && lane % 4 == 0) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        shared_.last_states[row() + 8 * half] = states[half];
+        if (!merges_in_cluster()) tile_.store_state(params_, row() + 8 * half, states[half]);
+      }
+    }
+    if (merges_in_cluster()) return merge_splits();
+    __syncwarp();
+    auto* y = reinterpret_cast<uint4*>(tile_.y_of(params_, first_row)) + first_run + lane;
+#pragma unroll
+    for (int i = 0; i < 16; ++i, y += params_.splits * kValueWidth / 8) {
+      const uint4 run = *reinterpret_cast<const uint4*>(shared_.queries.run(first_row + i, first_run + lane));
+      if (first_row + i >= tile_.rows) break;
+      if (streams()) {
+        ptx::store_streaming(y, run);
+      } else {
+        *y = run;
+      }
+    }
+  }
+
+  // The consumers of all the splits deal the rows among their warps. The producers have exited, which counts
+  // as arriving.
+  __device__ void merge_splits() const {
+    const int warps = 2 * kGroupThreads / 32 * params_.splits;
+    ptx::release_shared_to_cluster();
+    ptx::cluster_arrive_relaxed();
+    ptx::cluster_wait();
+#pragma unroll 1
+    for (int row = static_cast<int>(threadIdx.x / 32) * params_.splits + tile_.split; row < tile_.rows;
+         row += 2 * warps)
+      merge_rows({row, row + warps});
+    // A thread block's memory goes when it exits.
+    ptx::cluster_arrive_relaxed();
+    ptx::cluster_wait();
+  }
+
+  // A lane has two runs of each row, and loads them one split ahead.
+  __device__ void merge_rows(const int (&rows)[2]) const {
+    constexpr int kSplits = gpu::Cluster::kMaxBlocks;
+    const AttentionOp& op = params_.op.attention;
+    const int lane = thread() % 32;
+    const auto run_of = [&](int i) { return 32 * (i % 2) + lane; };
+    uint4 next[4] = {};
+    const auto load = [&](int split) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (split < range_.filled && rows[i / 2] < tile_.rows)
+          next[i] =
+              ptx::load_remote16(ptx::cluster_address(split, shared_.queries.run(rows[i / 2], run_of(i))));
+      }
+    };
+    const float2 state = ptx::load_remote8(
+        ptx::cluster_address(::min(lane % kSplits, range_.filled - 1),
+                             shared_.last_states + (lane < kSplits ? rows[0] : rows[1]) % kRows));
+    load(0);
+    const float share = gpu::share_of_split<kSplits>({state.x, lane % kSplits < range_.filled ? state.y : 0});
+    float sums[4][8] = {};
+#pragma unroll 2
+    for (int split = 0; split < range_.filled; ++split) {
+      const uint4 runs[4] = {next[0], next[1], next[2], next[3]};
+      load(split + 1);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        gpu::add_weighted(sums[i], __shfl_sync(gpu::kAllLanes, share, i / 2 * kSplits + split), runs[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (rows[i / 2] < tile_.rows)
+        gpu::store_bf16x8(op.y + tile_.index_of(op, rows[i / 2]) * kValueWidth + 8 * run_of(i), sums[i]);
+    }
+  }
+
   const SparseParams& params_;
   Shared<kPanels>& shared_;
   SparseTile tile_;
@@ -194,18 +324,20 @@ class Consumer {
 
 template <int kPanels, bool kFp8>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    sparse_kernel(const __grid_constant__ SparseParams params) {
+    sparse_kernel(const __grid_constant__ SparseParams params, int multiprocessors) {
   static_assert(sizeof(Shared<kPanels>) <= gpu::kMaxSharedBytes);
   extern __shared__ __align__(1024) uint8_t sparse_memory[];
   auto& shared = *reinterpret_cast<Shared<kPanels>*>(sparse_memory);
-  gpu::launch_dependents_and_wait();
-  const SparseTile tile(params.op, kRows);
+  gpu::launch_dependents();
+  const SparseTile tile(params, kRows);
   const KeyList keys(params.op, params.op.first_token + tile.token);
-  gpu::KeyRange range(keys, params.splits, kTileKeys);
+  gpu::KeyRange range(keys, params, tile.split);
   // The shuffles tell the compiler that whole warps take the same branches.
   range.first = __shfl_sync(gpu::kAllLanes, range.first, 0);
   range.end = __shfl_sync(gpu::kAllLanes, range.end, 0);
   const int group = __shfl_sync(gpu::kAllLanes, static_cast<int>(threadIdx.x / kGroupThreads), 0);
+  gpu::grid_dependency_wait();
+  if (range.empty() && !merges_in_cluster()) return;
   if (group == 0) {
     ptx::grow_registers_to<216>();
     Consumer<kPanels>(params, shared, tile, range).run_scorer();
@@ -215,14 +347,23 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   } else {
     ptx::shrink_registers_to<104>();
     produce<kPanels, kFp8>(params, shared, keys, range);
+    if (params.splits == 1) prefetch_later_queries(params, multiprocessors);
   }
 }
 
 template <int kPanels>
-void launch_as(const SparseParams& params, Stream stream) {
+void launch_as(const SparseParams& params, unsigned cluster, Stream stream) {
   gpu::launch(
       params.op.attention.cache.is_fp8() ? sparse_kernel<kPanels, true> : sparse_kernel<kPanels, false>,
-      {dim3(params.tiles, params.splits), 3 * kGroupThreads, sizeof(Shared<kPanels>)}, stream, params);
+      {dim3(params.tiles * params.splits), 3 * kGroupThreads, sizeof(Shared<kPanels>), cluster}, stream,
+      params, multiprocessor_count());
+}
+
+// Clusters save the merge's kernel, but a second wave of them would cost more. One lies within a GPC, and a
+// card can be counted on for seven of those with 16 SMs in 132.
+bool fits_in_clusters(const SparseParams& params) {
+  const int groups = multiprocessor_count() * 7 / 132;
+  return params.splits <= gpu::Cluster::kMaxBlocks && params.tiles <= groups * (16 / params.splits);
 }
 
 }  // namespace
@@ -235,9 +376,10 @@ bool has_sparse_kernel(const SparseAttentionOp& sparse) {
 }
 
 void attend_sparsely(const SparseAttentionOp& op, std::byte* scratch, Stream stream) {
-  const SparseParams params = SparseParams::plan(op, scratch, kRows, 1);
-  op.attention.key_width == kValueWidth ? launch_as<8>(params, stream) : launch_as<9>(params, stream);
-  params.merge(stream);
+  const SparseParams params = SparseParams::plan(op, scratch, kRows, kTileKeys, 1);
+  const int cluster = fits_in_clusters(params) ? params.splits : 1;
+  (op.attention.key_width == kValueWidth ? launch_as<8> : launch_as<9>)(params, cluster, stream);
+  if (cluster == 1) params.merge(stream);
 }
 
 }  // namespace expertly::hopper

@@ -1,5 +1,5 @@
-// Stores whose lines leave the cache first, for data that is not read again soon. They are CUDA's __stcs,
-// which clang's headers lack.
+// Accesses whose lines leave the cache first, for data that is not read again soon. The stores are CUDA's
+// __stcs, which clang's headers lack.
 #pragma once
 
 #include <vector_types.h>
@@ -17,6 +17,32 @@ __device__ __forceinline__ void store_streaming(float4* to, const float4& v, boo
 
 __device__ __forceinline__ void store_streaming(uint2* to, const uint2& v) {
   asm volatile("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y) : "memory");
+}
+
+__device__ __forceinline__ void store_streaming(uint4* to, const uint4& v) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// As cp_async16 in memory.cuh.
+__device__ __forceinline__ void cp_async16_streaming(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0), "l"(evict_first_policy())
+               : "memory");
+}
+
+// As bulk_prefetch_l2 in memory.cuh.
+__device__ __forceinline__ void bulk_prefetch_streaming(const void* global, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global), "r"(bytes),
+               "l"(evict_first_policy()));
+#endif
 }
 
 }  // namespace expertly::ptx
