@@ -124,6 +124,8 @@ class Ranks : public ::testing::TestWithParam<std::tuple<std::string, int>> {
   static bool with_mega() { return std::get<0>(GetParam()) == "mega"; }
   int size() const { return std::get<1>(GetParam()); }
 
+  // Loading ends by freeing memory, which waits for the whole GPU. So does an engine's end. The ranks share
+  // one, and so meet before and after their work: no kernel may be waiting for a rank that waits for it.
   template <class Work>
   auto on_engines(const Model& model, LlmOptions options, const Work& work, int ranks = 0) const {
     options.device = device_.name();
@@ -131,8 +133,12 @@ class Ranks : public ::testing::TestWithParam<std::tuple<std::string, int>> {
     return on_ranks(ranks > 0 ? ranks : size(), device_, [&](const std::shared_ptr<Collective>& collective) {
       LlmOptions own = options;
       own.collective = collective;
+      const expertly::Ranks all(collective, device_, choose_backend("auto", device_));
       LLM llm = model.load(own);
-      return work(llm);
+      all.all_min(0);
+      auto result = work(llm);
+      all.all_min(0);
+      return result;
     });
   }
 
