@@ -205,7 +205,7 @@ class LLM:
 
     def refit(self, partial: bool = False) -> Refit:
         """Opens a replacement of the weights. With `partial`, tensors that are not sent keep their values."""
-        return Refit(self._call(self._native.refit, flag("partial", partial)), self._call)
+        return Refit(self._call(self._native.refit, flag("partial", partial)), self._borrow)
 
     def refit_from(
         self, model: str | os.PathLike[str], partial: bool = False, *, revision: str | None = None
@@ -272,6 +272,9 @@ class LLM:
 
     def _call(self, function: Callable[..., Value], *args: object) -> Value:
         return self._dispatcher.call(lambda: function(*args), self._dispatcher.between_batches)
+
+    def _borrow(self, function: Callable[..., Value], *args: object) -> Value:
+        return self._dispatcher.borrow(lambda: function(*args), self._dispatcher.between_batches)
 
     def _pieces(self, requests: list[Request]) -> Iterator[Piece]:
         """Its `self` keeps the loop running for as long as the stream is open."""

@@ -28,6 +28,9 @@ class LocalLoop(Loop):
         self._pending: list[_Posted] = []
         self._listeners: list[Callable[[], None]] = []
         self._thread: threading.Thread | None = None
+        self._idle = False  # the thread is waiting for a command
+        self._loan = threading.RLock()
+        self._borrower: threading.Thread | None = None
 
     @property
     def awaited(self) -> bool:
@@ -36,13 +39,13 @@ class LocalLoop(Loop):
 
     @property
     def inside(self) -> bool:
-        """Whether the caller may touch the engine: it is a command or a step, or the loop is over."""
-        return self.ended or threading.current_thread() is self._thread
+        """Whether the caller may touch the engine: it is the loop or has borrowed from it, or that is over."""
+        return self.ended or threading.current_thread() in (self._thread, self._borrower)
 
     def start(self) -> None:
         own: queue.SimpleQueue[_Posted] = queue.SimpleQueue()
         if self._queues.setdefault(os.getpid(), own) is own:  # or another thread came first
-            self._pending, self._listeners = [], []
+            self._pending, self._listeners, self._idle, self._loan = [], [], False, threading.RLock()
             self._thread = threading.Thread(target=self.serve, name="expertly-engine", daemon=True)
             self._thread.start()
 
@@ -78,6 +81,20 @@ class LocalLoop(Loop):
             raise
         return errand.result()
 
+    def borrow(self, work: Callable[[], Value], when: Condition | None = None) -> Value:
+        """As `call`, but an idle loop lets the caller do the work, which must not give the loop any.
+
+        It is for a refit's many buckets: waking a thread twice for each took up to a sixth of its time.
+        """
+        with self._loan:
+            if self._idle and not self.inside:
+                try:
+                    self._borrower = threading.current_thread()
+                    return work()
+                finally:
+                    self._borrower = None
+        return self.call(work, when)
+
     def attach(self, listener: Callable[[], None]) -> None:
         """As a command. The loop now steps unasked, and calls this after commands and after each step."""
         if not self._listeners:
@@ -98,8 +115,12 @@ class LocalLoop(Loop):
 
     def take(self, wait: bool) -> Iterator[Command]:
         arrivals, pending = self._queues[os.getpid()], self._pending
-        wait = wait and self._first_ready() is None
-        pending.extend(arrivals.get() for _ in range(max(arrivals.qsize(), wait)))
+        if wait and self._first_ready() is None:
+            self._idle = True
+            pending.append(arrivals.get())
+            with self._loan:
+                self._idle = False
+        pending.extend(arrivals.get() for _ in range(arrivals.qsize()))
         while (place := self._first_ready()) is not None:
             yield pending.pop(place)[1]
 

@@ -9,7 +9,7 @@ Command = Callable[[], object]
 
 
 class Loop(ABC):
-    """Only the thread that serves it touches the engine, so nothing needs a lock."""
+    """The thread that serves it takes every step, so those need no lock."""
 
     def __init__(self) -> None:
         self.fault: str | None = None  # why the last step failed

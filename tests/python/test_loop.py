@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from engine_support import assert_idle, complete, engine, folder, sampled, text
+from server_support import until
 from test_process import python
 
 import expertly as ex
@@ -142,6 +143,20 @@ def test_ctrl_c_ends_a_refit_from_files_and_waits_for_that(ctrl_c, monkeypatch):
         llm.refit_from(folder(1))
     llm.refit().abandon()  # so the other is over
     assert llm.weight_version == 0
+
+
+def test_commands_wait_for_a_caller_that_has_borrowed_the_idle_engine():
+    llm, order = engine("cpu"), []
+    until(lambda: llm._dispatcher._idle)
+
+    def work():
+        llm._dispatcher.post(lambda: order.append("command"))
+        until(llm._dispatcher._pending.__len__)
+        order.append((threading.current_thread(), llm.stats().running))
+
+    llm._borrow(work)
+    llm.flush_cache()
+    assert order == [(threading.current_thread(), 0), "command"]
 
 
 def test_a_failed_step_is_raised_to_its_caller_alone(monkeypatch):
