@@ -58,8 +58,8 @@ def main():
         "with logprobs": (llm.generate, 0),
         "stream": (lambda *args: deque(llm.stream(*args), 0), None),
     }
-    for name, (read, logprobs) in readers.items():
-        for batch in (1, 32, 256):
+    for batch in (256, 32, 1):
+        for name, (read, logprobs) in readers.items():
             short, long = (
                 statistics.median(cpu_seconds(read, batch, tokens, logprobs) for _ in repeats)
                 for tokens in (SHORT, LONG)
