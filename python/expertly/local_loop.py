@@ -39,7 +39,7 @@ class LocalLoop(Loop):
 
     @property
     def inside(self) -> bool:
-        """Whether the caller may touch the engine: it is the loop or has borrowed from it, or that is over."""
+        """Whether this thread may touch the engine. Any may, once the loop has ended."""
         return self.ended or threading.current_thread() in (self._thread, self._borrower)
 
     def start(self) -> None:

@@ -133,11 +133,11 @@ class Ranks : public ::testing::TestWithParam<std::tuple<std::string, int>> {
     return on_ranks(ranks > 0 ? ranks : size(), device_, [&](const std::shared_ptr<Collective>& collective) {
       LlmOptions own = options;
       own.collective = collective;
-      const expertly::Ranks all(collective, device_, choose_backend("auto", device_));
+      auto& threads = dynamic_cast<ThreadCollective&>(*collective);
       LLM llm = model.load(own);
-      all.all_min(0);
+      threads.barrier();
       auto result = work(llm);
-      all.all_min(0);
+      threads.barrier();
       return result;
     });
   }

@@ -72,6 +72,12 @@ class ThreadCollective final : public Collective {
 
   bool capturable() const override { return false; }
 
+  // On the host alone: one more stream for each rank could make two share a hardware queue.
+  void barrier() {
+    Lock lock(meeting_.mutex);
+    meet(lock);
+  }
+
  private:
   using Lock = std::unique_lock<std::mutex>;
 
