@@ -83,7 +83,6 @@ ResidualStream::ResidualStream(Program& program, int tokens, const int* order, c
             .token_ids = order},
       other_buffer_(next_.residual + int64_t{tokens} * width) {
   next_.spare = program.buffers().take<std::byte>(next_.spare_bytes());
-  if (tokens == 1) next_.guesses = program.buffers().take<float>(NormOp::kGuesses);
 }
 
 void ResidualStream::add(const bf16* rows, float scale) {

@@ -92,9 +92,6 @@ struct NormOp {
   const int* token_ids = nullptr;           // if given, x is the embedding table and the stream starts here
   const float* earlier_residual = nullptr;  // if given, the stream is read here, and stays as it is
   std::byte* spare = nullptr;               // if given, spare_bytes() of room for an FP8 copy of y
-  float* guesses = nullptr;  // if given, room for kGuesses that only the router after it touches
-
-  static constexpr int kGuesses = 1040;
 
   size_t spare_bytes() const {
     return size_t{1} * tokens * (width + sizeof(float) * ceil_div(width, kScaleBlock));

@@ -44,7 +44,6 @@ class Gemv : public BackendTest {
   NormOp with_outputs(NormOp norm) {
     norm.y = unwritten<bf16>(norm.width);
     norm.residual = unwritten<float>(norm.width);
-    norm.guesses = unwritten<float>(NormOp::kGuesses);
     return norm;
   }
 
@@ -58,11 +57,10 @@ class Gemv : public BackendTest {
             nullptr, nullptr, 1};
   }
 
-  void check_layer(RouteOp route, const MlpOp& routed, std::optional<MlpOp> shared, float x_scale = 0.7F) {
+  void check_layer(RouteOp route, const MlpOp& routed, std::optional<MlpOp> shared) {
     const int hidden = routed.up.cols;
     const int top_k = route.rule.top_k;
-    NormOp norm = random_norm(hidden);
-    norm.x_scale = x_scale;
+    const NormOp norm = random_norm(hidden);
     const auto make = [&] {
       const NormOp own = with_outputs(norm);
       route.x = own.y;
@@ -130,19 +128,6 @@ TEST_P(Gemv, SharesAWideDownByHalfStrips) {
   };
   expect_the_same_bits(make,
                        [&](const NormOp& /*norm*/, const ExpertsOp& done) { return read(done.y, kHidden); });
-}
-
-// The guess comes from the stream without x, so it is right, partly right or worthless as x grows.
-TEST_P(Gemv, GivesTheSameBitsAfterAnyGuess) {
-  for (const Format format : {Format::fp8, Format::bf16, Format::nvfp4}) {
-    const MlpOp routed = random_mlp(format, 12, 768, 128, Activation::swiglu());
-    for (const int top_k : {1, 5, 8}) {
-      for (const float x_scale : {0.0F, 0.3F, 1.0F, 100.0F}) {
-        SCOPED_TRACE(fmt::format("{}, top {}, x times {}", name_of(format), top_k, x_scale));
-        check_layer(random_router({top_k}, 12, 768), routed, {}, x_scale);
-      }
-    }
-  }
 }
 
 TEST_P(Gemv, ChoosesAsTheRouterDoes) {

@@ -51,24 +51,11 @@ bool FewTokens::try_router(const std::optional<LinearOp>& router, const NormOp* 
 bool FewTokens::try_gemv(const MoeOp& op, std::byte* memory, const NormOp* norm) const {
   if (!kernels_.gemv || kernels_.mega == Kernels::Mega::always) return false;
   Carver scratch(memory);
-  auto plan = gemv::LayerPlan::of(scratch, op);
+  const auto plan = gemv::LayerPlan::of(scratch, op);
   if (!plan) return false;
   const auto &router = plan->router, &shared_up = plan->shared_up;
-  const auto try_router_with = [&](const LinearOp* beside) {
-    auto params = router ? dense::plan_router(*router, beside) : std::nullopt;
-    if (!params || (norm && !take_in(*params, *norm))) return false;
-    if (plan->up.logits) {
-      params->cleared = {op.route->ids, static_cast<size_t>(op.experts.top_k)};
-      if (guess_first(*params)) plan->up.guesses = params->norm.guesses;
-    }
-    launch(*params, stream_);
-    return true;
-  };
-  if (!shared_up || !try_router_with(&*shared_up)) {
-    if (!try_router_with(nullptr)) {
-      if (!try_router(router, norm, scratch.rest())) return false;
-      plan->up.logits = plan->down.logits = nullptr;
-    }
+  if (!router || !shared_up || !try_launch(dense::plan_router(*router, &*shared_up), norm, stream_)) {
+    if (!try_router(router, norm, scratch.rest())) return false;
     if (op.shared) shared_up ? run(*shared_up, scratch.rest()) : run(*op.shared, scratch.rest());
   }
   if (router && !plan->up.logits) choose_experts(*op.route, static_cast<const float*>(router->y), stream_);

@@ -20,19 +20,6 @@ struct SharedTile {
   }
 };
 
-// Up to 8 rows with no swizzle, interleaved in pieces of 16 bytes.
-template <uint32_t kRows>
-struct InterleavedTile {
-  uint32_t address;
-
-  __device__ explicit InterleavedTile(const void* tile) : address((shared_address(tile) & 0x3FFFF) / 16) {}
-
-  // The descriptor for one instruction, which takes this piece of each row and the next.
-  __device__ uint64_t at(int piece) const {
-    return uint64_t{kRows} << 32 | ((kRows << 16) + address + piece * kRows);
-  }
-};
-
 // `count` rows with no swizzle, interleaved in pieces of 16 bytes. An instruction takes runs of 8 of them,
 // each `pitch` pieces after the one before.
 struct InterleavedRows {

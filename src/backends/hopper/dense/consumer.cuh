@@ -32,25 +32,6 @@ class ChainConsumer {
     }
   }
 
-  // A router's block has one strip, which stays in the ring.
-  __device__ __forceinline__ void guess(const NormOp& norm) const {
-    normalize_tokens<false, true>(block_, norm, false);
-    share_tokens();
-    if (warp_ < 4) {
-      float sums[4] = {};
-      multiply_bf16(0, sums);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int output = block_.first_output(0) + 8 * half + lane() / 4;
-        const bool wanted = warp_ == 0 && lane() % 4 == 0 && output < block_.weights().rows;
-        ptx::store_if(wanted, block_.problem.guesses + output, sums[2 * half]);
-      }
-      __threadfence();
-    }
-    sync_consumers();
-    gpu::launch_dependents();
-  }
-
  private:
   __device__ int k_tiles() const { return block_.problem.k_tiles.size(); }
 

@@ -15,8 +15,7 @@ __device__ __forceinline__ float sum_of_warps(const float (&sums)[kWarps]) {
 }
 
 // Makes the tokens by `norm`, a thread for each eight columns. If `writes`, it stores the norm's results too.
-// With kGuess it neither waits for x nor adds it, and the stream may be an older one.
-template <bool kFp8, bool kGuess = false>
+template <bool kFp8>
 __device__ __forceinline__ void normalize_tokens(const Block& block, const NormOp& norm, bool writes) {
   const int threads = block.problem.tokens.pieces.size() * (kFp8 ? 2 : 1);
   if (32 * block.warp >= threads) return;
@@ -35,10 +34,8 @@ __device__ __forceinline__ void normalize_tokens(const Block& block, const NormO
     constexpr uint32_t kNothing = 0x80000000;  // adding -0 changes no bit
     uint4 addend{},
         before[2] = {{kNothing, kNothing, kNothing, kNothing}, {kNothing, kNothing, kNothing, kNothing}};
-    if constexpr (!kGuess) {
-      block.wake();
-      ptx::load_past_l1_if(inside, reinterpret_cast<const uint4*>(x), addend);
-    }
+    block.wake();
+    ptx::load_past_l1_if(inside, reinterpret_cast<const uint4*>(x), addend);
 #pragma unroll
     for (int i = 0; i < 2; ++i) ptx::load_past_l1_if(streams, stream + i, before[i]);
 
@@ -89,11 +86,6 @@ __device__ __forceinline__ void fetch_weight_scales(const Block& block) {
   }
 }
 
-__device__ __forceinline__ void share_tokens() {
-  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads them
-  sync_consumers();
-}
-
 // Brings in all that the consumers multiply by, and syncs them.
 template <bool kFp8>
 __device__ __forceinline__ void stage_inputs(const Block& block, const NormOp& norm) {
@@ -113,7 +105,8 @@ __device__ __forceinline__ void stage_inputs(const Block& block, const NormOp& n
     block.staged().fetch<kKind, kConsumers>(gemm, block.first_token, block.tokens, block.warp, wake);
   }
   if (kFp8) ptx::cp_async_wait_all();
-  share_tokens();
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads the tokens
+  sync_consumers();
   block.progress() = Progress::staged;
 }
 

@@ -24,10 +24,10 @@ __device__ __forceinline__ void set_up(const Block& block) {
 
 __global__ void __maxnreg__(64) dense_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
+  gpu::launch_dependents();
   gpu::warm_up(params);
   const Problem& problem = params.problems[blockIdx.x >= params.problems[1].first_block];
   const int index = static_cast<int>(blockIdx.x) - problem.first_block;
-  if (!problem.guesses) gpu::launch_dependents();
   if (index >= problem.blocks) {  // it only holds its SM's place in the chain
     if (params.leads) pass_turn(params.turn);
     return gpu::grid_dependency_wait();
@@ -39,13 +39,8 @@ __global__ void __maxnreg__(64) dense_kernel(const __grid_constant__ Params para
     if (params.leads) await_turn(params.turn, block.progress());
     Producer(block).run();
     if (params.leads) pass_turn(params.turn);
-    if (blockIdx.x == 0 && lane() < params.cleared.size()) {
-      gpu::grid_dependency_wait();
-      params.cleared[lane()] = -1;
-    }
     return;
   }
-  if (problem.guesses) ChainConsumer<Format::bf16>(block).guess(params.norm);
   switch (block.weights().format) {
     case Format::bf16: return ChainConsumer<Format::bf16>(block).run(params.norm);
     case Format::nvfp4: return ChainConsumer<Format::nvfp4>(block).run(params.norm);

@@ -7,8 +7,6 @@
 
 #include <cuda.h>
 
-#include <span>
-
 #include "backends/cuda/plans.h"
 #include "backends/hopper/chain.h"
 
@@ -55,7 +53,6 @@ struct Problem {
   int half_bytes = 0, half_pitch = 0;    // of a strip in a stage
   int strip_lines = 0, second_half = 0;  // on the map: from one strip to the next, and to its second half
   TokenLayout tokens;
-  float* guesses = nullptr;             // see plan.h
   Divisor even_tokens;                  // block_tokens, rounded up
   int partials_pitch = 0;               // FP8: from the sums of one stage to the next one's
   int weight_scales = 0, partials = 0;  // offsets in shared memory
@@ -73,10 +70,9 @@ constexpr int kHeaderAt = kFollowingBytes - static_cast<int>(sizeof(Header));
 struct Params {
   bool leads = true;  // see kLeadingBytes
   int blocks = 0;
-  Turn turn;                 // only if it leads: the others are small
-  std::span<int> cleared{};  // for a router: ids that it sets to -1, at most a warp's
-  NormOp norm{};             // if it has a weight, it makes x
-  Problem problems[2];       // the second, if it has tokens, is a neighbour
+  Turn turn;            // only if it leads: the others are small
+  NormOp norm{};        // if it has a weight, it makes x
+  Problem problems[2];  // the second, if it has tokens, is a neighbour
 };
 
 void launch(const Params& planned, Stream stream);

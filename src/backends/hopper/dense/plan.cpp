@@ -44,16 +44,4 @@ bool take_in(Params& params, const NormOp& norm) {
   return true;
 }
 
-bool guess_first(Params& params) {
-  Problem& router = params.problems[0];
-  const Share& share = router.shares[0];
-  const bool resident = share.strips == 1 && share.stages.size() == router.k_tiles.size();
-  if (!resident || !params.norm.guesses || !params.norm.earlier_residual || params.norm.tokens != 1 ||
-      router.gemm.weights.rows > NormOp::kGuesses)
-    return false;
-  router.guesses = params.norm.guesses;
-  for (Share& each : router.shares) each.early_stages = kMaxStages;
-  return true;
-}
-
 }  // namespace expertly::hopper::dense

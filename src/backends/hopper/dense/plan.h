@@ -16,8 +16,4 @@ std::optional<Params> plan_router(const LinearOp& router, const LinearOp* beside
 // Fuses the norm in front. False, with nothing changed, if it cannot.
 bool take_in(Params& params, const NormOp& norm);
 
-// Has a router's launch, with its norm taken in, first multiply the stream as it stands before the last
-// block's output joins it. The results lie at norm.guesses before the next launch starts. False if it cannot.
-bool guess_first(Params& params);
-
 }  // namespace expertly::hopper::dense

@@ -12,7 +12,6 @@ struct SharedMemory : SharedBytes {
   __device__ Header& header() const { return *at<Header>(0); }
   __device__ volatile Progress& progress() const { return header().progress; }
   __device__ Barrier& chosen() const { return reinterpret_cast<Barrier&>(header().chosen); }
-  __device__ Barrier& guessed(int group) const { return reinterpret_cast<Barrier&>(header().guessed[group]); }
   __device__ Barrier& full(int group, int stage) const {
     return reinterpret_cast<Barrier&>(header().full[group][stage]);
   }
@@ -22,7 +21,7 @@ struct SharedMemory : SharedBytes {
 };
 
 // The ids of the kernel's named barriers.
-enum class GemvBarrier : uint8_t { consumers = 1, guesses_read };
+enum class GemvBarrier : uint8_t { consumers = 1 };
 
 __device__ __forceinline__ void sync_consumers() {
   ptx::named_barrier_sync<kConsumers>(GemvBarrier::consumers);
@@ -32,7 +31,7 @@ __device__ __forceinline__ int lane() { return gpu::WarpTeam::rank(); }
 
 // Which run one half of a consumer warp's strip belongs to.
 struct Run {
-  int slot, first_output;
+  int choice, first_output;
   int part;  // 1 for the up rows of a gated expert
   bool exists;
 
@@ -40,7 +39,7 @@ struct Run {
     const bool gated = problem.gemm.weights.parts > 1;
     const int index = gated ? warp - problem.first_warp : 2 * (warp - problem.first_warp) + half;
     const int number = static_cast<int>(blockIdx.x) * problem.runs + ::max(index, 0);
-    slot = problem.choices.remainder(number);
+    choice = problem.choices.remainder(number);
     first_output = 8 * problem.choices.quotient(number);
     part = gated ? half : 0;
     exists = index >= 0 && index < problem.runs && first_output < problem.gemm.weights.rows;

@@ -13,7 +13,7 @@ namespace {
 __device__ __forceinline__ void set_up(SharedMemory memory, int warp) {
   constexpr int kEach = kGroups * kMaxStages;
   if (warp == kWarps) {
-    if (lane() <= kGroups) (lane() < kGroups ? memory.guessed(lane()) : memory.chosen()).init(1);
+    if (lane() == 0) memory.chosen().init(1);
     memory.progress() = Progress::waiting;
   } else if (const int index = lane() * kWarps + warp; warp < kWarps && index < kEach) {
     memory.full(0, index).init(1);
@@ -43,13 +43,11 @@ __device__ __forceinline__ void share_tokens(SharedMemory memory) {
 // `up` has its token before it knows the experts.
 __device__ __forceinline__ void consume_up(const Params& params, const Problem& problem, SharedMemory memory,
                                            int warp) {
-  if (warp == kWarps - 1) release_down();
   // The last warps have the least of the first problem's token, so they begin the second's.
 #pragma unroll 1
   for (int i = 0; i < 2 && params.problems[i].runs > 0; ++i)
     fetch_tokens(params.problems[i], memory, i ? kWarps - 1 - warp : warp);
   share_tokens(memory);
-  if (warp == kWarps - 1 && publishes(params)) publish_weights(params, memory);
   Strip strip(problem, memory, warp);
   if (!strip.group_works()) return;
   if (&problem == params.problems) memory.chosen().wait(0);
@@ -63,8 +61,7 @@ __device__ __forceinline__ void consume_up(const Params& params, const Problem& 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Run run(problem, warp, half);
-    const int choice = &problem == params.problems ? memory.header().choices[run.slot] : 0;
-    const uint32_t at = choice * static_cast<uint32_t>(gemm.y.stride) + run.output();
+    const uint32_t at = run.choice * static_cast<uint32_t>(gemm.y.stride) + run.output();
     ptx::store_if(strip.has_output(run) && run.part == 0, static_cast<uint16_t*>(gemm.y.data) + at,
                   __bfloat16_as_ushort(__float2bfloat16(results[half])));
   }
@@ -75,6 +72,7 @@ __device__ __forceinline__ void consume_down(const Params& params, SharedMemory 
   Strip strip(problem, memory, warp);
   ChoiceSum sum(params, memory);
   memory.chosen().wait(0);
+  sum.prepare(params, warp);
   strip.fetch_scales();
   int places[2];
 #pragma unroll
@@ -85,13 +83,14 @@ __device__ __forceinline__ void consume_down(const Params& params, SharedMemory 
   fetch_tokens(problem, memory, warp);
   share_tokens(memory);
 
-  sum.fetch();
+  sum.fetch_shared();
   if (strip.group_works()) {
     float results[2];
     strip.multiply(results);
 #pragma unroll
     for (int half = 0; half < 2; ++half) sum.leave(places[half], results[half]);
   }
+  sync_consumers();
   sum.store();
 }
 
@@ -107,7 +106,7 @@ __global__ void __maxnreg__(64) gemv_kernel(const __grid_constant__ Params param
   const Problem& problem = params.problems[second];
   gpu::warm_up(params);
   set_up(memory, warp);
-  if (warp >= kWarps) return Producer(params, problem, memory, group).run();
+  if (warp >= kWarps) return produce(params, problem, memory, group);
   down ? consume_down(params, memory, warp) : consume_up(params, problem, memory, warp);
 }
 

@@ -45,9 +45,10 @@ bool assign_offsets(Params& params, std::span<Problem> problems) {
     problem.tokens.scales_at = take(problem.tokens.scales_bytes());
     problem.weight_scales = take(4 * sizeof(float) * problem.k_tiles * problem.warps);
   }
-  const int outputs = 8 * problems[0].runs / problems[0].choices.size();
-  params.scratch = take(sizeof(float) *
-                        (params.kind == Params::Kind::down ? kMaxChoices * outputs : params.route.experts));
+  if (params.kind == Params::Kind::down) {
+    params.outputs = take(sizeof(float) * kMaxChoices * 8 * (problems[0].runs / problems[0].choices.size()));
+    params.scratch = take(params.logits ? sizeof(float) * params.route.experts : 0);
+  }
   return max(used, reach) <= kFollowingBytes;
 }
 

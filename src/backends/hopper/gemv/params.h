@@ -1,11 +1,7 @@
 // The experts of a single token, as two launches: `up` and `down`. Each consumer warp of the GPU takes one
-// strip of 16 weight rows. Every thread block of `up` repeats the choice of experts, and all repeat the
-// rounding to FP8, which is quicker than waiting for another kernel. A block of `down` has all the choices of
-// its outputs, and sums them in shared memory.
-//
-// Memory would idle while the router runs, so `up` fills its ring from a guess at the experts, and later
-// fetches again only where that was wrong. Its runs therefore belong to *slots*, which hold the choices in
-// any order.
+// strip of 16 weight rows. Every thread block repeats the choice of experts and the rounding to FP8, which is
+// quicker than waiting for another kernel. A block of `down` has all the choices of its outputs, and sums
+// them in shared memory.
 //
 // There is no split-K: sums are added in the order of the tiled GEMM, so a token has the same bits alone as
 // in a batch.
@@ -30,8 +26,8 @@ EX_HD constexpr int half_bytes(Format format) { return stage_blocks(format) * ha
 EX_HD constexpr int half_pitch(Format format) { return round_up(half_bytes(format), 128); }
 
 // One GEMV of a launch. Its `tokens` are the top-k choices, or 1, and x is BF16 whatever the format. Its work
-// is a list of runs: 8 outputs of one slot, which changes fastest. A strip is two runs, or one's gate and up
-// rows.
+// is a list of runs: 8 outputs of one choice, which changes fastest. A strip is two runs, or one's gate and
+// up rows.
 struct Problem {
   CUtensorMap map{};
   gpu::Gemm gemm{};
@@ -49,10 +45,10 @@ struct Problem {
 // The start of shared memory.
 struct alignas(16) Header {
   uint64_t full[kGroups][kMaxStages], empty[kGroups][kMaxStages];
-  float weights[kMaxChoices + 1];  // of each choice, or 0 if it does not count; and of the shared expert
-  int ids[kMaxChoices], choices[kMaxChoices];  // of each slot
-  uint64_t guessed[kGroups];                   // the barriers of the weights fetched from a guess
+  float weights[kMaxChoices];  // 0 for a choice that does not count
+  int ids[kMaxChoices];
   uint64_t chosen;
+  float shared_gate;
   Progress progress;
 };
 
@@ -64,12 +60,9 @@ struct Params {
   int blocks = 0;
   Problem problems[2];  // the second, if it has runs, is the shared expert's `down`, beside the others' `up`
   RouteOp route{};
-  const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given. The router
-                                  // has set the ids to -1
-  const float* guesses = nullptr;  // up: if given, like the logits, and complete before the launch
+  const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given
   ExpertsOp experts{};
-  int scratch =
-      0;  // an offset in shared memory: of the logits for `up`, and of the choices' outputs for `down`
+  int outputs = 0, scratch = 0;  // down: offsets in shared memory, of the choices' outputs and of the logits
 };
 
 void launch(const Params& planned, Stream stream);

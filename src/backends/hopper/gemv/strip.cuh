@@ -62,10 +62,10 @@ class Strip {
 
  private:
   __device__ bool works() const { return working_ >> warp_ % 4 & 1; }
-  __device__ int column_of(const Run& run) const { return problem_.input_rows == 1 ? 0 : run.slot; }
+  __device__ int column_of(const Run& run) const { return problem_.input_rows == 1 ? 0 : run.choice; }
   __device__ StagedTokens tokens() const { return {memory_, problem_.tokens}; }
   __device__ int expert_of(const Run& run) const {
-    return nearest_expert(problem_, memory_.header().ids[run.slot]);  // 0, if there is only one
+    return nearest_expert(problem_, memory_.header().ids[run.choice]);  // 0, if there is only one
   }
 
   __device__ void acquire(RingCursor cursor) const {

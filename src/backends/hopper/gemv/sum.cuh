@@ -3,58 +3,96 @@
 
 #include "backends/cuda/norm.cuh"
 #include "backends/hopper/gemv/block.cuh"
+#include "ops/route.h"
 
 namespace expertly::hopper::gemv {
 
-// A thread for each of the block's outputs. In `down`, each choice has the slot of its own number.
+// Returns the weight of choice i in lane i, with route_token's bits. One block also publishes the router's
+// results.
+__device__ __forceinline__ float weigh(const Params& params, SharedMemory memory, int id) {
+  const RouteOp& op = params.route;
+  const auto* halves = reinterpret_cast<const float2*>(params.logits);
+  float* logits = memory.at<float>(params.scratch);
+  float top = -INFINITY, total = 0;
+#pragma unroll 4
+  for (int e = lane(); e < op.experts; e += 32) {
+    const float2 own = __ldcg(halves + e);
+    logits[e] = own.x + own.y + (op.logit_bias ? op.logit_bias[e] : 0);
+  }
+#pragma unroll 1
+  for (int e = lane(); e < op.experts; e += 32) top = fmaxf(top, logits[e] = capped(op.rule, logits[e]));
+  __syncwarp();
+  if (op.rule.scoring == Routing::Scoring::softmax) {
+    top = gpu::WarpTeam::max(top);
+    total = softmax_total(gpu::WarpTeam{}, op.experts, [&](int e) { return logits[e]; }, top);
+  }
+  const float score = score_of(op.rule.scoring, logits[id], top, total);
+  float chosen_total = 0;
+#pragma unroll 1
+  for (int choice = 0; choice < op.rule.top_k; ++choice)
+    chosen_total += __shfl_sync(gpu::kAllLanes, score, choice);
+  const float weight = final_weight(op.rule, score, chosen_total);
+  if (blockIdx.x == 0 && lane() < op.rule.top_k) {
+    op.ids[lane()] = id;
+    op.weights[lane()] = weight;
+  }
+  if (op.router.rows > op.experts && lane() == 0) {
+    const float2 gate = __ldcg(halves + op.experts);
+    memory.header().shared_gate = sigmoid(gate.x + gate.y);
+    if (blockIdx.x == 0) *op.shared_gate = memory.header().shared_gate;
+  }
+  return weight;
+}
+
+// A thread for each of the block's outputs.
 class ChoiceSum {
  public:
-  // The consumers must sync before any leaves a result.
   __device__ ChoiceSum(const Params& params, SharedMemory memory)
       : op_(params.experts),
-        header_(memory.header()),
-        results_(memory.at<float>(params.scratch)),
+        memory_(memory),
+        results_(memory.at<float>(params.outputs)),
         count_(8 * params.problems[0].choices.quotient(params.problems[0].runs)),
-        first_output_(static_cast<int>(blockIdx.x) * count_) {
+        first_output_(static_cast<int>(blockIdx.x) * count_) {}
+
+  // Once the experts are chosen. The consumers must then sync, before any leaves a result.
+  __device__ __forceinline__ void prepare(const Params& params, int warp) const {
 #pragma unroll 1
     for (int i = thread(); i < count_ * kMaxChoices; i += kConsumers) results_[i] = 0;
+    if (warp != kWarps - 1) return;
+    const int choice = ::min(lane(), op_.top_k - 1);
+    Header& header = memory_.header();
+    if (lane() == 0) header.shared_gate = op_.shared_gate && !params.logits ? __ldcg(op_.shared_gate) : 1;
+    const float weight =
+        params.logits ? weigh(params, memory_, header.ids[choice]) : __ldcg(op_.weights + choice);
+    if (lane() < kMaxChoices) header.weights[lane()] = lane() < op_.top_k && counts(choice) ? weight : 0;
+  }
+
+  // Once `up` has finished.
+  __device__ __forceinline__ void fetch_shared() {
+    if (op_.shared && has_output())
+      shared_ = __ldcg(reinterpret_cast<const uint16_t*>(op_.shared) + first_output_ + thread());
   }
 
   // Where this thread's result of a run goes.
   static constexpr int kNowhere = -1;
   __device__ int place_of(const Run& run) const {
-    return counts(run.slot) ? (run.output() - first_output_) * kMaxChoices + run.slot : kNowhere;
-  }
-
-  // Starts to load what `up` has written. The block's last threads take the weights and the shared expert's
-  // gate.
-  __device__ __forceinline__ void fetch() {
-    const int choice = kConsumers - 1 - thread();
-    const bool weighs = choice < op_.top_k && counts(choice),
-               gates = choice == kMaxChoices && op_.shared_gate;
-    factor_ = choice == kMaxChoices ? 1 : 0;
-    ptx::load_past_l1_if(weighs || gates, gates ? op_.shared_gate : op_.weights + choice, factor_);
-    if (op_.shared && has_output())
-      shared_ = __ldcg(reinterpret_cast<const uint16_t*>(op_.shared) + first_output_ + thread());
+    return counts(run.choice) ? (run.output() - first_output_) * kMaxChoices + run.choice : kNowhere;
   }
 
   __device__ void leave(int place, float result) const {
     if (place != kNowhere) results_[place] = __bfloat162float(__float2bfloat16(result));
   }
 
-  // All the consumers must call.
   __device__ __forceinline__ void store() const {
-    if (const int choice = kConsumers - 1 - thread(); choice <= kMaxChoices)
-      header_.weights[choice] = factor_;
-    sync_consumers();
     if (!has_output()) return;
     const auto results = reinterpret_cast<const gpu::Floats*>(results_)[thread()];
-    const auto weights = *reinterpret_cast<const gpu::Floats*>(header_.weights);
+    const auto weights = *reinterpret_cast<const gpu::Floats*>(memory_.header().weights);
     float sum = 0;
 #pragma unroll
     for (int choice = 0; choice < kMaxChoices; ++choice)
       sum = fmaf(weights.at[choice], results.at[choice], sum);
-    if (op_.shared) sum = fmaf(header_.weights[kMaxChoices], __uint_as_float(shared_ << 16), sum);
+    if (op_.shared)
+      sum = fmaf(op_.shared_gate ? memory_.header().shared_gate : 1, __uint_as_float(shared_ << 16), sum);
     reinterpret_cast<__nv_bfloat16*>(op_.y)[first_output_ + thread()] = __float2bfloat16(sum);
   }
 
@@ -62,14 +100,13 @@ class ChoiceSum {
   __device__ static int thread() { return gpu::BlockTeam::rank(); }
   __device__ bool has_output() const { return thread() < count_ && first_output_ + thread() < op_.down.rows; }
   __device__ bool counts(int choice) const {
-    return static_cast<unsigned>(header_.ids[choice]) < static_cast<unsigned>(op_.up.experts);
+    return static_cast<unsigned>(memory_.header().ids[choice]) < static_cast<unsigned>(op_.up.experts);
   }
 
   const ExpertsOp& op_;
-  Header& header_;
+  SharedMemory memory_;
   float* results_;  // for each output, of each choice
   int count_, first_output_;
-  float factor_ = 0;
   uint32_t shared_ = 0;  // the bits of the shared expert's output
 };
 
