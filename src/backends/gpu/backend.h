@@ -12,7 +12,7 @@ struct Kernels {
   enum class Mega : uint8_t { never, for_few_tokens, always };
 
   std::string_view name;
-  bool gemv = false;        // the GEMV and the skinny GEMM, for a few tokens
+  bool gemv = false;        // the kernels for a few tokens: see few_tokens.h
   Mega mega = Mega::never;  // a whole MoE block; `always` puts it before gemv
   bool hopper = false;      // GEMMs and prefill attention on TMA and wgmma, rather than the portable ones
 
