@@ -27,7 +27,8 @@ class ChainConsumer {
         multiply_four_bit(stage, sums);
       }
       outputs.store(block_.problem.gemm, sums);
-      if ((first += share.round_strips) >= share.strips) return;
+      first += share.round_strips;
+      if (first >= share.strips) return;
       outputs = outputs_of(first);
     }
   }
@@ -116,7 +117,8 @@ class Fp8Consumer {
         add_partials(first + strip_, sums);
         outputs.store(block_.problem.gemm, sums);
       }
-      if ((first += strips) == share.strips) return;
+      first += strips;
+      if (first == share.strips) return;
       outputs = outputs_of(first);
       sync_consumers();
     }
