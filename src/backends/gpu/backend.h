@@ -14,7 +14,7 @@ struct Kernels {
   std::string_view name;
   bool gemv = false;        // the kernels for a few tokens: see few_tokens.h
   Mega mega = Mega::never;  // a whole MoE block; `always` puts it before gemv
-  bool hopper = false;      // GEMMs and prefill attention on TMA and wgmma, rather than the portable ones
+  bool hopper = false;      // kernels on TMA and wgmma, rather than the portable ones
 
   // Tests and benchmarks may fix these.
   std::optional<portable::Form> portable_form{};

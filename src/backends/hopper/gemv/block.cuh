@@ -13,10 +13,10 @@ struct SharedMemory : SharedBytes {
   __device__ volatile Progress& progress() const { return header().progress; }
   __device__ Barrier& chosen() const { return reinterpret_cast<Barrier&>(header().chosen); }
   __device__ Barrier& full(int group, int stage) const {
-    return reinterpret_cast<Barrier&>(header().full[group][stage]);
+    return reinterpret_cast<Barrier&>(header().full[group * kMaxStages + stage]);
   }
   __device__ Barrier& empty(int group, int stage) const {
-    return reinterpret_cast<Barrier&>(header().empty[group][stage]);
+    return reinterpret_cast<Barrier&>(header().empty[group * kMaxStages + stage]);
   }
 };
 

@@ -115,7 +115,7 @@ __global__ void __maxnreg__(64) gemv_kernel(const __grid_constant__ Params param
 void launch(const Params& planned, Stream stream) {
   Params params = planned;
   for (Problem& problem : params.problems) {
-    if (problem.runs > 0) problem.map = map_half_strips(problem.gemm.weights, problem.blocks);
+    if (problem.runs > 0) problem.map = map_half_strips(problem.gemm.weights, problem.column_blocks);
   }
   const size_t shared_bytes = params.kind == Params::Kind::up ? kLeadingBytes : kFollowingBytes;
   gpu::launch(gemv_kernel, {dim3(params.blocks), kThreads, shared_bytes, 1, true}, stream, params);

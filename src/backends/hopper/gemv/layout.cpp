@@ -17,11 +17,11 @@ void share_out(Problem& problem, int blocks, bool whole_choices) {
   problem.k_tiles = ceil_div(weights.cols, stage_cols(weights.format));
   problem.stages = min(problem.k_tiles, 2);
   problem.input_rows = problem.gemm.x.repeated ? 1 : choices;
-  problem.blocks = stage_blocks(weights.format);
+  problem.column_blocks = stage_blocks(weights.format);
   problem.half_bytes = half_bytes(weights.format);
   problem.half_pitch = half_pitch(weights.format);
   problem.stage_bytes = problem.warps * 2 * problem.half_pitch;
-  problem.tokens = TokenLayout(problem.input_rows, problem.k_tiles * problem.blocks);
+  problem.tokens = TokenLayout(problem.input_rows, problem.k_tiles * problem.column_blocks);
 }
 
 // Gives every buffer its offset in shared memory. False if they do not fit.

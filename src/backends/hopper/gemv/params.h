@@ -1,5 +1,5 @@
-// The experts of a single token, as two launches: `up` and `down`. Each consumer warp of the GPU takes one
-// strip of 16 weight rows. Every thread block repeats the choice of experts and the rounding to FP8, which is
+// The experts of a single token, as two launches: `up` and `down`. A consumer warp takes at most one strip
+// of 16 weight rows. Every thread block repeats the choice of experts and the rounding to FP8, which is
 // quicker than waiting for another kernel. A block of `down` has all the choices of its outputs, and sums
 // them in shared memory.
 //
@@ -37,14 +37,14 @@ struct Problem {
   int input_rows = 0;             // one for each choice, or one for all
   TokenLayout tokens;
   int k_tiles = 0, stages = 0, stage_bytes = 0;
-  int early_stages = 0;                            // so many are in flight at once, until the token has come
-  int blocks = 0, half_bytes = 0, half_pitch = 0;  // of a stage
-  int ring = 0, weight_scales = 0;                 // offsets in shared memory
+  int early_stages = 0;  // so many are in flight at once, until the token has come
+  int column_blocks = 0, half_bytes = 0, half_pitch = 0;  // of a stage
+  int ring = 0, weight_scales = 0;                        // offsets in shared memory
 };
 
 // The start of shared memory.
 struct alignas(16) Header {
-  uint64_t full[kGroups][kMaxStages], empty[kGroups][kMaxStages];
+  uint64_t full[kGroups * kMaxStages], empty[kGroups * kMaxStages];
   float weights[kMaxChoices];  // 0 for a choice that does not count
   int ids[kMaxChoices];
   uint64_t chosen;

@@ -62,7 +62,7 @@ __device__ __forceinline__ void produce(const Params& params, const Problem& pro
     if (lane() == 0) full.arrive_expecting(bytes);
     if (fetches)
       ptx::tma_load_3d(first_stage + cursor.stage * problem.stage_bytes, problem.map, 0, line,
-                       k_tile * problem.blocks, ptx::shared_address(&full), ptx::kEvictFirst);
+                       k_tile * problem.column_blocks, ptx::shared_address(&full), ptx::kEvictFirst);
     __syncwarp();
   }
 }

@@ -64,8 +64,9 @@ class Strip {
   __device__ bool works() const { return working_ >> warp_ % 4 & 1; }
   __device__ int column_of(const Run& run) const { return problem_.input_rows == 1 ? 0 : run.choice; }
   __device__ StagedTokens tokens() const { return {memory_, problem_.tokens}; }
+  // The shared expert's warps do not wait for the ids.
   __device__ int expert_of(const Run& run) const {
-    return nearest_expert(problem_, memory_.header().ids[run.choice]);  // 0, if there is only one
+    return problem_.gemm.weights.experts > 1 ? nearest_expert(problem_, memory_.header().ids[run.choice]) : 0;
   }
 
   __device__ void acquire(RingCursor cursor) const {

@@ -61,7 +61,8 @@ class ChoiceSum {
     if (warp != kWarps - 1) return;
     const int choice = ::min(lane(), op_.top_k - 1);
     Header& header = memory_.header();
-    if (lane() == 0) header.shared_gate = op_.shared_gate && !params.logits ? __ldcg(op_.shared_gate) : 1;
+    const bool gate_in_logits = params.logits && params.route.router.rows > params.route.experts;
+    if (lane() == 0) header.shared_gate = op_.shared_gate && !gate_in_logits ? __ldcg(op_.shared_gate) : 1;
     const float weight =
         params.logits ? weigh(params, memory_, header.ids[choice]) : __ldcg(op_.weights + choice);
     if (lane() < kMaxChoices) header.weights[lane()] = lane() < op_.top_k && counts(choice) ? weight : 0;

@@ -1,9 +1,9 @@
 // The skinny GEMM, for a few tokens: they stay in shared memory while the weights stream past.
 //
 // A launch is short, so its time is mostly latency. It has one thread block on each SM, and half of the SM's
-// shared memory, so the next launch fetches weights beside it. What lies between two GEMMs (the
-// choice of experts, the sort, the rounding to FP8) every block repeats for its own tokens, which is quicker
-// than waiting for another kernel. No block waits for another, so a launch finishes on any number of SMs.
+// shared memory, so the next launch fetches weights beside it. What lies between two GEMMs (the choice of
+// experts, the sort, the rounding to FP8) every block repeats for its own tokens, which is quicker than
+// waiting for another kernel. No block waits for another, so a launch finishes on any number of SMs.
 //
 // There is no split-K: sums are added in the order of the tiled GEMM, so a token's bits are the same in both.
 #pragma once
