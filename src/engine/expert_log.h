@@ -16,9 +16,16 @@ class ExpertLog {
 
   size_t ids_per_token() const { return static_cast<size_t>(layers_) * top_k_; }
 
-  // `ids` is one token's: [layers, top_k].
-  void store(int slot, const uint16_t* ids);
-  void count(const uint16_t* ids);
+  struct Token {
+    int slot;
+    const uint16_t* ids;  // [layers, top_k]
+    bool adds_to_load;
+  };
+
+  // Gives the slot's page its memory. That takes milliseconds for a long prompt, so it is best done while the
+  // device works.
+  void reserve(int slot);
+  void add(std::span<const Token> tokens);
 
   std::span<const uint16_t> at(int slot) const;
   std::vector<int64_t> load(bool reset);

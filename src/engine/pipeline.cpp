@@ -87,6 +87,11 @@ std::vector<Generated> Pipeline::step(int64_t weight_version) {
 void Pipeline::launch(std::vector<Chunk> chunks, int64_t weight_version) {
   std::function<StepResults()> wait =
       executor_.launch(chunks, attention_ ? attention_->shapes() : std::span<const StepShape>());
+  for (const Chunk& chunk : chunks) {
+    if (chunk.kind != Chunk::Kind::prefill) continue;
+    for (int position = chunk.begin; position < chunk.end; position += kPageTokens)
+      experts_.reserve(chunk.sequence->slot(position));
+  }
   in_flight_.push_back({std::move(chunks), std::move(wait), weight_version});
   ++totals_.steps;
   stalled_ = false;
@@ -150,15 +155,16 @@ std::vector<Generated> Pipeline::collect_all(Lock& lock) {
 // A stale chunk's pages may be in the prefix cache, so its experts are stored too.
 void Pipeline::log_experts(std::span<const Chunk> chunks, const StepResults& results) {
   if (experts_.ids_per_token() == 0) return;
+  std::vector<ExpertLog::Token> tokens;
   size_t first = 0;
   for (size_t i = 0; i < chunks.size(); first += chunks[i++].tokens) {
     const size_t kept = chunks[i].tokens - chunks[i].drafts() + kept_drafts_of(chunks, i, results);
     for (size_t token = first; token < first + kept; ++token) {
-      const uint16_t* ids = results.experts + token * experts_.ids_per_token();
-      experts_.store(results.cache_slots[token], ids);
-      if (!chunks[i].stale()) experts_.count(ids);
+      tokens.push_back({results.cache_slots[token], results.experts + token * experts_.ids_per_token(),
+                        !chunks[i].stale()});
     }
   }
+  experts_.add(tokens);
 }
 
 void Pipeline::receive(const Chunk& chunk, int kept_drafts, const SampledRows& rows,
