@@ -314,6 +314,46 @@ TEST_P(Attention, GivesTheSameBitsWithRopeFoldedIn) {
   }
 }
 
+// Hopper's thread blocks share the keys of a prompt that is said to be long.
+TEST_P(Attention, GivesALonePromptTheSameBitsIfItCountsAsLong) {
+  const std::vector<Span> batches[] = {{{2, 2}}, {{9, 1}, {400, 333}}, {{270, 150}}, {{1200, 1200}}};
+  for (const Heads& heads : {kGrouped, Heads{3, 3, 128, 128, 128}, Heads{9, 1, 128, 128, 128}}) {
+    for (const std::vector<Span>& spans : batches) {
+      SCOPED_TRACE(fmt::format("{} heads, {} tokens", heads.query, spans.back().tokens));
+      AttentionOp op = prepare(heads, spans);
+      const size_t count = size_t{1} * op.batch.tokens * heads.query * heads.value_width;
+      run(op);
+      const Vector usual = read(op.y, count);
+      op.batch.prompt_pairs = int64_t{1} << 40;
+      op.y = unwritten<bf16>(count);
+      run(op);
+      EXPECT_TRUE(read(op.y, count) == usual);
+    }
+  }
+}
+
+TEST_P(Attention, GivesAnFp8ProjectionTheSameBitsTogetherAsApart) {
+  constexpr int kRows = 48;
+  const std::vector<Span> batches[] = {{{17, 17}}, {{40, 1}, {9, 1}, {150, 70}, {33, 33}}, {{40, 1}, {5, 5}}};
+  for (const Heads& heads :
+       {kNarrow, kGrouped, kWide, Heads{9, 1, 128, 128, 128}, Heads{4, 2, 128, 128, 128, DType::u8}}) {
+    const Weights weights =
+        random_weights({.format = Format::fp8, .rows = kRows, .cols = heads.query * heads.value_width})
+            .weights;
+    for (const std::vector<Span>& spans : batches) {
+      SCOPED_TRACE(fmt::format("{} heads of {}, {} sequences", heads.query, heads.key_width, spans.size()));
+      const AttentionOp op = prepare(heads, spans);
+      const size_t count = size_t{1} * op.batch.tokens * kRows;
+      bf16* together = unwritten<bf16>(count);
+      bf16* apart = unwritten<bf16>(count);
+      run_together({op, product(weights, op.batch.tokens, op.y, together)});
+      run(op);
+      run(product(weights, op.batch.tokens, op.y, apart));
+      EXPECT_TRUE(read(together, count) == read(apart, count));
+    }
+  }
+}
+
 TEST_P(Attention, RoundsRotatedEntriesToFp8AsTheHostDoes) {
   for (const Heads& heads : kShapes) {
     if (heads.dtype != DType::u8) continue;

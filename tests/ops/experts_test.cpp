@@ -158,6 +158,11 @@ TEST_P(Experts, TakeTheMostExpertsAndTheLongestQueues) {
 TEST_P(Experts, TakeMoreTilesThanThereAreThreadBlocks) {
   for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4})
     check(random_layer(format, 300, 32, 32), 300, 8);
+  check(random_layer(Format::fp8, 60, 32, 208), 1100, 8);  // full tiles, of which the last go out in halves
+}
+
+TEST_P(Experts, TakeExpertsSoWideThatTheirTokensAreCopiedFirst) {
+  for (const Format format : {Format::bf16, Format::fp8}) check(random_layer(format, 2, 32, 8192), 70, 2);
 }
 
 TEST_P(Experts, AddTheSharedExpertOnceAndUnscaled) {

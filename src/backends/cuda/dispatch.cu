@@ -2,6 +2,7 @@
 #include "backends/cuda/dispatch.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/norm.cuh"
+#include "backends/cuda/spread.h"
 #include "ops/route.h"
 
 namespace expertly::gpu {
@@ -9,10 +10,11 @@ namespace {
 
 constexpr int kSortThreads = 1024;
 constexpr int kThreads = 128;
+constexpr int kManyTokens = 512;  // more blocks of the sum than an H100 holds at 96 registers
 
-__global__ void __launch_bounds__(kSortThreads)
-    sort_kernel(const __grid_constant__ SortOp op, int sort_blocks,
-                const __grid_constant__ QuantizeOp meanwhile) {
+// Two blocks must fit on an SM, or those that quantise have too few loads in flight.
+__global__ void __maxnreg__(32) sort_kernel(const __grid_constant__ SortOp op, int sort_blocks,
+                                            const __grid_constant__ QuantizeOp meanwhile) {
   __shared__ SortMemory memory;
   launch_dependents_and_wait();
   if (blockIdx.x < sort_blocks)
@@ -25,17 +27,34 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const __grid_constan
   quantize_share(BlockTeam{}, op, blockIdx.x);
 }
 
-// The norm's arithmetic is norm_kernel's, for a row that one run of its threads covers.
-__global__ void __maxnreg__(96) finish_experts_kernel(const __grid_constant__ FinishOp op) {
+__global__ void __launch_bounds__(kThreads)
+    spread_kernel(const __grid_constant__ SortOp sort, const __grid_constant__ SpreadOp op) {
+  launch_dependents_and_wait();
+  const int64_t pair = blockIdx.x;
+  if (sort.ids[pair] < 0 || sort.ids[pair] >= sort.experts) return;
+  const int64_t source = pair / sort.pairs_per_source;
+  const int64_t row = sort.rows[pair];
+#pragma unroll 4
+  for (int i = BlockTeam::rank(); i < op.pieces; i += kThreads)
+    static_cast<uint4*>(op.to)[row * op.pieces + i] =
+        static_cast<const uint4*>(op.from)[source * op.pieces + i];
+  for (int i = BlockTeam::rank(); i < op.scales; i += kThreads)
+    op.scales_to[row * op.scales + i] = op.scales_from[source * op.scales + i];
+}
+
+// The norm's arithmetic is norm_kernel's, for a row that one run of its threads covers. Many tokens do
+// without what only hides latency: with fewer registers, an SM has more loads in flight.
+template <bool kMany>
+__global__ void __maxnreg__(kMany ? 64 : 96) finish_experts_kernel(const __grid_constant__ FinishOp op) {
   extern __shared__ uint32_t words[];
   const NormOp& norm = op.norm;
   const int64_t token = blockIdx.x;
   const auto col = static_cast<int>(blockIdx.y * FinishOp::kBlockColumns + 8 * threadIdx.x);
   const bool normed = col < norm.width;
   launch_dependents();
-  warm_up(op);
+  if (!kMany) warm_up(op);
   if (!op.routed_earlier) grid_dependency_wait();
-  if (op.logits) {
+  if (!kMany && op.logits) {
     if (threadIdx.x < 32) route_token(WarpTeam{}, op.route, op.logits, token, words);
     __syncthreads();
   }
@@ -65,6 +84,10 @@ void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream
          blocks, meanwhile);
 }
 
+void spread_rows(const SortOp& sort, const SpreadOp& op, Stream stream) {
+  launch(spread_kernel, {dim3(sort.pairs), kThreads}, stream, sort, op);
+}
+
 void quantize_rows(const QuantizeOp& op, Stream stream) {
   launch(quantize_kernel, {dim3(quantize_blocks(op, kThreads)), kThreads}, stream, op);
 }
@@ -75,7 +98,8 @@ void finish_experts(const FinishOp& op, Stream stream) {
   const Grid grid{dim3(experts.tokens, ceil_div(width, FinishOp::kBlockColumns)),
                   round_up(ceil_div(min(width, FinishOp::kBlockColumns), 8), 32),
                   op.logits ? sizeof(uint32_t) * route_words(op.route) : 0};
-  launch(finish_experts_kernel, grid, stream, op);
+  const bool many = experts.tokens >= kManyTokens && !op.logits;
+  launch(many ? finish_experts_kernel<true> : finish_experts_kernel<false>, grid, stream, op);
 }
 
 }  // namespace expertly::gpu

@@ -10,7 +10,7 @@ constexpr int kWarps = 4;
 
 __global__ void __launch_bounds__(32 * kWarps) rope_kernel(const __grid_constant__ RopeOp op) {
   __shared__ Rotations rotations;
-  const int token = static_cast<int>(blockIdx.x);
+  const int token = static_cast<int>(gridDim.x - 1 - blockIdx.x);  // a prompt's last rows may still be in L2
   launch_dependents();
   rotations.fill(op.rope, op.batch.positions[token]);
   const int slot = op.batch.cache_slots[token];

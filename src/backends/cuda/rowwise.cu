@@ -22,10 +22,11 @@ __global__ void __launch_bounds__(32 * kWarps)
   route_token(WarpTeam{}, op, raw_logits, warp_in_grid(), words + threadIdx.x / 32 * route_words(op));
 }
 
+// A thread has kRuns runs of eight columns. With one, few registers let more blocks share an SM.
+template <int kRuns>
 __global__ void __launch_bounds__(kNormThreads)
     norm_kernel(const __grid_constant__ NormOp op, const __grid_constant__ QuantizeOp rounded) {
-  constexpr int kRuns = kMaxNormWidth / (8 * kNormThreads);
-  const int64_t token = blockIdx.x;
+  const int64_t token = gridDim.x - 1 - blockIdx.x;  // a prompt's last rows may still be in L2
   const auto column = [](int run) { return static_cast<int>(run * blockDim.x + threadIdx.x) * 8; };
   launch_dependents();
   if (column(0) < op.width) ptx::prefetch_l2(op.weight + column(0));
@@ -61,7 +62,8 @@ void choose_experts(const RouteOp& op, const float* raw_logits, Stream stream) {
 }
 
 void normalize(const NormOp& op, const QuantizeOp& rounded, Stream stream) {
-  launch(norm_kernel, {dim3(op.tokens), min(round_up(op.width / 8, 32), kNormThreads)}, stream, op, rounded);
+  launch(op.width <= 8 * kNormThreads ? norm_kernel<1> : norm_kernel<kMaxNormWidth / (8 * kNormThreads)>,
+         {dim3(op.tokens), min(round_up(op.width / 8, 32), kNormThreads)}, stream, op, rounded);
 }
 
 }  // namespace expertly::gpu

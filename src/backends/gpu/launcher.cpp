@@ -7,12 +7,14 @@
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/recurrent.h"
 #include "backends/cuda/sparse.h"
+#include "backends/cuda/spread.h"
 #include "backends/gpu/few_tokens.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"
 #include "backends/hopper/select_scores.h"
 #include "backends/hopper/skinny/params.h"
 #include "backends/hopper/sparse_attention.h"
+#include "backends/hopper/tensor_maps.h"
 #include "backends/mega/plan.h"
 #include "core/check.h"
 #include "ops/route.h"
@@ -49,21 +51,28 @@ bool was_just_written(const RopeOp& op, Instructions before) {
   return false;
 }
 
+// Whether `next` would round exactly these rows to FP8.
+bool rounds(const LinearOp* next, const bf16* x, int64_t stride, int tokens, int width) {
+  return next && is_fp8(next->weights.format) && next->x == x && !next->x_rows && next->x_step == 0 &&
+         next->tokens == tokens && next->x_stride == stride && next->weights.cols == width;
+}
+
+QuantizeOp rounding_into(std::byte* memory, const LinearOp& op) {
+  auto* codes = reinterpret_cast<uint8_t*>(memory);
+  return {op.x,
+          op.x_stride,
+          nullptr,
+          op.tokens,
+          op.weights.cols,
+          codes,
+          reinterpret_cast<float*>(codes + int64_t{op.tokens} * op.weights.cols)};
+}
+
 // The FP8 copy of a norm's result that the next product would otherwise make. It has no rows if there is
 // none.
 QuantizeOp rounding_for(const NormOp& norm, const LinearOp* next) {
-  if (!next || !norm.spare || !is_fp8(next->weights.format) || next->x != norm.y || next->x_rows ||
-      next->x_step > 0 || next->tokens != norm.tokens || next->x_stride != norm.y_stride ||
-      next->weights.cols != norm.width)
-    return {};
-  auto* codes = reinterpret_cast<uint8_t*>(norm.spare);
-  return {norm.y,
-          norm.y_stride,
-          nullptr,
-          norm.tokens,
-          norm.width,
-          codes,
-          reinterpret_cast<float*>(codes + int64_t{norm.tokens} * norm.width)};
+  if (!norm.spare || !rounds(next, norm.y, norm.y_stride, norm.tokens, norm.width)) return {};
+  return rounding_into(norm.spare, *next);
 }
 
 // What the kernel that sums the experts can do of the instructions after them. Other tokens' sums may still
@@ -76,6 +85,15 @@ FinishOp finish_with(const ExpertsOp& experts, Instructions after) {
       norm->y_stride != width || width > FinishOp::kBlockColumns)
     return {};
   return {.norm = *norm, .rounded = rounding_for(*norm, op_at<LinearOp>(after, 1))};
+}
+
+// Gathering its tokens takes a large tile about 7% more cycles than TMA does. Copying them first costs less,
+// if many tiles read each.
+bool is_worth_spreading(const ExpertsPlan& plan) {
+  constexpr int kManyRows = 8192;
+  const Weights& up = plan.mlp.up.weights;
+  return plan.mlp.tiling.id == static_cast<int>(hopper::Form::large) && up.rows >= kManyRows &&
+         plan.sort.pairs >= hopper::kBoxTokens * up.experts && up.cols <= plan.mlp.down.weights.rows;
 }
 
 // Chunks round differently from decoding.
@@ -95,6 +113,7 @@ class Launcher {
       if (fused == 0) fused = try_products(list.subspan(i));
       if (fused == 0) fused = try_moe(list.subspan(i));
       if (fused == 0) fused = try_rope_and_attention(list.subspan(i), list.first(i));
+      if (fused == 0) fused = try_prompts_and_product(list.subspan(i));
       if (fused == 0) fused = try_replays(list.subspan(i));
       if (fused == 0) fused = try_recurrence_and_gate(list.subspan(i));
       if (fused == 0) std::visit([&](const auto& op) { run(op, list[i].scratch); }, list[i].op);
@@ -160,6 +179,26 @@ class Launcher {
     return rotate_and_attend(op, {stream_, list[1].scratch}) ? 3 : 2;
   }
 
+  // Prefill attention writes the product's FP8 input in place of its own rows of y, which have room for the
+  // decoding tokens' too if those are few. So the product must be the only reader of y.
+  size_t try_prompts_and_product(Instructions list) const {
+    const auto* op = op_at<AttentionOp>(list, 0);
+    if (!op || op->batch.tokens <= hopper::skinny::kMaxBandTokens ||
+        3 * op->batch.decoding > op->batch.tokens || op->value_width % kScaleBlock != 0 ||
+        !has_wgmma_prompts(*op))
+      return 0;
+    const int width = op->heads * op->value_width;
+    const auto* next = op_at<LinearOp>(list, 1);
+    if (!rounds(next, op->y, width, op->batch.tokens, width)) return 0;
+    const QuantizeOp rounded =
+        rounding_into(reinterpret_cast<std::byte*>(op->y + int64_t{op->batch.decoding} * width), *next);
+    run(*op, list[0].scratch, rounded);
+    QuantizeOp decoded = rounded;
+    decoded.rows = op->batch.decoding;
+    quantize_rows(decoded, stream_);
+    return 1 + try_products(list.subspan(1), rounded);
+  }
+
   size_t try_replays(Instructions list) const {
     for (size_t count = 0;; ++count) {
       const auto* recurrent = op_at<RecurrentOp>(list, count);
@@ -201,16 +240,20 @@ class Launcher {
 
   void run(const MoeOp& op, std::byte* memory) const { run(parts_of(op, memory).instructions()); }
 
-  void run(const AttentionOp& op, std::byte* scratch) const {
+  bool has_wgmma_prompts(const AttentionOp& op) const {
+    return takes_wgmma(kernels_, op) &&
+           (!op.cache.is_fp8() || op.batch.prompt_pages <= DecodePromptPages::most_pages(op.cache));
+  }
+
+  void run(const AttentionOp& op, std::byte* scratch, const QuantizeOp& rounded = {}) const {
     attend_decoding(op, {stream_, scratch});
     if (op.batch.decodes()) return;
-    if (!takes_wgmma(kernels_, op)) return attend_prompts(op, stream_);
-    if (!op.cache.is_fp8()) return hopper::attend_prompts(op, {stream_, scratch});
-    if (op.batch.prompt_pages > DecodePromptPages::most_pages(op.cache)) return attend_prompts(op, stream_);
+    if (!has_wgmma_prompts(op)) return attend_prompts(op, stream_);
+    if (!op.cache.is_fp8()) return hopper::attend_prompts(op, {stream_, scratch}, rounded);
     Carver memory(scratch);
     const DecodePromptPages decode(memory, op, op.batch.prompt_pages);
     run_job(decode, stream_);
-    hopper::attend_prompts(decode.over_copy(op), {stream_, memory.rest()});
+    hopper::attend_prompts(decode.over_copy(op), {stream_, memory.rest()}, rounded);
   }
 
   void run(const ExpandedAttentionOp& op, std::byte* scratch) const {
@@ -254,10 +297,25 @@ class Launcher {
     ExpertsPlan plan(scratch, op, tiling(std::array{op.up, op.down}, static_cast<int>(op.pairs()), true));
     run_job(plan.weigh, stream_);
     if (plan.sort.pairs > 0) sort_by_expert(plan.sort, std::exchange(plan.mlp.quantize, {}), stream_);
+    if (kernels_.hopper && is_worth_spreading(plan)) spread_tokens(plan);
     gemms(plan.mlp);
     finish.combine = plan.combine;
     finish_experts(finish, stream_);
     return true;
+  }
+
+  // The copies lie where the second GEMM will put its outputs.
+  void spread_tokens(ExpertsPlan& plan) const {
+    Gemm& up = plan.mlp.up;
+    const bool fp8 = takes_fp8_tokens(up.weights.format);
+    const int row_bytes = up.weights.cols * (fp8 ? 1 : 2);
+    auto* rows = static_cast<std::byte*>(plan.mlp.down.y.data);
+    auto* scales = fp8 ? reinterpret_cast<float*>(rows + int64_t{up.tokens} * row_bytes) : nullptr;
+    spread_rows(plan.sort,
+                {up.x.data, rows, row_bytes / 16, up.x.scales, scales,
+                 fp8 ? ceil_div(up.weights.cols, kScaleBlock) : 0},
+                stream_);
+    up.x = {rows, up.weights.cols, scales};
   }
 
   // ---- The MoE block in one kernel

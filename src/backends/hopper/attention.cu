@@ -40,8 +40,12 @@ __global__ void __launch_bounds__(Ring::kThreads, 1)
   static_assert(sizeof(Ring) <= gpu::kMaxSharedBytes);
   extern __shared__ __align__(1024) uint8_t prefill_memory[];
   Ring& ring = *reinterpret_cast<Ring*>(prefill_memory);
-  if (threadIdx.x == 0) ring.init();
+  if (threadIdx.x == 0) ring.init(params.cluster);
   __syncthreads();
+  if (params.cluster > 1) {
+    ptx::cluster_arrive_relaxed();
+    ptx::cluster_wait();
+  }
   gpu::launch_dependents_and_wait();
 
   // The last warpgroup is the producer, of which one thread works. The others are consumers.
@@ -64,16 +68,29 @@ CUtensorMap map_queries(const PrefillParams& params, const bf16* data, int width
                   {params.op.batch.tokens, stride, params.tile_tokens});
 }
 
+// Clusters have no queue, so they need tiles whose lengths fall evenly: those of one prompt. And they gain
+// only on long runs of keys.
+bool suits_clusters(const AttentionOp& op) {
+  constexpr int64_t kManyKeys = 2048;  // for each token, on average
+  const Batch& batch = op.batch;
+  return op.window <= 0 && batch.sequences == batch.decoding + 1 &&
+         batch.prompt_pairs >= kManyKeys * (batch.tokens - batch.decoding);
+}
+
 // If `expanded` is given, `op` is its absorbed form.
 template <class Ring>
-void launch_as(const AttentionOp& op, const ExpandedAttentionOp* expanded, Context context) {
+void launch_as(const AttentionOp& op, const ExpandedAttentionOp* expanded, Context context,
+               const gpu::QuantizeOp& rounded = {}) {
   const Batch& batch = op.batch;
   if (batch.decodes()) return;
   PrefillParams params{.op = op,
                        .first_head = expanded ? expanded->first_head : 0,
                        .kv_heads = expanded ? expanded->heads : op.cache.heads,
                        .group = expanded ? 1 : op.group(),
-                       .claimed = Carver(context.scratch).take<int>(1)};
+                       .cluster = Ring::kMayCluster && suits_clusters(op) ? 2 : 1,
+                       .claimed = Carver(context.scratch).take<int>(1),
+                       .codes = rounded.codes,
+                       .scales = rounded.scales};
   params.tile_tokens = Ring::kRows / params.group;
   params.queries = map_queries(params, op.queries, op.key_width, int64_t{op.heads} * op.key_width);
   params.cache = map_pages(op.cache.entry(0, 0), op.cache.width, int64_t{op.cache.pages} * op.cache.heads);
@@ -88,13 +105,15 @@ void launch_as(const AttentionOp& op, const ExpandedAttentionOp* expanded, Conte
   const int64_t head_bytes = int64_t{sizeof(bf16)} * kEntryWidth * kPageTokens * batch.prompt_pages;
   int section = params.kv_heads;
   while (section > 1 && (params.kv_heads % section != 0 || section * head_bytes > kSectionBytes)) --section;
-  const int tiles = gpu::QueryTile::prefill_tiles(batch, 1, params.tile_tokens);
+  const int tiles = gpu::QueryTile::prefill_tiles(batch, 1, params.cluster * params.tile_tokens);
   params.section_heads = section;
   params.section_tiles = section * tiles;
 
-  const dim3 blocks(min(tiles * params.kv_heads, multiprocessor_count()));
+  const dim3 blocks(params.cluster * min(tiles * params.kv_heads, multiprocessor_count() / params.cluster));
   gpu::launch(reset_kernel, {dim3(1), 1}, context.stream, params.claimed);
-  gpu::launch(prefill_kernel<Ring>, {blocks, Ring::kThreads, sizeof(Ring)}, context.stream, params);
+  gpu::launch(prefill_kernel<Ring>,
+              {blocks, Ring::kThreads, sizeof(Ring), static_cast<unsigned>(params.cluster)}, context.stream,
+              params);
 }
 
 }  // namespace
@@ -110,10 +129,10 @@ bool has_prompt_kernel(const ExpandedAttentionOp& op) {
   return op.key_width == 128 && op.rotary_width() == 64 && op.value_width == 128 && op.absorbed.scale > 0;
 }
 
-void attend_prompts(const AttentionOp& op, Context context) {
+void attend_prompts(const AttentionOp& op, Context context, const gpu::QuantizeOp& rounded) {
   if (op.key_width == 64) return launch_as<PrefillRing<64, 64>>(op, nullptr, context);
-  if (op.key_width == 128) return launch_as<PrefillRing<128, 128>>(op, nullptr, context);
-  launch_as<PrefillRing<256, 256>>(op, nullptr, context);
+  if (op.key_width == 128) return launch_as<PrefillRing<128, 128>>(op, nullptr, context, rounded);
+  launch_as<PrefillRing<256, 256>>(op, nullptr, context, rounded);
 }
 
 void attend_prompts(const ExpandedAttentionOp& op, Context context) {

@@ -2,6 +2,9 @@
 //
 // A tile is some tokens of one prompt, with all the query heads of one KV head as its rows. A KV tile is one
 // or two pages. Everything lies in blocks of 64 columns, which are 128-byte rows under the 128-byte swizzle.
+//
+// Two thread blocks may work as a cluster, on neighbouring tiles. Each then fetches one page of a KV tile for
+// both, which halves their reads of L2.
 #pragma once
 
 #include "backends/cuda/attention_plan.h"
@@ -20,7 +23,10 @@ struct PrefillParams {
   int first_head, kv_heads, group;
   int tile_tokens;
   int section_heads, section_tiles;  // a section is as many KV heads as L2 holds
+  int cluster;                       // thread blocks: 1 or 2
   int* claimed;
+  uint8_t* codes;  // if given, the outputs go here in FP8, and not to y
+  float* scales;
 };
 
 struct PrefillTile {
@@ -53,6 +59,10 @@ struct PrefillRing {
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
 
+  // Queries stay in registers where those have room. The next tile's can then arrive early.
+  static constexpr bool kHoldsQueries = kKey == 128;
+  static constexpr bool kMayCluster = kKey == 128;
+
   struct Handover {
     Barrier full, empty;
   };
@@ -63,15 +73,25 @@ struct PrefillRing {
   Handover of_queries, of_keys[kStages], of_values[kStages];
   PrefillTile tile;  // comes and goes with the queries
 
-  __device__ void init() {
-    const auto init_one = [](Handover& handover) {
+  __device__ void init(int cluster) {
+    const auto init_one = [](Handover& handover, int blocks) {
       handover.full.init(1);
-      handover.empty.init(4 * kGroups);
+      handover.empty.init(4 * kGroups * blocks);
     };
-    init_one(of_queries);
-    for (Handover& handover : of_keys) init_one(handover);
-    for (Handover& handover : of_values) init_one(handover);
+    init_one(of_queries, 1);
+    for (Handover& handover : of_keys) init_one(handover, cluster);
+    for (Handover& handover : of_values) init_one(handover, cluster);
     cuda::ptx::fence_proxy_async();
+    if (cluster > 1) ptx::fence_mbarrier_init();
+  }
+
+  // A consumer warp gives a stage of keys or values back to every producer that writes to it.
+  __device__ static void release(Handover& stage, int cluster, int lane) {
+    if constexpr (kMayCluster) {
+      stage.empty.arrive_in_cluster(cluster, lane);
+    } else {
+      stage.empty.arrive_as_warp(lane);
+    }
   }
 };
 
@@ -83,26 +103,35 @@ class PrefillProducer {
 
   __device__ void run() {
     const int tiles = params_.kv_heads / params_.section_heads * params_.section_tiles;
-    for (int index = static_cast<int>(blockIdx.x); index < tiles;
-         index = static_cast<int>(gridDim.x) + atomicAdd(params_.claimed, 1)) {
+    // A cluster's blocks must agree on their tiles, so those are dealt out, to and fro, and not queued.
+    const int takers = static_cast<int>(gridDim.x) / params_.cluster;
+    for (int index = static_cast<int>(blockIdx.x) / params_.cluster; index < tiles;) {
       load_tile(index);
+      index =
+          clustered() ? index + 2 * (takers - index % takers) - 1 : takers + atomicAdd(params_.claimed, 1);
     }
     announce({}, 0);
-    for (int i = 0; i < Ring::kStages; ++i, values_.advance())
+    for (int i = 0; i < Ring::kStages; ++i, keys_.advance(), values_.advance()) {
+      ring_.of_keys[keys_.stage].empty.wait_or_trap(keys_.parity ^ 1);
       ring_.of_values[values_.stage].empty.wait_or_trap(values_.parity ^ 1);
+    }
   }
 
  private:
   // A page's index in the cache's map and in the expanded entries' map.
   struct Page {
     int cached, own, first_row;
+    bool shared;  // with the other block of the cluster
   };
+
+  __device__ bool clustered() const { return Ring::kMayCluster && params_.cluster > 1; }
+  __device__ static int rank_in_pair() { return static_cast<int>(blockIdx.x % 2); }
 
   __device__ void load_tile(int index) {
     const Batch& batch = params_.op.batch;
     const int in_section = index % params_.section_tiles;
-    const auto found =
-        gpu::QueryTile::of_prefill(batch, 1, params_.tile_tokens, in_section / params_.section_heads);
+    const auto found = gpu::QueryTile::of_prefill(batch, 1, params_.cluster * params_.tile_tokens,
+                                                  in_section / params_.section_heads);
     if (found.rows == 0) return;
     kv_head_ = index / params_.section_tiles * params_.section_heads + in_section % params_.section_heads;
     page_start_ = batch.page_starts[found.sequence];
@@ -115,6 +144,7 @@ class PrefillProducer {
     const gpu::KeyWalk pages({}, kPageTokens, params_.op.window, tile_.first_position, tile_.keys() - 1);
     tile_.first_page = pages.first;
     tile_.kv_tiles = ceil_div(pages.end - pages.first, Ring::kKvTilePages);
+    if (clustered()) take_half();
 
     // Values are used an iteration later than their keys.
     load_keys(0);
@@ -126,6 +156,17 @@ class PrefillProducer {
     }
   }
 
+  // Cuts the cluster's tile down to this block's. If it is short, both blocks write the same outputs. Both
+  // keep all its KV tiles, so that their rings stay in step; they share those that neither shifts.
+  __device__ void take_half() {
+    const int first_half = ::min(tile_.tokens, params_.tile_tokens);
+    shared_kv_tiles_ = (tile_.first_position + first_half) / Ring::kKvTileKeys;
+    const int skipped = tile_.tokens > first_half ? rank_in_pair() * first_half : 0;
+    tile_.first_token += skipped;
+    tile_.first_position += skipped;
+    tile_.tokens = ::min(tile_.tokens - skipped, first_half);
+  }
+
   // Looks a page up in the block table. A KV tile's second page may not exist: it is then the first again,
   // shifted out of sight.
   __device__ Page find_page(int kv_tile, int in_tile) const {
@@ -133,11 +174,17 @@ class PrefillProducer {
     const int page = ::min(wanted, (tile_.keys() - 1) / kPageTokens);
     const int cached = params_.op.batch.pages[page_start_ + page];
     return {Ring::kExpanded ? cached : cached * params_.kv_heads + kv_head_, own_start_ + page,
-            -tile_.shift(wanted)};
+            -tile_.shift(wanted), Ring::kMayCluster && kv_tile < shared_kv_tiles_};
   }
 
   __device__ static void fetch_box(void* to, const CUtensorMap& map, int x, int y, int z, Barrier& full) {
     ptx::tma_load_3d(ptx::shared_address(to), map, x, y, z, ptx::shared_address(&full));
+  }
+
+  __device__ void fetch_cached(void* to, int column, const Page& page, Barrier& full) const {
+    if (!page.shared) return fetch_box(to, params_.cache, column, page.first_row, page.cached, full);
+    ptx::tma_load_3d_for_pair(ptx::shared_address(to), params_.cache, column, page.first_row, page.cached,
+                              ptx::shared_address(&full));
   }
 
   __device__ int own_column(int block) const {
@@ -173,7 +220,9 @@ class PrefillProducer {
     stage.empty.wait_or_trap(parity ^ 1);
     stage.full.arrive_expecting(bytes);
 #pragma unroll
-    for (int i = 0; i < Ring::kKvTilePages; ++i) fetch(pages[i], i * kPageTokens, stage.full);
+    for (int i = 0; i < Ring::kKvTilePages; ++i) {
+      if (!pages[i].shared || i == rank_in_pair()) fetch(pages[i], i * kPageTokens, stage.full);
+    }
   }
 
   __device__ void load_keys(int kv_tile) {
@@ -187,7 +236,7 @@ class PrefillProducer {
                          full);
              } else {
                const int column = Ring::kExpanded ? params_.op.value_width : block * kBlockColumns;
-               fetch_box(to[block][key], params_.cache, column, page.first_row, page.cached, full);
+               fetch_cached(to[block][key], column, page, full);
              }
            }
          });
@@ -205,8 +254,7 @@ class PrefillProducer {
                fetch_box(to[block][key], params_.own_entries, own_column(in_entry), page.first_row, page.own,
                          full);
              } else {
-               fetch_box(to[block][key], params_.cache, in_entry * kBlockColumns, page.first_row, page.cached,
-                         full);
+               fetch_cached(to[block][key], in_entry * kBlockColumns, page, full);
              }
            }
          });
@@ -218,7 +266,7 @@ class PrefillProducer {
   Cursor<1> queries_;
   Cursor<Ring::kStages> keys_, values_;
   PrefillTile tile_{};
-  int kv_head_ = 0, page_start_ = 0, own_start_ = 0;
+  int kv_head_ = 0, page_start_ = 0, own_start_ = 0, shared_kv_tiles_ = 0;
 };
 
 }  // namespace expertly::hopper

@@ -6,6 +6,8 @@
 #include "backends/cuda/softmax.cuh"
 #include "backends/cuda/teams.cuh"
 #include "backends/hopper/attention_ring.cuh"
+#include "backends/hopper/quad_row.cuh"
+#include "backends/ptx/mma.cuh"
 #include "backends/ptx/sync.cuh"
 #include "backends/ptx/wgmma.cuh"
 
@@ -46,38 +48,41 @@ class PrefillConsumer {
 
   __device__ void run(Cursor<Ring::kStages>& cursor) {
     // Prologue: the first KV tile's scores.
+    if constexpr (Ring::kHoldsQueries) load_queries();
     ring_.of_keys[cursor.stage].full.wait(cursor.parity);
     Turns::take(coords_.group);
     start_scores(cursor.stage);
     Turns::pass(coords_.group);
     ptx::wgmma_wait<0>();
+    if constexpr (Ring::kHoldsQueries) ring_.of_queries.empty.arrive_as_warp(coords_.lane);
     weigh(cursor.stage, 0);
+    ring_.of_values[cursor.stage].full.wait(cursor.parity);
     pack_weights();
 
-// Main loop: this tile's Q K^T and the last one's P V. The sums are rescaled only once P V has finished.
+// Main loop: this tile's Q K^T and the last one's P V. The sums are rescaled while Q K^T runs.
 #pragma unroll 1
     for (int kv_tile = 1; kv_tile < tile_.kv_tiles; ++kv_tile) {
       const auto before = cursor;
       cursor.advance();
       ring_.of_keys[cursor.stage].full.wait(cursor.parity);
-      ring_.of_values[before.stage].full.wait(before.parity);
       ptx::pin<kSums>(sums_);
       ptx::pin<kWeights>(weights_);
       Turns::take(coords_.group);
       start_scores(cursor.stage);
+      rescale();
       start_values(before.stage);
       Turns::pass(coords_.group);
       ptx::wgmma_wait<1>();
       weigh(cursor.stage, kv_tile);
+      // These values are not needed yet. But with no branch here, ptxas waits for P V before it
+      // exponentiates.
+      ring_.of_values[cursor.stage].full.wait(cursor.parity);
       finish_values(before.stage);
-#pragma unroll
-      for (int i = 0; i < kSums; ++i) sums_[i] *= decays_[half_of(i)];
       pack_weights();
     }
 
     // Epilogue: the last P V.
-    ring_.of_values[cursor.stage].full.wait(cursor.parity);
-    ptx::pin<kSums>(sums_);
+    rescale();
     ptx::pin<kWeights>(weights_);
     start_values(cursor.stage);
     finish_values(cursor.stage);
@@ -98,9 +103,26 @@ class PrefillConsumer {
     return 64 * coords_.group + 16 * coords_.warp + 8 * half + coords_.lane / 4;
   }
 
+  __device__ void load_queries() {
+    const int lane = coords_.lane;
+#pragma unroll
+    for (int k = 0; k < 4 * Ring::kKeyBlocks; ++k) {
+      const uint8_t* own = ring_.queries[k / 4][64 * coords_.group + 16 * coords_.warp + lane % 16];
+      ptx::ldmatrix(queries_[k], own + ((k % 4 * 2 + lane / 16) ^ lane % 8) * 16);
+    }
+    ptx::pin<16 * Ring::kKeyBlocks>(queries_[0]);
+  }
+
   __device__ void start_scores(int stage) {
     const ptx::SharedTile queries(ring_.queries[0][64 * coords_.group]);
     const ptx::SharedTile keys(ring_.keys[stage]);
+    const auto query = [&](int k) -> decltype(auto) {
+      if constexpr (Ring::kHoldsQueries) {
+        return queries_[k];
+      } else {
+        return queries.at(k / 4 * Ring::kRows * kRowBytes + k % 4 * 32);
+      }
+    };
     constexpr bool kOverwrites = kKvTileKeys == 128;  // the narrower instruction can only add
     if constexpr (!kOverwrites) {
 #pragma unroll
@@ -108,13 +130,20 @@ class PrefillConsumer {
     }
     ptx::pin<kScores>(scores_);
     ptx::wgmma_start([&] {
-      if constexpr (kOverwrites) ptx::wgmma_n128<false>(scores_, queries.at(0), keys.at(0));
+      if constexpr (kOverwrites) ptx::wgmma_n128_anew(scores_, query(0), keys.at(0));
 #pragma unroll
-      for (int k = kOverwrites ? 1 : 0; k < 4 * Ring::kKeyBlocks; ++k) {
-        ptx::Wgmma<kKvTileKeys>::bf16(scores_, queries.at(k / 4 * Ring::kRows * kRowBytes + k % 4 * 32),
-                                      keys.at(k / 4 * kBlockPitch + k % 4 * 32));
-      }
+      for (int k = kOverwrites ? 1 : 0; k < 4 * Ring::kKeyBlocks; ++k)
+        ptx::Wgmma<kKvTileKeys>::bf16(scores_, query(k), keys.at(k / 4 * kBlockPitch + k % 4 * 32));
     });
+  }
+
+  // Far into a prompt, few KV tiles raise the top of any of a warp's rows.
+  __device__ void rescale() {
+    if (__any_sync(gpu::kAllLanes, decays_[0] != 1 || decays_[1] != 1)) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums_[i] *= decays_[half_of(i)];
+    }
+    ptx::pin<kSums>(sums_);
   }
 
   __device__ void start_values(int stage) {
@@ -137,14 +166,15 @@ class PrefillConsumer {
     ptx::wgmma_wait<0>();
     ptx::pin<kSums>(sums_);
     ptx::pin<kWeights>(weights_);
-    ring_.of_values[stage].empty.arrive_as_warp(coords_.lane);
+    Ring::release(ring_.of_values[stage], params_.cluster, coords_.lane);
   }
 
   // The online softmax: turns a KV tile's finished scores into weights.
   __device__ void weigh(int stage, int kv_tile) {
     ptx::pin<kScores>(scores_);
-    ring_.of_keys[stage].empty.arrive_as_warp(coords_.lane);
-    if (kv_tile == tile_.kv_tiles - 1) ring_.of_queries.empty.arrive_as_warp(coords_.lane);
+    Ring::release(ring_.of_keys[stage], params_.cluster, coords_.lane);
+    if (!Ring::kHoldsQueries && kv_tile == tile_.kv_tiles - 1)
+      ring_.of_queries.empty.arrive_as_warp(coords_.lane);
 
     const int page = tile_.first_page + Ring::kKvTilePages * kv_tile;
     const int window = params_.op.window > 0 ? params_.op.window : tile_.keys();
@@ -194,29 +224,47 @@ class PrefillConsumer {
     for (int i = 0; i < kWeights; ++i) weights_[i] = gpu::pack_bf16(scores_[2 * i], scores_[2 * i + 1]);
   }
 
-  // Neighbouring lanes trade pairs, so that a row's four write whole sectors.
   __device__ void store() const {
-    const bool odd = coords_.lane % 2 != 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const gpu::SoftmaxState state{0, gpu::sum_of_lanes<4>(states_[half].sum)};
-      const int token = row(half) / params_.group;
-      const int64_t index = int64_t{tile_.first_token + token} * params_.op.heads + tile_.first_head +
-                            row(half) % params_.group;
-      bf16* y = params_.op.y + index * kValueWidth + (odd ? 8 : 0) + coords_.lane % 4 / 2 * 4;
-      const auto pair = [&](int j) {
-        return gpu::pack_bf16(state.normalized(sums_[4 * j + 2 * half]),
-                              state.normalized(sums_[4 * j + 2 * half + 1]));
-      };
+      uint32_t pairs[kValueWidth / 8];
 #pragma unroll
-      for (int j = 0; j < kValueWidth / 8; j += 2) {
-        const uint32_t first = pair(j);
-        const uint32_t second = pair(j + 1);
-        const uint32_t got = __shfl_xor_sync(gpu::kAllLanes, odd ? first : second, 1);
-        if (token < tile_.tokens)
-          *reinterpret_cast<uint2*>(y + 8 * j) = odd ? uint2{got, second} : uint2{first, got};
+      for (int j = 0; j < kValueWidth / 8; ++j) {
+        pairs[j] = gpu::pack_bf16(state.normalized(sums_[4 * j + 2 * half]),
+                                  state.normalized(sums_[4 * j + 2 * half + 1]));
+      }
+      const int token = row(half) / params_.group;
+      const int64_t head = int64_t{tile_.first_token + token} * params_.op.heads + tile_.first_head +
+                           row(half) % params_.group;
+      const bool wanted = token < tile_.tokens;
+      if (!Ring::kExpanded && kValueWidth >= kScaleBlock && params_.codes) {
+#pragma unroll
+        for (int column = 0; column < kValueWidth; column += kScaleBlock)
+          store_fp8(pairs + column / 8, head * kValueWidth + column, wanted);
+      } else {
+        store_bf16(pairs, head * kValueWidth, wanted);
       }
     }
+  }
+
+  // Neighbouring lanes trade pairs, so that a row's four write whole sectors.
+  __device__ void store_bf16(const uint32_t* pairs, int64_t index, bool wanted) const {
+    const bool odd = coords_.lane % 2 != 0;
+    bf16* y = params_.op.y + index + (odd ? 8 : 0) + coords_.lane % 4 / 2 * 4;
+#pragma unroll
+    for (int j = 0; j < kValueWidth / 8; j += 2) {
+      const uint32_t got = __shfl_xor_sync(gpu::kAllLanes, odd ? pairs[j] : pairs[j + 1], 1);
+      if (wanted)
+        *reinterpret_cast<uint2*>(y + 8 * j) = odd ? uint2{got, pairs[j + 1]} : uint2{pairs[j], got};
+    }
+  }
+
+  __device__ void store_fp8(const uint32_t* pairs, int64_t index, bool wanted) const {
+    const QuadRow values{pairs};
+    const gpu::Fp8Scale scale(values.amax());
+    values.store(scale, params_.codes + index, coords_.lane, wanted ? kScaleBlock : 0);
+    if (wanted && coords_.lane % 4 == 0) params_.scales[index / kScaleBlock] = scale.value;
   }
 
   const PrefillParams& params_;
@@ -225,6 +273,7 @@ class PrefillConsumer {
   PrefillTile tile_;
   gpu::SoftmaxState states_[2];
   float decays_[2];
+  uint32_t queries_[4 * Ring::kKeyBlocks][4];
   float scores_[kScores];
   uint32_t weights_[kWeights];
   float sums_[kSums] = {};

@@ -6,7 +6,6 @@
 #include "backends/hopper/epilogue.cuh"
 #include "backends/hopper/multiply.cuh"
 #include "backends/hopper/producer.cuh"
-#include "backends/hopper/wide.cuh"
 #include "backends/ptx/tma.cuh"
 
 namespace expertly::hopper {
@@ -38,13 +37,9 @@ template <class C>
 __device__ __forceinline__ void run_tile(const GemmParams& params, typename C::Shared& shared,
                                          Cursor<C::kStages>& cursor, ThreadCoords coords,
                                          const gpu::Tile& tile) {
-  if constexpr (C::kWide) {
-    run_wide_tile<C>(params, shared, cursor, coords, tile);
-  } else {
-    float sums[C::kTokens / 2] = {};
-    multiply_tile<C>(params, shared, cursor, coords, tile.tokens, sums);
-    finish_tile<C>(params.gemm, tile, coords, shared, sums);
-  }
+  float sums[C::kTokens / 2] = {};
+  multiply_tile<C>(params, shared, cursor, coords, tile.tokens, sums);
+  finish_tile<C>(params.gemm, tile, coords, shared, sums);
 }
 
 template <class C>

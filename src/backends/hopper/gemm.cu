@@ -3,6 +3,7 @@
 
 #include "backends/cuda/dispatch.cuh"
 #include "backends/hopper/block.cuh"
+#include "backends/hopper/wide.cuh"
 #include "backends/ptx/sync.cuh"
 #include "backends/ptx/tma.cuh"
 
@@ -10,14 +11,17 @@ namespace expertly::hopper {
 namespace {
 
 template <class Shared>
-struct GemmMemory : Shared {
+struct TileRing : Shared {
   gpu::Tile tiles[Shared::kStages];  // sent with a tile's first stage; one with no tokens ends the work
   int claims[2];
 };
 
+template <class Shared>
+using GemmMemory = std::conditional_t<Shared::kWide, WideMemory<TileRing<Shared>>, TileRing<Shared>>;
+
 // Takes the next tile's number from the queue. `turn` alternates, so a slow warp can still read the last one.
 template <class Shared>
-__device__ __forceinline__ int claim(GemmMemory<Shared>& memory, int* queue, int turn) {
+__device__ __forceinline__ int claim(TileRing<Shared>& memory, int* queue, int turn) {
   if (producer_thread() == 0) memory.claims[turn] = atomicAdd(queue, 1);
   Producer<Shared>::sync();
   return uniform(memory.claims[turn]);
@@ -28,26 +32,39 @@ __device__ __forceinline__ int claim(GemmMemory<Shared>& memory, int* queue, int
 // Large routed tiles differ in cost, so blocks with fixed shares would drift apart until those that read the
 // same weights no longer met in L2. They take each next tile from a queue instead. On an H100, DeepSeek-V3's
 // FP8 layer at 16,384 tokens took 20.4 ms with fixed shares, and 12.4 with the queue.
+//
+// The last of the wide tiles go out in halves, so that the blocks finish closer together.
 template <class C, class Body>
 __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
-                                              GemmMemory<typename C::Shared>& memory, const Body& body) {
+                                              TileRing<typename C::Shared>& memory, const Body& body) {
   const bool queued = C::kGroups > 1 && schedule.routed.bands;
   const int tiles = schedule.tiles();
   const int grid = static_cast<int>(gridDim.x);
+  const int halved = C::kWide && queued && tiles > grid ? grid / 2 : 0;
+  const int tasks = tiles + halved;
+  const auto tile_of = [&](int task) {
+    if constexpr (C::kWide) task -= ::max(task + halved - tiles + 1, 0) / 2;
+    return ::min(task, tiles - 1);
+  };
   const int busy = queued ? ::min(tiles, grid) : gpu::Schedule::busy_blocks(tiles, grid);
-  int index = static_cast<int>(blockIdx.x);
-  if (index >= busy) return;
-  gpu::Band band = schedule.band_of(index);
-  for (int turn = 0; index < tiles; turn ^= 1) {
-    const gpu::Tile tile = schedule.tile(index, band);
-    if (!queued) {
-      index += busy;
-      band = schedule.band_of(::min(index, tiles - 1));  // a tile ahead, so that nobody waits for it
+  int task = static_cast<int>(blockIdx.x);
+  if (task >= busy) return;
+  gpu::Band band = schedule.band_of(tile_of(task));
+  for (int turn = 0; task < tasks; turn ^= 1) {
+    gpu::Tile tile = schedule.tile(tile_of(task), band);
+    if (const int half = task + halved - tiles; C::kWide && half >= 0) {
+      const int skipped = half % 2 * C::kTokens / 2;
+      tile.first_token += skipped;
+      tile.tokens = ::min(tile.tokens - skipped, C::kTokens / 2);
     }
-    body(tile);
+    if (!queued) {
+      task += busy;
+      band = schedule.band_of(tile_of(task));  // a tile ahead, so that nobody waits for it
+    }
+    if (!C::kWide || tile.tokens > 0) body(tile);
     if (queued) {
-      index = busy + claim(memory, schedule.routed.claimed, turn);
-      band = schedule.band_of(::min(index, tiles - 1));
+      task = busy + claim(memory, schedule.routed.claimed, turn);
+      band = schedule.band_of(tile_of(task));
     }
   }
 }
@@ -70,7 +87,7 @@ __device__ __forceinline__ void make_own_tokens(const gpu::QuantizeOp& op, bool 
 
 template <class C>
 __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
-    gemm_kernel(const __grid_constant__ GemmParams params) {
+    gemm_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ OutputMap output) {
   using Shared = typename C::Shared;
   auto& memory = block_memory<GemmMemory<Shared>>();
   if (threadIdx.x == 0) ptx::prefetch_tensor_map(params.map);
@@ -102,8 +119,13 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
       gpu::Tile tile = memory.tiles[cursor.stage];
       tile.tokens = uniform(tile.tokens);
       if (tile.tokens == 0) break;
-      run_tile<C>(params, memory, cursor, coords, tile);
+      if constexpr (C::kWide) {
+        run_wide_tile<C>(params, output, memory, cursor, coords, tile);
+      } else {
+        run_tile<C>(params, memory, cursor, coords, tile);
+      }
     }
+    if constexpr (C::kWide) ptx::tma_store_wait_read<0>();
   };
   take_roles<Shared>(memory, produce, consume);
 }
@@ -124,13 +146,17 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
     constexpr int kSize = C::kFp8Tokens ? 1 : 2;
     params.token_map = map_tokens(gemm.x.data, gemm.tokens, gemm.weights.cols * kSize, gemm.x.stride * kSize);
   }
+  const OutputMap output =
+      C::kWide && gemm.y.dtype == DType::bf16 && gemm.y.expert_stride == 0
+          ? map_outputs(static_cast<const bf16*>(gemm.y.data), gemm.weights.rows, gemm.tokens, gemm.y.stride)
+          : OutputMap{};
   const int64_t max_tiles = token_tiles * params.schedule.row_tiles;
   const dim3 blocks(min<int64_t>(max_tiles, multiprocessor_count() * Shared::kBlocksPerSm));
   // An SM reads only about twice its share of HBM. A few long tiles claim over half its shared memory, so
   // that each gets an SM to itself.
   const bool spread = max_tiles <= multiprocessor_count() && params.k_tiles >= kLongKTiles;
   const size_t shared_bytes = max<size_t>(sizeof(GemmMemory<Shared>), spread ? 115 << 10 : 0);
-  gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes, 1, spread}, stream, params);
+  gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes, 1, spread}, stream, params, output);
 }
 
 }  // namespace

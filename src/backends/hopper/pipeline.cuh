@@ -10,6 +10,7 @@
 #include "backends/cuda/teams.cuh"
 #include "backends/hopper/tiles.h"
 #include "backends/ptx/sync.cuh"
+#include "backends/ptx/tma.cuh"
 
 namespace expertly::hopper {
 
@@ -23,6 +24,7 @@ enum class GemmBarrier : uint8_t {
   producer = 6,
   tokens_quantized = 7,  // only in the GEMM kernel
   consumers = 7,         // only in the mega kernel
+  warp_pair = 8,         // and the next three: only in the large FP8 tile
 };
 
 // A consumer thread's warpgroup, its warp in that, and its lane.
@@ -53,6 +55,12 @@ class Barrier {
 
   __device__ void arrive_if(bool wanted) { ptx::mbarrier_arrive_if(wanted, ptx::shared_address(this)); }
 
+  // Arrives as a warp, here and in each other block of the cluster.
+  __device__ void arrive_in_cluster(int blocks, int lane) {
+    __syncwarp();
+    if (lane < blocks) ptx::mbarrier_arrive_in_cluster(ptx::cluster_address(lane, this));
+  }
+
   __device__ void arrive_expecting(uint32_t bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::shared_address(this), bytes);
   }
@@ -62,6 +70,9 @@ class Barrier {
 
   // Waits for a while, and says whether the phase has ended.
   __device__ bool try_wait(uint32_t parity) { return cuda::ptx::mbarrier_try_wait_parity(&word_, parity); }
+
+  // The same without waiting.
+  __device__ bool has_ended(uint32_t parity) { return cuda::ptx::mbarrier_test_wait_parity(&word_, parity); }
 
   __device__ void wait(uint32_t parity) {
     while (!cuda::ptx::mbarrier_try_wait_parity(&word_, parity)) {
@@ -133,8 +144,8 @@ struct Ring {
   static constexpr int kStageBytes = round_up(
       max(kShape.blocks * block_bytes(kFormat, kForm), block_bytes(Format::bf16, min(kForm, Form::medium))),
       1024);
-  static constexpr bool kStaged = kForm != Form::streaming;
   static constexpr bool kWide = kShape.rows > 64 * kGroups;
+  static constexpr bool kStaged = kForm != Form::streaming && !kWide;
 
   // Where registers are short, the producer hands some of its own to the consumers. An SM has 512 for each
   // thread of a warpgroup.

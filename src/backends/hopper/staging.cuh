@@ -48,13 +48,8 @@ class Staging {
   }
 
  private:
-  // Syncs only the threads that read each other's outputs. In the wide tile, a warp has 16 tokens to itself.
   __device__ __forceinline__ void sync() const {
-    if constexpr (C::kWide) {
-      __syncwarp();
-    } else {
-      ptx::named_barrier_sync<kGroupThreads>(GemmBarrier::staging, coords_.group);
-    }
+    ptx::named_barrier_sync<kGroupThreads>(GemmBarrier::staging, coords_.group);
   }
 
   __device__ __forceinline__ void write_bf16(int first_token, int tokens, int first_output,
@@ -63,8 +58,8 @@ class Staging {
     const int shift = outputs == 64 ? 3 : 2;  // 8 or 4 threads on a token
     const int offset = (thread & ((1 << shift) - 1)) * 8;
     if (first_output + offset >= gemm_.weights.rows) return;
-    const int token = C::kWide ? 16 * coords_.warp + coords_.lane / 8 : thread >> shift;
-    const int apart = C::kWide ? 4 : kGroupThreads >> shift;
+    const int token = thread >> shift;
+    const int apart = kGroupThreads >> shift;
     uint4 pieces[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -21,6 +21,18 @@ constexpr int kBoxTokens = 64;
 // Rows of tokens, in boxes of one block. Sizes are in bytes.
 CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_t stride);
 
+constexpr int kWarpTokens = 16;
+
+// A GEMM's BF16 outputs, in boxes of 64 columns and kWarpTokens rows. A box at (column, kWarpTokens - n,
+// first + n) stores only its first n rows, from row `first` on: the others fall off the second axis.
+struct OutputMap {
+  CUtensorMap map;
+  bool given = false;
+};
+
+// It is not given if the rows are not aligned for TMA.
+OutputMap map_outputs(const bf16* data, int64_t columns, int64_t tokens, int64_t stride);
+
 struct Axis {
   int64_t size, stride;  // in elements
   int box;

@@ -56,10 +56,10 @@ std::string_view name_of(Form form) {
 }
 
 TileChoice choose_tiles(std::span<const Weights> matrices, int tokens, bool routed, int multiprocessors) {
-  // The last two cut a dense GEMM's medium tiles narrower, to give more SMs work.
-  constexpr TileChoice kChoices[] = {
-      {Form::streaming, 16}, {Form::medium, 128}, {Form::large, 256}, {Form::medium, 64}, {Form::medium, 32}};
-  return std::ranges::min(std::span(kChoices).first(routed ? 3 : 5), {}, [&](TileChoice choice) {
+  // The last three cut a dense GEMM's tiles narrower, to give more SMs work.
+  constexpr TileChoice kChoices[] = {{Form::streaming, 16}, {Form::medium, 128}, {Form::large, 256},
+                                     {Form::medium, 64},    {Form::medium, 32},  {Form::large, 64}};
+  return std::ranges::min(std::span(kChoices).first(routed ? 3 : 6), {}, [&](TileChoice choice) {
     double cycles = 0;
     for (const Weights& weights : matrices)
       cycles += estimate_cycles(weights, choice, tokens, routed, multiprocessors);

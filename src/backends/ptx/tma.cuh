@@ -39,6 +39,14 @@ __device__ __forceinline__ void tma_load_3d(uint32_t to, const CUtensorMap& map,
                : "memory");
 }
 
+// Multicasts to both blocks of a cluster of two. `to` and `full` name the same places in each.
+__device__ __forceinline__ void tma_load_3d_for_pair(uint32_t to, const CUtensorMap& map, int x, int y, int z,
+                                                     uint32_t full) {
+  asm volatile(EX_TMA_LOAD(3d) ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map),
+               "r"(x), "r"(y), "r"(z), "r"(full), "h"(uint16_t{3})
+               : "memory");
+}
+
 __device__ __forceinline__ void tma_load_5d(uint32_t to, const CUtensorMap& map, int x, int y, int z, int v,
                                             int w, uint32_t full, uint64_t policy) {
   asm volatile(EX_TMA_LOAD(5d) ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
@@ -47,6 +55,26 @@ __device__ __forceinline__ void tma_load_5d(uint32_t to, const CUtensorMap& map,
 }
 
 #undef EX_TMA_LOAD
+
+// Tells a block that multicasts to this one that a stage is free. `barrier` is a cluster_address.
+__device__ __forceinline__ void mbarrier_arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Starts to store a box, as a group of its own. What lies outside the tensor is left out.
+__device__ __forceinline__ void tma_store_3d(const CUtensorMap& map, int x, int y, int z, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(x), "r"(y), "r"(z), "r"(from)
+      : "memory");
+}
+
+// Waits until at most kPending of this thread's stores have yet to read their shared memory.
+template <int kPending>
+__device__ __forceinline__ void tma_store_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 // Brings a box into L2 only.
 __device__ __forceinline__ void tma_prefetch_5d(const CUtensorMap& map, int x, int y, int z, int v, int w) {

@@ -138,13 +138,19 @@ EX_WGMMA(224, 112, 112, 113, 114, 115, 116, 117);
 EX_WGMMA(256, 128, 128, 129, 130, 131, 132, 133);
 // clang-format on
 
-// Wgmma<128>::bf16, but overwriting `d` unless kAdd. It makes attention's scores.
-template <bool kAdd>
-__device__ __forceinline__ void wgmma_n128(float* d, uint64_t a, uint64_t b) {
+// Wgmma<128>::bf16, but overwriting `d`. It begins attention's scores.
+__device__ __forceinline__ void wgmma_n128_anew(float* d, uint64_t a, uint64_t b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" EX_NAMES64
-               "}, %64, %65, %66, 1, 1, 0, 0;"
+               "}, %64, %65, 0, 1, 1, 0, 0;"
                : EX_SUMS64
-               : "l"(a), "l"(b), "n"(int{kAdd}));
+               : "l"(a), "l"(b));
+}
+
+__device__ __forceinline__ void wgmma_n128_anew(float* d, const uint32_t (&a)[4], uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" EX_NAMES64
+               "}, {%64, %65, %66, %67}, %68, 0, 1, 1, 0;"
+               : EX_SUMS64
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 // A from registers, by a B that is N-major, as attention's values are. The stride in B's descriptor leads

@@ -1,0 +1,52 @@
+// Rounds a row of a wgmma's outputs to FP8, straight from the registers of the four lanes that hold it.
+#pragma once
+
+#include "backends/cuda/quantize.cuh"
+
+namespace expertly::hopper {
+
+// 128 BF16 values, which share a scale. Each lane has two neighbours out of every eight. The whole warp must
+// call.
+struct QuadRow {
+  static constexpr int kPairs = kScaleBlock / 8;
+
+  const uint32_t* pairs;
+
+  __device__ __forceinline__ float amax() const {
+    __nv_bfloat162 top{};
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      top = __hmax2(top, __habs2(reinterpret_cast<const __nv_bfloat162&>(pairs[i])));
+    return gpu::max_of_lanes<4>(fmaxf(fmaxf(__low2float(top), __high2float(top)), gpu::kMinAmax));
+  }
+
+  // Stores the first `count` codes, a multiple of 8. The lanes trade them, so that each writes 8 neighbours.
+  __device__ __forceinline__ void store(const gpu::Fp8Scale& scale, uint8_t* row, int lane, int count) const {
+    const bool upper = lane & 2;
+    const bool odd = lane & 1;
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4) {
+      const uint32_t first = round_two(scale, i);
+      const uint32_t second = round_two(scale, i + 2);
+      const uint32_t far = __shfl_xor_sync(gpu::kAllLanes, upper ? first : second, 2);
+      const uint32_t low = upper ? far : first;
+      const uint32_t high = upper ? second : far;
+      const uint32_t own = __byte_perm(low, high, odd ? 0x7632 : 0x5410);
+      const uint32_t near = __shfl_xor_sync(gpu::kAllLanes, __byte_perm(low, high, odd ? 0x5410 : 0x7632), 1);
+      const int column = 8 * (i + lane % 4);
+      if (column < count) {
+        *reinterpret_cast<uint2*>(row + column) = {__byte_perm(own, near, odd ? 0x1054 : 0x5410),
+                                                   __byte_perm(own, near, odd ? 0x3276 : 0x7632)};
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t round_two(const gpu::Fp8Scale& scale, int i) const {
+    const float values[] = {__uint_as_float(pairs[i] << 16), __uint_as_float(pairs[i] & 0xFFFF0000),
+                            __uint_as_float(pairs[i + 1] << 16), __uint_as_float(pairs[i + 1] & 0xFFFF0000)};
+    return scale.round_four(values);
+  }
+};
+
+}  // namespace expertly::hopper
