@@ -48,7 +48,8 @@ std::string deepseek_v4_flash() {
   std::vector ratios{0, 0};
   while (ratios.size() < 43) ratios.push_back(ratios.size() % 2 == 0 ? 4 : 128);
   return fmt::format(R"("model_type": "deepseek_v4", "vocab_size": 129280, "hidden_size": 4096,
-    "num_hidden_layers": 43, "hc_mult": 4, "compress_ratios": [{}], "expert_dtype": "fp4",
+    "num_hidden_layers": 43, "num_nextn_predict_layers": 1,
+    "hc_mult": 4, "compress_ratios": [{}], "expert_dtype": "fp4",
     "n_routed_experts": 256, "num_experts_per_tok": 6, "n_shared_experts": 1, "moe_intermediate_size": 2048,
     "num_attention_heads": 64, "head_dim": 512, "q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024,
     "sliding_window": 128, "index_n_heads": 64, "index_topk": 512, {})",
@@ -74,30 +75,42 @@ ModelSpec spec_of(const std::string& keys) {
 
 struct Planned {
   ModelSpec spec;
+  std::vector<Incoming> tensors;
   FormatChooser formats{spec.quantization, std::nullopt, {}};
   Layout layout;
-  Decoder decoder{layout, spec};
+  Decoder decoder;
 
-  Planned(const std::string& keys, const Backend& backend) : spec(spec_of(keys)), layout(formats, backend) {}
+  Planned(const std::string& keys, const Backend& backend, const LlmOptions& options = {})
+      : spec(spec_of(keys)),
+        layout(formats, backend),
+        decoder(layout, spec, draft_to_load(spec, tensors, options)) {}
 };
 
 #if EX_HAS_CUDA
+void check_scratch(const std::string& keys, const Backend& backend, const std::string& draft = {}) {
+  const LlmOptions options{.random_weights = true, .draft = draft};
+  const Planned model(keys, backend, options);
+  const std::string name =
+      fmt::format("{}_{}{}", model.spec.family, backend.name(), draft.empty() ? "" : "_" + draft);
+  SCOPED_TRACE(name);
+  const Limits limits = wanted_limits(model.decoder, Device{0}, options);
+  const size_t bytes = Runner::work_bytes(model.decoder, limits);
+  EXPECT_LT(bytes, size_t{2} << 30);
+  EXPECT_EQ(limits.context, kContext);
+  EXPECT_EQ(limits.sequences, 1024);
+  EXPECT_GE(limits.step_tokens, draft.empty() ? 4608 : 4096);
+  ::testing::Test::RecordProperty(name, fmt::format("{} MiB for {} tokens", bytes >> 20, limits.step_tokens));
+}
+
 TEST(SparsePlans, ScratchStaysUnder2GiBAtAMillionTokens) {
   for (const std::string& keys :
        {deepseek_v32(), glm_5_2(), glm_5_3_flash(), deepseek_v4_flash(), qwen_3_8_flash_next()}) {
-    for (const Backend* backend : {&hopper_backend(), &cuda_backend()}) {
-      const Planned model(keys, *backend);
-      SCOPED_TRACE(fmt::format("{} on {}", model.spec.family, backend->name()));
-      const Limits limits = wanted_limits(model.decoder, Device{0}, {});
-      const size_t bytes = Runner::work_bytes(model.decoder, limits);
-      EXPECT_LT(bytes, size_t{2} << 30);
-      EXPECT_EQ(limits.context, kContext);
-      EXPECT_EQ(limits.sequences, 1024);
-      EXPECT_GT(limits.step_tokens, 4096);
-      RecordProperty(fmt::format("{}_{}", model.spec.family, backend->name()),
-                     fmt::format("{} MiB for {} tokens", bytes >> 20, limits.step_tokens));
-    }
+    check_scratch(keys, hopper_backend());
+    check_scratch(keys, cuda_backend());
   }
+  // The other two have recurrent layers, whose records of drafts take more at any context.
+  for (const std::string& keys : {deepseek_v32(), glm_5_2(), deepseek_v4_flash()})
+    check_scratch(keys, hopper_backend(), "mtp");
 }
 
 TEST(SparsePlans, TheStepAndTheSequencesThatAreAskedForAreKept) {
