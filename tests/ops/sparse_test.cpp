@@ -402,6 +402,7 @@ TEST_P(Sparse, ALongDecodingSequenceIsChosenFromExactly) {
   check_selection(spans, kGradedHeads, 16, 0, 512, true);
   check_selection(spans, kGradedHeads, 16, 0, 7000, true);
   check_selection(spans, 1, 8, 0, 3000, true);  // the ties that are chosen span several thread blocks
+  check_selection(spans, kGradedHeads, 16, 0, 4000, true);  // so many that a sample may mislead
   check_selection(spans, 40, 24, 2, 100, true);
   check_selection(spans, 2, 136, 4, 1, false);
   check_selection({{9000, 1}, {200, 70, true}}, 33, 8, 0, 150, true);  // a long one among too many to spread
@@ -453,9 +454,9 @@ TEST_P(Sparse, AttentionSeesTheListedKeysAlone) {
   }
 }
 
-// Hopper merges up to 8 splits in a cluster, and more in a kernel. Shorter lists leave some splits empty.
+// Hopper merges up to 5 splits in a cluster, and more in a kernel. Shorter lists leave some splits empty.
 TEST_P(Sparse, AnyNumberOfSplitsIsMerged) {
-  for (const int budget : {130, 320, 448, 512, 1300})
+  for (const int budget : {130, 200, 256, 320, 512, 1300})
     check_attention({40, 1, 512, 0, 512, 0, budget}, {{1400, 1}, {200, 1}, {1, 1}});
 }
 

@@ -5,6 +5,7 @@
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/teams.cuh"
+#include "backends/ptx/memory.cuh"
 
 namespace expertly::gpu {
 namespace {
@@ -44,14 +45,14 @@ class Chooser {
 
  public:
   struct Shared {
-    Histogram histograms[kPasses];
-    Inbox<Tally> tallies[kPasses];
+    Histogram histograms[kPasses + 1];  // the last is for the guess
+    Inbox<Tally> tallies[kPasses + 1];
     Counts warps[kWarps];
   };
 
   // It reads no score, so it need not wait for them.
   __device__ Chooser(Shared& shared, const uint32_t* scores, int count, int budget)
-      : shared_(shared), scores_(scores), ties_(budget) {
+      : shared_(shared), scores_(scores), count_(count), ties_(budget) {
     // The shuffles tell the compiler that whole warps take the same branches.
     const int each = round_up(ceil_div(count, kBlocks * kWarps), kWarpScores);
     first_ = __shfl_sync(kAllLanes, (block() * kWarps + warp()) * each, 0);
@@ -69,8 +70,9 @@ class Chooser {
   }
 
   __device__ void run(int* chosen) {
+    if (kBlocks > 1 && count_ / 8 > ties_) guess_digits();
 #pragma unroll 1
-    for (int pass = 0; pass < kPasses && ties_ > 0; ++pass) find_digit(pass);
+    for (int pass = 0; unknown_ > 0 && ties_ > 0; ++pass) find_digit(pass);
     Counts earlier = count_earlier();
     for_each_run([&](const Run& run, int first) { list(run, first, earlier, chosen); });
   }
@@ -141,29 +143,32 @@ class Chooser {
     }
   }
 
-  // Finds the next bits of the least score that is chosen.
-  __device__ void find_digit(int pass) {
-    const int shift = 32 - kDigitBits * (pass + 1);
+  // Returns the greatest digit that enough scores reach, or -1. A score that is out of question has the digit
+  // kDigits.
+  template <class DigitOf>
+  __device__ int count_digits(int pass, const DigitOf& digit_of) const {
     Histogram& histogram = shared_.histograms[pass];
     for_each_run([&](const Run& run, int /*first*/) {
 #pragma unroll
-      for (const uint32_t score : run.scores)
-        atomicAdd(&histogram.counts[::min((score ^ least_) >> shift, uint32_t{kDigits})], 1);
+      for (const uint32_t score : run.scores) atomicAdd(&histogram.counts[digit_of(score)], 1);
     });
     __syncthreads();
     share(histogram, shared_.tallies[pass]);
-
-    // A thread tries each digit, and then a lane looks at each block's row.
-    const Tally& tally = shared_.tallies[pass].contents;
     int at_least = 0;
     if (BlockTeam::rank() < kDigits) {
 #pragma unroll
-      for (int i = 0; i < kBlocks; ++i) at_least += tally[i][BlockTeam::rank()];
+      for (int i = 0; i < kBlocks; ++i) at_least += shared_.tallies[pass].contents[i][BlockTeam::rank()];
     }
-    const int digit = __syncthreads_count(at_least >= ties_) - 1;
+    return __syncthreads_count(at_least >= ties_) - 1;
+  }
+
+  // Leaves in question only the scores with this digit, which start with `bits` and have `shift` more.
+  __device__ void narrow(int pass, int digit, uint32_t bits, int shift) {
+    const Tally& tally = shared_.tallies[pass].contents;
     const int above = lane() < kBlocks && digit + 1 < kDigits ? tally[lane()][digit + 1] : 0;
     of_block_ = {of_block_.above + above, lane() < kBlocks ? tally[lane()][digit] - above : 0};
-    least_ |= static_cast<uint32_t>(digit) << shift;
+    least_ = bits << shift;
+    unknown_ = shift;
     ties_ -= sum(above);
 
     // If all that have these bits are chosen, the other bits do not matter.
@@ -172,6 +177,33 @@ class Chooser {
       ties_ = 0;
       of_block_ = {of_block_.above + of_block_.equal, 0};
     }
+  }
+
+  __device__ void find_digit(int pass) {
+    const int shift = ::max(unknown_ - kDigitBits, 0);
+    const uint32_t digits = 1U << (unknown_ - shift);
+    const int digit = count_digits(pass, [&](uint32_t score) {
+      const uint32_t own = (score ^ least_) >> shift;
+      return own < digits ? own : kDigits;
+    });
+    narrow(pass, digit, least_ >> shift | digit, shift);
+  }
+
+  // The first digit is mostly exponent, and tells little. But where few are chosen, the least of them is
+  // usually within a factor of four of the greatest in a small sample. If so, a pass over that range finds 15
+  // bits.
+  __device__ void guess_digits() {
+    constexpr int kShift = 17;
+    const int place = ::min(lane() / 4 * (count_ / 8) + lane() % 4 * 4, count_ - 4) & ~3;
+    const uint4 sample = *reinterpret_cast<const uint4*>(scores_ + place);
+    if (const int own = first_ + Run::kScores * lane(); own < end_) ptx::prefetch_l1(scores_ + own);
+    const uint32_t greatest = ::max(::max(sample.x, sample.y), ::max(sample.z, sample.w));
+    const int lowest = static_cast<int>(__reduce_max_sync(kAllLanes, greatest) >> kShift) - kDigits / 2;
+    const int digit = count_digits(kPasses, [&](uint32_t score) {
+      const int own = ::min(static_cast<int>(score >> kShift) - lowest, kDigits - 1);
+      return own < 0 ? kDigits : own;
+    });
+    if (digit >= 0 && digit < kDigits - 1) narrow(kPasses, digit, lowest + digit, kShift);
   }
 
   // Among the scores before this warp's.
@@ -207,9 +239,11 @@ class Chooser {
 
   Shared& shared_;
   const uint32_t* scores_;
+  int count_;
   int first_, end_;     // the warp's scores
   uint32_t least_ = 0;  // the bits so far of the least score that is chosen
-  int ties_;            // how many are chosen of the scores that have those bits
+  int unknown_ = 32;    // its other bits
+  int ties_;            // how many are chosen of the scores that have the known bits
   Counts of_block_{};   // in lane b, among the scores of thread block b
 };
 

@@ -25,6 +25,7 @@ constexpr int kGroupThreads = 128;
 constexpr int kRows = 64, kTileKeys = 64;
 constexpr int kValueWidth = 512;
 constexpr int kPanelColumns = 64, kPanelBytes = kRows * kPanelColumns * sizeof(bf16);
+constexpr int kMaxClusterSplits = 5;     // whose parts of two rows a warp can load at once
 constexpr int kWeights = kTileKeys / 4;  // words in each thread
 
 enum class Barrier : uint8_t {
@@ -277,39 +278,42 @@ class Consumer {
     ptx::cluster_wait();
   }
 
-  // A lane has two runs of each row, and loads them one split ahead.
+  // A lane has two runs of each row. The SMs' network is the limit, so all loads start at once, and each
+  // thread block takes the splits in a turn that starts with its own.
   __device__ void merge_rows(const int (&rows)[2]) const {
-    constexpr int kSplits = gpu::Cluster::kMaxBlocks;
+    constexpr int kLanes = 8;  // that have one row's states
     const AttentionOp& op = params_.op.attention;
     const int lane = thread() % 32;
-    const auto run_of = [&](int i) { return 32 * (i % 2) + lane; };
-    uint4 next[4] = {};
-    const auto load = [&](int split) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (split < range_.filled && rows[i / 2] < tile_.rows)
-          next[i] =
-              ptx::load_remote16(ptx::cluster_address(split, shared_.queries.run(rows[i / 2], run_of(i))));
-      }
+    const auto split_at = [&](int turn) {
+      return tile_.split + turn - (tile_.split + turn < params_.splits ? 0 : params_.splits);
     };
     const float2 state = ptx::load_remote8(
-        ptx::cluster_address(::min(lane % kSplits, range_.filled - 1),
-                             shared_.last_states + (lane < kSplits ? rows[0] : rows[1]) % kRows));
-    load(0);
-    const float share = gpu::share_of_split<kSplits>({state.x, lane % kSplits < range_.filled ? state.y : 0});
-    float sums[4][8] = {};
-#pragma unroll 2
-    for (int split = 0; split < range_.filled; ++split) {
-      const uint4 runs[4] = {next[0], next[1], next[2], next[3]};
-      load(split + 1);
+        ptx::cluster_address(::min(lane % kLanes, range_.filled - 1),
+                             shared_.last_states + (lane < kLanes ? rows[0] : rows[1]) % kRows));
+    uint4 runs[2][kMaxClusterSplits][2];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        gpu::add_weighted(sums[i], __shfl_sync(gpu::kAllLanes, share, i / 2 * kSplits + split), runs[i]);
+    for (int i = 0; i < 2 * kMaxClusterSplits * 2; ++i) {
+      const int half = i / (2 * kMaxClusterSplits), turn = i / 2 % kMaxClusterSplits, split = split_at(turn);
+      const bf16* run = shared_.queries.run(rows[half] % kRows, 32 * (i % 2) + lane);
+      const bool wanted = rows[half] < tile_.rows && turn < params_.splits && split < range_.filled;
+      runs[half][turn][i % 2] = turn > 0 ? ptx::load_remote16_if(wanted, ptx::cluster_address(split, run))
+                                : wanted ? *reinterpret_cast<const uint4*>(run)
+                                         : uint4{};
     }
+    const float share = gpu::share_of_split<kLanes>({state.x, lane % kLanes < range_.filled ? state.y : 0});
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (rows[i / 2] < tile_.rows)
-        gpu::store_bf16x8(op.y + tile_.index_of(op, rows[i / 2]) * kValueWidth + 8 * run_of(i), sums[i]);
+    for (int half = 0; half < 2; ++half) {
+      if (rows[half] >= tile_.rows) break;
+      float sums[2][8] = {};
+#pragma unroll
+      for (int turn = 0; turn < kMaxClusterSplits; ++turn) {
+        const float weight = __shfl_sync(gpu::kAllLanes, share, kLanes * half + split_at(turn));
+#pragma unroll
+        for (int i = 0; i < 2; ++i) gpu::add_weighted(sums[i], weight, runs[half][turn][i]);
+      }
+      bf16* y = op.y + tile_.index_of(op, rows[half]) * kValueWidth;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) gpu::store_bf16x8(y + 8 * (32 * i + lane), sums[i]);
     }
   }
 
@@ -363,7 +367,7 @@ void launch_as(const SparseParams& params, unsigned cluster, Stream stream) {
 // card can be counted on for seven of those with 16 SMs in 132.
 bool fits_in_clusters(const SparseParams& params) {
   const int groups = multiprocessor_count() * 7 / 132;
-  return params.splits <= gpu::Cluster::kMaxBlocks && params.tiles <= groups * (16 / params.splits);
+  return params.splits <= kMaxClusterSplits && params.tiles <= groups * (16 / params.splits);
 }
 
 }  // namespace

@@ -15,11 +15,12 @@ __device__ __forceinline__ void release_shared_to_cluster() {
 
 // These take a cluster_address.
 
-__device__ __forceinline__ uint4 load_remote16(uint32_t from) {
-  uint4 v;
-  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(from)
+// Gives zeros unless `wanted`, with no branch.
+__device__ __forceinline__ uint4 load_remote16_if(bool wanted, uint32_t from) {
+  uint4 v{};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "r"(from), "r"(uint32_t{wanted})
                : "memory");
   return v;
 }
