@@ -47,6 +47,8 @@ def test_parking_gives_the_devices_memory_back():
     with config_folder(PRESETS["qwen3-30b-a3b"] | {"num_hidden_layers": 1}) as folder:
         llm = ex.LLM(folder, "cuda", max_context=64, max_sequences=1, random_weights=True)
     sums = llm.checksums()
+    llm.sleep(weights="host")  # pinning the host's memory takes some of the device's, for page tables
+    llm.wake()
     llm.sleep()
     before = _core.free_memory("cuda")
     llm.sleep(weights="host")
