@@ -65,8 +65,9 @@ def main(preset: str = "qwen3.5-35b-a3b", quantize: str = "fp8", device: str = "
     for streams, steps, counts in LOADS:
         plain = None
         for count, chance in [(0, 0), *((count, CHANCE) for count in counts), (None, CHANCE), (None, 0)]:
-            _core.set_draft_tokens(llm._native, count)
-            _core.simulate_acceptance(llm._native, chance)
+            # As commands, these wait until the last row's streams have been cancelled.
+            llm._call(_core.set_draft_tokens, llm._native, count)
+            llm._call(_core.simulate_acceptance, llm._native, chance)
             # The engine's own choice needs time to settle, and retries failed drafts only now and then.
             run = decode(llm, streams, *((5, steps) if count is not None else (steps, 3 * steps)))
             rate = streams * run.tokens / run.step_seconds

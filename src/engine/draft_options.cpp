@@ -27,7 +27,7 @@ void count_sparse_attention(StepCosts& costs, const Decoder& decoder) {
 }
 
 StepCosts costs_of(const Decoder& decoder, const SlotTable& table, Device device) {
-  // With these, the costs are within 8% of what bench/drafts.py measures on an H200.
+  // These are fitted to what bench/drafts.py measures on an H200.
   constexpr double kGpuLayerLatency = 60e6, kGpuRidgeTokens = 35;
   constexpr double kCpuRidgeTokens = 6;
   const ModelSpec& spec = decoder.spec();

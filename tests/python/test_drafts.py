@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+import json
+import runpy
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -342,3 +345,14 @@ def test_a_simulated_acceptance_says_so(checkpoint, device):
     assert "simulated" in shown["batch 1"]
     assert shown["drafts"].startswith("simulated: 4.00 tokens a step")
     assert "needs a draft" in refusal(*model, *sizes, "--simulated-acceptance", 1)
+
+
+def test_the_benchmark_changes_its_drafts_between_streams(checkpoint, capsys):
+    main = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "drafts.py"))["main"]
+    config = json.loads((checkpoint()[2] / "config.json").read_text())
+    loads = [main.__globals__["Load"](streams, 2, range(1, 4)) for streams in (1, 4)]
+    small = {"PRESETS": {"small": config}, "LOADS": loads, "PROMPT_TOKENS": 8, "MAX_CONTEXT": 256}
+    with mock.patch.dict(main.__globals__, small):
+        main("small", None, "cpu")
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert rows == [[streams, count] for streams in "14" for count in [*"0123", "None", "None"]]
