@@ -34,8 +34,16 @@ class Dispatcher(LocalLoop):
         self._running: dict[int, tuple[Request, Deliver]] = {}
         self._batched: set[int] = set()  # those that `generate` waits for
         self._paused_by: threading.Thread | None = None
+        self._paused_by_matcher = False  # which stands for every thread that waits for tokens
         self._failure: BaseException | None = None  # of the last step, until its waiters have heard
+        self._unread: Iterator[tuple[int, _core.Generated]] = iter(())  # of the last step
+        self._report: _core.Report | None = None  # while its events are being handed out
+        self._abandoned: deque[list[Request]] = deque()
         self.start()
+
+    def start(self) -> None:
+        super().start()
+        super().post(self._abort_abandoned)  # a fork does not get the commands that its parent had posted
 
     @property
     def paused(self) -> bool:
@@ -92,16 +100,18 @@ class Dispatcher(LocalLoop):
         caller = threading.current_thread()
 
         def pause() -> None:
+            by_matcher = self._report is not None
             try:
                 self._hand_out(partial(self._engine.pause, mode))
             finally:
                 self._paused_by = caller if self._engine.paused else None
+                self._paused_by_matcher = by_matcher and self.paused
 
         self.call(pause)
 
     def resume(self) -> None:
         self._engine.resume()
-        self._paused_by = None
+        self._paused_by, self._paused_by_matcher = None, False
 
     def submit(self, requests: list[Request], deliver: Deliver, in_runs: bool = False) -> None:
         """All of them, or if one is refused, none. With `in_runs`, most tokens need give no piece."""
@@ -134,10 +144,15 @@ class Dispatcher(LocalLoop):
             if self.inside:
                 self.abort(requests)
             else:
-                self.post(partial(self.abort, requests))
+                self._abandoned.append(requests)
+                self.post(self._abort_abandoned)
                 if not isinstance(error, GeneratorExit):  # which may come from the garbage collector
                     self.call(lambda: None)  # the process must not exit in the middle of a step
             raise
+
+    def _abort_abandoned(self) -> None:
+        while self._abandoned:
+            self.abort(self._abandoned.popleft())
 
     def _step_until(self, done: Condition, tick: Command | None = None) -> None:
         caller = threading.current_thread()
@@ -150,25 +165,17 @@ class Dispatcher(LocalLoop):
             while not (done() or self.paused):
                 self.step()
         else:
-            self.call(report, lambda: done() or self._paused_by is caller, tick)
+            self.call(report, lambda: done() or self._paused_by is caller or self._paused_by_matcher, tick)
         if not done():
             raise Error("this thread paused the engine, so it cannot wait for tokens: call resume()")
 
     def _hand_out(self, advance: Callable[[], _core.Report]) -> None:
+        outer = self._report
         try:
-            report = advance()
-            runs = report.runs
-            for place, event in enumerate(report.take_events()):
-                if (entry := self._running.get(event.request)) is None:
-                    continue  # it was cancelled while this was on its way
-                request, deliver = entry
-                if place in runs:
-                    request.extend(*runs[place])
-                deliver(piece := request.add(event))
-                if piece.finish_reason:
-                    self._drop(request)
-                elif request.matcher is not None:
-                    self._steer(request, piece.token_id)
+            self._deliver_unread()  # a matcher that calls the engine must not overtake its own step's events
+            self._report = advance()
+            self._unread = enumerate(self._report.take_events())
+            self._deliver_unread()
         except BaseException as error:
             if not self.ended:
                 self._failure = error
@@ -177,6 +184,24 @@ class Dispatcher(LocalLoop):
             for request, _ in list(self._running.values()):
                 self._end(request, "error", f"a step that this request shared failed: {error!r}")
             raise
+        finally:
+            self._report = outer
+
+    def _deliver_unread(self) -> None:
+        if self._report is None:
+            return
+        runs = self._report.runs
+        for place, event in self._unread:
+            if (entry := self._running.get(event.request)) is None:
+                continue  # it was cancelled while this was on its way
+            request, deliver = entry
+            if place in runs:
+                request.extend(*runs[place])
+            deliver(piece := request.add(event))
+            if piece.finish_reason:
+                self._drop(request)
+            elif request.matcher is not None:
+                self._steer(request, piece.token_id)
 
     def _steer(self, request: Request, token: int | None) -> None:
         assert request.matcher is not None

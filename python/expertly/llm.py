@@ -108,7 +108,7 @@ class LLM:
                 self._native = _core.LLM(folder, options)
                 self.ranks = [describe(self._native)]
                 self._dispatcher = Dispatcher(self._native)
-            weakref.finalize(self, self._dispatcher.close)
+            weakref.finalize(self, self._dispatcher.close).atexit = False
         self._progress = progress
         self.info = self._native.info
         self.device: str = self._native.device

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -17,6 +19,14 @@ _Posted = tuple[Condition | None, Command]
 
 _TICK_SECONDS = 0.5
 _CLOSING_SECONDS = 5  # the garbage collector may be holding up the very thread that a step waits for
+_loops: weakref.WeakSet[LocalLoop] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_loops() -> None:
+    """It is registered on import, so it runs after a program's own handlers, which may wait for an engine."""
+    for loop in list(_loops):
+        loop.close()
 
 
 class LocalLoop(Loop):
@@ -31,6 +41,7 @@ class LocalLoop(Loop):
         self._idle = False  # the thread is waiting for a command
         self._loan = threading.RLock()
         self._borrower: threading.Thread | None = None
+        _loops.add(self)
 
     @property
     def awaited(self) -> bool:

@@ -3,6 +3,7 @@
 import _thread
 import asyncio
 import gc
+import itertools
 import signal
 import threading
 import weakref
@@ -200,3 +201,63 @@ next(left_open)
 def test_an_exit_handler_may_generate_and_a_stream_may_stay_open():
     ended = python(EXIT, folder())
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "8\n", "")
+
+
+JOINS = """
+import atexit, sys, threading, numpy as np, expertly as ex
+started, exiting = threading.Event(), threading.Event()
+atexit.register(lambda: (exiting.set(), thread.join(20), print(thread.is_alive())))
+
+class Held:
+    mask = lambda self: np.full(9, -1, np.int32)
+    accept = lambda self, token: started.set() or exiting.wait()
+
+llm, params = ex.LLM(sys.argv[1], "cpu", max_context=64), ex.SamplingParams(8, ignore_eos=True, matcher=Held)
+thread = threading.Thread(target=llm.generate, args=([1], params), daemon=True)
+thread.start()
+started.wait()
+"""
+
+
+def test_an_exit_handler_may_join_a_thread_that_generates():
+    ended = python(JOINS, folder())
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "False\n", "")
+
+
+FORKS = """
+import os, sys, expertly as ex
+llm = ex.LLM(sys.argv[1], "cpu", max_context=64)
+for _ in range(4):
+    for piece in llm.stream([1], ex.SamplingParams(50, ignore_eos=True)):
+        break
+    if not (child := os.fork()):
+        os._exit(len(llm.logits([1, 2, 3])))
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), end="")
+"""
+
+
+def test_a_fork_inherits_no_stream_that_was_closed():
+    assert python(FORKS, folder()).stdout == "3333"
+
+
+@pytest.mark.parametrize("method", ["pause", "generate"])
+def test_a_matcher_that_calls_the_engine_keeps_the_order_of_other_tokens(method):
+    llm, counter = engine("cpu"), itertools.count()
+    expected = complete(llm, text(9), sampled(10)).token_ids
+
+    def accept(token):
+        if next(counter) == 2:
+            llm.pause("in_place") if method == "pause" else llm.generate([1, 2], sampled(3))
+            llm.resume()
+
+    params = [sampled(10, matcher=Watcher(accept)), sampled(10, logprobs=1)]
+    watched, other = (result.outputs[0] for result in llm.generate([PROMPT, text(9)], params))
+    assert (watched.finish_reason, other.token_ids) == ("length", expected)
+
+
+def test_a_matcher_that_pauses_leaves_nobody_waiting():
+    llm = engine("cpu")
+    with pytest.raises(ex.Error, match="paused the engine"):
+        llm.generate(PROMPT, sampled(5, matcher=Watcher(lambda token: llm.pause("in_place"))))
+    llm.resume()
+    assert complete(llm, PROMPT, sampled(5)).finish_reason == "length"
