@@ -21,11 +21,13 @@ struct Limits {
       0;           // for the running sequences and for snapshots: more than `sequences`, if there is a state
   int drafts = 0;  // the most that a step verifies for one sequence
 
-  // The most tokens in a step's sequences with drafts. Each needs a record, and more are too much arithmetic
-  // to gain anything.
+  // A state keeps a record of each token in a step's sequences with drafts. More than the default are too
+  // much arithmetic to gain anything.
+  int records = 1024;
+
+  // The most such tokens.
   int verified_tokens() const {
-    constexpr int kMost = 1024;
-    return drafts == 0 ? 0 : std::min({kMost, step_tokens, sequences * (drafts + 1)});
+    return drafts == 0 ? 0 : std::min({records, step_tokens, sequences * (drafts + 1)});
   }
 };
 

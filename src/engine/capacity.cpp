@@ -42,20 +42,31 @@ bool has_indexer(const LayerSpec& layer) {
 }
 
 // Sparse models are wide, and made for contexts at which memory is worth more as cache. So their default step
-// loses up to half of its tokens, if that brings the scratch under a bound.
+// loses up to half of its tokens, if that brings the scratch under a bound. A verified token's records take
+// about ten times the scratch of a prompt's token, so they get only the room that is left, beyond a few.
 void shorten_step(Limits& limits, const Decoder& decoder, const LlmOptions& options) {
-  constexpr size_t kScratchBound = size_t{2} << 30;
-  constexpr int kParts = 16;
+  constexpr size_t kScratchBound = size_t{2040} << 20;  // under 2 GiB, also once it is rounded up to pages
+  constexpr int kParts = 16, kFewRecords = 256;
   if (options.step_tokens || std::ranges::none_of(decoder.spec().layers, has_indexer)) return;
-  const auto with = [&](int parts) {
+  const auto fits = [&](const Limits& tried) { return Runner::work_bytes(decoder, tried) < kScratchBound; };
+  const auto with_parts = [&](int parts) {
     Limits shorter = limits;
     shorter.step_tokens =
         max(limits.step_tokens * parts / kParts, options.max_sequences ? limits.sequences : 1);
     shorter.sequences = min(limits.sequences, shorter.step_tokens);
+    shorter.records = kFewRecords * parts / kParts;
     return shorter;
   };
-  const auto fits = [&](int parts) { return Runner::work_bytes(decoder, with(parts)) < kScratchBound; };
-  if (!fits(kParts) && fits(kParts / 2)) limits = with(largest(kParts / 2, kParts - 1, fits));
+  if (fits(limits) || !fits(with_parts(kParts / 2))) return;
+  const Limits shorter =
+      with_parts(largest(kParts / 2, kParts, [&](int parts) { return fits(with_parts(parts)); }));
+  const auto with_records = [&](int records) {
+    Limits roomier = shorter;
+    roomier.records = records;
+    return roomier;
+  };
+  limits = with_records(
+      largest(shorter.records, limits.records, [&](int records) { return fits(with_records(records)); }));
 }
 
 // States and entries share the cache's memory as if every sequence had kUsualLength tokens, or the whole

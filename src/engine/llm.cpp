@@ -106,7 +106,7 @@ LLM::LLM(const std::filesystem::path& folder, const LlmOptions& options) : state
   });
   // Every rank runs the scheduler, and they must decide alike.
   for (int* limit : {&state.limits.step_tokens, &state.limits.pages, &state.limits.context,
-                     &state.limits.sequences, &state.limits.state_pages})
+                     &state.limits.sequences, &state.limits.state_pages, &state.limits.records})
     *limit = static_cast<int>(ranks.all_min(*limit));
   if (state.limits.drafts > 0) agree_on(drafting.costs, ranks);
   state.next_seed = ranks.all_min(static_cast<int64_t>(random_seed()));

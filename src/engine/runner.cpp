@@ -75,7 +75,11 @@ size_t Runner::work_bytes(const Decoder& decoder, const Limits& limits) {
   work.drafter.lend_memory(step);
   Program program;
   decoder.emit(program, step);
-  decoder.emit_head(program, step, nullptr, head_rows(limits), work.sampler.logits);
+  const Sampling sampling{work.sampler, decoder.spec().vocab_size, head_rows(limits), true, nullptr, nullptr};
+  const auto head = [&](int /*first*/, int rows, float* logits) {
+    decoder.emit_head(program, step, nullptr, rows, logits);
+  };
+  sampling.emit(program, head_rows(limits), head, nullptr, nullptr, nullptr);
   work.drafter.measure(program, step, head_rows(limits));
   return memory.used() + decoder.backend().scratch_bytes(program);
 }

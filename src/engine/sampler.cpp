@@ -11,6 +11,8 @@ void Sampling::emit(Program& program, int rows, const Head& head, const SampleRu
   for (int first = 0; first < rows; first += rows_at_once) {
     const int count = min(rows - first, rows_at_once);
     head(first, count, scratch.logits);
+    const Program::Scope scope(program);  // the layers are done with their scratch
+    float* adjusted = adjusts ? program.buffers().take<float>(size_t{1} * count * vocab) : nullptr;
     program.add(SampleOp{.rows = count,
                          .vocab = vocab,
                          .logits = scratch.logits,
@@ -18,7 +20,7 @@ void Sampling::emit(Program& program, int rows, const Head& head, const SampleRu
                          .slices = scratch.slices,
                          .samples = samples,
                          .tokens = tokens + first,
-                         .adjusted = adjusts ? scratch.adjusted : nullptr,
+                         .adjusted = adjusted,
                          .words = words,
                          .history = history});
   }

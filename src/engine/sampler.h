@@ -11,13 +11,10 @@ namespace expertly {
 
 struct SamplerScratch {
   float* logits;
-  float* adjusted;
   Slice* slices;
 
   SamplerScratch(Carver& memory, size_t rows, int vocab)
-      : logits(memory.take<float>(rows * vocab)),
-        adjusted(memory.take<float>(rows * vocab)),
-        slices(memory.take<Slice>(rows * 2 * slices_of(vocab))) {}
+      : logits(memory.take<float>(rows * vocab)), slices(memory.take<Slice>(rows * 2 * slices_of(vocab))) {}
 };
 
 // The way from hidden states to tokens, within one step.

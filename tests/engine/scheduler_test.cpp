@@ -74,7 +74,8 @@ TEST(Scheduler, AnyTrafficGetsTheRightAnswersAndReturnsEveryPage) {
     const int sequences = dice.one_in(4) ? 40 : dice.between(1, 8);
     const int step_tokens = sequences + dice.between(0, dice.one_in(3) ? 5 : 300);
     const int pages = dice.between(1, dice.one_in(2) ? 10 : 60);
-    Engine engine(step_tokens, sequences, pages, model, dice.between(1, 12));
+    Engine engine(step_tokens, sequences, pages, model, dice.between(1, 12), std::launch::deferred,
+                  seed % 4 == 0 ? 10 : 1024);
     for (int turn = 0; turn < 300; ++turn) {
       if (dice.one_in(10)) dice.submit_to(engine);
       if (dice.one_in(25)) engine.cancel(std::ssize(engine.clients) - dice.between(1, 6));

@@ -77,7 +77,7 @@ constexpr StepCosts kCosts{.dense_bytes = 1, .ridge_tokens = 8};
 class Engine {
  public:
   Engine(int step_tokens, int sequences, int pages, Model simulated = {}, int snapshots = 8,
-         std::launch policy = std::launch::deferred)
+         std::launch policy = std::launch::deferred, int records = 1024)
       : model(std::move(simulated)),
         layout(model.caches()),
         limits{step_tokens,
@@ -85,7 +85,8 @@ class Engine {
                pages + 1,
                longest_context(pages),
                model.has_state ? sequences + snapshots : 0,
-               model.drafts},
+               model.drafts,
+               records},
         device(model, limits, policy),
         pipeline(device, layout, limits, ExpertLog(1, kExperts, 1),
                  {model.adapts ? std::nullopt : std::optional(model.drafts), kCosts}) {}

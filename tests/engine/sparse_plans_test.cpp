@@ -37,7 +37,8 @@ std::string glm_5_2() {
 
 std::string glm_5_3_flash() {
   return fmt::format(R"("model_type": "glm5_next_text", "vocab_size": 154880, "hidden_size": 4096,
-    "num_hidden_layers": 45, "first_k_dense_replace": 3, "intermediate_size": 12288, "hc_mult": 4,
+    "num_hidden_layers": 45, "num_nextn_predict_layers": 1,
+    "first_k_dense_replace": 3, "intermediate_size": 12288, "hc_mult": 4,
     "n_routed_experts": 288, "num_experts_per_tok": 8, "n_shared_experts": 1, "moe_intermediate_size": 2048,
     "num_attention_heads": 64, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 256,
     "qk_rope_head_dim": 0, "v_head_dim": 256, "index_n_heads": 32, "index_topk": 2048, "index_kpool": 4, {})",
@@ -58,7 +59,8 @@ std::string deepseek_v4_flash() {
 
 std::string qwen_3_8_flash_next() {
   return R"("model_type": "qwen4_exp_text", "vocab_size": 248320, "eos_token_id": 248044, "hidden_size": 2560,
-    "num_hidden_layers": 48, "linear_num_value_heads": 48, "ple_layer_ids": [2], "ngram_vocab_size_base": 20000000,
+    "num_hidden_layers": 48, "mtp_num_hidden_layers": 1,
+    "linear_num_value_heads": 48, "ple_layer_ids": [2], "ngram_vocab_size_base": 20000000,
     "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 640,
     "shared_expert_intermediate_size": 640, "num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 256,
     "partial_rotary_factor": 0.25, "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128,
@@ -98,19 +100,23 @@ void check_scratch(const std::string& keys, const Backend& backend, const std::s
   EXPECT_LT(bytes, size_t{2} << 30);
   EXPECT_EQ(limits.context, kContext);
   EXPECT_EQ(limits.sequences, 1024);
-  EXPECT_GE(limits.step_tokens, draft.empty() ? 4608 : 4096);
-  ::testing::Test::RecordProperty(name, fmt::format("{} MiB for {} tokens", bytes >> 20, limits.step_tokens));
+  EXPECT_GE(limits.step_tokens, draft.empty() ? 5120 : 4096);
+  if (!draft.empty()) {
+    EXPECT_GE(limits.verified_tokens(), CacheLayout(model.decoder.caches()).has_state() ? 128 : 1024);
+  }
+  ::testing::Test::RecordProperty(
+      name, fmt::format("{} MiB for {} tokens, of which {} are verified", bytes >> 20, limits.step_tokens,
+                        limits.verified_tokens()));
 }
 
 TEST(SparsePlans, ScratchStaysUnder2GiBAtAMillionTokens) {
   for (const std::string& keys :
        {deepseek_v32(), glm_5_2(), glm_5_3_flash(), deepseek_v4_flash(), qwen_3_8_flash_next()}) {
-    check_scratch(keys, hopper_backend());
-    check_scratch(keys, cuda_backend());
+    for (const char* draft : {"", "lookup", "mtp"}) {
+      check_scratch(keys, hopper_backend(), draft);
+      check_scratch(keys, cuda_backend(), draft);
+    }
   }
-  // The other two have recurrent layers, whose records of drafts take more at any context.
-  for (const std::string& keys : {deepseek_v32(), glm_5_2(), deepseek_v4_flash()})
-    check_scratch(keys, hopper_backend(), "mtp");
 }
 
 TEST(SparsePlans, TheStepAndTheSequencesThatAreAskedForAreKept) {
@@ -119,6 +125,9 @@ TEST(SparsePlans, TheStepAndTheSequencesThatAreAskedForAreKept) {
   const Limits many = wanted_limits(model.decoder, Device{0}, {.max_context = 4096, .max_sequences = 8000});
   EXPECT_EQ(many.sequences, 8000);
   EXPECT_GE(many.step_tokens, 8000);
+  const Planned hybrid(qwen_3_8_flash_next(), hopper_backend());
+  const LlmOptions drafting{.step_tokens = 4096, .draft = "lookup"};
+  EXPECT_EQ(wanted_limits(hybrid.decoder, Device{0}, drafting).verified_tokens(), 1024);
 }
 #endif
 
