@@ -53,6 +53,7 @@ def main():
     repeats = range(options.pop("repeats"))
     llm = synthetic.engine(CONFIG, max_sequences=256, **options)
     llm.tokenizer._joined_bytes(range(CONFIG["vocab_size"]))  # which spells each token, once for good
+    list(map(llm.tokenizer._spelling, range(CONFIG["vocab_size"])))
     readers = {
         "generate": (llm.generate, None),
         "with logprobs": (llm.generate, 0),

@@ -26,6 +26,8 @@ NB_MODULE(_core, module) {
   bind_moe(module);
   bind_llm(module);
   bind_reports(module);
+  bind_inbox(module);
+  bind_events(module);
   bind_export(module);
   bind_ipc(module);
   bind_attention(module);

@@ -9,27 +9,11 @@
 namespace expertly::python {
 namespace {
 
-// Each id has one int for good, so that a token takes no memory but its place in the list.
-nb::list list_of_ids(const std::vector<int>& tokens) {
-  static std::vector<PyObject*> ints;
-  auto list = nb::steal<nb::list>(PyList_New(std::ssize(tokens)));
-  if (!list.is_valid()) throw nb::python_error();
-  for (Py_ssize_t place = 0; const size_t token : tokens) {
-    if (token >= ints.size()) ints.resize(token + 1);
-    if (!ints[token]) ints[token] = nb::int_(token).release().ptr();
-    PyList_SET_ITEM(list.ptr(), place++, Py_NewRef(ints[token]));
-  }
-  return list;
-}
-
-// By the place of the event that follows each.
-nb::dict runs_of(const Report& report) {
-  nb::dict runs;
-  for (const auto& [place, run] : report.runs) {
-    runs[nb::int_(place)] = nb::make_tuple(list_of_ids(run.tokens), bytes_of(run.logprobs),
-                                           run.weight_versions, bytes_of(run.experts));
-  }
-  return runs;
+// Of each event.
+std::vector<int64_t> requests_of(const Report& report) {
+  std::vector<int64_t> requests(report.briefs.size());
+  std::ranges::transform(report.briefs, requests.begin(), &Brief::request);
+  return requests;
 }
 
 std::vector<int64_t> ended_by(const Report& report) {
@@ -45,6 +29,7 @@ void extend(Report& report, Report& later) {
     report.runs.emplace_back(report.events.size() + place, std::move(run));
   std::ranges::move(later.events, std::back_inserter(report.events));
   later.events.clear();
+  std::ranges::copy(std::exchange(later.briefs, {}), std::back_inserter(report.briefs));
   report.stats = later.stats;
 }
 
@@ -61,15 +46,13 @@ void bind_reports(nb::module_& module) {
   nb::class_<Report>(module, "Report")
       .def(nb::init<EngineStats>())
       .def_prop_ro("stats", [](const Report& report) { return report.stats; })
-      .def("take_events", [](Report& report) { return std::exchange(report.events, {}); })
-      .def_prop_ro("runs", &runs_of)
+      .def_prop_ro("requests", &requests_of)
       .def_ro("all_held", &Report::all_held)
       .def_prop_ro("ended", &ended_by)
       .def("extend", &extend)
-      .def("__getstate__", [](const Report& report) { return bytes_of(report.pack()); })
-      .def("__setstate__", [](Report& report, const nb::bytes& bytes) {
-        new (&report) Report(Report::unpack({bytes.c_str(), bytes.size()}));
-      });
+      .def("pack", [](const Report& report) { return bytes_of(report.pack()); })
+      .def_static("unpack",
+                  [](const nb::bytes& bytes) { return Report::unpack({bytes.c_str(), bytes.size()}); });
   module.def("with_unfinished", &with_unfinished);
   module.def("check_request", &check_request);
 }

@@ -7,8 +7,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, ParamSpec, TypeVar
 
+from expertly import _core
 from expertly.admission import Params, Prompt, work_of
 from expertly.arguments import whole
 from expertly.errors import Error
@@ -34,7 +36,8 @@ class AsyncStream:
         self._requests = requests
         self._abort = abort
         self._unfinished = len(requests)
-        self._pieces: deque[Piece] = deque()
+        self._inbox = _core.Inbox(len(requests))
+        self._ready = 0  # of its pieces: those whose step is over, and shows in the engine's stats
         self._arrival = asyncio.Event()
 
     def cancel(self, index: int | None = None) -> None:
@@ -47,18 +50,20 @@ class AsyncStream:
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
         await self._wait()
-        pieces = list(self._pieces)
-        self._pieces.clear()
-        return pieces
+        count, self._ready = self._ready, 0
+        return [*islice(self._inbox, count)]
 
     def __aiter__(self) -> AsyncStream:
         return self
 
     async def __anext__(self) -> Piece:
-        await self._wait()
-        if not self._pieces:
-            raise StopAsyncIteration
-        return self._pieces.popleft()
+        if not self._ready:
+            await self._wait()
+            if not self._ready:
+                raise StopAsyncIteration
+        self._ready -= 1
+        piece: Piece = next(self._inbox)
+        return piece
 
     def __enter__(self) -> AsyncStream:
         return self
@@ -67,13 +72,13 @@ class AsyncStream:
         self.cancel()
 
     async def _wait(self) -> None:
-        while self._unfinished and not self._pieces:
+        while self._unfinished and not self._ready:
             self._arrival.clear()
             await self._arrival.wait()
 
-    def _receive(self, piece: Piece) -> None:
-        self._pieces.append(piece)
-        self._unfinished -= piece.finish_reason is not None
+    def _receive(self, news: tuple[int, int]) -> None:
+        count, self._unfinished = news
+        self._ready += count
         self._arrival.set()
 
 
@@ -91,7 +96,7 @@ class AsyncLLM:
         self.stats = llm.stats()  # as of the last step or command; reading it never waits
         self._dispatcher = llm._dispatcher
         self._outbox: deque[Message] = deque()
-        self._unfinished: set[Request] = set()
+        self._streams: dict[_core.Inbox, AsyncStream] = {}  # until their last pieces are sent
         self._closed = False
         self._process = os.getpid()
         self._post(partial(self._dispatcher.attach, self._send))
@@ -104,7 +109,7 @@ class AsyncLLM:
         requests = await offload_admission(work_of(prompts, params), admit)
         stream = AsyncStream(requests, self._abort)
         try:
-            await self.call(self._submit, requests, stream._receive)
+            await self.call(self._submit, stream)
         except asyncio.CancelledError:
             stream.cancel()
             raise
@@ -196,25 +201,28 @@ class AsyncLLM:
 
     def _send(self) -> None:
         self.stats = self.llm.stats()
-        if messages := [self._outbox.popleft() for _ in range(len(self._outbox))]:
+        messages: list[Message] = []
+        for inbox in [*filter(None, self._streams)]:
+            if count := inbox.take_news():
+                stream = (
+                    self._streams[inbox] if (unfinished := inbox.unfinished) else self._streams.pop(inbox)
+                )
+                messages.append((stream._receive, (count, unfinished)))
+        messages += [self._outbox.popleft() for _ in range(len(self._outbox))]
+        if messages:
             try:
                 self._loop.call_soon_threadsafe(_call_each, messages)
             except RuntimeError:  # the loop is closed
                 self._close_soon()
 
-    def _submit(self, requests: list[Request], receive: Callable[[Piece], None]) -> None:
-        by_place = {(request.index, request.choice): request for request in requests}
-
-        def deliver(piece: Piece) -> None:
-            self._outbox.append((receive, piece))
-            if piece.finish_reason:
-                self._unfinished.discard(by_place[piece.index, piece.choice])
-
-        self._dispatcher.submit(requests, deliver)
-        self._unfinished.update(request for request in requests if not request.completion.finish_reason)
+    def _submit(self, stream: AsyncStream) -> None:
+        if stream._requests:
+            self._dispatcher.submit(stream._requests, stream._inbox)
+            self._streams[stream._inbox] = stream
 
     def _abort_all(self) -> None:
-        self._dispatcher.abort(list(self._unfinished))
+        for stream in self._streams.values():
+            self._dispatcher.abort(stream._requests)
 
     def _stop(self) -> None:
         self._abort_all()

@@ -7,18 +7,21 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from queue import Empty, SimpleQueue
 
 import numpy as np
 
 from expertly import _core
-from expertly.errors import Error
+from expertly.errors import DeviceError, Error
 from expertly.local_loop import Condition, LocalLoop
 from expertly.loop import Command
 from expertly.outputs import Piece
+from expertly.ranks.team import RankGroup
 from expertly.request import Request
 
-Deliver = Callable[[Piece], None]
 Watch = Callable[[int, int], None]  # of a batch's finished completions, and its tokens
+
+_BELL_SECONDS = 0.1  # after which a command waits on, since it also hears of a pause
 
 
 class Dispatcher(LocalLoop):
@@ -27,17 +30,18 @@ class Dispatcher(LocalLoop):
     Any thread may call `generate`, `stream` and `pause`. The other methods are commands.
     """
 
-    def __init__(self, engine: _core.LLM, nudge: Command = lambda: None) -> None:
-        """`nudge` ends a step that is only waiting for ranks, so that a command need not wait too."""
+    def __init__(self, engine: _core.LLM, ranks: RankGroup | None = None) -> None:
+        """With `ranks`, a step only waits for their next report."""
         super().__init__()
-        self._engine, self._nudge = engine, nudge
-        self._running: dict[int, tuple[Request, Deliver]] = {}
+        self._engine, self._ranks = engine, ranks
+        self._running: dict[int, Request] = {}
         self._batched: set[int] = set()  # those that `generate` waits for
         self._paused_by: threading.Thread | None = None
         self._paused_by_matcher = False  # which stands for every thread that waits for tokens
         self._failure: BaseException | None = None  # of the last step, until its waiters have heard
-        self._unread: Iterator[tuple[int, _core.Generated]] = iter(())  # of the last step
-        self._report: _core.Report | None = None  # while its events are being handed out
+        self._bells: dict[_core.Inbox, SimpleQueue[None]] = {}  # of the streams that wait for ranks
+        self._events = _core.EventReader()
+        self._handing_out = False  # a step's events, so any call comes from a matcher
         self._abandoned: deque[list[Request]] = deque()
         self.start()
 
@@ -51,11 +55,19 @@ class Dispatcher(LocalLoop):
 
     @property
     def runnable(self) -> bool:
-        return bool(self._running) and self._paused_by is None and self.awaited
+        """Ranks step whether or not anybody waits, so the loop keeps up with them, and needs no waking."""
+        return bool(self._running) and self._paused_by is None and (self._ranks is not None or self.awaited)
 
     def post(self, command: Command, when: Condition | None = None) -> None:
         super().post(command, when)
-        self._nudge()
+        if self._ranks and (when is None or when()):  # only a step or a command can fulfil a condition
+            self._ranks.nudge()
+
+    def publish(self) -> None:
+        super().publish()
+        for inbox, bell in self._bells.copy().items():
+            if inbox:
+                bell.put(None)
 
     def between_batches(self) -> bool:
         """The condition for most commands. A batch has the engine to itself, so that its bits repeat."""
@@ -63,44 +75,39 @@ class Dispatcher(LocalLoop):
 
     def generate(self, requests: list[Request], watch: Watch | None) -> None:
         """Returns once they have all ended."""
-        finished: list[Piece] = []
-
-        def deliver(piece: Piece) -> None:
-            if piece.finish_reason:
-                finished.append(piece)
+        endings = _core.Inbox(len(requests))
 
         def begin() -> int:
-            self.submit(requests, deliver, in_runs=True)
+            self.submit(requests, endings, pieces=False)
             self._batched.update(each.ticket for each in requests if each.ticket in self._running)
             return self._engine.stats().generated_tokens
 
         def tick() -> None:
             if watch:
-                watch(len(finished), self.call(self._engine.stats).generated_tokens - earlier)
+                watch(len(endings), self.call(self._engine.stats).generated_tokens - earlier)
 
         with self._aborting(requests):
             earlier = self.call(begin, self.between_batches)
-            self._step_until(lambda: len(finished) == len(requests), tick)
+            self._step_until(lambda: not endings.unfinished, tick)
             tick()
 
-    def stream(self, requests: list[Request]) -> Generator[Piece, None, None]:
-        """It may be left open, or passed to another thread."""
-        inbox: deque[Piece] = deque()
+    def stream(self, requests: list[Request], owner: object) -> Generator[Piece, None, None]:
+        """It may be left open, or passed to another thread. Until it ends, it keeps `owner` alive."""
+        inbox = _core.Inbox(len(requests))
         with self._aborting(requests):
-            self.call(partial(self.submit, requests, inbox.append), self.between_batches)
-            unfinished = len(requests)
-            while unfinished:
+            self.call(partial(self.submit, requests, inbox, results=False), self.between_batches)
+            while inbox.unfinished or inbox:
                 if not inbox:
-                    self._step_until(inbox.__len__)
-                piece = inbox.popleft()
-                unfinished -= piece.finish_reason is not None
-                yield piece
+                    self._wait_for_piece(inbox)
+                yield from inbox
+        if self._ranks and any(request.completion.error for request in requests):
+            self._ranks.require_running()  # one may have died while nobody was waiting
 
     def pause(self, mode: _core.Pause) -> None:
         caller = threading.current_thread()
 
         def pause() -> None:
-            by_matcher = self._report is not None
+            by_matcher = self._handing_out
             try:
                 self._hand_out(partial(self._engine.pause, mode))
             finally:
@@ -113,13 +120,17 @@ class Dispatcher(LocalLoop):
         self._engine.resume()
         self._paused_by, self._paused_by_matcher = None, False
 
-    def submit(self, requests: list[Request], deliver: Deliver, in_runs: bool = False) -> None:
-        """All of them, or if one is refused, none. With `in_runs`, most tokens need give no piece."""
+    def submit(
+        self, requests: list[Request], inbox: _core.Inbox, *, pieces: bool = True, results: bool = True
+    ) -> None:
+        """All of them, or if one is refused, none. The options are those of `Request.deliver_to`."""
         try:
             for request in requests:
-                prompt = request.result.prompt_token_ids
-                request.ticket = self._engine.submit(prompt, request.params, in_runs and request.takes_runs)
-                self._running[request.ticket] = request, deliver
+                request.deliver_to(inbox, pieces, results)
+                request.ticket = self._engine.submit(
+                    request.result.prompt_token_ids, request.params, request.takes_runs
+                )
+                self._running[request.ticket] = request
         except BaseException:
             for request in requests:
                 self._drop(request)
@@ -154,6 +165,23 @@ class Dispatcher(LocalLoop):
         while self._abandoned:
             self.abort(self._abandoned.popleft())
 
+    def _wait_for_piece(self, inbox: _core.Inbox) -> None:
+        """The loop is waiting for ranks anyway, so a bell mostly does, which costs less than a command."""
+        if self._ranks and self._paused_by is None and not self.inside:
+            bell: SimpleQueue[None] = SimpleQueue()
+            try:
+                self._bells[inbox] = bell
+                if not inbox:
+                    bell.get(timeout=_BELL_SECONDS)
+            except Empty:
+                pass
+            finally:
+                self._bells.pop(inbox, None)
+            if self._ranks.failure:
+                raise DeviceError(self._ranks.failure)
+        if not inbox:
+            self._step_until(inbox.__len__)
+
     def _step_until(self, done: Condition, tick: Command | None = None) -> None:
         caller = threading.current_thread()
 
@@ -170,38 +198,39 @@ class Dispatcher(LocalLoop):
             raise Error("this thread paused the engine, so it cannot wait for tokens: call resume()")
 
     def _hand_out(self, advance: Callable[[], _core.Report]) -> None:
-        outer = self._report
+        outer, self._handing_out = self._handing_out, True
         try:
-            self._deliver_unread()  # a matcher that calls the engine must not overtake its own step's events
-            self._report = advance()
-            self._unread = enumerate(self._report.take_events())
+            if outer:  # a matcher that calls the engine must not overtake its own step's events
+                self._deliver_unread()
+            self._events.begin(advance())
             self._deliver_unread()
         except BaseException as error:
             if not self.ended:
                 self._failure = error
                 self.post(partial(setattr, self, "_failure", None))
             # Any stream may have lost a token of this step.
-            for request, _ in list(self._running.values()):
+            for request in list(self._running.values()):
                 self._end(request, "error", f"a step that this request shared failed: {error!r}")
             raise
         finally:
-            self._report = outer
+            self._handing_out = outer
 
     def _deliver_unread(self) -> None:
-        if self._report is None:
-            return
-        runs = self._report.runs
-        for place, event in self._unread:
-            if (entry := self._running.get(event.request)) is None:
+        while unread := self._events.next():
+            event, run = unread
+            if (request := self._running.get(ticket := event.request)) is None:
                 continue  # it was cancelled while this was on its way
-            request, deliver = entry
-            if place in runs:
-                request.extend(*runs[place])
-            deliver(piece := request.add(event))
+            if run:
+                request.extend(*run)
+            piece = request.add(event)
+            if request.gives_pieces or piece.finish_reason:
+                request.inbox.add(piece)
             if piece.finish_reason:
                 self._drop(request)
             elif request.matcher is not None:
                 self._steer(request, piece.token_id)
+            elif shortcut := request.shortcut():
+                self._events.open_shortcut(ticket, shortcut)
 
     def _steer(self, request: Request, token: int | None) -> None:
         assert request.matcher is not None
@@ -228,12 +257,13 @@ class Dispatcher(LocalLoop):
         return drawn < request.unmasked_tokens
 
     def _end(self, request: Request, reason: str, error: str | None = None) -> None:
-        if deliver := self._drop(request):
-            deliver(request.end(reason, error))
+        if self._drop(request):
+            request.inbox.add(request.end(reason, error))
 
-    def _drop(self, request: Request) -> Deliver | None:
-        if (ticket := request.ticket) is None or (entry := self._running.pop(ticket, None)) is None:
-            return None
+    def _drop(self, request: Request) -> bool:
+        if (ticket := request.ticket) is None or self._running.pop(ticket, None) is None:
+            return False
         self._engine.cancel(ticket)
+        self._events.close_shortcut(ticket)
         self._batched.discard(ticket)
-        return entry[1]
+        return True

@@ -24,7 +24,6 @@ from expertly.ranks.cluster import Seating, count_ranks
 from expertly.ranks.remote import RemoteLLM, ranks_to_start
 from expertly.ranks.worker import describe
 from expertly.refit import Refit
-from expertly.request import Request
 from expertly.text import Chat, JsonGrammar, Tokenizer, load_tokenizer
 
 __all__ = ["LLM", "Conversation", "Params", "Prompt"]
@@ -102,7 +101,7 @@ class LLM:
             if spread:
                 remote = RemoteLLM(spread, folder, options, update)
                 self._native, self.ranks = cast(_core.LLM, remote), remote.ranks
-                self._dispatcher = Dispatcher(self._native, remote.team.nudge)
+                self._dispatcher = Dispatcher(self._native, remote.team)
             else:
                 options.progress = update
                 self._native = _core.LLM(folder, options)
@@ -142,7 +141,7 @@ class LLM:
 
     def stream(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> Iterator[Piece]:
         """As generate, a token at a time. Closing the iterator cancels what is unfinished."""
-        return self._pieces(self._admission.requests(prompts, params))
+        return self._dispatcher.stream(self._admission.requests(prompts, params), self)
 
     def chat(
         self,
@@ -275,10 +274,6 @@ class LLM:
 
     def _borrow(self, function: Callable[..., Value], *args: object) -> Value:
         return self._dispatcher.borrow(lambda: function(*args), self._dispatcher.between_batches)
-
-    def _pieces(self, requests: list[Request]) -> Iterator[Piece]:
-        """Its `self` keeps the loop running for as long as the stream is open."""
-        yield from self._dispatcher.stream(requests)
 
     @property
     def _chat(self) -> Chat:

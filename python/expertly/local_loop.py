@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from expertly.loop import Command, Loop
 
 Value = TypeVar("Value")
-Condition = Callable[[], object]  # which only the loop's thread tests
+Condition = Callable[[], object]  # which only the loop's thread can make true
 _Posted = tuple[Condition | None, Command]
 
 _TICK_SECONDS = 0.5

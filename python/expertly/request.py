@@ -44,19 +44,22 @@ class Request:
             candidates=[] if params.return_candidates else None,
         )
         result.outputs.append(self.completion)
-        # Whether most of its tokens can join the completion with no look at each.
-        self.takes_runs = not (
-            matcher is not None
-            or params.stop
-            or params.logprobs
-            or params.return_ranks
-            or params.return_candidates
+        # Whether most of its tokens can join the completion with a look at nothing but their text.
+        self._simple = not (
+            matcher is not None or params.logprobs or params.return_ranks or params.return_candidates
         )
+        self._has_stop = bool(params.stop)
+        self._shortcut: _core.Shortcut | None = None
         self._stream = stream
         self._include_stop = params.include_stop
         self._experts = bytearray() if params.return_experts else None
         self._candidate_count = 0
         self._info = info
+
+    def deliver_to(self, inbox: _core.Inbox, pieces: bool, result: bool) -> None:
+        """Without `pieces` the inbox gets only the last. Without `result` the completion may lack tokens."""
+        self.inbox, self.gives_pieces, self._fills_result = inbox, pieces, result
+        self.takes_runs = self._simple and not (pieces or self._has_stop)
 
     def add(self, event: _core.Generated) -> Piece:
         completion, stream = self.completion, self._stream
@@ -106,6 +109,23 @@ class Request:
             self._experts += experts
         if self._stream:
             self._stream.extend(tokens)
+
+    def shortcut(self) -> _core.Shortcut | None:
+        """After a token: what can do the work of `add` for most of those that follow, with no Python."""
+        completion, stream = self.completion, self._stream
+        if self.takes_runs or not self._simple or (stream and not stream._is_plain):
+            return None
+        if self._shortcut is None:
+            lists = completion.token_ids, completion.weight_versions, completion.logprobs
+            texts = stream._emitted if stream else None
+            self._shortcut = _core.Shortcut(
+                self.index,
+                self.choice,
+                stream._shortcut() if stream else None,
+                self.inbox if self.gives_pieces else None,
+                _core.CompletionLists(*lists, texts, self._experts) if self._fills_result else None,
+            )
+        return self._shortcut
 
     def end(self, reason: str, error: str | None = None) -> Piece:
         """The last piece of a completion that is cut short."""

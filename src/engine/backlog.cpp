@@ -13,6 +13,7 @@ constexpr size_t kLongestRun = 128;
 Report Backlog::sift(const EngineStats& stats, std::vector<Generated> events) {
   Report report{.stats = stats};
   for (Generated& event : events) {
+    Brief brief = Brief::of(event);
     if (const auto found = runs_.find(event.request); found != runs_.end()) {
       std::optional<Run>& run = found->second;
       if (run && event.finish == Finish::running && run->tokens.size() < kLongestRun) {
@@ -23,12 +24,14 @@ Report Backlog::sift(const EngineStats& stats, std::vector<Generated> events) {
         continue;
       }
       if (run) report.runs.emplace_back(report.events.size(), std::move(*run));
+      brief.token = Brief::kInFull;
       run.emplace();
       if (event.finish != Finish::running) runs_.erase(found);
     }
-    report.events.push_back(std::move(event));
+    report.briefs.push_back(brief);
+    if (brief.token == Brief::kInFull) report.events.push_back(std::move(event));
   }
-  report.all_held = report.events.empty() && !events.empty();
+  report.all_held = report.briefs.empty() && !events.empty();
   return report;
 }
 

@@ -19,12 +19,19 @@ void walk(Archive& archive, Value& value) {
     auto size = static_cast<uint32_t>(value.size());
     each(size);
     if constexpr (!std::is_const_v<Value>) value.resize(size);
-    for (auto& item : value) each(item);
+    if constexpr (std::is_trivially_copyable_v<typename Value::value_type>) {
+      if (size > 0) archive.copy(value.data(), size * sizeof value[0]);
+    } else {
+      for (auto& item : value) each(item);
+    }
   } else if constexpr (requires { value.token; }) {
-    // A new field must be added here, or this does not compile.
+    // A new field must be added here, or this does not compile. Brief::of needs it too.
     auto& [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o] = value;
     each(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o);
-  } else if constexpr (requires { value.tokens; } || requires { value.events; }) {
+  } else if constexpr (requires { value.events; }) {
+    auto& [a, b, c, d, e] = value;
+    each(a, b, c, d, e);
+  } else if constexpr (requires { value.tokens; }) {
     auto& [a, b, c, d] = value;
     each(a, b, c, d);
   } else {
@@ -50,6 +57,14 @@ struct Unpacker {
 };
 
 }  // namespace
+
+Brief Brief::of(const Generated& event) {
+  const bool in_full = event.finish != Finish::running || !event.top_logprobs.empty() ||
+                       !event.experts.empty() || event.cached_tokens > 0 || !event.prompt_logprobs.empty() ||
+                       !event.prompt_top_logprobs.empty() || !event.prompt_ranks.empty() ||
+                       event.queue_seconds != 0 || event.rank != 0 || !event.candidates.empty();
+  return {event.request, event.weight_version, in_full ? kInFull : event.token, event.logprob};
+}
 
 std::string Report::pack() const {
   Packer packer;

@@ -16,12 +16,27 @@ struct Run {
   std::vector<uint16_t> experts;
 };
 
+// An event that has only these fields and ends nothing, as most do, in a tenth of the memory.
+struct Brief {
+  static constexpr int kInFull = -2;  // as a token: it stands for the next of Report::events
+
+  int64_t request, weight_version;
+  int token;
+  float logprob;
+
+  static Brief of(const Generated& event);
+  Generated expanded() const {
+    return {.request = request, .token = token, .logprob = logprob, .weight_version = weight_version};
+  }
+};
+
 struct Report {
   EngineStats stats;
   std::vector<Generated> events{};
 
   // From a Backlog.
-  std::vector<std::pair<size_t, Run>> runs{};  // each with the place of the event that follows it
+  std::vector<Brief> briefs{};                 // all the events in order
+  std::vector<std::pair<size_t, Run>> runs{};  // each with the place in `events` of the one after it
   bool all_held = false;                       // the step gave tokens, and none of them is here
 
   std::string pack() const;

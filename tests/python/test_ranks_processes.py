@@ -1,12 +1,14 @@
 """Ranks as child processes, judged by one rank."""
 
 import asyncio
+import itertools
 import json
 import os
 import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -209,6 +211,24 @@ def test_a_killed_rank_is_an_error_and_takes_the_others_with_it(llm):
     assert time.monotonic() - start < 30
     with pytest.raises(ex.Error, match="must be loaded again"):
         llm.logits(TOKENS)
+
+
+def test_a_stream_raises_for_a_rank_that_died_while_nobody_was_reading(folders):
+    llm, counter, reading = engine(folders[0], 2), itertools.count(), threading.Event()
+
+    class Killer(Script):
+        def accept(self, token):
+            super().accept(token)
+            if next(counter) == 2:
+                assert reading.wait(60)
+                os.kill(llm.ranks[1].pid, signal.SIGKILL)
+
+    pieces = llm.stream([TOKENS], sampled(200, matcher=lambda: Killer([7] * 200)))
+    next(pieces)
+    reading.set()
+    until(lambda: llm.failure and not llm._dispatcher._running)
+    with pytest.raises(ex.DeviceError, match="rank 1 died"):
+        list(pieces)
 
 
 @pytest.mark.parametrize(("family", "draft"), [("qwen3_5_moe_text", "lookup"), ("nemotron_h", "mtp")])

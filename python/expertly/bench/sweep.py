@@ -40,7 +40,7 @@ def _step(llm: LLM, prompts: list[list[int]], seconds: float) -> Step:
     requests = [engine.submit(prompt, params) for prompt in prompts]
     waiting = set(requests)
     while waiting:
-        waiting -= {event.request for event in engine.step().take_events()}
+        waiting -= set(engine.step().requests)
     engine.step()  # it was launched while its graph was new
     engine.expert_load(True)
 
@@ -48,7 +48,7 @@ def _step(llm: LLM, prompts: list[list[int]], seconds: float) -> Step:
     ends = [time.perf_counter()]
     touched: list[float] = []
     while len(touched) < _LEAST_STEPS or (ends[-1] - ends[0] < seconds and len(touched) < _MOST_STEPS - 4):
-        if len(engine.step().take_events()) != len(prompts):
+        if len(engine.step().requests) != len(prompts):
             raise Error(f"the engine cannot keep {len(prompts)} sequences of {length} tokens running at once")
         ends.append(time.perf_counter())
         touched.append(np.count_nonzero(engine.expert_load(True)) / max(info.moe_layers, 1))

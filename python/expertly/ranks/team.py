@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing import connection
 from typing import Any
 
@@ -21,6 +22,7 @@ import numpy as np
 from expertly import _core
 from expertly.errors import DeviceError, Error
 from expertly.ranks import children, cluster, wire
+from expertly.ranks.line import SharedLine
 from expertly.ranks.wire import Parcel, RemoteCall, RemoteRef
 
 Watcher = Callable[[int, int], None]  # of the bytes that are done, and their total
@@ -67,7 +69,8 @@ class RankGroup:
         self._unflushed = False
         self._awaited: set[_Awaited] = set()
         self._numbered: dict[int, _Awaited] = {}
-        self._reports: queue.SimpleQueue[_core.Report | None] = queue.SimpleQueue()
+        self._reports: deque[_core.Report] = deque()
+        self._first: SharedLine | None = None
 
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, _core.thread_count() // self.size))
         variables = {"OMP_NUM_THREADS": threads}
@@ -78,9 +81,11 @@ class RankGroup:
                 ranks = children.start(self.size, device, variables, self._cleanup)
             self._share_memory = _introduce(ranks)
             threading.Thread(target=self._write, args=[ranks], name="expertly-commands", daemon=True).start()
+            self._first = SharedLine(ranks[0], partial(self._read_one, 0, ranks[0]))
             for rank, own in enumerate(ranks):
+                serve = partial(self._read_all, rank, own) if rank else self._first.serve
                 threading.Thread(
-                    target=self._read, args=[rank, own], name=f"expertly-rank-{rank}", daemon=True
+                    target=self._read, args=[rank, serve], name=f"expertly-rank-{rank}", daemon=True
                 ).start()
         except BaseException:
             self.stop("they did not start")
@@ -113,19 +118,21 @@ class RankGroup:
         return bool(self._awaited)
 
     def report(self, wait: bool) -> _core.Report:
-        """Of all the steps since the last call; with `wait`, at least one, unless it is nudged."""
+        """Of all the steps since the last call; with `wait`, it first waits for a message or a nudge."""
         self.require_running()
-        whole = (self._reports.get() if wait else None) or _core.Report(self.stats)
-        for _ in range(self._reports.qsize()):
-            if later := self._reports.get():
-                whole.extend(later)
+        reports = self._reports
+        if wait and not reports and self._first:
+            self._read(0, self._first.wait)
+        whole = reports.popleft() if reports else _core.Report(self.stats)
+        for _ in range(len(reports)):
+            whole.extend(reports.popleft())
         if self.failure:
             raise DeviceError(self.failure)
         return whole
 
     def nudge(self) -> None:
-        if self._reports.empty():
-            self._reports.put(None)
+        if self._first:
+            self._first.nudge()
 
     def require_running(self) -> None:
         if os.getpid() != self._pid:
@@ -138,7 +145,7 @@ class RankGroup:
             self.failure = f"{reason}; all the ranks were stopped, and the model must be loaded again"
             self._cleanup.close()
             self._bell.put(None)
-            self._reports.put(None)
+            self.nudge()
             for awaited in self._awaited.copy():
                 awaited.end()
         return DeviceError(self.failure or reason)
@@ -201,20 +208,24 @@ class RankGroup:
         for rank in ranks:  # the first one first, since the others read only what it has announced
             rank.send_bytes(parcel.data)
 
-    def _read(self, rank: int, own: connection.Connection) -> None:
+    def _read(self, rank: int, read: Callable[[], None]) -> None:
         try:
-            while True:
-                self._receive(rank, pickle.loads(own.recv_bytes()))
+            read()
         except (EOFError, OSError):
             self.stop(f"rank {rank} died")
         except Exception as error:
             self.stop(f"rank {rank}'s message could not be read: {error!r}")
 
-    def _receive(self, rank: int, message: _core.Report | wire.Reply | wire.Advance | wire.Failure) -> None:
+    def _read_all(self, rank: int, own: connection.Connection) -> None:
+        while True:
+            self._read_one(rank, own)
+
+    def _read_one(self, rank: int, own: connection.Connection) -> None:
+        message: wire.Message = wire.decode(own.recv_bytes())
         if isinstance(message, _core.Report):
             self.stats = message.stats
             if not message.all_held:
-                self._reports.put(message)
+                self._reports.append(message)
         elif isinstance(message, wire.Reply):
             self._note(rank, message)
         elif isinstance(message, wire.Advance):

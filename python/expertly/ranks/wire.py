@@ -30,6 +30,7 @@ _OPTIONS = (
 )
 _REPORTS = (_core.ModelInfo,)  # which Python cannot construct
 _ALIGNMENT = 64
+_REPORT_MARK = b"R"  # every pickle ends with a full stop
 
 
 def fields(native: object) -> dict[str, Any]:
@@ -138,6 +139,21 @@ class Failure:
     """A rank has left its loop."""
 
     reason: str
+
+
+Message = _core.Report | Reply | Advance | Failure  # from a rank
+
+
+def encode(message: Message) -> bytes:
+    """A report comes with every step, and unpickling it would be a sixth of the driver's work."""
+    return message.pack() + _REPORT_MARK if isinstance(message, _core.Report) else pickle.dumps(message, 5)
+
+
+def decode(data: bytes) -> Any:
+    return _core.Report.unpack(data) if data.endswith(_REPORT_MARK) else pickle.loads(data)
+
+
+copyreg.pickle(_core.Report, lambda report: (decode, (encode(report),)))  # as part of a reply
 
 
 class Parcel:

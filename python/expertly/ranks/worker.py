@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import select
 import socket
 import time
@@ -150,8 +149,8 @@ class Worker(loop.Loop):
             self._advanced = time.monotonic()
             self._send(wire.Advance(self._number, done, total))
 
-    def _send(self, message: object) -> None:
-        self._driver.send_bytes(pickle.dumps(message, 5))
+    def _send(self, message: wire.Message) -> None:
+        self._driver.send_bytes(wire.encode(message))
 
 
 def _state(model: _core.LLM | _core.Moe | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import codecs
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
+from expertly import _core
 from expertly.errors import Error
 from expertly.text.tokenizer import Tokenizer
 
@@ -39,7 +40,7 @@ class TextStream:
         self._tokenizer = tokenizer
         self._keep, self._skip = keep, skip_special_tokens
         self._first = not any(map(tokenizer.token_bytes, prompt_ids))
-        self._partial = b""  # the start of a character
+        self._partial = bytearray()  # the start of a character
         self._held = ""  # the start, perhaps, of a stop string
         self._emitted: list[str] = []
         self.stopped = False
@@ -52,8 +53,8 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """Take a token, and return the text that no later token can change."""
-        text = self._tokenizer._whole_text(token_id)
-        if text is None or self._partial or self._first:
+        text = self._tokenizer._spelling(token_id)
+        if isinstance(text, bytes) or self._partial or self._first:
             text = self._decode(self._bytes(token_id), final=False)
         if self._splitter:
             text = self._split(self._splitter, token_id, text)
@@ -77,6 +78,16 @@ class TextStream:
         self._emitted.append(text)
         return text
 
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the next token only adds its own text, unless that could start a stop string."""
+        return not (self._first or self._splitter or self._held or self.stopped)
+
+    def _shortcut(self) -> _core.TextShortcut:
+        """It can stand in for `push` whenever the stream is plain, but adds nothing to `_emitted`."""
+        starts = list(map(ord, self._stop_starts))
+        return _core.TextShortcut(self._tokenizer._spellings, self._partial, starts)
+
     def _bytes(self, token_id: int) -> bytes:
         skip = self._skip and token_id not in self._keep
         data = self._tokenizer.token_bytes(token_id, skip_special_tokens=skip)
@@ -86,9 +97,9 @@ class TextStream:
         return data
 
     def _decode(self, data: bytes, final: bool) -> str:
-        data = self._partial + data
-        text, used = codecs.utf_8_decode(data, "replace", final)
-        self._partial = data[used:]
+        self._partial += data
+        text, used = codecs.utf_8_decode(self._partial, "replace", final)
+        del self._partial[:used]
         return text
 
     def _split(self, splitter: Splitter, token_id: int | None, text: str) -> str:

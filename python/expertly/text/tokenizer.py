@@ -6,6 +6,7 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from expertly.text.files import present, read_text
 from expertly.text.length import EXACT_CHARACTERS, LongestTokens, check_length
 
 _UNSUPPORTED = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt")
+_MOST_LISTED = 1 << 22  # a file may give an added token any id
 _BARRED = re.compile("<[|\uff5c].*[|\uff5c]>|\uff5c.+\uff5c")
 
 
@@ -51,7 +53,7 @@ class Tokenizer:
         self.markers: Mapping[str, int] = vocabulary.markers
         self.chat_templates: Mapping[str, str] = config.chat_templates
         self.named_tokens: Mapping[str, str] = {role: token.content for role, token in config.named.items()}
-        self._whole_text = lru_cache(maxsize=1 << 18)(self._find_whole_text)
+        self._spellings: list[str | bytes | None] = []  # by id: those from `_spelling` that are not empty
         self._bytes_by_id: list[Any] = []  # None until it is needed
         eos = config.named.get("eos_token")
         self.eos_token_id: int | None = vocabulary.find(eos.content) if eos else None
@@ -191,12 +193,19 @@ class Tokenizer:
                 table[token_id] = table[token_id] or self.token_bytes(token_id)
             return self._joined_bytes(ids)
 
-    def _find_whole_text(self, token_id: int) -> str | None:
-        """What a token adds to a text, unless that is nothing or holds part of a character."""
-        try:
-            return self.token_bytes(token_id).decode() or None
-        except UnicodeDecodeError:
-            return None
+    def _spelling(self, token_id: int) -> str | bytes:
+        """What a token adds to a text that has begun. Bytes are either none, or not whole characters."""
+        table = self._spellings
+        if 0 <= token_id < len(table) and (known := table[token_id]):
+            return known
+        spelling: str | bytes
+        spelling = data = self.token_bytes(token_id)
+        with suppress(UnicodeDecodeError):
+            spelling = data.decode() or data
+        if spelling and token_id < _MOST_LISTED:
+            table += [None] * (token_id + 1 - len(table))
+            table[token_id] = spelling
+        return spelling
 
     def _template(self, has_tools: bool) -> str:
         templates = self.chat_templates

@@ -1,0 +1,46 @@
+// A stream's pieces, between the loop's thread and the reader's. The GIL guards it.
+#pragma once
+
+#include <deque>
+#include <utility>
+#include <variant>
+
+#include "bindings.h"
+
+namespace expertly::python {
+
+class Inbox {
+ public:
+  // A piece that ends nothing and has no optional field. It becomes a Piece only as it is read, so it mostly
+  // gets the memory of the one before, and the garbage collector never sees many at once.
+  struct Token {
+    nb::object text;
+    int index, choice, id;
+    float logprob;
+    int64_t weight_version;
+  };
+
+  explicit Inbox(int completions) : unfinished_(completions) {}
+
+  void add(Token token) {
+    entries_.emplace_back(std::move(token));
+    ++news_;
+  }
+  void add_piece(const nb::object& piece);
+
+  // The oldest piece, or a null object.
+  nb::object take();
+
+  // How many pieces have been added since the last call.
+  size_t take_news() { return std::exchange(news_, 0); }
+
+  size_t size() const { return entries_.size(); }
+  int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
+
+ private:
+  std::deque<std::variant<Token, nb::object>> entries_;
+  size_t news_ = 0;
+  int unfinished_;
+};
+
+}  // namespace expertly::python
