@@ -36,6 +36,7 @@ class Dispatcher(LocalLoop):
         self._engine, self._ranks = engine, ranks
         self._running: dict[int, Request] = {}
         self._batched: set[int] = set()  # those that `generate` waits for
+        self._just_submitted = False  # the caller is about to wait, so the first step need not wait for that
         self._paused_by: threading.Thread | None = None
         self._paused_by_matcher = False  # which stands for every thread that waits for tokens
         self._failure: BaseException | None = None  # of the last step, until its waiters have heard
@@ -56,7 +57,8 @@ class Dispatcher(LocalLoop):
     @property
     def runnable(self) -> bool:
         """Ranks step whether or not anybody waits, so the loop keeps up with them, and needs no waking."""
-        return bool(self._running) and self._paused_by is None and (self._ranks is not None or self.awaited)
+        wanted = self._ranks is not None or self._just_submitted or self.awaited
+        return wanted and bool(self._running) and self._paused_by is None
 
     def post(self, command: Command, when: Condition | None = None) -> None:
         super().post(command, when)
@@ -135,6 +137,7 @@ class Dispatcher(LocalLoop):
             for request in requests:
                 self._drop(request)
             raise
+        self._just_submitted = True
         for request in requests:
             if request.matcher is not None:
                 self._steer(request, None)
@@ -145,6 +148,7 @@ class Dispatcher(LocalLoop):
             self._end(request, "abort")
 
     def step(self) -> None:
+        self._just_submitted = False
         self._hand_out(self._engine.step)
 
     @contextmanager

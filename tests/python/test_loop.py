@@ -16,6 +16,7 @@ from server_support import until
 from test_process import python
 
 import expertly as ex
+from expertly import _core
 
 PROMPT = text(20)
 
@@ -79,6 +80,14 @@ def test_tokens_taken_in_runs_equal_those_taken_one_by_one(draft, changes):
         for name in ("text", "token_ids", "logprobs", "weight_versions", "finish_reason"):
             assert getattr(ours, name) == getattr(judge, name)
         assert np.array_equal(ours.experts, judge.experts)
+
+
+def test_the_first_step_follows_a_submission_and_the_rest_wait_for_a_reader():
+    llm, inbox = engine("cpu"), _core.Inbox(1)
+    dispatcher, requests = llm._dispatcher, llm._admission.requests(PROMPT, sampled())
+    dispatcher.call(lambda: dispatcher.submit(requests, inbox))
+    until(lambda: inbox and dispatcher._idle)
+    assert llm.stats().generated_tokens == len(inbox) == 1
 
 
 def test_a_batch_that_is_aborted_keeps_its_tokens():
