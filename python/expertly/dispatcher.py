@@ -13,7 +13,7 @@ import numpy as np
 
 from expertly import _core
 from expertly.errors import DeviceError, Error
-from expertly.local_loop import Condition, LocalLoop
+from expertly.local_loop import Condition, Errand, LocalLoop
 from expertly.loop import Command
 from expertly.outputs import Piece
 from expertly.ranks.team import RankGroup
@@ -36,7 +36,6 @@ class Dispatcher(LocalLoop):
         self._engine, self._ranks = engine, ranks
         self._running: dict[int, Request] = {}
         self._batched: set[int] = set()  # those that `generate` waits for
-        self._just_submitted = False  # the caller is about to wait, so the first step need not wait for that
         self._paused_by: threading.Thread | None = None
         self._paused_by_matcher = False  # which stands for every thread that waits for tokens
         self._failure: BaseException | None = None  # of the last step, until its waiters have heard
@@ -57,8 +56,7 @@ class Dispatcher(LocalLoop):
     @property
     def runnable(self) -> bool:
         """Ranks step whether or not anybody waits, so the loop keeps up with them, and needs no waking."""
-        wanted = self._ranks is not None or self._just_submitted or self.awaited
-        return wanted and bool(self._running) and self._paused_by is None
+        return bool(self._running) and self._paused_by is None and (self._ranks is not None or self.awaited)
 
     def post(self, command: Command, when: Condition | None = None) -> None:
         super().post(command, when)
@@ -77,27 +75,27 @@ class Dispatcher(LocalLoop):
 
     def generate(self, requests: list[Request], watch: Watch | None) -> None:
         """Returns once they have all ended."""
-        endings = _core.Inbox(len(requests))
+        endings, earlier = _core.Inbox(len(requests)), list[int]()
 
-        def begin() -> int:
+        def begin() -> None:
             self.submit(requests, endings, pieces=False)
             self._batched.update(each.ticket for each in requests if each.ticket in self._running)
-            return self._engine.stats().generated_tokens
+            earlier.append(self._engine.stats().generated_tokens)
 
         def tick() -> None:
-            if watch:
-                watch(len(endings), self.call(self._engine.stats).generated_tokens - earlier)
+            if watch and earlier:
+                watch(len(endings), self.call(self._engine.stats).generated_tokens - earlier[0])
 
         with self._aborting(requests):
-            earlier = self.call(begin, self.between_batches)
-            self._step_until(lambda: not endings.unfinished, tick)
+            self._begin_and_step(begin, lambda: not endings.unfinished, tick)
             tick()
 
     def stream(self, requests: list[Request], owner: object) -> Generator[Piece, None, None]:
         """It may be left open, or passed to another thread. Until it ends, it keeps `owner` alive."""
         inbox = _core.Inbox(len(requests))
         with self._aborting(requests):
-            self.call(partial(self.submit, requests, inbox, results=False), self.between_batches)
+            begin = partial(self.submit, requests, inbox, results=False)
+            self._begin_and_step(begin, lambda: inbox or not requests)
             while inbox.unfinished or inbox:
                 if not inbox:
                     self._wait_for_piece(inbox)
@@ -137,7 +135,6 @@ class Dispatcher(LocalLoop):
             for request in requests:
                 self._drop(request)
             raise
-        self._just_submitted = True
         for request in requests:
             if request.matcher is not None:
                 self._steer(request, None)
@@ -148,7 +145,6 @@ class Dispatcher(LocalLoop):
             self._end(request, "abort")
 
     def step(self) -> None:
-        self._just_submitted = False
         self._hand_out(self._engine.step)
 
     @contextmanager
@@ -168,6 +164,19 @@ class Dispatcher(LocalLoop):
     def _abort_abandoned(self) -> None:
         while self._abandoned:
             self.abort(self._abandoned.popleft())
+
+    def _begin_and_step(self, begin: Command, done: Condition, tick: Command | None = None) -> None:
+        """The caller does not wake between the two, which would delay the first token."""
+        if self.inside:
+            begin()
+            return self._step_until(done)
+        errand = Errand(begin)
+        try:
+            self.post(errand.run, self.between_batches)
+            self._step_until(lambda: errand.failed or (errand.over and done()), tick)
+        finally:
+            errand.withdraw()
+        errand.result()
 
     def _wait_for_piece(self, inbox: _core.Inbox) -> None:
         """The loop is waiting for ranks anyway, so a bell mostly does, which costs less than a command."""

@@ -80,7 +80,7 @@ class LocalLoop(Loop):
         """
         if self.inside:
             return work()
-        errand = _Errand(work)
+        errand = Errand(work)
         try:
             self.post(errand.run, when)
             errand.wait(tick)
@@ -149,7 +149,7 @@ class LocalLoop(Loop):
         self.ended = True
 
 
-class _Errand(Generic[Value]):
+class Errand(Generic[Value]):
     """A command whose caller waits. Unlike a Future, it has no lock that Ctrl-C could leave held.
 
     It keeps neither its work nor its outcome once they are taken, since they may hold much memory.
@@ -159,15 +159,19 @@ class _Errand(Generic[Value]):
         self._work = [work]  # whoever pops it has begun it, or withdrawn it
         self._values: list[Value] = []
         self._errors: list[BaseException] = []
-        self._over = False
+        self.over = False
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._errors)
 
     def run(self) -> None:
         try:
             self._values.append(self._work.pop()())
         except BaseException as error:  # also if it was withdrawn, and then nobody looks
             self._errors.append(error)
-        self._over = True
+        self.over = True
         self._bell.put(None)
 
     def withdraw(self) -> bool:
@@ -178,7 +182,7 @@ class _Errand(Generic[Value]):
 
     def wait(self, tick: Command | None = None) -> None:
         """It wakes now and then, since a signal that another thread took does not end a wait."""
-        while not self._over:
+        while not self.over:
             try:
                 self._bell.get(timeout=_TICK_SECONDS)
                 continue

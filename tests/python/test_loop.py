@@ -4,6 +4,7 @@ import _thread
 import asyncio
 import gc
 import itertools
+import os
 import signal
 import threading
 import weakref
@@ -16,7 +17,6 @@ from server_support import until
 from test_process import python
 
 import expertly as ex
-from expertly import _core
 
 PROMPT = text(20)
 
@@ -82,14 +82,6 @@ def test_tokens_taken_in_runs_equal_those_taken_one_by_one(draft, changes):
         assert np.array_equal(ours.experts, judge.experts)
 
 
-def test_the_first_step_follows_a_submission_and_the_rest_wait_for_a_reader():
-    llm, inbox = engine("cpu"), _core.Inbox(1)
-    dispatcher, requests = llm._dispatcher, llm._admission.requests(PROMPT, sampled())
-    dispatcher.call(lambda: dispatcher.submit(requests, inbox))
-    until(lambda: inbox and dispatcher._idle)
-    assert llm.stats().generated_tokens == len(inbox) == 1
-
-
 def test_a_batch_that_is_aborted_keeps_its_tokens():
     llm = engine("cpu")
     expected, gate, counted = complete(llm, PROMPT, sampled(200)), Gate(), []
@@ -130,6 +122,27 @@ def test_ctrl_c_withdraws_a_call_that_waits_its_turn(ctrl_c):
             llm.sleep()
         gate.opened.set()
         assert batch.result() == complete(llm, PROMPT, sampled(5))
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+def test_ctrl_c_withdraws_requests_that_wait_their_turn(ctrl_c, method):
+    llm, gate = engine("cpu"), Gate()
+
+    def interrupt():
+        until(lambda: llm._dispatcher._queues[os.getpid()].qsize() >= 2)  # the submission, and the wait
+        ctrl_c()
+        until(llm._dispatcher._abandoned.__len__)
+        gate.opened.set()
+
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(complete, llm, PROMPT, sampled(5, matcher=gate))
+        assert gate.reached.wait(60)
+        with pytest.raises(KeyboardInterrupt):
+            pool.submit(interrupt)
+            list(getattr(llm, method)(PROMPT))
+    llm.flush_cache()
+    assert_idle(llm)
+    assert llm.stats().generated_tokens == 5
 
 
 def test_ctrl_c_spares_the_streams_that_share_the_step(ctrl_c):
