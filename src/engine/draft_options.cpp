@@ -18,8 +18,7 @@ void count_sparse_attention(StepCosts& costs, const Decoder& decoder) {
     const auto* op = std::get_if<SparseAttentionOp>(&instruction.op);
     if (!op || !op->selection.chosen) continue;
     const KvCache& cache = op->attention.cache;
-    const double bytes = op->pooled.width > 0 ? 1.0 * sizeof(bf16) * op->pooled.width / op->pooled.block()
-                                              : cache.heads * cache.entry_bytes();
+    const double bytes = 1.0 * cache.heads * cache.entry_bytes() / op->pooled.block();
     costs.kv_bytes_per_token -= bytes;
     costs.sparse_bytes_per_token += bytes;
     costs.sparse_tokens = op->selection.budget << op->selection.block_bits;

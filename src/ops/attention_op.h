@@ -43,6 +43,13 @@ struct Batch {
   }
 };
 
+// An entry of an FP8 cache (fp8_cache.h). The columns before `split` have one scale, and the rest another.
+struct Fp8Entry {
+  uint8_t* codes;
+  bf16* scales;
+  int width, split;
+};
+
 // One layer's cache: [pages, heads, kPageTokens, width]. An entry is a key and then a value, or for MLA
 // the latent and then the rotary key.
 // In FP8, a head's page is its entries' codes, [kPageTokens, width], and then their scales, [kPageTokens, 2].
@@ -66,6 +73,9 @@ struct KvCache {
   }
   EX_HD bf16* scales(int slot, int head) const {
     return reinterpret_cast<bf16*>(page(slot, head) + kPageTokens * width) + slot % kPageTokens * 2;
+  }
+  EX_HD Fp8Entry fp8_entry(int slot, int head) const {
+    return {bytes(slot, head), scales(slot, head), width, split};
   }
 
  private:

@@ -18,6 +18,11 @@ EX_HD int entry_bytes(DType dtype, int width) {
 // Where an entry stands for several tokens, it lies in the page of the last.
 EX_HD int entries_in_page(int tokens_per_entry) { return ceil_div(kPageTokens, tokens_per_entry); }
 
+// Pages of FP8 entries are padded, so that the next one's codes can be loaded 16 at a time.
+EX_HD int64_t bytes_of_page(DType dtype, int width, int entries) {
+  return round_up(int64_t{entries} * entry_bytes(dtype, width), size_of(dtype) == 1 ? 16 : 1);
+}
+
 // One array of a mixer. Its pages are [heads, kPageTokens, width], or for a state [heads, width].
 struct CacheSpec {
   enum class Keep : uint8_t {
@@ -42,8 +47,7 @@ struct CacheSpec {
   int tokens_per_entry = 1;  // more makes a history's pages shorter
 
   size_t page_bytes() const {
-    return size_t{1} * entry_bytes(dtype, width) * heads *
-           (keep == Keep::state ? 1 : entries_in_page(tokens_per_entry));
+    return heads * bytes_of_page(dtype, width, keep == Keep::state ? 1 : entries_in_page(tokens_per_entry));
   }
 };
 

@@ -16,10 +16,10 @@ constexpr float kE2m5Max = 7.875F;
 // A scale is a BF16, so that a GPU multiplies two codes by it at once. A value that is not finite makes its
 // scale infinite, and so its part NaN.
 template <class Team>
-EX_HD void encode_entry(Team team, const KvCache& cache, const bf16* x, uint8_t* codes, bf16* scales) {
+EX_HD void encode_entry(Team team, const bf16* x, const Fp8Entry& entry) {
   EX_UNROLL for (int part = 0; part < 2; ++part) {
-    const int first = (part == 0 ? 0 : cache.split) + team.rank();
-    const int end = part == 0 ? cache.split : cache.width;
+    const int first = (part == 0 ? 0 : entry.split) + team.rank();
+    const int end = part == 0 ? entry.split : entry.width;
     float amax = 1e-30F;
     for (int i = first; i < end; i += team.size()) {
       const auto value = static_cast<float>(x[i]);
@@ -28,14 +28,13 @@ EX_HD void encode_entry(Team team, const KvCache& cache, const bf16* x, uint8_t*
     const bf16 scale(team.max(amax) * (1 / kE2m5Max));
     const float inverse = 1 / static_cast<float>(scale);
     for (int i = first; i < end; i += team.size())
-      codes[i] = static_cast<uint8_t>(E2m5::encode(static_cast<float>(x[i]) * inverse, kE2m5Max));
-    if (team.rank() == 0) scales[part] = scale;
+      entry.codes[i] = static_cast<uint8_t>(E2m5::encode(static_cast<float>(x[i]) * inverse, kE2m5Max));
+    if (team.rank() == 0) entry.scales[part] = scale;
   }
 }
 
-EX_HD float decode_element(const KvCache& cache, int slot, int head, int column) {
-  return E2m5::decode(cache.bytes(slot, head)[column]) *
-         static_cast<float>(cache.scales(slot, head)[column < cache.split ? 0 : 1]);
+EX_HD float decode_element(const Fp8Entry& entry, int column) {
+  return E2m5::decode(entry.codes[column]) * static_cast<float>(entry.scales[column < entry.split ? 0 : 1]);
 }
 
 // Moves one of the entries that a RopeOp has staged into the cache. `index` counts tokens times heads.
@@ -43,8 +42,7 @@ template <class Team>
 EX_HD void encode_staged(Team team, const RopeOp& op, int64_t index) {
   const KvCache& cache = op.cache;
   const int slot = op.batch.cache_slots[index / cache.heads], head = static_cast<int>(index % cache.heads);
-  encode_entry(team, cache, op.staged + index * cache.width, cache.bytes(slot, head),
-               cache.scales(slot, head));
+  encode_entry(team, op.staged + index * cache.width, cache.fp8_entry(slot, head));
 }
 
 // A job that copies the pages of a batch's prompts into a BF16 cache of their own, for kernels that read no

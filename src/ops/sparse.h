@@ -25,14 +25,19 @@ EX_HD const int* block_table_of(const Batch& batch, int token) {
   return batch.pages + batch.page_starts[sequence_of(batch, token)];
 }
 
-// A BF16 entry for each block of tokens, in the page of the block's last token. So a page depends on no later
+// An entry for each block of tokens, in the page of the block's last token. So a page depends on no later
 // token and can be shared, and a block that held a rejected draft is made again when its last token is.
 struct BlockCache {
   Batch batch{};
-  bf16* data = nullptr;
+  void* data = nullptr;
   int width = 0;
   int block_bits = 0;  // a block has 2 to the power of this many tokens
 
+  // These two are as in KvCache. Only the entries that attention reads can be FP8.
+  DType dtype = DType::bf16;
+  int split = 0;
+
+  EX_HD bool is_fp8() const { return size_of(dtype) == 1; }
   EX_HD int block() const { return 1 << block_bits; }
   EX_HD int finished_blocks(int token) const { return (batch.positions[token] + 1) >> block_bits; }
 
@@ -43,7 +48,15 @@ struct BlockCache {
   EX_HD int row(const int* table, int index) const {
     return row_in(table[last_position(index) / kPageTokens], last_position(index));
   }
-  EX_HD bf16* entry(int row) const { return data + int64_t{row} * width; }
+  EX_HD bf16* entry(int row) const { return static_cast<bf16*>(data) + int64_t{row} * width; }
+
+  // A page has its entries' codes, and then their scales.
+  EX_HD Fp8Entry fp8_entry(int row) const {
+    static_assert(kPageTokens == 1 << 6);
+    const int bits = max(6 - block_bits, 0), own = row & ((1 << bits) - 1);
+    uint8_t* page = static_cast<uint8_t*>(data) + (row >> bits) * bytes_of_page(DType::u8, width, 1 << bits);
+    return {page + own * width, reinterpret_cast<bf16*>(page + (width << bits)) + 2 * own, width, split};
+  }
 };
 
 // What is done to a head: a norm, and then a rotation.
@@ -69,6 +82,10 @@ struct HeadsOp {
   bf16* y = nullptr;
   int64_t y_stride = 0;
   const int* y_rows = nullptr;  // if given, token t is this row of y, such as its cache slot
+
+  // If it is FP8, the results are also rounded into this cache, at each token's slot.
+  KvCache cache{};
+  const int* cache_slots = nullptr;
 };
 
 // Makes the entry of each block that the step finishes: an average of its tokens' values, channel by channel,
@@ -81,6 +98,7 @@ struct PoolOp {
   // this.
   bool overlaps = false;
   HeadRule rule{};
+  bf16* staged = nullptr;  // [tokens, blocks.width]: where entries wait to become FP8
 
   EX_HD int values() const { return blocks.width * (overlaps ? 2 : 1); }
 };
@@ -115,7 +133,7 @@ struct Selection {
 struct SparseAttentionOp {
   AttentionOp attention;
   Selection selection{};
-  BlockCache pooled{};
+  BlockCache pooled{};  // with the dtype and the split of the attention's cache
 
   // It takes only these of the batch's tokens, if `tokens` is positive. Queries and y start with the first.
   int first_token = 0, tokens = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/job.h"
+#include "ops/fp8_cache.h"
 #include "ops/rope.h"
 #include "ops/sparse.h"
 
@@ -55,9 +56,12 @@ EX_HD void apply_rule(Team team, const HeadRule& rule, int position, int width, 
 // `index` counts tokens times heads.
 template <class Team>
 EX_HD void transform_head(Team team, const HeadsOp& op, int64_t index) {
-  const int64_t token = index / op.heads, column = index % op.heads * op.width;
-  apply_rule(team, op.rule, op.positions[token], op.width, op.x + token * op.x_stride + column,
-             op.y + (op.y_rows ? op.y_rows[token] : token) * op.y_stride + column);
+  const int64_t token = index / op.heads, head = index % op.heads, column = head * op.width;
+  bf16* y = op.y + (op.y_rows ? op.y_rows[token] : token) * op.y_stride + column;
+  apply_rule(team, op.rule, op.positions[token], op.width, op.x + token * op.x_stride + column, y);
+  if (!op.cache.is_fp8()) return;
+  team.sync();
+  encode_entry(team, y, op.cache.fp8_entry(op.cache_slots[token], static_cast<int>(head)));
 }
 
 // One channel of the block that starts at this position, by an online softmax. A batch's loads overlap.
@@ -96,11 +100,15 @@ EX_HD void pool_block(Team team, const PoolOp& op, int token) {
   const int start = position + 1 - blocks.block();
   if ((start & (blocks.block() - 1)) != 0) return;
   const int* table = block_table_of(op.tokens.batch, token);
-  bf16* entry = blocks.entry(blocks.row_in(blocks.batch.cache_slots[token] / kPageTokens, position));
+  const int row = blocks.row_in(blocks.batch.cache_slots[token] / kPageTokens, position);
+  bf16* entry = blocks.is_fp8() ? op.staged + int64_t{token} * blocks.width : blocks.entry(row);
   for (int channel = team.rank(); channel < blocks.width; channel += team.size())
     entry[channel] = bf16(pool_channel(op, table, start, channel));
   team.sync();
   apply_rule(team, op.rule, start, blocks.width, entry, entry);
+  if (!blocks.is_fp8()) return;
+  team.sync();
+  encode_entry(team, entry, blocks.fp8_entry(row));
 }
 
 // Orders as the scores do. Any NaN has a place too, so that a selection is always valid.
@@ -141,9 +149,11 @@ class KeyList {
     return table_[position / kPageTokens] * kPageTokens + position % kPageTokens;
   }
 
-  // For BF16 caches.
   EX_HD static const bf16* entry(const SparseAttentionOp& op, int place, int head) {
     return place < 0 ? op.pooled.entry(~place) : op.attention.cache.entry(place, head);
+  }
+  EX_HD static Fp8Entry fp8_entry(const SparseAttentionOp& op, int place, int head) {
+    return place < 0 ? op.pooled.fp8_entry(~place) : op.attention.cache.fp8_entry(place, head);
   }
 
  private:

@@ -61,10 +61,9 @@ class Attention : public BackendTest {
     }
     // A smaller second part shows a scale in the wrong place.
     for (int i = cache.split; i < cache.width; ++i) values[i] /= 4;
-    encode_entry(SoloTeam{}, cache, cast_to<bf16>(values).data(), cache.bytes(slot, head),
-                 cache.scales(slot, head));
+    encode_entry(SoloTeam{}, cast_to<bf16>(values).data(), cache.fp8_entry(slot, head));
     Vector rounded;
-    for (int i = 0; i < cache.width; ++i) rounded.push_back(decode_element(cache, slot, head, i));
+    for (int i = 0; i < cache.width; ++i) rounded.push_back(decode_element(cache.fp8_entry(slot, head), i));
     EXPECT_LT(reference::relative_error(rounded, values), 1.0 / 64);
     return rounded;
   }
@@ -367,8 +366,8 @@ TEST_P(Attention, RoundsRotatedEntriesToFp8AsTheHostDoes) {
       const int head = random_int(0, heads.kv - 1);
       std::vector<uint8_t> expected(op.cache.width);
       std::vector<bf16> scales(2);
-      encode_entry(SoloTeam{}, op.cache, download(rope.cache.entry(slot, head), op.cache.width).data(),
-                   expected.data(), scales.data());
+      encode_entry(SoloTeam{}, download(rope.cache.entry(slot, head), op.cache.width).data(),
+                   {expected.data(), scales.data(), op.cache.width, op.cache.split});
       ASSERT_EQ(download(op.cache.bytes(slot, head), expected.size()), expected);
       ASSERT_EQ(read(op.cache.scales(slot, head), 2),
                 (Vector{static_cast<float>(scales[0]), static_cast<float>(scales[1])}));

@@ -88,6 +88,11 @@ class Sparse : public BackendTest {
     return int64_t{slot / kPageTokens} * max(kPageTokens / block, 1) + slot % kPageTokens / block;
   }
 
+  size_t fp8_bytes(int width, int block) const {
+    return pages_.size() *
+           CacheSpec{.heads = 1, .width = width, .dtype = DType::u8, .tokens_per_entry = block}.page_bytes();
+  }
+
   // Sums of their products are exact in float32, and often equal.
   Vector small_integers(size_t count, int most) {
     Vector values(count);
@@ -183,26 +188,44 @@ class Sparse : public BackendTest {
 
   // ---- Attention
 
-  // Returns what the entry then holds.
-  Vector store_random_entry(const KvCache& cache, int slot, int head) {
-    Vector values = random(cache.width);
-    if (!cache.is_fp8()) {
-      std::ranges::copy(cast_to<bf16>(values), cache.entry(slot, head));
-      return values;
-    }
-    for (int i = cache.split; i < cache.width; ++i) values[i] /= 4;  // shows a scale in the wrong place
-    encode_entry(SoloTeam{}, cache, cast_to<bf16>(values).data(), cache.bytes(slot, head),
-                 cache.scales(slot, head));
-    for (int i = 0; i < cache.width; ++i)
-      values[i] = static_cast<float>(bf16(decode_element(cache, slot, head, i)));
+  // These two return what the entry then holds.
+  Vector store_random_entry(const Fp8Entry& entry) {
+    Vector values = random(entry.width);
+    for (int i = entry.split; i < entry.width; ++i) values[i] /= 4;  // shows a scale in the wrong place
+    encode_entry(SoloTeam{}, cast_to<bf16>(values).data(), entry);
+    for (int i = 0; i < entry.width; ++i) values[i] = static_cast<float>(bf16(decode_element(entry, i)));
     return values;
+  }
+
+  Vector store_random_entry(const KvCache& cache, int slot, int head) {
+    if (cache.is_fp8()) return store_random_entry(cache.fp8_entry(slot, head));
+    Vector values = random(cache.width);
+    std::ranges::copy(cast_to<bf16>(values), cache.entry(slot, head));
+    return values;
+  }
+
+  Blocks fill_fp8(const std::vector<Span>& spans, int width, int block_bits, int split) {
+    const Batch batch = lay_out(spans);
+    const int block = 1 << block_bits;
+    std::vector<uint8_t> stored(fp8_bytes(width, block), 0xFF);
+    Blocks blocks{{batch, stored.data(), width, block_bits, DType::u8, split}, {}};
+    for (int s = 0; s < std::ssize(spans); ++s) {
+      std::vector<Vector>& own = blocks.entries.emplace_back();
+      for (int i = 0; i < spans[s].length / block; ++i)
+        own.push_back(store_random_entry(blocks.cache.fp8_entry(static_cast<int>(row_of(s, i, block)))));
+    }
+    blocks.cache.data = upload(stored);
+    return blocks;
   }
 
   SparseAttentionOp prepare(const AttentionShape& shape, const std::vector<Span>& spans) {
     const int width = max(shape.key_width, shape.value_column + shape.value_width);
-    pooled_ = shape.window > 0 && shape.block_bits > 0 ? fill(spans, width, shape.block_bits) : Blocks{};
+    const int split = shape.window > 0 ? width - 64 : shape.value_width;
+    pooled_ = shape.window == 0 || shape.block_bits == 0 ? Blocks{}
+              : shape.dtype == DType::u8                 ? fill_fp8(spans, width, shape.block_bits, split)
+                                                         : fill(spans, width, shape.block_bits);
     const Batch batch = lay_out(spans);
-    KvCache cache{nullptr, shape.kv_heads, width, starts_.back(), shape.dtype, shape.value_width};
+    KvCache cache{nullptr, shape.kv_heads, width, starts_.back(), shape.dtype, split};
     std::vector<uint8_t> stored(
         pages_.size() * CacheSpec{.heads = shape.kv_heads, .width = width, .dtype = shape.dtype}.page_bytes(),
         0xFF);
@@ -357,7 +380,7 @@ TEST_P(Sparse, AFinishedBlockIsPooledAndNoOtherIsWritten) {
                     overlaps,
                     make_rule(Norm::rms, width, 16, gated, gated)};
     run(op);
-    const Vector stored = read(op.blocks.data, size);
+    const Vector stored = read(op.blocks.entry(0), size);
     int64_t written = 0;
     for (const auto [sequence, position] : tokens_) {
       if ((position + 1) % block != 0) continue;
@@ -379,6 +402,62 @@ TEST_P(Sparse, AFinishedBlockIsPooledAndNoOtherIsWritten) {
     }
     EXPECT_GT(written, 0);
     EXPECT_EQ(std::ranges::count_if(stored, [](double value) { return !std::isnan(value); }), written);
+  }
+}
+
+// The cache gets what rounding the BF16 results gives, and no other byte changes.
+TEST_P(Sparse, HeadsAreRoundedIntoAnFp8Cache) {
+  constexpr int kWidth = 512, kSplit = 448;
+  const Batch batch = lay_out(mixed_step());
+  bf16* x = upload(cast_to<bf16>(random(size_t{kWidth} * batch.tokens)));
+  std::vector<uint8_t> expected(fp8_bytes(kWidth, 1), 0xFF);
+  HeadsOp op{make_rule(Norm::rms, kWidth, 64, true, true),
+             batch.tokens,
+             1,
+             kWidth,
+             batch.positions,
+             x,
+             kWidth,
+             x,
+             kWidth};
+  op.cache = {unwritten<uint8_t>(expected.size()), 1, kWidth, starts_.back(), DType::u8, kSplit};
+  op.cache_slots = batch.cache_slots;
+  run(op);
+  KvCache on_host = op.cache;
+  on_host.data = expected.data();
+  for (const auto [sequence, position] : tokens_) {
+    encode_entry(SoloTeam{}, download(x, kWidth).data(), on_host.fp8_entry(slot_of(sequence, position), 0));
+    x += kWidth;
+  }
+  EXPECT_EQ(download(op.cache.bytes(0, 0), expected.size()), expected);
+}
+
+TEST_P(Sparse, AFinishedBlockIsRoundedIntoAnFp8Cache) {
+  const std::vector<Span> spans = {{128, 1}, {129, 1}, {258, 4, true}, {300, 100}, {9, 9}};
+  for (const auto& [width, block_bits] : {std::pair{512, 2}, {512, 7}, {40, 6}}) {
+    const int block = 1 << block_bits;
+    const Blocks inputs = fill(spans, width, 0);
+    const Batch batch = lay_out(spans);
+    const PoolOp exact{
+        inputs.cache,
+        {batch, unwritten<bf16>(pages_.size() * entries_in_page(block) * width), width, block_bits},
+        nullptr,
+        false,
+        make_rule(Norm::rms, width, 16, true, true)};
+    std::vector<uint8_t> expected(fp8_bytes(width, block), 0xFF);
+    auto* codes = unwritten<uint8_t>(expected.size());
+    PoolOp op = exact;
+    op.blocks = {batch, codes, width, block_bits, DType::u8, width - 16};
+    op.staged = unwritten<bf16>(tokens_.size() * width);
+    run(exact);
+    run(op);
+    op.blocks.data = expected.data();
+    for (const auto [sequence, position] : tokens_) {
+      if ((position + 1) % block != 0) continue;
+      const auto row = static_cast<int>(row_of(sequence, position / block, block));
+      encode_entry(SoloTeam{}, download(exact.blocks.entry(row), width).data(), op.blocks.fp8_entry(row));
+    }
+    EXPECT_EQ(download(codes, expected.size()), expected) << "blocks of " << block;
   }
 }
 
@@ -451,6 +530,16 @@ TEST_P(Sparse, AttentionSeesTheListedKeysAlone) {
                                              {24, 2, 256, 256, 256, 2, 20, 0, DType::u8}}) {
     check_attention(shape, mixed_step());
     check_attention(shape, {{290, 1}, {3, 1}});  // so few that a GPU splits their keys
+  }
+}
+
+TEST_P(Sparse, AttentionSeesPooledFp8Entries) {
+  for (const AttentionShape& shape :
+       std::initializer_list<AttentionShape>{{64, 1, 512, 0, 512, 2, 30, 128, DType::u8},
+                                             {40, 1, 512, 0, 512, 7, 0, 128, DType::u8},
+                                             {4, 1, 128, 0, 128, 2, 9, 12, DType::u8}}) {
+    check_attention(shape, mixed_step());
+    check_attention(shape, {{290, 1}, {3, 1}});
   }
 }
 

@@ -204,8 +204,6 @@ SMALL = {
     ),
     **dict.fromkeys(["hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"], 64),
 }
-V4 = {"model_type": "deepseek_v4", "compress_ratios": [0, 0], "o_groups": 1, "moe_intermediate_size": 64}
-V4 |= {"n_routed_experts": 2, "num_hash_layers": 0}
 
 
 @pytest.mark.parametrize(
@@ -232,7 +230,6 @@ V4 |= {"n_routed_experts": 2, "num_hash_layers": 0}
         ({}, lambda out: ex.LLM("org/model", "cpu", draft="lookup", draft_tokens=16), "must be 1 to 15"),
         ({}, lambda out: ex.LLM("org/model", "cpu", draft=Eagle().save(out.parent / "eagle")), "vocabulary"),
         ({}, lambda out: ex.LLM("org/model", "cpu", kv_format="int4"), "kv_format"),
-        (V4, lambda out: ex.LLM("org/model", "cpu", kv_format="fp8"), "no FP8 form"),
         ({}, lambda out: ex.load_moe("org/model", 2), "no layer 2"),
         ({}, lambda out: quantize_checkpoint("org/model", out.parent, "fp8"), "already exists"),
     ],

@@ -8,8 +8,9 @@ from tiny_models import relative_error
 
 import expertly as ex
 
-# GQA, MLA, sliding windows with sinks, attention between recurrent layers, and keys that are values.
-FAMILIES = ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_next", "gemma4_text"]
+# GQA, MLA, sliding windows with sinks, attention between recurrent layers, keys that are values, and pooled
+# entries.
+FAMILIES = ["qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_next", "gemma4_text", "deepseek_v4"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -23,7 +24,8 @@ def test_logits_stay_near_those_of_transformers(family, device):
     # A token whose experts change is far off, so the median judges.
     assert np.median([relative_error(*pair) for pair in zip(logits, expected, strict=True)]) < 0.08
     assert not np.array_equal(logits, exact.logits(tokens))
-    assert rounded.info.kv_bytes_per_token < 0.6 * exact.info.kv_bytes_per_token
+    share = 0.8 if family == "deepseek_v4" else 0.6  # half of its cache is the indexer's, which stays BF16
+    assert rounded.info.kv_bytes_per_token < share * exact.info.kv_bytes_per_token
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -38,10 +40,11 @@ def test_sampled_and_scored_logprobs_have_the_same_bits(family, device):
         assert scored.prompt_logprobs[-70:] == output.logprobs
 
 
-def test_a_refit_leaves_no_stale_scales(device):
-    refitted, fresh = (engine(device, seed, kv_format="fp8") for seed in (0, 1))
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4"])
+def test_a_refit_leaves_no_stale_scales(family, device):
+    refitted, fresh = (engine(device, seed, family=family, kv_format="fp8") for seed in (0, 1))
     complete(refitted, text(100), sampled())
-    refitted.refit_from(folder(1))
+    refitted.refit_from(folder(1, family=family))
     np.testing.assert_array_equal(refitted.logits(text(100)), fresh.logits(text(100)))
 
 

@@ -116,11 +116,14 @@ def test_attention_matches_transformers(family, backend, checkpoint):
     assert np.median(errors[:, 100:103]) < 0.01  # which were decoded
 
 
-@pytest.mark.parametrize("family", PUBLISHED_HEADS)
-def test_heads_of_the_published_sizes(family, device, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "kv_format", "limit"),
+    [*((each, "bf16", 0.01) for each in PUBLISHED_HEADS), ("deepseek_v4", "fp8", 0.08)],
+)
+def test_heads_of_the_published_sizes(family, kv_format, limit, device, tmp_path):
     model = sparse_model(family, **PUBLISHED_HEADS[family])
-    errors = attention_errors(model, ex.LLM(save(model, tmp_path), device))
-    assert np.quantile(errors, 0.75, axis=1).max() < 0.01
+    errors = attention_errors(model, ex.LLM(save(model, tmp_path), device, kv_format=kv_format))
+    assert np.quantile(errors, 0.75, axis=1).max() < limit
 
 
 @each_family
@@ -214,7 +217,7 @@ def test_a_config_that_cannot_run_is_named(family, changes, cause, checkpoint, t
 
 @pytest.mark.parametrize(
     ("family", "kv_format"),
-    [*((each, "bf16") for each in VARIANTS), ("glm_moe_dsa", "fp8"), ("glm5_next_text", "fp8")],
+    [*((each, "bf16") for each in VARIANTS), *((each, "fp8") for each in VARIANTS if each != "deepseek_v32")],
 )
 def test_bits_survive_chunking_prefix_hits_and_preemption(family, kv_format, checkpoint, device):
     engine = functools.partial(
@@ -224,15 +227,12 @@ def test_bits_survive_chunking_prefix_hits_and_preemption(family, kv_format, che
     assert_bits_survive_preemption(cramped, roomy, TOKENS, (130, 120, 133, 58, 0))
 
 
-def test_an_fp8_cache_stays_near_transformers(checkpoint, device):
-    model, folder = checkpoint("deepseek_v32")
-    errors = attention_errors(model, ex.LLM(folder, device, kv_format="fp8"))
-    assert np.quantile(errors, 0.75) < 0.08
-
-
-def test_deepseek_v4_refuses_an_fp8_cache(checkpoint):
-    with pytest.raises(ex.Error, match="kv_format must be bf16 for deepseek_v4"):
-        ex.LLM(checkpoint("deepseek_v4")[1], "cpu", kv_format="fp8")
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+@each_backend
+def test_an_fp8_cache_stays_near_transformers(family, backend, checkpoint):
+    model, folder = checkpoint(family)
+    errors = attention_errors(model, ex.LLM(folder, backend=backend, kv_format="fp8"))
+    assert np.quantile(errors, 0.75, axis=1).max() < 0.08
 
 
 def test_a_hash_table_must_be_loaded_and_then_keeps_its_value(checkpoint, device, tmp_path):
@@ -271,12 +271,14 @@ def test_an_mtp_head_has_an_indexer_of_its_own(family, device, tmp_path):
     assert np.median(head_errors(llm, functools.partial(head.draft_logits, model), text(55))) < 0.03
 
 
-@each_family
-def test_drafts_change_no_token_and_no_bit(family, checkpoint, device, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "kv_format"), [*((each, "bf16") for each in VARIANTS), ("deepseek_v4", "fp8")]
+)
+def test_drafts_change_no_token_and_no_bit(family, kv_format, checkpoint, device, tmp_path):
     model = checkpoint(family)[0]
     write_byte_tokenizer(save_with_head(model, head_for(model, **COMMON | VARIANTS[family]), tmp_path))
-    llm = ex.LLM(tmp_path, device, **SMALL, draft="mtp", draft_tokens=3)
-    assert answers(llm) == answers(ex.LLM(tmp_path, device, **SMALL))
+    llm = ex.LLM(tmp_path, device, **SMALL, kv_format=kv_format, draft="mtp", draft_tokens=3)
+    assert answers(llm) == answers(ex.LLM(tmp_path, device, **SMALL, kv_format=kv_format))
     assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
 
 

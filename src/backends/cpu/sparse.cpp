@@ -108,7 +108,8 @@ struct Gathered {
       for (int head = 0; head < cache.heads; ++head) {
         bf16* to = dense.cache.entry(page * kPageTokens + i, head);
         if (cache.is_fp8()) {
-          for (int col = 0; col < cache.width; ++col) to[col] = bf16(decode_element(cache, place, head, col));
+          const Fp8Entry entry = KeyList::fp8_entry(op, place, head);
+          for (int col = 0; col < cache.width; ++col) to[col] = bf16(decode_element(entry, col));
         } else {
           std::copy_n(KeyList::entry(op, place, head), cache.width, to);
         }

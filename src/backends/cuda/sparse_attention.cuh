@@ -114,15 +114,16 @@ __device__ __forceinline__ void gather_entry(const SparseAttentionOp& op, int pl
                                              const From& from) {
   const bool present = place != SparseTile::kNowhere;
   if constexpr (kFp8) {
-    const KvCache& cache = op.attention.cache;
-    const uint8_t* entry = cache.bytes(present ? place : 0, head);
-    const uint32_t scales = present ? *reinterpret_cast<const uint32_t*>(cache.scales(place, head)) : 0;
+    const Fp8Entry entry = KeyList::fp8_entry(op, present ? place : 0, head);
+    const uint32_t scales = present ? *reinterpret_cast<const uint32_t*>(entry.scales) : 0;
     uint2 codes[kRuns];
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) codes[i] = *reinterpret_cast<const uint2*>(entry + ::max(from(i), 0));
+    for (int i = 0; i < kRuns; ++i)
+      codes[i] = *reinterpret_cast<const uint2*>(entry.codes + ::max(from(i), 0));
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      const uint32_t scale = from(i) < 0 ? 0 : ptx::prmt(scales, 0, from(i) < cache.split ? 0x1010 : 0x3232);
+      const uint32_t scale =
+          from(i) < 0 ? 0 : ptx::prmt(scales, 0, from(i) < op.attention.cache.split ? 0x1010 : 0x3232);
       const auto pair = [&](uint32_t word, int first) {
         return times(times(CodeStage<32, 128>::widen(word, first, first + 1), power(126)), scale);
       };

@@ -15,9 +15,9 @@ class Compressed final : public Mixer {
  public:
   Compressed(Layout& layout, const std::string& prefix, const ModelSpec& model, const CompressedSpec& spec)
       : spec_(spec), ranks_(layout.ranks()), rope_(layout.rope(spec.rope)) {
-    EX_CHECK(model.kv_dtype == DType::bf16,
-             "kv_format must be bf16 for {}, whose compressed cache has no FP8 form", model.family);
     const int width = spec.head_width;
+    // In FP8 the rotary end has a scale of its own, as in MLA. A GPU scales runs of 8 columns.
+    const int split = (width - rope_.width) / 8 * 8;
     const int group_width = spec.heads / spec.groups * width;
     const Share groups =
         share_of_heads(spec.groups, std::gcd(group_width, spec.group_rank),
@@ -29,8 +29,11 @@ class Compressed final : public Mixer {
       const bool overlaps = spec.indexer.has_value();
       for (const char* name : {"compressor.wkv", "compressor.wgate"})
         inputs.push_back(Module{prefix + name, width * (overlaps ? 2 : 1)}.kept_precise());
-      compressor_.emplace(layout, declare_compressor(layout, prefix + "compressor.", spec.block, width,
-                                                     overlaps, spec.eps, rope_));
+      Compressor::Shape shape =
+          declare_compressor(layout, prefix + "compressor.", spec.block, width, overlaps, spec.eps, rope_);
+      shape.dtype = model.kv_dtype;
+      shape.split = split;
+      compressor_.emplace(layout, shape);
     }
     inputs_ = layout.side_by_side(inputs, model.hidden_size);
     if (spec.indexer)
@@ -47,7 +50,7 @@ class Compressed final : public Mixer {
                              Shard::of(Shard::Axis::cols, groups, spec.groups, spec.group_rank)},
                             group_down_.rows);
 
-    attention_ = {.cache = {.heads = 1, .width = width},
+    attention_ = {.cache = {.heads = 1, .width = width, .dtype = model.kv_dtype, .split = split},
                   .heads = heads_.count,
                   .key_width = width,
                   .value_width = width,
@@ -57,8 +60,11 @@ class Compressed final : public Mixer {
                                          Shard::of(Shard::Axis::cols, heads_, spec.heads))};
     layout.require("this model", layout.backend().why_not(SparseAttentionOp{attention_}));
     // A draft head's first round goes back one token.
-    cache_ = layout.cache(
-        {.keep = CacheSpec::Keep::window, .window = spec.window + 1, .heads = 1, .width = width});
+    cache_ = layout.cache({.keep = CacheSpec::Keep::window,
+                           .window = spec.window + 1,
+                           .heads = 1,
+                           .width = width,
+                           .dtype = model.kv_dtype});
   }
 
   void emit(Program& program, const Step& step, const bf16* x, bf16* y) const override {
@@ -72,12 +78,7 @@ class Compressed final : public Mixer {
 
     SparseAttentionOp sparse{step.attention(attention_, cache_, nullptr, nullptr)};
     AttentionOp& attention = sparse.attention;
-    HeadsOp store = in_place(rule(HeadRule::Norm::rms), attention.batch, input(1), 1, spec_.head_width);
-    store.rule.weight = entry_norm_;
-    store.y = attention.cache.entry(0, 0);
-    store.y_stride = spec_.head_width;
-    store.y_rows = attention.batch.cache_slots;
-    program.add(store);
+    program.add(store_entries(attention, input(1)));
     program.add(NormOp{query_norm_, spec_.eps, step.tokens, spec_.query_latent, inputs.data, inputs.stride,
                        inputs.data, inputs.stride});
     if (compressor_) sparse.pooled = compressor_->emit(program, step, input(2), input(3));
@@ -117,6 +118,20 @@ class Compressed final : public Mixer {
  private:
   HeadRule rule(HeadRule::Norm norm) const {
     return {.norm = norm, .eps = spec_.eps, .rope = rope_, .rotary_column = spec_.head_width - rope_.width};
+  }
+
+  HeadsOp store_entries(const AttentionOp& attention, Rows x) const {
+    HeadsOp op = in_place(rule(HeadRule::Norm::rms), attention.batch, x, 1, spec_.head_width);
+    op.rule.weight = entry_norm_;
+    if (attention.cache.is_fp8()) {
+      op.cache = attention.cache;
+      op.cache_slots = attention.batch.cache_slots;
+    } else {
+      op.y = attention.cache.entry(0, 0);
+      op.y_stride = spec_.head_width;
+      op.y_rows = attention.batch.cache_slots;
+    }
+    return op;
   }
 
   CompressedSpec spec_;

@@ -27,6 +27,10 @@ class Compressor {
     const float* bias = nullptr;
     bool overlaps = false;
     HeadRule rule{};
+
+    // Of the pooled entries, as in BlockCache. The inputs that wait for them are always BF16.
+    DType dtype = DType::bf16;
+    int split = 0;
   };
 
   Compressor() = default;
