@@ -53,10 +53,9 @@ class Chooser {
   // It reads no score, so it need not wait for them.
   __device__ Chooser(Shared& shared, const uint32_t* scores, int count, int budget)
       : shared_(shared), scores_(scores), count_(count), ties_(budget) {
-    // The shuffles tell the compiler that whole warps take the same branches.
     const int each = round_up(ceil_div(count, kBlocks * kWarps), kWarpScores);
-    first_ = __shfl_sync(kAllLanes, (block() * kWarps + warp()) * each, 0);
-    end_ = __shfl_sync(kAllLanes, ::min(first_ + each, count), 0);
+    first_ = uniform((block() * kWarps + warp()) * each);
+    end_ = uniform(::min(first_ + each, count));
     if (BlockTeam::rank() < kDigits) {
       for (Histogram& histogram : shared.histograms) histogram.counts[BlockTeam::rank()] = 0;
     }

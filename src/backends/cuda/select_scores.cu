@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(32 * kPromptWarps, 1)
     prompt_kernel(const __grid_constant__ SelectRound round, int splits) {
   launch_dependents();
   const int groups = ceil_div(round.tokens, Scorer::kTokens);
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(blockIdx.x * kPromptWarps + threadIdx.x / 32), 0);
+  const int warp = uniform(static_cast<int>(blockIdx.x * kPromptWarps + threadIdx.x / 32));
   if (warp >= groups * splits) return;
   score_group<Scorer>(
       round, warp % groups, Scorer::kTokens,

@@ -133,7 +133,7 @@ struct DecodeSplits {
   __device__ void deal(Tiles& tiles) const {
     constexpr int kLeastTiles = 32;  // that repay loading the queries
     const int splits = ::min(::max(tiles.end / (kWarps * kLeastTiles * kTileKeys), fewest), most);
-    const int split = static_cast<int>(blockIdx.y), warp = __shfl_sync(kAllLanes, BlockTeam::rank() / 32, 0);
+    const int split = static_cast<int>(blockIdx.y), warp = uniform(BlockTeam::rank() / 32);
     tiles.first = split < splits ? (split * kWarps + warp) * kTileKeys : tiles.end + warp * kTileKeys;
     tiles.step = splits * kWarps * kTileKeys;
   }

@@ -8,6 +8,13 @@ namespace expertly::gpu {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
+// The first lane's value. The shuffle tells the compiler that a whole warp has it, and so takes the same
+// branches. It can then stay in a uniform register, and is not derived again.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
 // A butterfly reduction over each run of kLanes lanes. Every lane gets its run's result.
 template <int kLanes, class T, class Combine>
 __device__ __forceinline__ T reduce_lanes(T value, const Combine& combine) {

@@ -32,11 +32,7 @@ struct ThreadCoords {
   int group, warp, lane;
 };
 
-// The shuffle makes a value a plain uniform register, which the compiler then does not derive again.
-template <class T>
-__device__ __forceinline__ T uniform(T value) {
-  return __shfl_sync(gpu::kAllLanes, value, 0);
-}
+using gpu::uniform;
 
 // Integer division in floating point: exact for numbers below 2^16, in a fraction of the instructions.
 __device__ __forceinline__ int small_quotient(int number, int divisor) {

@@ -63,10 +63,9 @@ __global__ void __launch_bounds__(32 * kWarps, 2 * kResident)
   gpu::launch_dependents();
   const SelectOp& op = round.op;
   const int token = round.first_token + static_cast<int>(blockIdx.x);
-  // The shuffles tell the compiler that whole warps take the same branches.
-  const int warp = __shfl_sync(gpu::kAllLanes, gpu::BlockTeam::rank() / 32, 0);
+  const int warp = gpu::uniform(gpu::BlockTeam::rank() / 32);
   Tiles tiles{op.keys, block_table_of(op.keys.batch, token), 0, 0,
-              __shfl_sync(gpu::kAllLanes, op.keys.finished_blocks(token), 0)};
+              gpu::uniform(op.keys.finished_blocks(token))};
   splits.deal<kWarps>(tiles);
   // All warps multiply for as long as the first has a tile.
   const int end = tiles.end + warp * kTileKeys;

@@ -336,10 +336,9 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   const SparseTile tile(params, kRows);
   const KeyList keys(params.op, params.op.first_token + tile.token);
   gpu::KeyRange range(keys, params, tile.split);
-  // The shuffles tell the compiler that whole warps take the same branches.
-  range.first = __shfl_sync(gpu::kAllLanes, range.first, 0);
-  range.end = __shfl_sync(gpu::kAllLanes, range.end, 0);
-  const int group = __shfl_sync(gpu::kAllLanes, static_cast<int>(threadIdx.x / kGroupThreads), 0);
+  range.first = gpu::uniform(range.first);
+  range.end = gpu::uniform(range.end);
+  const int group = gpu::uniform(static_cast<int>(threadIdx.x / kGroupThreads));
   gpu::grid_dependency_wait();
   if (range.empty() && !merges_in_cluster()) return;
   if (group == 0) {
