@@ -214,7 +214,10 @@ std::function<StepResults()> Runner::launch(std::span<const Chunk> chunks,
   const StepInputs inputs(memory, shape, groups());
   const auto* end = static_cast<const std::byte*>(inputs.write(chunks, shape, place));
   reports_[half].assign(std::span(inputs.rules, shape.rows));
-  runtime_.copy(work().inputs, host.inputs[half], end - host.inputs[half], stream_.get());
+  // A copy engine between two steps would cost about 10 microseconds more.
+  decoder_.backend().run(
+      FetchBytes{work().inputs, host.inputs[half], static_cast<size_t>(end - host.inputs[half])},
+      stream_.get());
 
   const auto enqueue = [this, shape, shapes] {
     decoder_.backend().run(program_of(shape, shapes), stream_.get());

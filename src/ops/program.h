@@ -12,6 +12,7 @@
 #include "ops/add_one.h"
 #include "ops/attention_op.h"
 #include "ops/draft_jobs.h"
+#include "ops/fetch_bytes.h"
 #include "ops/fp8_cache.h"
 #include "ops/look_up_experts.h"
 #include "ops/mix.h"
@@ -29,9 +30,9 @@ namespace expertly {
 // Operations that are written once, for a team, and need no kernel of their own.
 using Job = std::variant<Convert, Measure, QuantizeFp8, JobBatch<QuantizeFp8>, QuantizeFourBit, SplitPair,
                          StoreCodes, StoreGroupScales, Resmooth, Absorb, FillRandom, Checksum, WeighInputs,
-                         AddRows, LookUpExperts, BeginStep, AcceptTokens, ReportExperts, LookUpDrafts,
-                         BeginDraftRound, DraftBlock, FollowStep, TapStream, SpreadLogits, OwnExperts,
-                         SumRows, ListPromptSlots, DecodePromptPages, AddOne, MixResiduals>;
+                         AddRows, LookUpExperts, FetchBytes, BeginStep, AcceptTokens, ReportExperts,
+                         LookUpDrafts, BeginDraftRound, DraftBlock, FollowStep, TapStream, SpreadLogits,
+                         OwnExperts, SumRows, ListPromptSlots, DecodePromptPages, AddOne, MixResiduals>;
 
 // Work that something other than the backend puts in the stream: a collective, or a copy.
 struct HostOp {

@@ -46,13 +46,17 @@ void Parking::store(Device device, const Memory& memory) {
   }
 }
 
-void Parking::restore(Device device, Memory& memory, const std::function<void()>& meanwhile) const {
+// The driver scrubs memory that has just been freed, which takes a fifth of the copy engines' rate from a
+// copy that follows at once. So kernels fetch the weights.
+void Parking::restore(Device device, const Backend& backend, Memory& memory,
+                      const std::function<void()>& meanwhile) const {
   const Runtime& runtime = Runtime::of(device);
   with_stream(runtime, [&](Stream stream) {
     memory.restore_in_parts(kBufferBytes, [&](size_t begin, size_t end) {
       for (size_t at = begin; at < end; at += kBufferBytes)
-        runtime.copy(memory.data() + at, buffers_[at / kBufferBytes].get(), min(kBufferBytes, end - at),
-                     stream);
+        backend.run(
+            FetchBytes{memory.data() + at, buffers_[at / kBufferBytes].get(), min(kBufferBytes, end - at)},
+            stream);
     });
     meanwhile();
   });

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/memory.h"
+#include "ops/backend.h"
 
 namespace expertly {
 
@@ -13,7 +14,8 @@ class Parking {
   // Each waits for the device. If store() throws, `memory` is unharmed. `meanwhile` runs during the
   // copy, and must not touch `memory`.
   void store(Device device, const Memory& memory);
-  void restore(Device device, Memory& memory, const std::function<void()>& meanwhile) const;
+  void restore(Device device, const Backend& backend, Memory& memory,
+               const std::function<void()>& meanwhile) const;
 
   void clear() { buffers_.clear(); }
 

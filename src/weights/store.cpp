@@ -232,7 +232,7 @@ void WeightStore::park() {
 
 void WeightStore::wake(const std::function<void()>& meanwhile) {
   if (parked_ && device_.is_gpu()) {
-    parking_.restore(device_, weights_, meanwhile);
+    parking_.restore(device_, backend_, weights_, meanwhile);
   } else {
     weights_.restore();
     meanwhile();
