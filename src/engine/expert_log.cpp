@@ -13,8 +13,15 @@ void ExpertLog::reserve(int slot) {
   pages_[page].resize(kPageTokens * ids_per_token());
 }
 
-// A prompt has millions of ids, and its first token waits for them. So threads share out its layers.
-void ExpertLog::add(std::span<const Token> tokens) {
+void ExpertLog::add(std::vector<Token> tokens) {
+  settle();
+  unread_ = std::move(tokens);
+}
+
+// A prompt has millions of ids, so threads share out its layers.
+void ExpertLog::settle() {
+  if (unread_.empty()) return;
+  const std::vector<Token> tokens = std::exchange(unread_, {});
   constexpr size_t kWorthSharing = 1 << 18;  // ids: a few hundred microseconds of work
   constexpr int kLayersInShare = 4;          // a cache line of each token, if it has eight experts a layer
   for (const Token& token : tokens) reserve(token.slot);
@@ -35,12 +42,14 @@ void ExpertLog::add(std::span<const Token> tokens) {
   });
 }
 
-std::span<const uint16_t> ExpertLog::at(int slot) const {
+std::span<const uint16_t> ExpertLog::at(int slot) {
+  settle();
   if (ids_per_token() == 0) return {};
   return std::span(pages_[slot / kPageTokens]).subspan(slot % kPageTokens * ids_per_token(), ids_per_token());
 }
 
 std::vector<int64_t> ExpertLog::load(bool reset) {
+  settle();
   return reset ? std::exchange(load_, std::vector<int64_t>(load_.size())) : load_;
 }
 

@@ -25,15 +25,19 @@ class ExpertLog {
   // Gives the slot's page its memory. That takes milliseconds for a long prompt, so it is best done while the
   // device works.
   void reserve(int slot);
-  void add(std::span<const Token> tokens);
 
-  std::span<const uint16_t> at(int slot) const;
+  // The ids are read later, so that a step's tokens need not wait for that. They must last until the next
+  // call of one of these four.
+  void add(std::vector<Token> tokens);
+  void settle();
+  std::span<const uint16_t> at(int slot);
   std::vector<int64_t> load(bool reset);
 
  private:
   int layers_, experts_, top_k_;
   std::vector<std::vector<uint16_t>> pages_;
   std::vector<int64_t> load_;
+  std::vector<Token> unread_;
 };
 
 }  // namespace expertly

@@ -85,8 +85,10 @@ std::vector<Generated> Pipeline::step(int64_t weight_version) {
 }
 
 void Pipeline::launch(std::vector<Chunk> chunks, int64_t weight_version) {
+  if (!in_flight_.empty()) experts_.settle();  // this launch may overwrite the last results
   std::function<StepResults()> wait =
       executor_.launch(chunks, attention_ ? attention_->shapes() : std::span<const StepShape>());
+  experts_.settle();
   for (const Chunk& chunk : chunks) {
     if (chunk.kind != Chunk::Kind::prefill) continue;
     for (int position = chunk.begin; position < chunk.end; position += kPageTokens)
@@ -164,7 +166,7 @@ void Pipeline::log_experts(std::span<const Chunk> chunks, const StepResults& res
                         !chunks[i].stale()});
     }
   }
-  experts_.add(tokens);
+  experts_.add(std::move(tokens));
 }
 
 void Pipeline::receive(const Chunk& chunk, int kept_drafts, const SampledRows& rows,
@@ -237,6 +239,7 @@ void Pipeline::fail_request(Sequence& sequence, int length, float logprob, std::
 
 // After a failed step, no page can be trusted.
 void Pipeline::drop_everything() {
+  experts_.settle();
   for (const int64_t id : scheduler_.ids()) scheduler_.remove(id);
   if (attention_) attention_->remove_all();
   flush();
@@ -305,6 +308,7 @@ void Pipeline::read_alone(const char* action, const std::vector<int>& tokens,
   Lock lock(state_);
   EX_CHECK(!has_requests(), "cannot {} while requests are unfinished: finish or cancel them first", action);
   collect_all(lock);
+  experts_.settle();
   const int length = static_cast<int>(tokens.size());
   const int64_t id = -1;  // requests' own are consecutive, so another process can foretell them
   scheduler_.add({.id = id,
