@@ -126,13 +126,31 @@ class Recurrent : public BackendTest {
                       .norm = GateOp::Norm::before,
                       .weight = upload(cast_to<float>(gain_)),
                       .eps = 1e-6F};
-    gated ? run_together({op, gate}) : run(op);
+    if (!widenings_.empty()) {
+      widen_and_run(op, gate);
+    } else {
+      gated ? run_together({op, gate}) : run(op);
+    }
     if (op.verifying > 0) run(op.replay());
     std::vector<Vector> outputs;
     outputs.reserve(sequences.size());
     for (const StepSequence& own : sequences)
       outputs.push_back(read(op.y + own.first_token * each, own.kept * each));
     return outputs;
+  }
+
+  // The time steps, and with a second matrix the gates, come from the first columns of each row.
+  void widen_and_run(RecurrentOp op, GateOp gate) {
+    std::vector<Op> ops;
+    for (size_t i = widenings_.size(); i-- > 0;) {
+      const int rows = widenings_[i].rows;
+      bf16* wide = unwritten<bf16>(size_t{1} * op.tokens * rows);
+      (i == 0 ? op.time_step : gate.gate) = {wide, rows, op.key_width};
+      const LinearOp product{widenings_[i], op.tokens, op.query.x.data + 128 * i, width_, wide, rows};
+      together_ ? ops.push_back(product) : run(product);
+    }
+    ops.insert(ops.end(), {op, gate});
+    run_together(ops);
   }
 
   double input(int token, int column) const {
@@ -188,6 +206,8 @@ class Recurrent : public BackendTest {
   RecurrentOp op_;
   std::vector<int> starts_;
   int width_ = 0;
+  std::vector<Weights> widenings_;
+  bool together_ = false;  // the backend sees them and the recurrence at once
   Vector text_, taps_, bias_, skip_, gain_, time_bias_, a_log_;
 };
 
@@ -284,6 +304,23 @@ TEST_P(Recurrent, GatesAndNormalisesEachHead) {
       }
       EXPECT_LT(reference::relative_error(step(runs, true)[0], gated), 0.003);
     }
+  }
+}
+
+TEST_P(Recurrent, WidensItsInputsToTheProductsBits) {
+  constexpr int kZero = StateSlots::kZero;
+  prepare({.key_heads = 3, .heads = 3, .key_width = 128, .value_width = 128, .decays_by_channel = true});
+  const auto decode = [&](bool together) {
+    together_ = together;
+    Vector all = step({{0, 1, {kZero, 1}}})[0];
+    for (const Vector& outputs : step({{1, 2, {1, 1}}, {7, 8, {kZero, 2}}, {2, 3, {kZero, 3}}}))
+      append(all, outputs);
+    append(all, step({{8, 9, {2, 2}}})[0]);
+    return all;
+  };
+  for (int count = 1; count <= 2; ++count) {
+    widenings_.push_back(random_weights({.rows = 3 * 128, .cols = 128}).weights);
+    EXPECT_TRUE(decode(true) == decode(false)) << count << " products";
   }
 }
 

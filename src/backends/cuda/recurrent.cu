@@ -5,6 +5,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/recurrent.h"
 #include "backends/cuda/recurrent_tile.cuh"
+#include "backends/cuda/recurrent_widen.cuh"
 #include "backends/ptx/evict.cuh"
 #include "backends/ptx/memory.cuh"
 
@@ -21,7 +22,7 @@ class StatePart {
  public:
   __device__ StatePart(const RecurrentOp& op, int page, int head) {
     visit(op, max(page, 0), head, [&](float4& own, const float4* stored, bool inside) {
-      own = inside && page != StateSlots::kZero ? __ldcs(stored) : float4{};
+      own = inside && page != StateSlots::kZero ? ptx::load_with_line(stored) : float4{};
     });
   }
 
@@ -117,13 +118,21 @@ class StatePart {
 struct RecurrentParams {
   RecurrentOp op;
   GateOp gate;          // with no heads for none
-  int sequences_ahead;  // a little over half of those that the GPU runs at once, which timed best
-  bool leads_replays;   // it is the first of a step's
+  int sequences_ahead;  // about half of those that the GPU runs at once, which timed best
+  Widenings widenings;
+  bool leads_replays;  // it is the first of a step's
+};
+
+// What a launch knows of its sequences. Decoding runs each instruction once, so less code is less time.
+enum class Steps : uint8_t {
+  any,
+  one_token,
+  one_widened_token,  // see recurrent_widen.cuh
 };
 
 // One head of one sequence. Decoding is a chain of latencies, so all that the step does not write is fetched
 // while the projection before this kernel still runs, and a token's inputs are then fetched together.
-template <int kKeys>
+template <int kKeys, Steps kSteps>
 class Head {
  public:
   __device__ Head(const RecurrentParams& params, TokenTile<kKeys>& tile)
@@ -139,27 +148,31 @@ class Head {
     __syncthreads();
   }
 
-  __device__ void run() {
+  // widener_of(is_gate) gives a Widener, or a NoWidener.
+  template <class WidenerOf>
+  __device__ void run(const WidenerOf& widener_of) {
     using Parts = Stager<kKeys>;
     const Parts stager(op_, gate_, sequence_, tile_);
     const int warp = thread() / 32;
     if (thread() == kThreads - 1) prefetch_next_wave();
-    const int snapshot = tokens_before_snapshot(op_, sequence_), tokens = op_.tokens_of(sequence_);
+    const int snapshot = tokens_before_snapshot(op_, sequence_),
+              tokens = kSteps == Steps::any ? op_.tokens_of(sequence_) : 1;
     // The last warps have the least to stage.
-    if (const int index = kThreads / 32 - warp; index < tokens) {
+    if (const int index = kThreads / 32 - warp; kSteps == Steps::any && index < tokens) {
       if (!op_.replays()) grid_dependency_wait();
       stager.prefetch_inputs(index);
     }
 
     for (int first = 0, count = 0; first < tokens; first += count) {
-      count = min(kTileTokens, (first < snapshot ? snapshot : tokens) - first);
+      count = kSteps == Steps::any ? min(kTileTokens, (first < snapshot ? snapshot : tokens) - first) : 1;
 #pragma unroll 1
       for (uint32_t task = warp; task / Parts::kParts < count; task += kThreads / 32) {
-        const auto t = static_cast<int>(task / Parts::kParts);
-        stager.stage(static_cast<int>(task % Parts::kParts), t, first + t, t == count - 1);
+        const int t = kSteps == Steps::any ? static_cast<int>(task / Parts::kParts) : 0;
+        stager.stage(static_cast<int>(task % Parts::kParts), t, first + t, t == count - 1, widener_of);
+        if (kSteps != Steps::any) break;
       }
       __syncthreads();
-      if (first + count + warp < tokens) stager.prefetch_inputs(first + count + warp);
+      if (kSteps == Steps::any && first + count + warp < tokens) stager.prefetch_inputs(first + count + warp);
       // A warp has whole columns of the state, so the tokens need no barrier between them.
 #pragma unroll 1
       for (int t = 0; t < count && 16 * warp < op_.value_width; ++t)
@@ -234,7 +247,7 @@ class Head {
 template <int kKeys>
 constexpr int kBlocksPerSm = kKeys > 128 ? 1 : 2;
 
-template <int kKeys>
+template <int kKeys, Steps kSteps>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kKeys>)
     recurrent_kernel(const __grid_constant__ RecurrentParams params) {
   extern __shared__ __align__(16) std::byte memory[];
@@ -242,22 +255,35 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<kKeys>)
   // verdicts, and each of the others then ends no sooner than the one before it.
   if (params.leads_replays) grid_dependency_wait();
   launch_dependents();
-  if (blockIdx.y < 2 * params.sequences_ahead) warm_up(params);
-  Head<kKeys>(params, *reinterpret_cast<TokenTile<kKeys>*>(memory)).run();
+  auto* tile = reinterpret_cast<TokenTile<kKeys>*>(memory);
+  Head<kKeys, kSteps>(params, *tile).run([&](bool is_gate) {
+    if constexpr (kSteps == Steps::one_widened_token) {
+      return Widener(is_gate ? params.widenings.gate : params.widenings.time_step,
+                     reinterpret_cast<Widener::Memory*>(tile + 1)[is_gate]);
+    } else {
+      return NoWidener{};
+    }
+  });
   if (blockIdx.x + blockIdx.y == 0) grid_dependency_wait();
 }
 
-template <int kKeys>
+template <int kKeys, Steps kSteps = Steps::any>
 void launch_with(const RecurrentParams& params, int sequences, Stream stream) {
-  static_assert(sizeof(TokenTile<kKeys>) <= Card::kMinSharedBytes);
-  launch(recurrent_kernel<kKeys>, {dim3(params.op.heads, sequences), kThreads, sizeof(TokenTile<kKeys>)},
-         stream, params);
+  constexpr size_t kBytes =
+      sizeof(TokenTile<kKeys>) + (kSteps == Steps::one_widened_token ? 2 * sizeof(Widener::Memory) : 0);
+  static_assert(kBytes <= Card::kMinSharedBytes);
+  launch(recurrent_kernel<kKeys, kSteps>, {dim3(params.op.heads, sequences), kThreads, kBytes}, stream,
+         params);
 }
 
 void launch_heads(RecurrentParams params, int sequences, Stream stream) {
   if (sequences == 0) return;
-  params.sequences_ahead = ceil_div(multiprocessor_count() * 6 / 5, params.op.heads);
-  (params.op.key_width <= 128 ? launch_with<128> : launch_with<kMaxKeyWidth>)(params, sequences, stream);
+  params.sequences_ahead = max(multiprocessor_count() / params.op.heads, 1);
+  if (params.op.key_width > 128) return launch_with<kMaxKeyWidth>(params, sequences, stream);
+  if (params.widenings.time_step.weights)
+    return launch_with<128, Steps::one_widened_token>(params, sequences, stream);
+  const bool decodes = sequences <= params.op.decoding && params.op.verifying == 0;
+  (decodes ? launch_with<128, Steps::one_token> : launch_with<128>)(params, sequences, stream);
 }
 
 }  // namespace
@@ -267,8 +293,26 @@ bool can_gate(const RecurrentOp& op, const GateOp& gate) {
          gate.tokens == op.tokens && gate.heads == op.heads && gate.width == op.value_width;
 }
 
-void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream) {
-  launch_heads({.op = op, .gate = gate ? *gate : GateOp{}}, sequences, stream);
+// Each sequence reads the weights anew, so it pays while every head of every sequence has an SM.
+Widening Widening::of(const LinearOp& product, const HeadColumns& columns, const RecurrentOp& op) {
+  const Weights& weights = product.weights;
+  const bool suits_step = op.tokens == op.sequence_count && op.tokens * op.heads <= multiprocessor_count() &&
+                          op.key_width == kWidenedWidth && op.value_width == kWidenedWidth;
+  const bool is_plain = weights.format == Format::bf16 && weights.experts * weights.parts == 1 &&
+                        !weights.bias && product.scale == 1 &&
+                        product.activation.kind == Activation::Kind::identity && !product.x_rows &&
+                        product.y_dtype == DType::bf16;
+  const bool makes_columns = weights.cols == kWidenedWidth && weights.rows == op.heads * kWidenedWidth &&
+                             product.tokens == op.tokens && product.y == columns.data &&
+                             product.y_stride == columns.stride && columns.head_step == kWidenedWidth &&
+                             columns.run >= op.heads;
+  if (!suits_step || !is_plain || !makes_columns) return {};
+  return {reinterpret_cast<const bf16*>(weights.codes), product.x, product.x_stride};
+}
+
+void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream,
+           const Widenings& widenings) {
+  launch_heads({.op = op, .gate = gate ? *gate : GateOp{}, .widenings = widenings}, sequences, stream);
 }
 
 void replay(const RecurrentOp& op, bool is_first, Stream stream) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/carver.h"
+#include "ops/ops.h"
 #include "ops/recurrent.h"
 
 namespace expertly::gpu {
@@ -11,8 +12,24 @@ void gate(const GateOp& op, Stream stream);
 // Whether the token-by-token kernel can apply this gate as it writes its y.
 bool can_gate(const RecurrentOp& op, const GateOp& gate);
 
+// A product from a low rank to the heads' time steps or gates, which the token-by-token kernel can make
+// itself. It then does not write the product's y.
+constexpr int kWidenedWidth = 128;  // of a head, and the rank
+struct Widening {
+  const bf16* weights = nullptr;  // none for no product
+  const bf16* x = nullptr;
+  int64_t x_stride = 0;
+
+  // Empty, unless `product` makes just these columns, and the step is so small that this pays.
+  static Widening of(const LinearOp& product, const HeadColumns& columns, const RecurrentOp& op);
+};
+struct Widenings {
+  Widening time_step, gate;
+};
+
 // Token by token, for the first `sequences`. A token's bits do not depend on where steps begin and end.
-void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream);
+void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream,
+           const Widenings& widenings = {});
 
 // One of a run of replays, of different layers, with nothing between them in the stream.
 void replay(const RecurrentOp& op, bool is_first, Stream stream);

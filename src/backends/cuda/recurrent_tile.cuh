@@ -51,9 +51,13 @@ class Stager {
 
   // The sequence's token with this index in the step is the tile's token t. A part loads all that the step
   // does not write, and only then waits for the projection before this kernel.
-  __device__ __forceinline__ void stage(int part, int t, int index, bool is_last) const {
+  template <class WidenerOf>
+  __device__ __forceinline__ void stage(int part, int t, int index, bool is_last,
+                                        const WidenerOf& widener_of) const {
     if (part <= kValue) return convolve(part, t, index, is_last);
-    part == kDecay ? stage_decay(t, index) : stage_gate(t, index);
+    const auto widener = widener_of(part == kGate);
+    widener.prepare(head());
+    part == kDecay ? stage_decay(t, index, widener) : stage_gate(t, index, widener);
   }
 
   __device__ static bf16* past_inputs(const RecurrentOp& op, int page) {
@@ -144,7 +148,8 @@ class Stager {
   }
 
   // The layout of the record is RecurrentOp::replay's.
-  __device__ __forceinline__ void stage_decay(int t, int index) const {
+  template <class Widen>
+  __device__ __forceinline__ void stage_decay(int t, int index, const Widen& widen) const {
     const int token = sequence_.first_token + index;
     const int steps = op_.time_steps();
     const bf16* time = op_.time_step.at(token, head());
@@ -156,6 +161,7 @@ class Stager {
     for (int i = 0; i < kEach; ++i) biased[i] = bias[channel(i)];
     await_inputs();
     const bf16 beta = op_.rule == RecurrentOp::Rule::delta ? *op_.beta.at(token, head()) : *time;
+    time = widen(token, time);
     bf16 raw[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) raw[i] = time[channel(i)];
@@ -181,7 +187,8 @@ class Stager {
     if (lane() == 0) record[steps] = beta;
   }
 
-  __device__ __forceinline__ void stage_gate(int t, int index) const {
+  template <class Widen>
+  __device__ __forceinline__ void stage_gate(int t, int index, const Widen& widen) const {
     if (gate_.heads == 0) return;
     const bf16* raw = gate_.gate.at(sequence_.first_token + index, head());
     float gates[kMaxValueWidth / 32], weights[kMaxValueWidth / 32];
@@ -189,6 +196,7 @@ class Stager {
 #pragma unroll
     for (int i = 0; i < kMaxValueWidth / 32; ++i) weights[i] = gains()[column(i)];
     await_inputs();
+    raw = widen(sequence_.first_token + index, raw);
 #pragma unroll
     for (int i = 0; i < kMaxValueWidth / 32; ++i) gates[i] = static_cast<float>(raw[column(i)]);
 #pragma unroll

@@ -110,12 +110,12 @@ class Launcher {
   void run(Instructions list) const {
     for (size_t i = 0; i < list.size();) {
       size_t fused = try_norm(list.subspan(i));
+      if (fused == 0) fused = try_recurrence_and_gate(list.subspan(i));
       if (fused == 0) fused = try_products(list.subspan(i));
       if (fused == 0) fused = try_moe(list.subspan(i));
       if (fused == 0) fused = try_rope_and_attention(list.subspan(i), list.first(i));
       if (fused == 0) fused = try_prompts_and_product(list.subspan(i));
       if (fused == 0) fused = try_replays(list.subspan(i));
-      if (fused == 0) fused = try_recurrence_and_gate(list.subspan(i));
       if (fused == 0) std::visit([&](const auto& op) { run(op, list[i].scratch); }, list[i].op);
       i += max<size_t>(fused, 1);
     }
@@ -207,12 +207,25 @@ class Launcher {
     }
   }
 
+  // Before them may come the products that widen their gates and time steps, whose only readers they must be.
   size_t try_recurrence_and_gate(Instructions list) const {
-    const auto* recurrent = op_at<RecurrentOp>(list, 0);
-    const auto* gate = op_at<GateOp>(list, 1);
+    size_t products = 0;
+    while (products < 2 && op_at<LinearOp>(list, products)) ++products;
+    const auto* recurrent = op_at<RecurrentOp>(list, products);
+    const auto* gate = op_at<GateOp>(list, products + 1);
     if (!recurrent || !gate || takes_chunks(*recurrent) || !can_gate(*recurrent, *gate)) return 0;
-    recur(*recurrent, recurrent->sequence_count, gate, stream_);
-    return 2;
+    Widenings widenings;
+    if (products > 0) {
+      widenings.time_step =
+          Widening::of(*op_at<LinearOp>(list, products - 1), recurrent->time_step, *recurrent);
+      if (!widenings.time_step.weights) return 0;
+    }
+    if (products > 1) {
+      widenings.gate = Widening::of(*op_at<LinearOp>(list, 0), gate->gate, *recurrent);
+      if (!widenings.gate.weights) return 0;
+    }
+    recur(*recurrent, recurrent->sequence_count, gate, stream_, widenings);
+    return products + 2;
   }
 
   // ---- One operation

@@ -84,6 +84,15 @@ __device__ __forceinline__ void load_past_l1_if(bool wanted, const float* global
                : "memory");
 }
 
+// Loads 16 bytes, and has L2 fetch all of their line.
+__device__ __forceinline__ float4 load_with_line(const float4* global) {
+  float4 v;
+  asm volatile("ld.global.L2::128B.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(global));
+  return v;
+}
+
 __device__ __forceinline__ void prefetch_l1(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
