@@ -6,6 +6,7 @@
 #include "backends/gpu/backend.h"
 #include "backends/hopper/dense/plan.h"
 #include "backends/hopper/skinny/plan.h"
+#include "core/cuda_api.h"
 
 namespace expertly::testing {
 namespace {
@@ -149,6 +150,34 @@ TEST_P(Skinny, MultipliesWideMatrices) {
         EXPECT_TRUE(dense::plan_products(op) || tokens > 2);
         run_together({op}, &used);
         return read(y, size_t{1} * tokens * rows);
+      });
+    }
+  }
+}
+
+// MLA's keys and values; a head for each block; and heads that do not divide the SMs.
+TEST_P(Skinny, MultipliesByHeads) {
+  for (const auto& [heads, rows, cols] :
+       {std::tuple{16, 512, 128}, {32, 128, 512}, {128, 32, 64}, {5, 48, 192}}) {
+    const Weights weights = random_weights({Format::bf16, heads, 1, rows, cols}, heads == 5).weights;
+    const int x_step = cols + 64, y_step = rows + 8;
+    for (const int tokens : {1, 3, 8, 13}) {
+      SCOPED_TRACE(fmt::format("{} heads of {} x {}, {} tokens", heads, rows, cols, tokens));
+      const bf16* x = random_rows(tokens, heads * x_step);
+      expect_the_same_bits([&](const Backend& used) {
+        const Vector blank(size_t{1} * tokens * heads * y_step);
+        bf16* y = upload(cast_to<bf16>(blank));
+        const LinearOp op{.weights = weights,
+                          .tokens = tokens,
+                          .x = x,
+                          .x_stride = int64_t{heads} * x_step,
+                          .y = y,
+                          .y_stride = int64_t{heads} * y_step,
+                          .x_step = x_step,
+                          .y_step = y_step};
+        EXPECT_TRUE(dense::plan_products(op) || tokens > dense::kMaxTokens || heads > multiprocessor_count());
+        run_together({op}, &used);
+        return read(y, blank.size());
       });
     }
   }

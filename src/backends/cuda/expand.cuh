@@ -18,11 +18,21 @@ class PackedAtoms {
  public:
   __device__ __forceinline__ void load(const uint8_t* upper, int strip_bytes, int lane) {
     ptx::ldmatrix(words_, upper + lane / 16 * strip_bytes + lane % 16 * Atom::kGroupBytes);
-    using RowScales = std::conditional_t<kFormat == Format::mxfp4, uint16_t, uint32_t>;
 #pragma unroll
     for (int strip = 0; strip < 2; ++strip) {
       scales_[strip] =
           reinterpret_cast<const RowScales*>(upper + strip * strip_bytes + Atom::kCodeBytes)[lane / 4];
+    }
+  }
+
+  // The same from global memory, `offset` bytes into each strip.
+  __device__ __forceinline__ void fetch(const uint8_t* const (&strips)[2], int offset, int lane) {
+#pragma unroll
+    for (int strip = 0; strip < 2; ++strip) {
+      const auto* codes = reinterpret_cast<const uint32_t*>(strips[strip] + offset);
+      words_[2 * strip] = __ldcs(codes + lane);
+      words_[2 * strip + 1] = __ldcs(codes + 32 + lane);
+      scales_[strip] = __ldcs(reinterpret_cast<const RowScales*>(codes + 64) + lane / 4);
     }
   }
 
@@ -69,6 +79,8 @@ class PackedAtoms {
   }
 
  private:
+  using RowScales = std::conditional_t<kFormat == Format::mxfp4, uint16_t, uint32_t>;
+
   // Columns 8 * nibble + 2 * (lane % 4) and the next, unscaled. FP4's come out as 2^-126 of themselves.
   __device__ static uint32_t pair_of(uint32_t word, int nibble) {
     if constexpr (kFormat == Format::int4) {

@@ -28,11 +28,11 @@ struct StagedTokens {
   // What x is, and what the product takes.
   enum class Kind : uint8_t { bf16, fp8, bf16_to_fp8 };
 
-  // kThreads threads copy `count` rows of x, from `first_row` on. A warp that has any calls wake() before it
-  // reads.
+  // kThreads threads copy `count` rows of x, from `first_row` on, and from the row's 16 bytes number
+  // `first_word`. A warp that has any calls wake() before it reads.
   template <Kind kKind, int kThreads, class Wake>
   __device__ __forceinline__ void fetch(const gpu::Gemm& gemm, int first_row, int count, int warp,
-                                        const Wake& wake) const {
+                                        const Wake& wake, uint32_t first_word = 0) const {
     constexpr int kAtOnce = kKind == Kind::bf16_to_fp8 ? 3 : 4;  // pieces whose loads are in flight
     constexpr int kWords = kKind == Kind::bf16_to_fp8 ? 2 : 1;   // of 16 bytes, that make a piece
     constexpr int kCols = kKind == Kind::bf16 ? 8 : 16;
@@ -48,7 +48,7 @@ struct StagedTokens {
         const int item = first + i * kThreads + gpu::WarpTeam::rank();
         const int token = pieces.quotient(item), index = pieces.remainder(item);
         const bool inside = token < count && index * kCols < gemm.weights.cols;
-        const uint32_t from = (first_row + token) * stride + index * kWords;
+        const uint32_t from = (first_row + token) * stride + first_word + index * kWords;
 #pragma unroll
         for (int j = 0; j < kWords; ++j)
           ptx::load_past_l1_if(inside, static_cast<const uint4*>(gemm.x.data) + from + j, words[i][j]);

@@ -21,7 +21,7 @@ struct Block : SharedBytes {
   const Problem& problem;
   int row_block;
   const Share& share;
-  int first_strip, first_token, tokens;
+  int first_strip, first_token, tokens, head;
 
   __device__ Block(uint8_t* memory, const Problem& own, int index)
       : SharedBytes(memory),
@@ -31,11 +31,19 @@ struct Block : SharedBytes {
         share(own.shares[row_block >= own.long_shares]),
         first_strip(row_block * own.shares[1].strips + ::min(row_block, own.long_shares)),
         first_token(own.row_blocks.quotient(index) * own.block_tokens),
-        tokens(::min(own.block_tokens, own.gemm.tokens - first_token)) {}
+        tokens(::min(own.block_tokens, own.gemm.tokens - first_token)),
+        head(own.head_strips.quotient(first_strip)) {}
 
   __device__ const Weights& weights() const { return problem.gemm.weights; }
   __device__ bool gated() const { return weights().parts > 1; }
   __device__ int first_output(int strip) const { return (first_strip + strip) * (gated() ? 8 : 16); }
+
+  // The four-bit weights of half a strip. One past the matrix's end repeats the last.
+  __device__ const uint8_t* line(int strip, int half) const {
+    const int index = (first_strip + strip) * problem.strip_lines + half * problem.second_half;
+    return reinterpret_cast<const uint8_t*>(weights().codes) +
+           int64_t{::min(index, problem.last_line)} * problem.line_bytes;
+  }
 
   __device__ Header& header() const { return *at<Header>(kHeaderAt); }
   __device__ volatile Progress& progress() const { return header().progress; }
@@ -48,9 +56,8 @@ struct Block : SharedBytes {
   __device__ Barrier& empty(uint32_t stage) const {
     return reinterpret_cast<Barrier&>(header().empty[stage % kBarriers]);
   }
-  __device__ uint8_t* weights_in(int stage) const {
-    return at<uint8_t>(share.stages.remainder(stage) * share.stage_bytes);
-  }
+  __device__ uint8_t* weights_at(int place) const { return at<uint8_t>(place * share.stage_bytes); }
+  __device__ uint8_t* weights_in(int stage) const { return weights_at(share.stages.remainder(stage)); }
   __device__ void acquire(int stage) const { full(stage).wait(parity(stage)); }
   __device__ void release(int stage) const { empty(stage).arrive_as_warp(lane()); }
 

@@ -47,11 +47,14 @@ class ChainConsumer {
     ptx::InterleavedRows inputs(block_.staged().piece(0, 0), block_.problem.tokens.columns);
     const int last_stage = first_stage + k_tiles() - 1;
     ptx::wgmma_await<8>(sums, [&] {
-      int stage = first_stage;
+      int stage = first_stage, place = block_.share.stages.remainder(stage);
+      bool has_come = false;  // a look at a barrier takes 70 cycles, so it is made a stage ahead
 #pragma unroll 1
       do {
-        const ptx::SharedTile weights(block_.weights_in(stage) + warp_ / 4 * 8 * kHalf, kHalf);
-        block_.acquire(stage);
+        const ptx::SharedTile weights(block_.weights_at(place) + warp_ / 4 * 8 * kHalf, kHalf);
+        if (!has_come) block_.acquire(stage);
+        has_come = block_.full(stage + 1).has_ended(Block::parity(stage + 1));
+        place = place + 1 == block_.share.stages.size() ? 0 : place + 1;
         ptx::wgmma_start([&] {
 #pragma unroll
           for (int i = 0; i < kTileBlocks * kMmasInBlock; ++i) {

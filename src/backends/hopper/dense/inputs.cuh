@@ -102,7 +102,8 @@ __device__ __forceinline__ void stage_inputs(const Block& block, const NormOp& n
     block.staged().fetch<Kind::fp8, kConsumers>(gemm, block.first_token, block.tokens, block.warp, wake);
   } else {
     constexpr Kind kKind = kFp8 ? Kind::bf16_to_fp8 : Kind::bf16;
-    block.staged().fetch<kKind, kConsumers>(gemm, block.first_token, block.tokens, block.warp, wake);
+    block.staged().fetch<kKind, kConsumers>(gemm, block.first_token, block.tokens, block.warp, wake,
+                                            kFp8 ? 0 : block.head * gemm.x.expert_stride / 8);
   }
   if (kFp8) ptx::cp_async_wait_all();
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads the tokens

@@ -1,6 +1,7 @@
 // Each format has its own path, with few branches: one that is taken costs as much as thirty instructions.
 // params.h has the idea.
 #include "backends/hopper/dense/consumer.cuh"
+#include "backends/hopper/dense/expander.cuh"
 #include "backends/hopper/dense/producer.cuh"
 #include "backends/hopper/tensor_maps.h"
 
@@ -15,8 +16,8 @@ __device__ __forceinline__ void set_up(const Block& block) {
     if (lane() < kMaxNormTokens * kWarps / 4) reinterpret_cast<float4*>(block.header().squares)[lane()] = {};
     block.progress() = Progress::waiting;
   } else if (const int stage = lane() * kWarps + block.warp; stage < kBarriers) {
-    block.full(stage).init(1);
-    block.empty(stage).init(is_four_bit(block.weights().format) ? readers : round_up(readers, 4));
+    block.full(stage).init(block.problem.expands() ? block.share.strips : 1);
+    block.empty(stage).init(is_four_bit(block.problem.ring_format) ? readers : round_up(readers, 4));
   }
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   __syncthreads();
@@ -25,7 +26,6 @@ __device__ __forceinline__ void set_up(const Block& block) {
 __global__ void __maxnreg__(64) dense_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   gpu::launch_dependents();
-  gpu::warm_up(params);
   const Problem& problem = params.problems[blockIdx.x >= params.problems[1].first_block];
   const int index = static_cast<int>(blockIdx.x) - problem.first_block;
   if (index >= problem.blocks) {  // it only holds its SM's place in the chain
@@ -37,11 +37,12 @@ __global__ void __maxnreg__(64) dense_kernel(const __grid_constant__ Params para
   set_up(block);
   if (block.warp == kWarps) {
     if (params.leads) await_turn(params.turn, block.progress());
-    Producer(block).run();
+    problem.expands() ? prefetch_lines(block) : Producer(block).run();
     if (params.leads) pass_turn(params.turn);
     return;
   }
-  switch (block.weights().format) {
+  if (problem.expands() && !Expander(block).run(params.norm)) return;
+  switch (problem.ring_format) {
     case Format::bf16: return ChainConsumer<Format::bf16>(block).run(params.norm);
     case Format::nvfp4: return ChainConsumer<Format::nvfp4>(block).run(params.norm);
     case Format::mxfp4: return ChainConsumer<Format::mxfp4>(block).run(params.norm);

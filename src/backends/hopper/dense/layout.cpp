@@ -13,7 +13,7 @@ constexpr int kPartialsBytes = 16 << 10;  // more would take too much from the r
 
 int strip_bytes(const Problem& problem) { return 2 * problem.half_pitch; }
 int block_bytes(const Problem& problem) {
-  return problem.shares[0].strips * problem.k_tiles.size() * strip_bytes(problem);
+  return problem.shares[0].strips * problem.k_tiles.size() * 2 * half_pitch(problem.gemm.weights.format);
 }
 
 // The largest of the fewest even parts, of at most `most` each.
@@ -21,10 +21,12 @@ int even_part(int count, int most) { return ceil_div(count, ceil_div(count, most
 
 // Makes a ring in the first `room` bytes. False if that is too little.
 bool size_ring(const Problem& problem, Share& share, int room) {
-  const Format format = problem.gemm.weights.format;
+  const Format format = problem.ring_format;
   const int strip = strip_bytes(problem);
   if (is_fp8(format)) {
     share.stage_strips = 1;
+  } else if (problem.expands()) {
+    share.round_strips = share.stage_strips = share.strips;
   } else {
     // A stage that streams must leave room for three more.
     const bool resident = share.strips * problem.k_tiles.size() * strip <= room;
@@ -43,7 +45,10 @@ bool size_ring(const Problem& problem, Share& share, int room) {
   return true;
 }
 
-bool assign_memory(Problem& problem) {
+bool assign_memory(Problem& problem, Format ring_format) {
+  problem.ring_format = ring_format;
+  problem.half_bytes = half_bytes(ring_format);
+  problem.half_pitch = half_pitch(ring_format);
   int start = kHeaderAt;
   const auto take = [&](int bytes) { return start = (start - bytes) / 16 * 16; };
   const int k_tiles = problem.k_tiles.size(), strips = problem.shares[0].strips;
@@ -68,26 +73,31 @@ bool lay_out(Problem& problem, int blocks) {
   const Weights& weights = problem.gemm.weights;
   const int tokens = problem.gemm.tokens;
   const int strips = ceil_div(weights.rows, 16 / weights.parts);
+  if (problem.gemm.y.expert_stride == 0) problem.head_strips = Divisor(strips);
   // SMs that would have no strip take some of the tokens. They read the same weights, which L2 serves.
   problem.block_tokens = even_part(tokens, min(ceil_div(tokens, max(blocks / strips, 1)), kMaxTokens));
   const int token_blocks = ceil_div(tokens, problem.block_tokens);
-  const int row_blocks = min(blocks / token_blocks, strips);
+  int row_blocks = min(blocks / token_blocks, strips);
+  const int heads = strips / problem.head_strips.size();
+  while (heads > 1 && row_blocks > 0 && (row_blocks % heads != 0 || strips % row_blocks != 0)) --row_blocks;
   // Reading the weights more than once pays only for a small matrix.
-  if (!fetches_by_halves(weights) || strips > row_blocks * (token_blocks > 1 ? 2 : kMaxStrips)) return false;
+  const int most = token_blocks == 1 ? kMaxStrips : heads > 1 ? kMaxStrips / 2 : 2;
+  if (!fetches_by_halves(weights) || strips > row_blocks * most) return false;
   problem.blocks = row_blocks * token_blocks;
   problem.row_blocks = Divisor(row_blocks);
   problem.long_shares = strips % row_blocks;
   problem.shares[0].strips = ceil_div(strips, row_blocks);
   problem.shares[1].strips = strips / row_blocks;
   problem.k_tiles = Divisor(ceil_div(weights.cols, tile_cols(weights.format)));
-  problem.half_bytes = half_bytes(weights.format);
-  problem.half_pitch = half_pitch(weights.format);
   const int line_rows = is_four_bit(weights.format) ? Atom::kRows : 1;
   problem.strip_lines = 16 / weights.parts / line_rows;
   problem.second_half = (weights.parts > 1 ? weights.rows : 8) / line_rows;
   problem.tokens = TokenLayout(problem.block_tokens, problem.k_tiles.size() * kTileBlocks);
   problem.even_tokens = Divisor(round_up(problem.block_tokens, 2));
-  return assign_memory(problem);
+  problem.line_bytes = static_cast<int>(weights.bytes_of_rows(1));
+  problem.last_line = ceil_div(weights.rows, line_rows) * weights.parts - 1;
+  const bool has_spare_warps = is_four_bit(weights.format) && problem.shares[0].strips <= 4;
+  return (has_spare_warps && assign_memory(problem, Format::bf16)) || assign_memory(problem, weights.format);
 }
 
 }  // namespace

@@ -25,7 +25,8 @@ class Outputs {
         wanted_ |= ((1 << tokens) - 1) << half * kTokens;
     }
     wanted_ = ptx::opaque(wanted_);
-    index_ = ptx::opaque((block.first_token + token) * static_cast<uint32_t>(gemm.y.stride) + output);
+    index_ = ptx::opaque((block.first_token + token) * static_cast<uint32_t>(gemm.y.stride) + output +
+                         block.head * (gemm.y.expert_stride - 16 * block.problem.head_strips.size()));
   }
 
   // sums[half * kTokens + token]

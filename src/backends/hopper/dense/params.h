@@ -50,12 +50,17 @@ struct Problem {
   int long_shares = 0;   // the first blocks have one strip more than the others
   Share shares[2];       // theirs, and the others'
   Divisor k_tiles;
+  Divisor head_strips;   // a stack of heads counts as one tall matrix, and a block has strips of one head
+  Format ring_format{};  // four-bit weights may lie there in BF16: see expander.cuh
+  int line_bytes = 0, last_line = 0;     // of those
   int half_bytes = 0, half_pitch = 0;    // of a strip in a stage
   int strip_lines = 0, second_half = 0;  // on the map: from one strip to the next, and to its second half
   TokenLayout tokens;
   Divisor even_tokens;                  // block_tokens, rounded up
   int partials_pitch = 0;               // FP8: from the sums of one stage to the next one's
   int weight_scales = 0, partials = 0;  // offsets in shared memory
+
+  EX_HD bool expands() const { return ring_format != gemm.weights.format; }
 };
 
 // The end of shared memory. The ring is at the start.

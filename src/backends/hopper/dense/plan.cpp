@@ -5,8 +5,29 @@
 #include "core/cuda_api.h"
 
 namespace expertly::hopper::dense {
+namespace {
+
+// MLA's products by heads are small, so they start beside the launch before them.
+std::optional<Params> plan_by_heads(const LinearOp& op) {
+  const Weights& weights = op.weights;
+  LinearOp tall = op;
+  tall.weights.experts = 1;
+  tall.weights.rows *= weights.experts;
+  if (weights.format != Format::bf16 || weights.parts > 1 || weights.rows % 16 != 0 || op.x_step % 8 != 0 ||
+      op.y_step == 0 || !can_share_a_launch(tall, nullptr))
+    return {};
+  Params params{.leads = false,
+                .problems = {{.gemm = gemm_of(tall), .head_strips = Divisor(weights.rows / 16)}}};
+  params.problems[0].gemm.x.expert_stride = op.x_step;
+  params.problems[0].gemm.y.expert_stride = op.y_step;
+  if (!lay_out(params, multiprocessor_count())) return {};
+  return params;
+}
+
+}  // namespace
 
 std::optional<Params> plan_products(const LinearOp& first, const LinearOp* second) {
+  if (first.weights.experts > 1 && !second) return plan_by_heads(first);
   if (!can_share_a_launch(first, second)) return {};
   Params params{.leads = !widen_low_rank(first, second), .problems = {{.gemm = gemm_of(first)}}};
   if (second) params.problems[1].gemm = gemm_of(*second);
@@ -37,7 +58,8 @@ bool take_in(Params& params, const NormOp& norm) {
     const gpu::Gemm& gemm = problem.gemm;
     if (problem.blocks == 0) continue;
     if (problem.block_tokens > kMaxNormTokens || gemm.tokens != norm.tokens || gemm.x.data != norm.y ||
-        gemm.x.stride != norm.y_stride || gemm.weights.cols != norm.width || overwrites(gemm, norm))
+        gemm.y.expert_stride != 0 || gemm.x.stride != norm.y_stride || gemm.weights.cols != norm.width ||
+        overwrites(gemm, norm))
       return false;
   }
   params.norm = norm;
