@@ -28,6 +28,10 @@ __device__ __forceinline__ float straight_sigmoid(float x) {
   return fmaf(guess, fmaf(-denominator, guess, 1), guess);
 }
 
+// What the experts are sorted by. The usual two have code of their own, as a jump over the others' would cost
+// an instruction cache miss.
+enum class SortBy : uint8_t { logits, corrected_sigmoids, any_rule };
+
 // A lane has the experts lane, lane + 32 and so on, kEach in all.
 template <int kEach>
 class Chooser {
@@ -37,32 +41,53 @@ class Chooser {
     bool corrects = false;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      corrections_[i] = op.correction_bias ? op.correction_bias[nearest(i)] : 0;
-      corrects |= fabsf(corrections_[i]) > 0;
+      biases_[i] = load_or_zero(op.correction_bias, i);
+      corrects |= fabsf(biases_[i]) > 0;
     }
     corrected_ = __any_sync(gpu::kAllLanes, corrects);
+    if (sorts_by() != SortBy::logits || !op.logit_bias) return;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) biases_[i] = load_or_zero(op.logit_bias, i);
+  }
+
+  __device__ SortBy sorts_by() const {
+    if (op_.rule.soft_cap > 0 || kEach > 8) return SortBy::any_rule;  // more would spill registers
+    if (!corrected_) return SortBy::logits;
+    return op_.rule.scoring == Routing::Scoring::sigmoid && !op_.logit_bias ? SortBy::corrected_sigmoids
+                                                                            : SortBy::any_rule;
   }
 
   // Returns the id of choice i in lane i.
-  __device__ __forceinline__ int operator()(const float2* halves) const {
+  template <SortBy kSortBy>
+  __device__ __forceinline__ int choose(const float2* halves) const {
     float values[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const float2 products = __ldcg(halves + nearest(i));
-      values[i] = products.x + products.y + (op_.logit_bias ? op_.logit_bias[nearest(i)] : 0);
+      const float2 products = own(i) ? __ldcg(halves + lane_ + 32 * i) : float2{-INFINITY, 0};
+      values[i] = products.x + products.y;
     }
-    if (op_.rule.soft_cap > 0) [[unlikely]]
-      transform_in_turn(values, [&](float logit, int) { return capped(op_.rule, logit); });
-    if (corrected_) correct(values);
+    if constexpr (kSortBy == SortBy::any_rule) {
+      if (op_.logit_bias || op_.rule.soft_cap > 0) {
+        transform_in_turn(values, [&](float logit, int i) {
+          return own(i) ? capped(op_.rule, logit + load_or_zero(op_.logit_bias, i)) : logit;
+        });
+      }
+      if (corrected_) correct(values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        values[i] = (kSortBy == SortBy::logits ? values[i] : straight_sigmoid(values[i])) + biases_[i];
+    }
     return best_of(values);
   }
 
  private:
   using Warp = gpu::WarpTeam;
 
-  __device__ static int expert(int i) { return 32 * i + static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
-  __device__ bool own(int i) const { return expert(i) < op_.experts; }
-  __device__ int nearest(int i) const { return ::min(expert(i), op_.experts - 1); }
+  __device__ bool own(int i) const { return 32 * i < op_.experts - lane_; }
+  __device__ float load_or_zero(const float* values, int i) const {
+    return values && own(i) ? (values + lane_)[32 * i] : 0;
+  }
 
   // From logits to scores, with their corrections.
   __device__ __forceinline__ void correct(float (&values)[kEach]) const {
@@ -83,7 +108,7 @@ class Chooser {
                         [&](float logit, int) { return score_of(op_.rule.scoring, logit, top, total); });
     }
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] += corrections_[i];
+    for (int i = 0; i < kEach; ++i) values[i] += load_or_zero(op_.correction_bias, i);
   }
 
   __device__ __forceinline__ int best_of(const float (&values)[kEach]) const {
@@ -98,18 +123,19 @@ class Chooser {
       for (const uint32_t key : keys) best = ::max(best, key);
       int first = 0;
 #pragma unroll
-      for (int i = kEach - 1; i >= 0; --i) first = keys[i] == best ? expert(i) : first;
+      for (int i = kEach - 1; i >= 0; --i) first = keys[i] == best ? 32 * i : first;
       const bool leads = best == __reduce_max_sync(gpu::kAllLanes, best);
-      const int winner = __reduce_min_sync(gpu::kAllLanes, leads ? first : INT32_MAX);
+      const int winner = __reduce_min_sync(gpu::kAllLanes, leads ? first + lane_ : INT32_MAX);
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) keys[i] = expert(i) == winner ? 0 : keys[i];
-      if (Warp::rank() == choice) chosen = winner;
+      for (int i = 0; i < kEach; ++i) keys[i] = winner - lane_ == 32 * i ? 0 : keys[i];
+      if (lane_ == choice) chosen = winner;
     }
     return chosen;
   }
 
   const RouteOp& op_;
-  float corrections_[kEach];
+  int lane_ = static_cast<int>(ptx::opaque(threadIdx.x) % 32);
+  float biases_[kEach];  // of what the usual rules sort by
   bool corrected_;
 };
 
@@ -120,10 +146,18 @@ __device__ __forceinline__ void choose(const RouteOp& op, const float* logits, i
                                        const Wake& wake, const Use& use) {
   const auto choose_among = [&]<int kExperts> {
     const Chooser<kExperts / 32> chooser(op);
-    wake();
+    const auto choose_by = [&]<SortBy kSortBy> {
+      wake();
 #pragma unroll 1
-    for (int token = first; token < op.tokens; token += step)
-      use(token, chooser(reinterpret_cast<const float2*>(logits) + token * op.router.rows));
+      for (int token = first; token < op.tokens; token += step)
+        use(token, chooser.template choose<kSortBy>(reinterpret_cast<const float2*>(logits) +
+                                                    token * op.router.rows));
+    };
+    switch (chooser.sorts_by()) {
+      case SortBy::logits: return choose_by.template operator()<SortBy::logits>();
+      case SortBy::corrected_sigmoids: return choose_by.template operator()<SortBy::corrected_sigmoids>();
+      case SortBy::any_rule: return choose_by.template operator()<SortBy::any_rule>();
+    }
   };
   if (op.experts <= 128) return choose_among.template operator()<128>();
   if (op.experts <= 256) return choose_among.template operator()<256>();
