@@ -325,7 +325,6 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kCrowded ? Shape::kBlo
   if (Shape::kClustered && !kCompiledForHopper) return;
   const AttentionOp& op = params.op;
   launch_dependents();
-  if (!Shape::kPrefill) warm_up(params);
   const int cluster =
       static_cast<int>(blockIdx.x) / (Shape::kClustered ? static_cast<int>(Cluster::size()) : 1);
   const int index = cluster / op.cache.heads;

@@ -52,7 +52,6 @@ __global__ void __maxnreg__(kMany ? 64 : 96) finish_experts_kernel(const __grid_
   const auto col = static_cast<int>(blockIdx.y * FinishOp::kBlockColumns + 8 * threadIdx.x);
   const bool normed = col < norm.width;
   launch_dependents();
-  if (!kMany) warm_up(op);
   if (!op.routed_earlier) grid_dependency_wait();
   if (!kMany && op.logits) {
     if (threadIdx.x < 32) route_token(WarpTeam{}, op.route, op.logits, token, words);

@@ -20,20 +20,6 @@ __device__ __forceinline__ void launch_dependents_and_wait() {
   grid_dependency_wait();
 }
 
-// A launch's first read of each line of its parameters takes as long as a load, so four warps read them all
-// at once, before they wait. A branch here would stop the compiler from using uniform registers in the rest
-// of the kernel.
-template <class Params>
-__device__ __forceinline__ void warm_up(const Params& params) {
-  constexpr uint32_t kLineWords = 16, kLines = sizeof(Params) / sizeof(int) / kLineWords;
-  const auto* words = reinterpret_cast<const uint32_t*>(&params);
-  uint32_t any = 0;
-#pragma unroll
-  for (uint32_t first = 0; first < kLines; first += 4)
-    any ^= words[::min(first + threadIdx.x / 32 % 4, kLines - 1) * kLineWords];
-  ptx::keep(any);
-}
-
 constexpr int kMaxSharedBytes = 227 << 10;  // on Hopper
 
 struct Grid {

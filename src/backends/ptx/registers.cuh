@@ -22,12 +22,6 @@ __device__ __forceinline__ T opaque(T value) {
   return value;
 }
 
-// Uses a value, so that ptxas cannot drop the loads that made it. At worst, this prefetches nothing.
-__device__ __forceinline__ void keep(uint32_t value) {
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x2B7E1516; @p prefetch.global.L2 [%1]; }" ::"r"(value),
-               "l"(0ULL));
-}
-
 // Keeps the compiler from moving a use of these registers across a fence or a wait.
 template <int kCount>
 __device__ __forceinline__ void pin(float* sums) {

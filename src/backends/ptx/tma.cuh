@@ -76,7 +76,13 @@ __device__ __forceinline__ void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Brings a box into L2 only.
+// These bring a box into L2 only.
+__device__ __forceinline__ void tma_prefetch_3d(const CUtensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y),
+               "r"(z)
+               : "memory");
+}
+
 __device__ __forceinline__ void tma_prefetch_5d(const CUtensorMap& map, int x, int y, int z, int v, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(x),
                "r"(y), "r"(z), "r"(v), "r"(w)

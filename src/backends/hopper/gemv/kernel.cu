@@ -40,21 +40,8 @@ __device__ __forceinline__ void share_tokens(SharedMemory memory) {
   memory.progress() = Progress::staged;
 }
 
-// `up` has its token before it knows the experts.
-__device__ __forceinline__ void consume_up(const Params& params, const Problem& problem, SharedMemory memory,
-                                           int warp) {
-  // The last warps have the least of the first problem's token, so they begin the second's.
-#pragma unroll 1
-  for (int i = 0; i < 2 && params.problems[i].runs > 0; ++i)
-    fetch_tokens(params.problems[i], memory, i ? kWarps - 1 - warp : warp);
-  share_tokens(memory);
-  Strip strip(problem, memory, warp);
-  if (!strip.group_works()) return;
-  if (&problem == params.problems) memory.chosen().wait(0);
-  strip.fetch_scales();
-
-  float results[2];
-  strip.multiply(results);
+__device__ __forceinline__ void store_activated(const Problem& problem, const Strip& strip, int warp,
+                                                float (&results)[2]) {
   const gpu::Gemm& gemm = problem.gemm;
   with_activation(gemm.activation,
                   [&](const auto& activate) { activate_pair(activate, results[0], results[1]); });
@@ -67,29 +54,41 @@ __device__ __forceinline__ void consume_up(const Params& params, const Problem& 
   }
 }
 
-__device__ __forceinline__ void consume_down(const Params& params, SharedMemory memory, int warp) {
-  const Problem& problem = params.problems[0];
+// `up` has its token before it knows the experts, and `down` the other way round.
+__device__ __forceinline__ void consume(const Params& params, const Problem& problem, SharedMemory memory,
+                                        int warp) {
+  const bool down = params.kind == Params::Kind::down;
   Strip strip(problem, memory, warp);
   ChoiceSum sum(params, memory);
-  memory.chosen().wait(0);
-  sum.prepare(params, warp);
-  strip.fetch_scales();
-  int places[2];
+  int places[2] = {};
+  if (down) {
+    memory.chosen().wait(0);
+    sum.prepare(params, warp);
+    strip.fetch_scales();
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Run run(problem, warp, half);
-    places[half] = strip.has_output(run) ? sum.place_of(run) : ChoiceSum::kNowhere;
+    for (int half = 0; half < 2; ++half) {
+      const Run run(problem, warp, half);
+      places[half] = strip.has_output(run) ? sum.place_of(run) : ChoiceSum::kNowhere;
+    }
   }
-  fetch_tokens(problem, memory, warp);
+  // The last warps have the least of the first problem's token, so they begin the second's.
+#pragma unroll 1
+  for (int i = 0; i < 2 && params.problems[i].runs > 0; ++i)
+    fetch_tokens(params.problems[i], memory, i ? kWarps - 1 - warp : warp);
   share_tokens(memory);
-
-  sum.fetch_shared();
-  if (strip.group_works()) {
-    float results[2];
-    strip.multiply(results);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) sum.leave(places[half], results[half]);
+  if (down) {
+    sum.fetch_shared();
+  } else {
+    if (!strip.group_works()) return;
+    if (&problem == params.problems) memory.chosen().wait(0);
+    strip.fetch_scales();
   }
+
+  float results[2] = {};
+  if (strip.group_works()) strip.multiply(results);
+  if (!down) return store_activated(problem, strip, warp, results);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) sum.leave(places[half], results[half]);
   sync_consumers();
   sum.store();
 }
@@ -104,16 +103,16 @@ __global__ void __maxnreg__(64) gemv_kernel(const __grid_constant__ Params param
   const Problem& other = params.problems[1];
   const bool second = other.runs > 0 && group >= other.first_warp / 4;
   const Problem& problem = params.problems[second];
-  gpu::warm_up(params);
   set_up(memory, warp);
   if (warp >= kWarps) return produce(params, problem, memory, group);
-  down ? consume_down(params, memory, warp) : consume_up(params, problem, memory, warp);
+  consume(params, problem, memory, warp);
 }
 
 }  // namespace
 
 void launch(const Params& planned, Stream stream) {
   Params params = planned;
+  if (params.takes_turns) params.turn = Turn::next();
   for (Problem& problem : params.problems) {
     if (problem.runs > 0) problem.map = map_half_strips(problem.gemm.weights, problem.column_blocks);
   }

@@ -58,6 +58,8 @@ struct Params {
 
   Kind kind = Kind::up;
   int blocks = 0;
+  bool takes_turns = false;  // else `down` fetches its weights as soon as it can
+  Turn turn;
   Problem problems[2];  // the second, if it has runs, is the shared expert's `down`, beside the others' `up`
   RouteOp route{};
   const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given

@@ -37,6 +37,10 @@ std::optional<LayerPlan> LayerPlan::of(Carver& scratch, const MoeOp& op) {
   LayerPlan plan(scratch, op);
   const int blocks = multiprocessor_count();
   if (!lay_out(plan.down, blocks)) return {};
+  // Where its ring cannot hold all of `down`, the rest is best fetched between the two launches.
+  const Problem& down = plan.down.problems[0];
+  plan.up.takes_turns = plan.down.takes_turns =
+      down.stages < down.k_tiles && !is_four_bit(experts.down.format);
   if (lay_out(plan.up, blocks)) return plan;
   plan.shared_up.reset();
   plan.up.problems[1] = {};

@@ -32,6 +32,7 @@ __device__ __forceinline__ void produce(const Params& params, const Problem& pro
   const Run run(problem, warp, lane() % 2);
   const bool fetches = lane() < 8 && run.exists;
   const int bytes = __popc(__ballot_sync(gpu::kAllLanes, fetches)) * problem.half_bytes;
+  const bool down = params.kind == Params::Kind::down;
   if (bytes == 0 && group > 0) return;
   ptx::prefetch_tensor_map(problem.map);
 
@@ -50,6 +51,7 @@ __device__ __forceinline__ void produce(const Params& params, const Problem& pro
     }
   }
 
+  if (down && params.takes_turns) await_turn(params.turn, memory.progress());
   RingCursor cursor;
 #pragma unroll 1
   for (int k_tile = 0; k_tile < problem.k_tiles && bytes > 0; ++k_tile, cursor.advance(problem.stages)) {
@@ -64,7 +66,14 @@ __device__ __forceinline__ void produce(const Params& params, const Problem& pro
       ptx::tma_load_3d(first_stage + cursor.stage * problem.stage_bytes, problem.map, 0, line,
                        k_tile * problem.column_blocks, ptx::shared_address(&full), ptx::kEvictFirst);
     __syncwarp();
+    if (down && params.takes_turns && k_tile + 1 == problem.stages) {
+#pragma unroll 1
+      for (int later = k_tile + 1; later < problem.k_tiles && fetches; ++later)
+        ptx::tma_prefetch_3d(problem.map, 0, line, later * problem.column_blocks);
+      __syncwarp();
+    }
   }
+  if (params.takes_turns && group == 0) pass_turn(params.turn);
 }
 
 }  // namespace expertly::hopper::gemv

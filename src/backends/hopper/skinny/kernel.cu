@@ -36,12 +36,14 @@ __device__ __forceinline__ void consume(const Problem& problem, SharedMemory mem
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads the tokens
     sync_consumers();
     memory.progress() = Progress::staged;
+    gpu::launch_dependents();
     consumer.multiply(segment);
   });
   wake(memory);  // else a grid with no work could finish before those ahead of it
 }
 
-// `up` lets `down` launch only after the router has finished, so `down` reads the routing without waiting.
+// `up` lets `down` launch only after the router has finished, so `down` reads the routing without waiting. It
+// first stages its tokens, as the start of `down` would slow that.
 __global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   const SharedMemory memory(bytes);
@@ -49,14 +51,12 @@ __global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params par
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
   const bool awaits_routing = problem.routed && params.kind == Params::Kind::up;
   if (!awaits_routing) gpu::launch_dependents();
-  gpu::warm_up(params);
   set_up_ring(problem, memory);
 
   if (problem.routed) {
     const PairSort sort(params, memory);
     sort.list_bands([&] {
       if (awaits_routing) wake(memory);
-      gpu::launch_dependents();
     });
     if (warp != kProducerWarp) sort.list_rows();
   } else {
