@@ -4,6 +4,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/softmax.cuh"
 #include "backends/cuda/teams.cuh"
+#include "backends/ptx/memory.cuh"
 
 namespace expertly::gpu {
 namespace {
@@ -60,7 +61,8 @@ struct Projecting {
   static constexpr int kRuns = kColumns / (8 * kOutputLanes);  // a thread holds this many runs of 8 weights
 };
 
-__global__ void __launch_bounds__(Projecting::kThreads, 2)
+// Two blocks take half of an SM's registers, which lets the output projection start beside them.
+__global__ void __launch_bounds__(Projecting::kThreads, 4)
     project_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ SplitResults results,
                    const bf16* weights, bf16* y) {
   if (!kCompiledForHopper) return;
@@ -72,12 +74,14 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
   const int thread = static_cast<int>(blockIdx.x % P::kBlocks * P::kThreads + threadIdx.x);
   const int output = thread / P::kOutputLanes;
   const auto first_of_run = [&](int run) { return 8 * (run * P::kOutputLanes + thread % P::kOutputLanes); };
-  // Load the projection's weights while attention still runs.
-  float own_weights[P::kRuns][8];
+  // Fetch the projection's weights while attention still runs.
+  __shared__ uint4 own_weights[P::kRuns][P::kThreads];
 #pragma unroll
-  for (int run = 0; run < P::kRuns; ++run)
-    load_bf16x8(weights + (row % op.heads * P::kOutputs + output) * P::kColumns + first_of_run(run),
-                own_weights[run]);
+  for (int run = 0; run < P::kRuns; ++run) {
+    ptx::cp_async16(ptx::shared_address(&own_weights[run][threadIdx.x]),
+                    weights + (row % op.heads * P::kOutputs + output) * P::kColumns + first_of_run(run),
+                    true);
+  }
   const int column = thread / P::kColumnLanes;
   const int lane = thread % P::kColumnLanes;
   const RowSplits<1> splits(op, results, row, column);
@@ -95,6 +99,11 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
 #pragma unroll
   for (int first = 0; first < P::kBlocks; first += P::kColumnLanes)
     merged.send(first + lane, &merged.contents[column], value);
+  ptx::cp_async_wait_all();
+  float factors[P::kRuns][8];
+#pragma unroll
+  for (int run = 0; run < P::kRuns; ++run)
+    load_bf16x8(reinterpret_cast<const bf16*>(&own_weights[run][threadIdx.x]), factors[run]);
   merged.await_contents();
 
   // Project the merged row.
@@ -102,7 +111,7 @@ __global__ void __launch_bounds__(Projecting::kThreads, 2)
 #pragma unroll
   for (int i = 0; i < 2 * P::kRuns; ++i) {
     const float4 x = reinterpret_cast<const float4*>(merged.contents + first_of_run(i / 2))[i % 2];
-    const float* w = own_weights[i / 2] + i % 2 * 4;
+    const float* w = factors[i / 2] + i % 2 * 4;
     sums[i % 4] += x.x * w[0] + x.y * w[1] + x.z * w[2] + x.w * w[3];
   }
   const float sum = sum_of_lanes<P::kOutputLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
@@ -131,7 +140,7 @@ void merge_and_project(const AttentionOp& op, const SplitResults& results, const
                        Stream stream) {
   launch(project_kernel,
          {dim3(op.batch.decoding * op.heads * Projecting::kBlocks), Projecting::kThreads, 0,
-          Projecting::kBlocks},
+          Projecting::kBlocks, true},
          stream, op, results, reinterpret_cast<const bf16*>(projection.weights.codes),
          static_cast<bf16*>(projection.y));
 }
