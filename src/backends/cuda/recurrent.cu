@@ -177,14 +177,19 @@ class Head {
 #pragma unroll 1
       for (int t = 0; t < count && 16 * warp < op_.value_width; ++t)
         state_.take_token(tile_, t, op_.rule == RecurrentOp::Rule::delta);
+      const auto save_where_due = [&] {
 #pragma unroll 1
-      for (int end = 0; end < 2 && !op_.verifies(sequence_); ++end) {
-        if (first + count == (end ? tokens : snapshot))
-          save(end ? sequence_.state.to : sequence_.state.snapshot);
-      }
+        for (int end = 0; end < 2 && !op_.verifies(sequence_); ++end) {
+          if (first + count == (end ? tokens : snapshot))
+            save(end ? sequence_.state.to : sequence_.state.snapshot);
+        }
+      };
+      // The state takes 1,000 cycles to leave the SM, so a few sequences' outputs go first.
+      if (kSteps != Steps::one_widened_token) save_where_due();
       __syncthreads();
       if (thread() / 16 < count && !op_.replays())
         write_output(thread() / 16, sequence_.first_token + first + thread() / 16);
+      if (kSteps == Steps::one_widened_token) save_where_due();
       if (first + count < tokens) __syncthreads();
     }
   }

@@ -61,9 +61,10 @@ class Chooser {
   template <SortBy kSortBy>
   __device__ __forceinline__ int choose(const float2* halves) const {
     float values[kEach];
+    // With no predicates, the loads are all in flight together.
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const float2 products = own(i) ? __ldcg(halves + lane_ + 32 * i) : float2{-INFINITY, 0};
+      const float2 products = __ldcg(halves + static_cast<uint32_t>(::min(lane_ + 32 * i, op_.experts - 1)));
       values[i] = products.x + products.y;
     }
     if constexpr (kSortBy == SortBy::any_rule) {
@@ -97,7 +98,7 @@ class Chooser {
     } else {
       float top = -INFINITY, total = 0;
 #pragma unroll
-      for (const float value : values) top = fmaxf(top, value);
+      for (int i = 0; i < kEach; ++i) top = own(i) ? fmaxf(top, values[i]) : top;
       top = Warp::max(top);
       transform_in_turn(values, [&](float logit, int i) {
         total += own(i) ? expf(logit - top) : 0;
