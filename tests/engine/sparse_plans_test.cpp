@@ -84,7 +84,7 @@ struct Planned {
 
   Planned(const std::string& keys, const Backend& backend, const LlmOptions& options = {})
       : spec(spec_of(keys)),
-        layout(formats, backend),
+        layout(formats, backend, Ranks(options.collective, {}, backend, options.attention_ranks)),
         decoder(layout, spec, draft_to_load(spec, tensors, options)) {}
 };
 
@@ -115,6 +115,32 @@ TEST(SparsePlans, ScratchStaysUnder2GiBAtAMillionTokens) {
     for (const char* draft : {"", "lookup", "mtp"}) {
       check_scratch(keys, hopper_backend(), draft);
       check_scratch(keys, cuda_backend(), draft);
+    }
+  }
+}
+
+// The first of eight ranks. Planning sends nothing.
+struct Unconnected : Collective {
+  Unconnected() : Collective(0, 8, {}) {}
+  void all_gather(const void* /*from*/, void* /*to*/, size_t /*bytes*/, Stream /*stream*/) override {
+    FAIL();
+  }
+  void all_to_all(const void* /*from*/, void* /*to*/, size_t /*bytes*/, Stream /*stream*/) override {
+    FAIL();
+  }
+};
+
+TEST(SparsePlans, ScratchStaysUnder2GiBOnEachOfEightRanks) {
+  for (const std::string& keys : {deepseek_v32(), glm_5_3_flash(), qwen_3_8_flash_next()}) {
+    for (const int attention_ranks : {1, 8}) {
+      LlmOptions options{.random_weights = true, .draft = "mtp"};
+      options.collective = std::make_shared<Unconnected>();
+      options.attention_ranks = attention_ranks;
+      const Planned model(keys, hopper_backend(), options);
+      const Limits limits = wanted_limits(model.decoder, Device{0}, options);
+      SCOPED_TRACE(fmt::format("{} in groups of {}", model.spec.family, attention_ranks));
+      EXPECT_LT(Runner::work_bytes(model.decoder, limits), size_t{2} << 30);
+      EXPECT_GE(limits.verified_tokens(), 256);
     }
   }
 }
