@@ -5,7 +5,7 @@
 namespace expertly::python {
 namespace {
 
-// Fills in the slots of outputs.Piece directly, which takes a tenth of the time of its __init__.
+// Fills in the slots of outputs.Piece directly, since its __init__ is Python code.
 class PieceMaker {
  public:
   explicit PieceMaker(nb::handle type) : type_(reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr())) {
@@ -18,25 +18,36 @@ class PieceMaker {
     for (const auto& [name, offset] : offsets) absent_.push_back(offset);
   }
 
-  nb::object make(Inbox::Token token) const {
+  nb::object make(Inbox::Token token) {
     nb::object values[] = {nb::int_(token.index),  nb::int_(token.id),        std::move(token.text),
                            nb::int_(token.choice), nb::float_(token.logprob), nb::int_(token.weight_version)};
-    nb::object piece = nb::steal(type_->tp_alloc(type_, 0));
-    if (!piece) throw nb::python_error();
-    const auto slot = [&](Py_ssize_t offset) -> PyObject*& {
-      return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece.ptr()) + offset);
+    nb::object piece = unused_piece();
+    const auto fill = [&](Py_ssize_t offset, PyObject* value) {
+      Py_XSETREF(*reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece.ptr()) + offset), value);
     };
-    for (size_t i = 0; i < std::size(values); ++i) slot(given_[i]) = values[i].release().ptr();
-    for (const Py_ssize_t offset : absent_) slot(offset) = Py_NewRef(Py_None);
+    for (size_t i = 0; i < std::size(values); ++i) fill(given_[i], values[i].release().ptr());
+    for (const Py_ssize_t offset : absent_) fill(offset, Py_NewRef(Py_None));
     return piece;
   }
 
  private:
+  // As zip() does with its tuple, this takes one back if its reader has let it go. A for loop still holds the
+  // last, so it tries the one before.
+  nb::object unused_piece() {
+    std::swap(last_, before_last_);
+    if (last_ && Py_REFCNT(last_) == 1 && Py_IS_TYPE(last_, type_)) return nb::borrow(last_);
+    nb::object piece = nb::steal(type_->tp_alloc(type_, 0));
+    if (!piece) throw nb::python_error();
+    Py_XSETREF(last_, piece.inc_ref().ptr());
+    return piece;
+  }
+
+  PyObject *last_ = nullptr, *before_last_ = nullptr;
   PyTypeObject* type_;
   std::vector<Py_ssize_t> given_, absent_;
 };
 
-const PieceMaker* piece_maker = nullptr;
+PieceMaker* piece_maker = nullptr;
 
 // As slots of the type, these skip nanobind's dispatch, and the exception that would end each iteration.
 PyObject* next_piece(PyObject* self) noexcept {
@@ -61,18 +72,19 @@ void Inbox::add_piece(const nb::object& piece) {
 }
 
 nb::object Inbox::take() {
-  constexpr size_t kAhead = 4;  // a text's reference count is in the cache of the core that added it
-  if (entries_.empty()) return {};
-  if (const Token* later = entries_.size() > kAhead ? std::get_if<Token>(&entries_[kAhead]) : nullptr)
+  constexpr size_t kAhead = 8;  // a text's reference count is in the cache of the core that added it
+  if (size() == 0) return {};
+  if (const Token* later = size() > kAhead ? std::get_if<Token>(&entries_[taken_ + kAhead]) : nullptr)
     __builtin_prefetch(later->text.ptr(), 1);
-  auto entry = std::move(entries_.front());
-  entries_.pop_front();  // first, since making a piece may collect garbage, and so let another thread in
+  // This comes first, since making a piece may collect garbage, and so let another thread in.
+  auto entry = std::move(entries_[taken_++]);
+  if (size() <= taken_ / 8) entries_.erase(entries_.begin(), entries_.begin() + std::exchange(taken_, 0));
   if (Token* token = std::get_if<Token>(&entry)) return piece_maker->make(std::move(*token));
   return std::get<nb::object>(std::move(entry));
 }
 
 void bind_inbox(nb::module_& module) {
-  static const PieceMaker maker(nb::module_::import_("expertly.outputs").attr("Piece"));
+  static PieceMaker maker(nb::module_::import_("expertly.outputs").attr("Piece"));
   piece_maker = &maker;
   static const PyType_Slot slots[] = {{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
                                       {Py_tp_iternext, reinterpret_cast<void*>(next_piece)},

@@ -1,7 +1,6 @@
 // A stream's pieces, between the loop's thread and the reader's. The GIL guards it.
 #pragma once
 
-#include <deque>
 #include <utility>
 #include <variant>
 
@@ -34,11 +33,12 @@ class Inbox {
   // How many pieces have been added since the last call.
   size_t take_news() { return std::exchange(news_, 0); }
 
-  size_t size() const { return entries_.size(); }
+  size_t size() const { return entries_.size() - taken_; }
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
 
  private:
-  std::deque<std::variant<Token, nb::object>> entries_;
+  std::vector<std::variant<Token, nb::object>> entries_;  // unlike a deque, it keeps its memory
+  size_t taken_ = 0;
   size_t news_ = 0;
   int unfinished_;
 };

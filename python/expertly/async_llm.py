@@ -35,10 +35,11 @@ class AsyncStream:
         self.results: list[Result] = [request.result for request in requests if request.choice == 0]
         self._requests = requests
         self._abort = abort
+        self._loop = asyncio.get_running_loop()
         self._unfinished = len(requests)
         self._inbox = _core.Inbox(len(requests))
         self._ready = 0  # of its pieces: those whose step is over, and shows in the engine's stats
-        self._arrival = asyncio.Event()
+        self._waiters: list[asyncio.Future[None]] = []  # an Event takes two more coroutines for each step
 
     def cancel(self, index: int | None = None) -> None:
         """Each unfinished completion, or each of one prompt, soon gets a last piece that says "abort"."""
@@ -49,7 +50,8 @@ class AsyncStream:
 
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
-        await self._wait()
+        while self._unfinished and not self._ready:
+            await self._arrival()
         count, self._ready = self._ready, 0
         return [*islice(self._inbox, count)]
 
@@ -57,10 +59,10 @@ class AsyncStream:
         return self
 
     async def __anext__(self) -> Piece:
-        if not self._ready:
-            await self._wait()
-            if not self._ready:
+        while not self._ready:
+            if not self._unfinished:
                 raise StopAsyncIteration
+            await self._arrival()
         self._ready -= 1
         piece: Piece = next(self._inbox)
         return piece
@@ -71,15 +73,18 @@ class AsyncStream:
     def __exit__(self, *_: object) -> None:
         self.cancel()
 
-    async def _wait(self) -> None:
-        while self._unfinished and not self._ready:
-            self._arrival.clear()
-            await self._arrival.wait()
+    def _arrival(self) -> asyncio.Future[None]:
+        if self._waiters:  # some may have been cancelled
+            self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
+        self._waiters.append(waiter := self._loop.create_future())
+        return waiter
 
     def _receive(self, news: tuple[int, int]) -> None:
         count, self._unfinished = news
         self._ready += count
-        self._arrival.set()
+        while self._waiters:
+            if not (waiter := self._waiters.pop(0)).done():
+                waiter.set_result(None)
 
 
 class AsyncLLM:

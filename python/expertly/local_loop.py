@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Generic, TypeVar
 
@@ -35,6 +35,7 @@ class LocalLoop(Loop):
     def __init__(self) -> None:
         super().__init__()
         self._queues: dict[int, queue.SimpleQueue[_Posted]] = {}  # by process id
+        self._arrivals: queue.SimpleQueue[_Posted]  # this process's
         self._pending: list[_Posted] = []
         self._listeners: list[Callable[[], None]] = []
         self._thread: threading.Thread | None = None
@@ -57,6 +58,7 @@ class LocalLoop(Loop):
         own: queue.SimpleQueue[_Posted] = queue.SimpleQueue()
         if self._queues.setdefault(os.getpid(), own) is own:  # or another thread came first
             self._pending, self._listeners, self._idle, self._loan = [], [], False, threading.RLock()
+            self._arrivals = own
             self._thread = threading.Thread(target=self.serve, name="expertly-engine", daemon=True)
             self._thread.start()
 
@@ -124,8 +126,11 @@ class LocalLoop(Loop):
         else:
             self._stop()
 
-    def take(self, wait: bool) -> Iterator[Command]:
-        arrivals, pending = self._queues[os.getpid()], self._pending
+    def take(self, wait: bool) -> Iterable[Command]:
+        return self._ready(wait) if wait or self._pending or self._arrivals.qsize() else ()
+
+    def _ready(self, wait: bool) -> Iterator[Command]:
+        arrivals, pending = self._arrivals, self._pending
         if wait and self._first_ready() is None:
             self._idle = True
             pending.append(arrivals.get())

@@ -39,6 +39,26 @@ async def test_pieces_add_up_to_what_generate_gives(device):
 
 
 @in_a_loop
+async def test_readers_may_share_a_stream_and_give_up_waiting():
+    llm = engine("cpu")
+    expected = list(llm.stream(PROMPT, sampled()))
+    async with ex.AsyncLLM(llm) as front:
+        await front.pause()
+        stream, pieces = await front.submit(PROMPT, sampled()), []
+
+        async def read():
+            async for piece in stream:
+                pieces.append(piece)
+
+        readers = [asyncio.create_task(read()) for _ in range(3)]
+        await asyncio.sleep(0)
+        readers.pop(1).cancel()
+        await front.resume()
+        await asyncio.gather(*readers)
+    assert pieces == expected
+
+
+@in_a_loop
 async def test_submissions_wait_while_paused_and_can_be_withdrawn(device):
     llm = engine(device)
     async with ex.AsyncLLM(llm) as front:

@@ -88,3 +88,16 @@ def test_a_piece_from_the_short_way_is_an_ordinary_one():
     assert piece == made == pickle.loads(pickle.dumps(piece)) == copy.deepcopy(piece)
     piece.text = "b"
     assert piece == dataclasses.replace(made, text="b")
+
+
+def test_a_piece_that_was_let_go_leaves_no_trace_and_one_that_is_kept_never_changes():
+    llm, kept = engine("cpu"), {}
+    expected = list(llm.stream([1], sampled(40)))
+    for place, piece in enumerate(llm.stream([1], sampled(40))):
+        assert piece == expected[place]
+        if place % 7 == 0:
+            kept[place] = piece
+        else:
+            piece.error = "scribbled"
+            del piece.text
+    assert kept == {place: expected[place] for place in range(0, 40, 7)}

@@ -172,7 +172,7 @@ class RemoteLLM(RemoteOwner):
         return self._noted(report)
 
     def stats(self) -> _core.EngineStats:
-        return _core.with_unfinished(self.team.stats, len(self._unfinished))
+        return _core.with_unfinished(self.team.latest.stats, len(self._unfinished))
 
     def refit_from(self, folder: Path, partial: bool, progress: Watcher) -> None:
         arguments = self.held, Path(folder).absolute(), partial, PROGRESS

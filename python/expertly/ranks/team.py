@@ -53,7 +53,7 @@ class RankGroup:
     Its own threads use the sockets, so Ctrl-C can never leave some ranks with a command and others without.
     """
 
-    stats: _core.EngineStats  # the latest, if the ranks hold an engine
+    latest: _core.Report  # for its stats, if the ranks hold an engine
 
     def __init__(self, seating: cluster.Seating, device: str) -> None:
         self.size = cluster.count_ranks(seating)
@@ -123,7 +123,7 @@ class RankGroup:
         reports = self._reports
         if wait and not reports and self._first:
             self._read(0, self._first.wait)
-        whole = reports.popleft() if reports else _core.Report(self.stats)
+        whole = reports.popleft() if reports else _core.Report(self.latest.stats)
         for _ in range(len(reports)):
             whole.extend(reports.popleft())
         if self.failure:
@@ -223,7 +223,7 @@ class RankGroup:
     def _read_one(self, rank: int, own: connection.Connection) -> None:
         message: wire.Message = wire.decode(own.recv_bytes())
         if isinstance(message, _core.Report):
-            self.stats = message.stats
+            self.latest = message
             if not message.all_held:
                 self._reports.append(message)
         elif isinstance(message, wire.Reply):
@@ -237,7 +237,7 @@ class RankGroup:
     def _note(self, rank: int, reply: wire.Reply) -> None:
         self.state.update(reply.state)
         if "report" in reply.state:
-            self.stats = reply.state["report"].stats
+            self.latest = reply.state["report"]
         awaited = self._numbered[reply.number]
         awaited.values[rank] = reply.value
         if len(awaited.values) == self.size:
