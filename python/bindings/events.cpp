@@ -22,8 +22,9 @@ nb::handle int_of_token(int token) {
   return ints[token];
 }
 
-void prefetch(const void* address) {
-  __builtin_prefetch(address, 1);
+template <class T>
+void prefetch(const T* address) {
+  __builtin_prefetch(static_cast<const void*>(address), 1);
   asm volatile("");  // or GCC finds that the caller has no effect, and drops the call
 }
 
@@ -53,7 +54,7 @@ std::string_view utf8_of(nb::handle spelling) {
   return {bytes, static_cast<size_t>(size)};
 }
 
-// The parts of a TextStream that change while its text has begun, and nothing is held back for a stop string.
+// What a TextStream needs for a token once its text has begun, while nothing is held back for a stop string.
 struct TextShortcut {
   nb::list spellings;  // Tokenizer._spellings
   nb::bytearray partial;
@@ -113,7 +114,7 @@ struct CompletionLists {
   }
 };
 
-// The parts of a Request that change with a token which is neither its first nor its last.
+// What a Request needs for a token that is neither its first nor its last.
 struct Shortcut {
   int index, choice;
   std::optional<TextShortcut> text;

@@ -209,10 +209,9 @@ class AsyncLLM:
         messages: list[Message] = []
         for inbox in [*filter(None, self._streams)]:
             if count := inbox.take_news():
-                stream = (
-                    self._streams[inbox] if (unfinished := inbox.unfinished) else self._streams.pop(inbox)
-                )
-                messages.append((stream._receive, (count, unfinished)))
+                messages.append((self._streams[inbox]._receive, (count, inbox.unfinished)))
+                if not inbox.unfinished:
+                    del self._streams[inbox]
         messages += [self._outbox.popleft() for _ in range(len(self._outbox))]
         if messages:
             try:

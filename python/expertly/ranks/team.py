@@ -50,7 +50,7 @@ class _Awaited:
 class RankGroup:
     """Gives every rank the same commands. If one dies or falls out of step, all are stopped.
 
-    Its own threads use the sockets, so Ctrl-C can never leave some ranks with a command and others without.
+    No caller's thread uses the sockets, so Ctrl-C can never leave some ranks with a command and others without.
     """
 
     latest: _core.Report  # for its stats, if the ranks hold an engine
