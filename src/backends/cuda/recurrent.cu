@@ -17,7 +17,7 @@ constexpr int kKeyLanes = 8;  // that share a value column, each with an eighth 
 
 // A thread's part of a state: four columns, and runs of four rows. Neighbouring lanes have neighbouring
 // columns, so that they read and write whole sectors.
-template <int kKeys>
+template <int kKeys, Steps kSteps>
 class StatePart {
  public:
   __device__ StatePart(const RecurrentOp& op, int page, int head) {
@@ -102,9 +102,11 @@ class StatePart {
   __device__ void visit(const RecurrentOp& op, int page, int head, const Body& body) {
     // The offsets are opaque so that they are worked out here, and do not occupy registers all through the
     // loop.
-    const int first = ptx::opaque(first_row(0)), pitch = ptx::opaque(op.value_width) / 4;
+    const Shape<kSteps> shape{op};
+    const int first = ptx::opaque(first_row(0)),
+              pitch = (shape.kAny ? ptx::opaque(op.value_width) : shape.value_width()) / 4;
     auto* state = reinterpret_cast<float4*>(op.state(page, head) + ptx::opaque(column())) + first * pitch;
-    const int rows = column() < op.value_width ? op.key_width - first : 0;
+    const int rows = !shape.kAny ? kKeys : column() < op.value_width ? op.key_width - first : 0;
 #pragma unroll
     for (int i = 0; i < 4 * kRuns; ++i) {
       const int row = i / 4 * 4 * kKeyLanes + i % 4;
@@ -121,13 +123,6 @@ struct RecurrentParams {
   int sequences_ahead;  // about half of those that the GPU runs at once, which timed best
   Widenings widenings;
   bool leads_replays;  // it is the first of a step's
-};
-
-// What a launch knows of its sequences. Decoding runs each instruction once, so less code is less time.
-enum class Steps : uint8_t {
-  any,
-  one_token,
-  one_widened_token,  // see recurrent_widen.cuh
 };
 
 // One head of one sequence. Decoding is a chain of latencies, so all that the step does not write is fetched
@@ -151,7 +146,7 @@ class Head {
   // widener_of(is_gate) gives a Widener, or a NoWidener.
   template <class WidenerOf>
   __device__ void run(const WidenerOf& widener_of) {
-    using Parts = Stager<kKeys>;
+    using Parts = Stager<kKeys, kSteps>;
     const Parts stager(op_, gate_, sequence_, tile_);
     const int warp = thread() / 32;
     if (thread() == kThreads - 1) prefetch_next_wave();
@@ -159,7 +154,7 @@ class Head {
               tokens = kSteps == Steps::any ? op_.tokens_of(sequence_) : 1;
     // The last warps have the least to stage.
     if (const int index = kThreads / 32 - warp; kSteps == Steps::any && index < tokens) {
-      if (!op_.replays()) grid_dependency_wait();
+      if (!shape().replays()) grid_dependency_wait();
       stager.prefetch_inputs(index);
     }
 
@@ -175,11 +170,11 @@ class Head {
       if (kSteps == Steps::any && first + count + warp < tokens) stager.prefetch_inputs(first + count + warp);
       // A warp has whole columns of the state, so the tokens need no barrier between them.
 #pragma unroll 1
-      for (int t = 0; t < count && 16 * warp < op_.value_width; ++t)
+      for (int t = 0; t < count && 16 * warp < shape().value_width(); ++t)
         state_.take_token(tile_, t, op_.rule == RecurrentOp::Rule::delta);
       const auto save_where_due = [&] {
 #pragma unroll 1
-        for (int end = 0; end < 2 && !op_.verifies(sequence_); ++end) {
+        for (int end = 0; end < 2 && !shape().verifies(sequence_); ++end) {
           if (first + count == (end ? tokens : snapshot))
             save(end ? sequence_.state.to : sequence_.state.snapshot);
         }
@@ -187,7 +182,7 @@ class Head {
       // The state takes 1,000 cycles to leave the SM, so a few sequences' outputs go first.
       if (kSteps != Steps::one_widened_token) save_where_due();
       __syncthreads();
-      if (thread() / 16 < count && !op_.replays())
+      if (thread() / 16 < count && !shape().replays())
         write_output(thread() / 16, sequence_.first_token + first + thread() / 16);
       if (kSteps == Steps::one_widened_token) save_where_due();
       if (first + count < tokens) __syncthreads();
@@ -196,6 +191,7 @@ class Head {
 
  private:
   __device__ static int head() { return static_cast<int>(blockIdx.x); }
+  __device__ Shape<kSteps> shape() const { return {op_}; }
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
 
   // With many sequences, memory would idle while the resident blocks compute.
@@ -203,9 +199,11 @@ class Head {
     const int later = static_cast<int>(blockIdx.y) + sequences_ahead_;
     const int page = later < gridDim.y ? op_.sequences[later].state.from : StateSlots::kZero;
     if (page == StateSlots::kZero) return;
-    ptx::bulk_prefetch_l2(op_.state(page, head()), sizeof(float) * op_.key_width * op_.value_width);
-    const int inputs = Convolution::kPast * op_.channels();
-    if (inputs % 8 == 0) ptx::bulk_prefetch_l2(Stager<kKeys>::past_inputs(op_, page), sizeof(bf16) * inputs);
+    ptx::bulk_prefetch_l2(op_.state(page, head()),
+                          sizeof(float) * shape().key_width() * shape().value_width());
+    const int inputs = Convolution::kPast * shape().channels();
+    if (inputs % 8 == 0)
+      ptx::bulk_prefetch_l2(Stager<kKeys, kSteps>::past_inputs(op_, page), sizeof(bf16) * inputs);
   }
 
   // Half a warp takes a token, with gate_head's arithmetic.
@@ -213,7 +211,7 @@ class Head {
     const int col = 8 * HalfWarpTeam::rank();
     float values[8];
     load_bf16x8(&tile_.outputs[t][col], values);
-    if (col / 16 * 16 >= op_.value_width) {  // no warp has written them
+    if (col / 16 * 16 >= shape().value_width()) {  // no warp has written them
       for (float& value : values) value = 0;
     }
     if (gate_.heads > 0) {
@@ -225,19 +223,20 @@ class Head {
       for (int i = 0; i < 8; ++i)
         values[i] = values[i] * tile_.gates[t][col + i] * (inverse_rms * tile_.gain[col + i]);
     }
-    auto* y = reinterpret_cast<uint2*>(op_.y + (int64_t{token} * op_.heads + head()) * op_.value_width + col);
+    auto* y =
+        reinterpret_cast<uint2*>(op_.y + (int64_t{token} * op_.heads + head()) * shape().value_width() + col);
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
-      if (col + i < op_.value_width)
+      if (col + i < shape().value_width())
         y[i / 4] = {pack_bf16(values[i], values[i + 1]), pack_bf16(values[i + 2], values[i + 3])};
     }
   }
 
   __device__ void save(int page) {
     state_.save(op_, page, head());
-    auto* pairs = reinterpret_cast<uint32_t*>(Stager<kKeys>::past_inputs(op_, page));
+    auto* pairs = reinterpret_cast<uint32_t*>(Stager<kKeys, kSteps>::past_inputs(op_, page));
 #pragma unroll 1
-    for (int i = thread(); 2 * i < Convolution::kPast * op_.channels(); i += kThreads)
+    for (int i = thread(); 2 * i < Convolution::kPast * shape().channels(); i += kThreads)
       pairs[i] = reinterpret_cast<const uint32_t*>(tile_.past)[i];
   }
 
@@ -246,7 +245,7 @@ class Head {
   TokenTile<kKeys>& tile_;
   const StepSequence& sequence_;
   int sequences_ahead_;
-  StatePart<kKeys> state_;
+  StatePart<kKeys, kSteps> state_;
 };
 
 template <int kKeys>
@@ -287,7 +286,8 @@ void launch_heads(RecurrentParams params, int sequences, Stream stream) {
   if (params.op.key_width > 128) return launch_with<kMaxKeyWidth>(params, sequences, stream);
   if (params.widenings.time_step.weights)
     return launch_with<128, Steps::one_widened_token>(params, sequences, stream);
-  const bool decodes = sequences <= params.op.decoding && params.op.verifying == 0;
+  const bool decodes =
+      sequences <= params.op.decoding && params.op.verifying == 0 && has_usual_shape(params.op);
   (decodes ? launch_with<128, Steps::one_token> : launch_with<128>)(params, sequences, stream);
 }
 
@@ -301,8 +301,8 @@ bool can_gate(const RecurrentOp& op, const GateOp& gate) {
 // Each sequence reads the weights anew, so it pays while every head of every sequence has an SM.
 Widening Widening::of(const LinearOp& product, const HeadColumns& columns, const RecurrentOp& op) {
   const Weights& weights = product.weights;
-  const bool suits_step = op.tokens == op.sequence_count && op.tokens * op.heads <= multiprocessor_count() &&
-                          op.key_width == kWidenedWidth && op.value_width == kWidenedWidth;
+  const bool suits_step =
+      op.tokens == op.sequence_count && op.tokens * op.heads <= multiprocessor_count() && has_usual_shape(op);
   const bool is_plain = weights.format == Format::bf16 && weights.experts * weights.parts == 1 &&
                         !weights.bias && product.scale == 1 &&
                         product.activation.kind == Activation::Kind::identity && !product.x_rows &&

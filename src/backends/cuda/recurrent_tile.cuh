@@ -10,6 +10,34 @@ namespace expertly::gpu {
 
 constexpr int kTileTokens = 8;
 
+// What a launch knows of its operation. Decoding runs each instruction once, so less code is less time.
+enum class Steps : uint8_t {
+  any,
+  one_token,          // of the usual shape
+  one_widened_token,  // likewise: see recurrent_widen.cuh
+};
+
+// The delta rule, as every family has it.
+inline bool has_usual_shape(const RecurrentOp& op) {
+  return op.rule == RecurrentOp::Rule::delta && op.key_width == 128 && op.value_width == 128 &&
+         op.tap_count == kConvolutionTaps && !op.query.bias && !op.key.bias && !op.value.bias &&
+         !op.replays();
+}
+
+// An operation's shape, which is constant where the launch knows it.
+template <Steps kSteps>
+struct Shape {
+  static constexpr bool kAny = kSteps == Steps::any;
+  const RecurrentOp& op;
+
+  __device__ int key_width() const { return kAny ? op.key_width : 128; }
+  __device__ int value_width() const { return kAny ? op.value_width : 128; }
+  __device__ int channels() const { return 2 * key_width() + value_width(); }
+  __device__ int tap_count() const { return kAny ? op.tap_count : kConvolutionTaps; }
+  __device__ bool replays() const { return kAny && op.replays(); }
+  __device__ bool verifies(const StepSequence& sequence) const { return kAny && op.verifies(sequence); }
+};
+
 // Queries, keys and values are zero past the head's widths.
 template <int kKeys>
 struct alignas(16) TokenTile {
@@ -27,7 +55,7 @@ struct alignas(16) TokenTile {
 
 // Fills in a tile. A warp takes one part of one token, with a lane for every 32nd channel. A convolution
 // reads all its inputs anew, so no part waits for another, and a part's loads are all in flight together.
-template <int kKeys>
+template <int kKeys, Steps kSteps>
 class Stager {
  public:
   enum Part : uint8_t { kQuery, kKey, kValue, kDecay, kGate, kParts };
@@ -44,7 +72,7 @@ class Stager {
       if (column < own.width) ptx::prefetch_l1(own.input.x.at(token, own.own_head) + column);
     } else if (part == kDecay) {
       if (column < op_.time_steps()) ptx::prefetch_l1(op_.time_step.at(token, head()) + column);
-    } else if (part == kGate && gate_.heads > 0 && column < op_.value_width) {
+    } else if (part == kGate && gate_.heads > 0 && column < shape().value_width()) {
       ptx::prefetch_l1(gate_.gate.at(token, head()) + column);
     }
   }
@@ -70,8 +98,9 @@ class Stager {
   __device__ static int head() { return static_cast<int>(blockIdx.x); }
   // It is opaque so that what follows from it takes no registers from the state.
   __device__ static int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
+  __device__ Shape<kSteps> shape() const { return {op_}; }
   __device__ void await_inputs() const {
-    if (!op_.replays()) grid_dependency_wait();
+    if (!shape().replays()) grid_dependency_wait();
   }
   __device__ const float* gains() const { return gate_.weight + head() * gate_.weight_step; }
 
@@ -85,16 +114,16 @@ class Stager {
         : input(part == kQuery ? op.query
                 : part == kKey ? op.key
                                : op.value),
-          width(part == kValue ? op.value_width : op.key_width),
+          width(part == kValue ? Shape<kSteps>{op}.value_width() : Shape<kSteps>{op}.key_width()),
           own_head(part == kValue ? head() : op.key_head(head())),
-          taps(input.taps + own_head * width * op.tap_count),
-          bias(input.bias ? input.bias + own_head * width : nullptr) {}
+          taps(input.taps + own_head * width * Shape<kSteps>{op}.tap_count()),
+          bias(kSteps == Steps::any && input.bias ? input.bias + own_head * width : nullptr) {}
   };
 
   // Convolution::next's arithmetic, and then the norm.
   __device__ __forceinline__ void convolve(int part, int t, int index, bool is_last) const {
     const Channels own(op_, part);
-    const int first_channel = part * op_.key_width + lane();
+    const int first_channel = part * shape().key_width() + lane();
     const bf16* x = own.input.x.at(sequence_.first_token + index, own.own_head) + lane();
     const bf16* past = past_inputs(op_, max(sequence_.state.from, 0)) + first_channel;
     const auto inside = [&](int i) { return 32 * i + lane() < own.width; };
@@ -106,11 +135,12 @@ class Stager {
 #pragma unroll
     for (int age = 0; age < kConvolutionTaps; ++age) {
       const bool is_past = index + age < Convolution::kPast && sequence_.state.from != StateSlots::kZero;
-      const int tap = age - (kConvolutionTaps - op_.tap_count);
+      const int tap = age - (kConvolutionTaps - shape().tap_count());
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        inputs[age][i] = is_past && inside(i) ? past[(index + age) * op_.channels() + 32 * i] : bf16(0.0F);
-        taps[age][i] = tap >= 0 && inside(i) ? own.taps[(32 * i + lane()) * op_.tap_count + tap] : 0;
+        inputs[age][i] =
+            is_past && inside(i) ? past[(index + age) * shape().channels() + 32 * i] : bf16(0.0F);
+        taps[age][i] = tap >= 0 && inside(i) ? own.taps[(32 * i + lane()) * shape().tap_count() + tap] : 0;
       }
     }
     await_inputs();
@@ -134,7 +164,8 @@ class Stager {
     }
     const float scale = part == kValue ? 1 : op_.unit_scale(WarpTeam::sum(squares), part == kQuery);
     float* to = (part == kQuery ? tile_.queries[t] : part == kKey ? tile_.keys[t] : tile_.values[t]) + lane();
-    bf16* record = op_.verifies(sequence_) ? op_.record_of(sequence_.first_token + index, head()) : nullptr;
+    bf16* record =
+        shape().verifies(sequence_) ? op_.record_of(sequence_.first_token + index, head()) : nullptr;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       if (32 * i < kMaxValueWidth || part != kValue) to[32 * i] = sums[i] * scale;
@@ -142,7 +173,7 @@ class Stager {
 #pragma unroll
       for (int age = 0; age < Convolution::kPast; ++age) {
         if (is_last && inside(i))
-          tile_.past[age * op_.channels() + first_channel + 32 * i] = inputs[age + 1][i];
+          tile_.past[age * shape().channels() + first_channel + 32 * i] = inputs[age + 1][i];
       }
     }
   }
@@ -178,8 +209,8 @@ class Stager {
       tile_.beta[t] = op_.beta_from(biased[0], static_cast<float>(beta));
       tile_.skip = skip;
     }
-    if (!op_.verifies(sequence_)) return;
-    bf16* record = op_.record_of(token, head()) + op_.channels();
+    if (!shape().verifies(sequence_)) return;
+    bf16* record = op_.record_of(token, head()) + shape().channels();
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       if (32 * i + lane() < steps) record[32 * i + lane()] = raw[i];
@@ -192,7 +223,7 @@ class Stager {
     if (gate_.heads == 0) return;
     const bf16* raw = gate_.gate.at(sequence_.first_token + index, head());
     float gates[kMaxValueWidth / 32], weights[kMaxValueWidth / 32];
-    const auto column = [&](int i) { return min(32 * i + lane(), op_.value_width - 1); };
+    const auto column = [&](int i) { return min(32 * i + lane(), shape().value_width() - 1); };
 #pragma unroll
     for (int i = 0; i < kMaxValueWidth / 32; ++i) weights[i] = gains()[column(i)];
     await_inputs();
