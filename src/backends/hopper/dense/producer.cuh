@@ -22,6 +22,8 @@ class Producer {
       fetch();
     } while (stage_ < places);
     if (first_ >= share_.strips) return;
+    if (share_.stage_strips == 1 && first_ + 1 == share_.strips && block_.problem.shares[1].strips == 1)
+      prefetch_rest();
 #pragma unroll 1
     do {
       await_release(block_.empty(stage_ - places), Block::parity(stage_ - places));
@@ -30,6 +32,15 @@ class Producer {
   }
 
  private:
+  // A block of one or two strips has little that its ring cannot hold, so that waits in L2.
+  __device__ __forceinline__ void prefetch_rest() const {
+    const Problem& problem = block_.problem;
+    const int line = (block_.first_strip + first_) * problem.strip_lines + lane() % 2 * problem.second_half;
+    const int column = column_block_ + lane() / 2 * kTileBlocks;
+    if (column < problem.k_tiles.size() * kTileBlocks) ptx::tma_prefetch_3d(problem.map, 0, line, column);
+    __syncwarp();
+  }
+
   __device__ __forceinline__ void fetch() {
     const Problem& problem = block_.problem;
     const int strips = ::min(share_.stage_strips, share_.strips - first_);
