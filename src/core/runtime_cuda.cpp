@@ -144,7 +144,9 @@ class CudaRuntime final : public Runtime {
   }
 
   Handle allocate_host(size_t bytes) const override {
-    if (bytes >= kLargeHostBytes) return pin_own_pages(bytes);
+    // Kernels read this memory by the host's pointers.
+    if (bytes >= kLargeHostBytes && attribute(cudaDevAttrCanUseHostPointerForRegisteredMem, index_))
+      return pin_own_pages(bytes);
     void* data = nullptr;
     check_cuda(cudaMallocHost(&data, bytes), "pinning host memory");
     return {data, cudaFreeHost};
