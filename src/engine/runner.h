@@ -10,7 +10,7 @@
 
 namespace expertly {
 
-// Runs steps on the device. It owns the cache, the scratch and the graphs. A decode step is one copy and one
+// Runs steps on the device. It owns the cache, the scratch and the graphs. A decode step is one kernel and a
 // graph, which writes its results straight into pinned memory. Steps use the two halves of that in turn.
 class Runner final : public Executor {
  public:
