@@ -136,6 +136,7 @@ class KeyList {
   }
 
   EX_HD int size() const { return size_; }
+  EX_HD int selected() const { return selected_; }  // the first keys, which depend on the choice
 
   // A slot of the attention's cache or, if negative, the complement of a row of `pooled`.
   EX_HD int place(int index) const {

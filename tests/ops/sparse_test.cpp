@@ -101,7 +101,7 @@ class Sparse : public BackendTest {
   }
 
   template <class Draw>
-  Blocks fill(const std::vector<Span>& spans, int width, int block_bits, const Draw& draw) {
+  Blocks fill(const std::vector<Span>& spans, int width, int block_bits, Draw draw) {
     Blocks blocks{{lay_out(spans), nullptr, width, block_bits}, {}};
     const int block = 1 << block_bits;
     Vector stored(pages_.size() * max(kPageTokens / block, 1) * width, NAN);
@@ -156,7 +156,9 @@ class Sparse : public BackendTest {
                        bool weighted, size_t score_bytes = SelectOp::kMaxScoreBytes) {
     SCOPED_TRACE(
         fmt::format("{} heads of {}, blocks of {}, budget {}", heads, width, 1 << block_bits, budget));
-    const Blocks keys = fill(spans, width, block_bits, [&](int count) { return small_integers(count, 1); });
+    const Blocks keys = fill(spans, width, block_bits, [&, drawn = 0, key = Vector()](int count) mutable {
+      return drawn++ % key_repeats_ == 0 ? key = small_integers(count, 1) : key;
+    });
     const size_t tokens = tokens_.size();
     const Vector queries = small_integers(tokens * heads * width, 1);
     Vector weights = weighted ? small_integers(tokens * heads, 2) : Vector(tokens * heads, 1);
@@ -308,6 +310,7 @@ class Sparse : public BackendTest {
     EXPECT_LT(reference::relative_error(actual, expected), 0.005);
   }
 
+  int key_repeats_ = 1;
   std::vector<Token> tokens_;
   std::vector<int> starts_, pages_;
   Vector weight_, bias_, frequencies_;
@@ -475,16 +478,29 @@ TEST_P(Sparse, LongSequencesAreChosenFromInRounds) {
   check_selection({{40'000, 1}, {2049, 1}, {2048, 1}, {9000, 7}}, 3, 16, 0, 2048, true, 200'000);
 }
 
-// On Hopper, several thread blocks share each of these tokens' scores.
+// On Hopper, several thread blocks share each of these tokens' scores, unless there are many tokens. A GPU
+// thins them by tiles if the budget is under a 32nd of them.
 TEST_P(Sparse, ALongDecodingSequenceIsChosenFromExactly) {
-  const std::vector<Span> spans = {{33'333, 1}, {7001, 3, true}, {515, 1}, {90, 1}};
-  check_selection(spans, kGradedHeads, 16, 0, 512, true);
-  check_selection(spans, kGradedHeads, 16, 0, 7000, true);
-  check_selection(spans, 1, 8, 0, 3000, true);  // the ties that are chosen span several thread blocks
-  check_selection(spans, kGradedHeads, 16, 0, 4000, true);  // so many that a sample may mislead
-  check_selection(spans, 40, 24, 2, 100, true);
-  check_selection(spans, 2, 136, 4, 1, false);
-  check_selection({{9000, 1}, {200, 70, true}}, 33, 8, 0, 150, true);  // a long one among too many to spread
+  for (const int others : {1, 70}) {
+    const std::vector<Span> spans = {{33'333, 1}, {7001, 3, true}, {515, 1}, {90, others, true}};
+    check_selection(spans, kGradedHeads, 16, 0, 512, true);
+    check_selection(spans, kGradedHeads, 16, 0, 7000, true);
+    check_selection(spans, 1, 8, 0, 3000, true);  // the ties that are chosen span several thread blocks
+    check_selection(spans, 1, 8, 0, 200, true);   // and tiles tie too
+    check_selection(spans, kGradedHeads, 16, 0, 4000, true);  // so many that a sample may mislead
+    check_selection(spans, 40, 24, 2, 30, true);
+    check_selection(spans, 2, 136, 4, 1, false);
+  }
+}
+
+// The best tiles then have more good scores than a GPU's shortlist has room for.
+TEST_P(Sparse, NeighboursThatScoreAlikeAreChosenFromExactly) {
+  key_repeats_ = 21;
+  for (const int others : {1, 70}) {
+    for (const int budget : {300, 1000, 2048})
+      check_selection({{70'001, 1}, {20'001, 2, true}, {90, others, true}}, kGradedHeads, 16, 0, budget,
+                      true);
+  }
 }
 
 // Keys differ so little that the scores' roundings decide the choice.
@@ -547,6 +563,47 @@ TEST_P(Sparse, AttentionSeesPooledFp8Entries) {
 TEST_P(Sparse, AnyNumberOfSplitsIsMerged) {
   for (const int budget : {130, 200, 256, 320, 512, 1300})
     check_attention({40, 1, 512, 0, 512, 0, budget}, {{1400, 1}, {200, 1}, {1, 1}});
+  // So many tokens that a split has several tiles, with heads that leave the last splits none to merge.
+  for (const int tokens : {20, 40})
+    check_attention({17, 1, 576, 0, 512, 0, 640}, {{700, tokens, true}, {330, 1}, {70, 1}});
+}
+
+// On Hopper, attention then starts before the choice is made, but must not before its queries are.
+TEST_P(Sparse, AttentionDirectlyAfterTheChoiceHasTheSameBits) {
+  constexpr int kHeads = 64, kWidth = 512, kIndexWidth = 16;
+  for (const auto& [length, budget] : {std::pair{4000, 512}, {1000, 512}, {7000, 32}, {7000, 800}}) {
+    const std::vector<Span> spans = {{length, 1}, {130, 2, true}, {1, 1}};
+    const Batch indexed = lay_out(spans);
+    const size_t tokens = indexed.tokens, size = tokens * kHeads * kWidth;
+    const auto drawn = [&](size_t count) { return upload(cast_to<bf16>(random(count))); };
+    const BlockCache keys{indexed, drawn(pages_.size() * entries_in_page(4) * kIndexWidth), kIndexWidth, 2};
+    const bf16 *x = drawn(size), *index_queries = drawn(tokens * kHeads * kIndexWidth);
+    SparseAttentionOp op = prepare({kHeads, 1, kWidth, 0, kWidth, 2, budget, 128}, spans);
+    const auto result = [&](bool together) {
+      const HeadsOp queries{{Norm::rms},     indexed.tokens,        kHeads,
+                            kWidth,          indexed.positions,     x,
+                            kHeads * kWidth, unwritten<bf16>(size), kHeads * kWidth};
+      const SelectOp choice{keys,
+                            kHeads,
+                            budget,
+                            index_queries,
+                            kHeads * kIndexWidth,
+                            nullptr,
+                            0,
+                            unwritten<int>(tokens * budget)};
+      op.attention.queries = queries.y;
+      op.attention.y = unwritten<bf16>(size);
+      op.selection.chosen = choice.chosen;
+      const std::vector<Op> ops{queries, choice, op};
+      if (together) {
+        run_together(ops);
+      } else {
+        for (const Op& each : ops) run(each);
+      }
+      return read(op.attention.y, size);
+    };
+    EXPECT_EQ(result(true), result(false)) << "a budget of " << budget << " among " << length;
+  }
 }
 
 TEST_P(Sparse, ATokensBitsDoNotDependOnItsStep) {

@@ -1,314 +1,227 @@
-// An indexer's top-k, by a radix select over a token's scores. Integer counts give the same result in any
-// order, and however many thread blocks share the work.
+// An indexer's top-k. A radix select reads its scores several times, so they are thinned first: to the tiles
+// with the greatest maxima, and then to a shortlist in shared memory. Every step keeps the order of
+// positions, which decides ties.
 #include "backends/cuda/select.h"
 
-#include "backends/cuda/cluster.cuh"
+#include <bit>
+
 #include "backends/cuda/launch.cuh"
-#include "backends/cuda/teams.cuh"
+#include "backends/cuda/radix_select.cuh"
 #include "backends/ptx/memory.cuh"
+#include "backends/ptx/pointers.cuh"
 
 namespace expertly::gpu {
 namespace {
 
-constexpr int kThreads = 512, kWarps = kThreads / 32;
-constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits, kPasses = 32 / kDigitBits;
+constexpr int kTileKeys = SelectRound::kTileKeys;
 
-// A lane's run of consecutive scores.
-struct alignas(16) Run {
-  static constexpr int kScores = 8;
+// A lone thread block has enough threads to load, at once, the best tiles for a budget of 512.
+template <int kBlocks>
+constexpr int kThreads = kBlocks == 1 ? 640 : 512;
 
-  uint32_t scores[kScores];
+struct PlainList {
+  const uint32_t* scores;
+  int count;
 
-  // A bit for each score that exceeds the bound.
-  __device__ uint32_t above(uint32_t bound) const {
-    uint32_t mask = 0;
-#pragma unroll
-    for (int i = 0; i < kScores; ++i) mask |= scores[i] > bound ? 1U << i : 0;
-    return mask;
+  __device__ static uint32_t position(uint32_t index, uint32_t offset) { return index + offset; }
+};
+
+struct TileList {
+  const uint32_t* scores;
+  int count;
+  const uint32_t* tiles;
+
+  __device__ uint32_t position(uint32_t index, uint32_t offset) const {
+    return (tiles + index / kTileKeys)[offset / kTileKeys] * kTileKeys + index % kTileKeys;
   }
 };
 
-// One token's top-k, by a cluster of kBlocks thread blocks. Each warp has a range of the scores.
+// One token's top-k, by a cluster of kBlocks thread blocks. Each has a slice of the scores.
 template <int kBlocks>
 class Chooser {
-  struct alignas(16) Histogram {
-    int counts[kDigits + 1];  // the last is of the scores that are out of question, which saves a branch
-  };
-
-  // For each thread block, how many of the scores that are still in question have at least this digit.
-  using Tally = int[kBlocks][kDigits];
-
-  // Scores that exceed the least that is chosen, and that equal it.
-  struct alignas(8) Counts {
-    int above, equal;
-  };
+  using Select = RadixSelect<kThreads<kBlocks>, kBlocks>;
+  static constexpr int kMaxTiles = 2560, kMaxShortlist = kBlocks == 1 ? 4096 : 2048;
 
  public:
   struct Shared {
-    Histogram histograms[kPasses + 1];  // the last is for the guess
-    Inbox<Tally> tallies[kPasses + 1];
-    Counts warps[kWarps];
+    alignas(16) uint32_t scores[kMaxShortlist];
+    uint32_t positions[kMaxShortlist];
+    uint32_t tiles[kMaxTiles + Stretch<4>::kScores / kTileKeys];  // a stretch looks past the end
+    uint32_t high;                                                // the greatest score in a sample
+    typename Select::Shared select;
   };
 
   // It reads no score, so it need not wait for them.
-  __device__ Chooser(Shared& shared, const uint32_t* scores, int count, int budget)
-      : shared_(shared), scores_(scores), count_(count), ties_(budget) {
-    const int each = round_up(ceil_div(count, kBlocks * kWarps), kWarpScores);
-    first_ = uniform((block() * kWarps + warp()) * each);
-    end_ = uniform(::min(first_ + each, count));
-    if (BlockTeam::rank() < kDigits) {
-      for (Histogram& histogram : shared.histograms) histogram.counts[BlockTeam::rank()] = 0;
-    }
-    __syncthreads();
-    if constexpr (kBlocks > 1) {
-      for (Inbox<Tally>& inbox : shared.tallies) {
-        inbox.open();
-        inbox.await_opening();
-      }
-    }
+  __device__ Chooser(Shared& shared, const SelectRound& round, int token, int count)
+      : shared_(shared), select_(shared.select, round.op.budget), op_(round.op), token_(token) {
+    by_tiles_ = round.decodes() && count / kTileKeys >= 2 * op_.budget && op_.budget + slack() <= kMaxTiles;
+    const int bits = by_tiles_ ? std::countr_zero<unsigned>(kTileKeys) : 0;
+    const uint32_t* coarse = by_tiles_ ? round.maxima_of(token) : round.scores_of(token);
+    const int lane = WarpTeam::rank(), values = count >> bits;
+    const int sampled = ::min(lane / 4 * (values / 8) + lane % 4 * kRunScores, values - 1);
+    sample_ = ptx::opaque_global(coarse + (sampled & -kRunScores));
+
+    const int each = round_up(ceil_div(count, kBlocks), kRunScores * kTileKeys);
+    first_ = Select::block() * each;
+    slice_ = {ptx::opaque_global(round.scores_of(token) + first_), ::max(::min(count - first_, each), 0)};
+    coarse_ = {ptx::opaque_global(coarse + (first_ >> bits)), slice_.count >> bits};
   }
 
-  __device__ void run(int* chosen) {
-    if (kBlocks > 1 && count_ / 8 > ties_) guess_digits();
-#pragma unroll 1
-    for (int pass = 0; unknown_ > 0 && ties_ > 0; ++pass) find_digit(pass);
-    Counts earlier = count_earlier();
-    for_each_run([&](const Run& run, int first) { list(run, first, earlier, chosen); });
+  __device__ void run() {
+    guess_range();
+    int count = 0;
+    if (by_tiles_) {
+      const TileList tiles = best_tiles();
+      count = shortlist(tiles, {low_ - 1});
+      if (count > kMaxShortlist) [[unlikely]]
+        return finish<2>(tiles, [](uint32_t position) { return position; });
+    } else {
+      count = shortlist(slice_, select_.template find_cut<4>(slice_, low_, span(), slack()));
+      if (count > kMaxShortlist) [[unlikely]]
+        return finish<2>(slice_, [](uint32_t position) { return position; });
+    }
+    finish<1>(PlainList{shared_.scores, count}, [&](uint32_t index) { return shared_.positions[index]; });
   }
 
  private:
-  static constexpr int kWarpScores = Run::kScores * 32;
-  static constexpr int kBatch = 2;  // of runs in flight
+  // A step that only thins the scores may keep this many more than the budget.
+  __device__ int slack() const { return op_.budget / 4; }
+  __device__ uint32_t span() const { return ::max(shared_.high, low_) - low_; }
 
-  __device__ static int block() { return kBlocks > 1 ? static_cast<int>(Cluster::block_rank()) : 0; }
-  __device__ static int warp() { return static_cast<int>(threadIdx.x / 32); }
-  __device__ static int lane() { return WarpTeam::rank(); }
-  __device__ static int sum(int value) { return __reduce_add_sync(kAllLanes, value); }
-
-  // All lanes call body(run, index of its first score) together. Past the end a run has zeros, and no
-  // score_key is that low.
-  template <class Body>
-  __device__ void for_each_run(const Body& body) const {
-#pragma unroll 1
-    for (int start = first_; start < end_; start += kBatch * kWarpScores) {
-      const int own = start + Run::kScores * lane();
-      Run runs[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (own + i * kWarpScores < end_)
-          runs[i] = *reinterpret_cast<const Run*>(scores_ + own + i * kWarpScores);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int first = own + i * kWarpScores, left = end_ - start - i * kWarpScores;
-        if (left <= 0) break;
-        if (left < kWarpScores) {
-          const int present = ptx::opaque(end_ - first);  // or the compiler does this for every run
-#pragma unroll
-          for (int j = 0; j < Run::kScores; ++j) runs[i].scores[j] = j < present ? runs[i].scores[j] : 0;
-        }
-        body(runs[i], first);
-      }
-    }
+  // A score's first byte is mostly exponent, and tells little. But a cut usually lies within a small sample's
+  // range, and within a factor of eight of its greatest.
+  __device__ void guess_range() {
+    constexpr uint32_t kFactorOfEight = 3 << 23;
+    if (const int own = BlockTeam::rank() * 8; own < coarse_.count) ptx::prefetch_l1(coarse_.scores + own);
+    const uint4 run = *reinterpret_cast<const uint4*>(sample_);
+    const uint32_t low = __reduce_min_sync(kAllLanes, ::min(::min(run.x, run.y), ::min(run.z, run.w)));
+    const uint32_t high = __reduce_max_sync(kAllLanes, ::max(::max(run.x, run.y), ::max(run.z, run.w)));
+    low_ = ::max(::max(low, high - ::min(high, kFactorOfEight)), 1U);
+    shared_.high = high;
   }
 
-  // Two warps turn the histogram into this block's row of every block's tally. A lane has four digits, the
-  // greatest first.
-  __device__ void share(const Histogram& histogram, Inbox<Tally>& tally) const {
-    static_assert(kDigits == 2 * 4 * 32);
-    if (warp() < 2) {
-      const int first = kDigits - 4 * (BlockTeam::rank() + 1);
-      const auto four_at = [&](int digit) {
-        return *reinterpret_cast<const int4*>(histogram.counts + digit);
-      };
-      const auto total = [](int4 four) { return four.x + four.y + four.z + four.w; };
-      const int4 own = four_at(first);
-      const int w =
-          own.w + sum_of_earlier_lanes(total(own)) + warp() * sum(total(four_at(first | kDigits / 2)));
-      const int z = w + own.z, y = z + own.y, x = y + own.x;
-      const float4 bits{__int_as_float(x), __int_as_float(y), __int_as_float(z), __int_as_float(w)};
-      int* to = &tally.contents[block()][first];
-      if constexpr (kBlocks > 1) {
-#pragma unroll
-        for (int i = 0; i < kBlocks; ++i) tally.send((block() + i) % kBlocks, to, bits);
-      } else {
-        *reinterpret_cast<float4*>(to) = bits;
-      }
-    }
-    if constexpr (kBlocks > 1) {
-      if (BlockTeam::rank() < kDigits) tally.await_contents();
-    } else {
-      __syncthreads();
-    }
-  }
-
-  // Returns the greatest digit that enough scores reach, or -1. A score that is out of question has the digit
-  // kDigits.
-  template <class DigitOf>
-  __device__ int count_digits(int pass, const DigitOf& digit_of) const {
-    Histogram& histogram = shared_.histograms[pass];
-    for_each_run([&](const Run& run, int /*first*/) {
-#pragma unroll
-      for (const uint32_t score : run.scores) atomicAdd(&histogram.counts[digit_of(score)], 1);
-    });
+  // Their maxima alone fill the budget, and all of those come before any score of another tile.
+  __device__ TileList best_tiles() {
+    const int tiles = select_.template filter<2>(
+        coarse_, select_.template find_cut<2>(coarse_, low_, span(), slack()), kMaxTiles,
+        [&](int place, uint32_t tile, uint32_t /*maximum*/) { shared_.tiles[place] = tile; });
+    shared_.tiles[tiles] = coarse_.count;  // the unfinished one has no maximum
     __syncthreads();
-    share(histogram, shared_.tallies[pass]);
-    int at_least = 0;
-    if (BlockTeam::rank() < kDigits) {
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) at_least += shared_.tallies[pass].contents[i][BlockTeam::rank()];
-    }
-    return __syncthreads_count(at_least >= ties_) - 1;
+    return {slice_.scores, tiles * kTileKeys + slice_.count % kTileKeys, shared_.tiles};
   }
 
-  // Leaves in question only the scores with this digit, which start with `bits` and have `shift` more.
-  __device__ void narrow(int pass, int digit, uint32_t bits, int shift) {
-    const Tally& tally = shared_.tallies[pass].contents;
-    const int above = lane() < kBlocks && digit + 1 < kDigits ? tally[lane()][digit + 1] : 0;
-    of_block_ = {of_block_.above + above, lane() < kBlocks ? tally[lane()][digit] - above : 0};
-    least_ = bits << shift;
-    unknown_ = shift;
-    ties_ -= sum(above);
-
-    // If all that have these bits are chosen, the other bits do not matter.
-    if (ties_ == sum(of_block_.equal)) {
-      least_ -= 1;
-      ties_ = 0;
-      of_block_ = {of_block_.above + of_block_.equal, 0};
-    }
-  }
-
-  __device__ void find_digit(int pass) {
-    const int shift = ::max(unknown_ - kDigitBits, 0);
-    const uint32_t digits = 1U << (unknown_ - shift);
-    const int digit = count_digits(pass, [&](uint32_t score) {
-      const uint32_t own = (score ^ least_) >> shift;
-      return own < digits ? own : kDigits;
-    });
-    narrow(pass, digit, least_ >> shift | digit, shift);
-  }
-
-  // The first digit is mostly exponent, and tells little. But where few are chosen, the least of them is
-  // usually within a factor of four of the greatest in a small sample. If so, a pass over that range finds 15
-  // bits.
-  __device__ void guess_digits() {
-    constexpr int kShift = 17;
-    const int place = ::min(lane() / 4 * (count_ / 8) + lane() % 4 * 4, count_ - 4) & ~3;
-    const uint4 sample = *reinterpret_cast<const uint4*>(scores_ + place);
-    if (const int own = first_ + Run::kScores * lane(); own < end_) ptx::prefetch_l1(scores_ + own);
-    const uint32_t greatest = ::max(::max(sample.x, sample.y), ::max(sample.z, sample.w));
-    const int lowest = static_cast<int>(__reduce_max_sync(kAllLanes, greatest) >> kShift) - kDigits / 2;
-    const int digit = count_digits(kPasses, [&](uint32_t score) {
-      const int own = ::min(static_cast<int>(score >> kShift) - lowest, kDigits - 1);
-      return own < 0 ? kDigits : own;
-    });
-    if (digit >= 0 && digit < kDigits - 1) narrow(kPasses, digit, lowest + digit, kShift);
-  }
-
-  // Among the scores before this warp's.
-  __device__ Counts count_earlier() const {
-    Counts own{};
-    for_each_run([&](const Run& run, int /*first*/) {
-      own.above += __popc(run.above(least_));
-      if (ties_ > 0) own.equal += __popc(run.above(ptx::opaque(least_ - 1)) ^ run.above(least_));
-    });
-    own = {sum(own.above), sum(own.equal)};
-    if (lane() == 0) shared_.warps[warp()] = own;
+  // Returns how many scores make the cut. They may not all fit.
+  template <class List>
+  __device__ int shortlist(const List& list, Cut cut) {
+    const int count = select_.template filter<4>(list, cut, kMaxShortlist,
+                                                 [&](int place, uint32_t position, uint32_t score) {
+                                                   shared_.scores[place] = score;
+                                                   shared_.positions[place] = position;
+                                                 });
     __syncthreads();
-    const Counts warps = lane() < warp() ? shared_.warps[lane()] : Counts{};
-    const Counts blocks = lane() < block() ? of_block_ : Counts{};
-    return {sum(warps.above + blocks.above), sum(warps.equal + blocks.equal)};
+    return count;
   }
 
-  // `earlier` counts the scores before the warp's runs, and then those too.
-  __device__ void list(const Run& run, int first, Counts& earlier, int* chosen) const {
-    uint32_t taken = run.above(least_);
-    int place = earlier.above + ::min(earlier.equal, ties_);
-    earlier.above += sum(__popc(taken));
-    if (earlier.equal < ties_) {
-      uint32_t equal = run.above(least_ - 1) ^ taken;
-      int left = ties_ - earlier.equal - sum_of_earlier_lanes(__popc(equal));
-      earlier.equal += sum(__popc(equal));
-      for (; equal != 0 && left > 0; equal &= equal - 1, --left) taken |= equal & -equal;
-    }
-    place += sum_of_earlier_lanes(__popc(taken));
-#pragma unroll 1
-    for (; taken != 0; taken &= taken - 1) chosen[place++] = first + __ffs(static_cast<int>(taken)) - 1;
+  // Usually few of the scores above `low_` are left out, so the cut lies near it.
+  template <int kRuns, class List, class InSlice>
+  __device__ void finish(const List& list, const InSlice& in_slice) {
+    const Cut cut = select_.template find_cut<kRuns>(list, low_, span() / 4, 0);
+    int* chosen = op_.chosen + int64_t{token_} * op_.budget + cut.earlier;
+    select_.template filter<kRuns>(list, cut, INT32_MAX,
+                                   [&](int place, uint32_t position, uint32_t /*score*/) {
+                                     chosen[place] = first_ + in_slice(position);
+                                   });
   }
 
   Shared& shared_;
-  const uint32_t* scores_;
-  int count_;
-  int first_, end_;     // the warp's scores
-  uint32_t least_ = 0;  // the bits so far of the least score that is chosen
-  int unknown_ = 32;    // its other bits
-  int ties_;            // how many are chosen of the scores that have the known bits
-  Counts of_block_{};   // in lane b, among the scores of thread block b
+  Select select_;
+  const SelectOp& op_;
+  int token_;
+  int first_;  // of the slice
+  bool by_tiles_;
+  PlainList slice_, coarse_;  // the second is the tiles' maxima, if they are used
+  const uint32_t* sample_;
+  uint32_t low_ = 0;  // a guess at the least score that is chosen, and after the first cut a bound
 };
 
 template <int kBlocks>
-__global__ void __launch_bounds__(kThreads, 2) choose_kernel(const __grid_constant__ SelectRound round) {
+__global__ void __launch_bounds__(kThreads<kBlocks>, 2)
+    choose_kernel(const __grid_constant__ SelectRound round) {
   if constexpr (kBlocks == 1 || kCompiledForHopper) {
-    __shared__ typename Chooser<kBlocks>::Shared shared;
-    launch_dependents();
+    using Shared = typename Chooser<kBlocks>::Shared;
+    __shared__ Shared memory;
+    // Otherwise the compiler works this address out again, slowly, after most barriers.
+    auto& shared = *static_cast<Shared*>(__cvta_shared_to_generic(uniform(ptx::shared_address(&memory))));
     const SelectOp& op = round.op;
+    if (!round.has_scores()) grid_dependency_wait();  // in place of the kernel that scores
+    launch_dependents();
     const int token = round.first_token + static_cast<int>(blockIdx.x / kBlocks);
-    const int blocks = op.keys.finished_blocks(token);
-    int* chosen = op.chosen + int64_t{token} * op.budget;
+    const int blocks = uniform(op.keys.finished_blocks(token));
     if (blocks > op.budget) {
-      Chooser<kBlocks> chooser(shared, round.scores_of(token), blocks, op.budget);
+      Chooser<kBlocks> chooser(shared, round, token, blocks);
       grid_dependency_wait();
-      return chooser.run(chosen);
+      return chooser.run();
     }
     grid_dependency_wait();
-    const int first = static_cast<int>(blockIdx.x % kBlocks) * kThreads + BlockTeam::rank();
+    const int first = static_cast<int>(blockIdx.x % kBlocks) * kThreads<kBlocks> + BlockTeam::rank();
 #pragma unroll 1
-    for (int i = first; i < blocks; i += kBlocks * kThreads) chosen[i] = i;
+    for (int i = first; i < blocks; i += kBlocks * kThreads<kBlocks>)
+      op.chosen[int64_t{token} * op.budget + i] = i;
   }
 }
 
-// Clusters pay where a few long sequences would leave most of the GPU idle.
-void choose(const SelectRound& round, Stream stream) {
-  constexpr int kBlocks = Cluster::kMaxBlocks;
-  const bool spreads = round.decodes() && round.op.keys.batch.has_long_context &&
-                       2 * round.tokens <= multiprocessor_count() && Card::current().runs_hopper_code();
-  if (!spreads) return launch(choose_kernel<1>, {dim3(round.tokens), kThreads}, stream, round);
+template <int kBlocks>
+void choose_by(const SelectRound& round, Stream stream) {
   launch(choose_kernel<kBlocks>,
-         {.blocks = dim3(round.tokens * kBlocks), .threads = kThreads, .cluster = kBlocks, .shares_sm = true},
+         {.blocks = dim3(round.tokens * kBlocks),
+          .threads = kThreads<kBlocks>,
+          .cluster = kBlocks,
+          .shares_sm = round.decodes()},
          stream, round);
 }
 
-int64_t stride_for(const SelectOp& op, int64_t length) {
-  return round_up(max<int64_t>(length >> op.keys.block_bits, 1), SelectRound::kTileKeys);
+// Clusters pay where a few long sequences would leave most of the GPU idle. With a small budget they gain
+// less than the next kernel would from having those SMs.
+void choose(const SelectRound& round, bool leaves_sms, Stream stream) {
+  constexpr int kSmallBudget = 512;
+  const bool spreads = round.decodes() && round.op.keys.batch.has_long_context &&
+                       2 * round.tokens <= multiprocessor_count() && Card::current().runs_hopper_code() &&
+                       !(leaves_sms && round.op.budget <= kSmallBudget);
+  spreads ? choose_by<Cluster::kMaxBlocks>(round, stream) : choose_by<1>(round, stream);
 }
 
-// For some tokens whose sequences are no longer than this.
-void select_in_rounds(const SelectOp& op, ScoreBlocks& score, int first, int end, int64_t length,
-                      std::byte* scratch, Stream stream) {
-  const int64_t stride = stride_for(op, length);
-  const int64_t fitting = max<int64_t>(static_cast<int64_t>(op.score_bytes / sizeof(uint32_t)) / stride, 1);
-  for (int64_t token = first; token < end; token += fitting) {
-    const SelectRound round{op, static_cast<int>(token), static_cast<int>(min(fitting, end - token)),
-                            reinterpret_cast<uint32_t*>(scratch), stride};
-    if (length >> op.keys.block_bits > op.budget) score(round, stream);
-    choose(round, stream);
-  }
+int64_t keys_for(const SelectOp& op, int64_t length) {
+  return round_up(max<int64_t>(length >> op.keys.block_bits, 1), kTileKeys);
 }
 
 }  // namespace
 
 size_t selection_scratch_bytes(const SelectOp& op) {
-  const size_t row = sizeof(uint32_t) * stride_for(op, op.keys.batch.max_length);
+  const size_t row = sizeof(uint32_t) * SelectRound::stride_for(keys_for(op, op.keys.batch.max_length));
   return min(row * op.keys.batch.tokens, max(op.score_bytes, row));
 }
 
-// A graph serves decoding at every length. Prompts have none, and their pages bound their lengths.
-void select(const SelectOp& op, ScoreBlocks& score, std::byte* scratch, Stream stream) {
+void select(const SelectOp& op, ScoreBlocks& score, bool leaves_sms, std::byte* scratch, Stream stream) {
+  // For some tokens whose sequences are no longer than this.
+  const auto in_rounds = [&](int first, int end, int64_t length) {
+    const int64_t keys = keys_for(op, length), stride = SelectRound::stride_for(keys);
+    const int64_t fitting = max<int64_t>(static_cast<int64_t>(op.score_bytes / sizeof(uint32_t)) / stride, 1);
+    for (int64_t token = first; token < end; token += fitting) {
+      const SelectRound round{op,
+                              static_cast<int>(token),
+                              static_cast<int>(min(fitting, end - token)),
+                              reinterpret_cast<uint32_t*>(scratch),
+                              keys,
+                              stride};
+      if (round.has_scores()) score(round, stream);
+      choose(round, leaves_sms, stream);
+    }
+  };
+  // A graph serves decoding at every length. Prompts have none, and their pages bound their lengths.
   const Batch& batch = op.keys.batch;
-  select_in_rounds(op, score, 0, batch.decoding, batch.max_length, scratch, stream);
-  select_in_rounds(op, score, batch.decoding, batch.tokens,
-                   min<int64_t>(batch.max_length, int64_t{batch.prompt_pages} * kPageTokens), scratch,
-                   stream);
+  in_rounds(0, batch.decoding, batch.max_length);
+  in_rounds(batch.decoding, batch.tokens,
+            min<int64_t>(batch.max_length, int64_t{batch.prompt_pages} * kPageTokens));
 }
 
 }  // namespace expertly::gpu

@@ -12,11 +12,21 @@ struct SelectRound {
 
   SelectOp op;
   int first_token, tokens;
-  uint32_t* scores;  // [tokens, stride], as by score_key
+  uint32_t* rows;  // [tokens, stride]
+  int64_t keys;    // no token has more
   int64_t stride;
 
-  bool decodes() const { return first_token < op.keys.batch.decoding; }
-  EX_HD uint32_t* scores_of(int token) const { return scores + (token - first_token) * stride; }
+  static int64_t stride_for(int64_t keys) { return keys + round_up(keys / kTileKeys, kTileKeys); }
+
+  EX_HD bool decodes() const { return first_token < op.keys.batch.decoding; }
+  EX_HD bool has_scores() const { return keys > op.budget; }
+
+  // As by score_key.
+  EX_HD uint32_t* scores_of(int token) const { return rows + (token - first_token) * stride; }
+
+  // The greatest score in each tile, with which the choice need not read most tiles. Only decoding has them:
+  // arithmetic bounds a prompt's scores, so there they would cost more than they save.
+  EX_HD uint32_t* maxima_of(int token) const { return scores_of(token) + keys; }
 };
 
 // Scores a round, on every card.
@@ -24,6 +34,9 @@ void score_blocks(const SelectRound& round, Stream stream);
 using ScoreBlocks = decltype(score_blocks);
 
 size_t selection_scratch_bytes(const SelectOp& op);
-void select(const SelectOp& op, ScoreBlocks& score, std::byte* scratch, Stream stream);
+
+// If the whole batch decodes, the next kernel starts only once those before this operation have finished. So
+// it may read what they wrote while the choice is still being made, and `leaves_sms` gives it room to.
+void select(const SelectOp& op, ScoreBlocks& score, bool leaves_sms, std::byte* scratch, Stream stream);
 
 }  // namespace expertly::gpu

@@ -56,6 +56,7 @@ class Scorer {
     }
   }
 
+  template <bool kDecodes>
   __device__ void score(const KeyPair<kWidth>& pair, int first_key) const {
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
@@ -73,7 +74,11 @@ class Scorer {
         }
         totals.add(products, weights_[token][tile]);
       }
-      totals.store(round_.scores_of(first_ + token) + first_key);
+      const uint32_t own = totals.store(round_.scores_of(first_ + token) + first_key);
+      if constexpr (kDecodes) {
+        const uint32_t greatest = __reduce_max_sync(kAllLanes, own);
+        if (WarpTeam::rank() == 0) round_.maxima_of(first_ + token)[first_key / kTileKeys] = greatest;
+      }
     }
   }
 
@@ -86,7 +91,7 @@ class Scorer {
 
 // A warp's work for one group of tokens. deal(tiles) gives it its share of a sequence's keys, and
 // keys_of(tiles) makes their source.
-template <class Scorer, class Deal, class KeysOf>
+template <class Scorer, bool kDecodes, class Deal, class KeysOf>
 __device__ __forceinline__ void score_group(const SelectRound& round, int group, int group_tokens,
                                             const Deal& deal, const KeysOf& keys_of) {
   const BlockCache& cache = round.op.keys;
@@ -104,10 +109,12 @@ __device__ __forceinline__ void score_group(const SelectRound& round, int group,
 
     auto keys = keys_of(tiles);
     grid_dependency_wait();
+    if constexpr (kDecodes) launch_dependents();  // only now, as select() promises
     keys.start();
     const Scorer scorer(round, first, end);
 #pragma unroll 1
-    for (int key = tiles.first; key < tiles.end; key += tiles.step) scorer.score(keys.take(key), key);
+    for (int key = tiles.first; key < tiles.end; key += tiles.step)
+      scorer.template score<kDecodes>(keys.take(key), key);
   }
   grid_dependency_wait();  // even with no work, as the next kernel waits for this one alone
 }
@@ -122,7 +129,7 @@ __global__ void __launch_bounds__(32 * kPromptWarps, 1)
   const int groups = ceil_div(round.tokens, Scorer::kTokens);
   const int warp = uniform(static_cast<int>(blockIdx.x * kPromptWarps + threadIdx.x / 32));
   if (warp >= groups * splits) return;
-  score_group<Scorer>(
+  score_group<Scorer, false>(
       round, warp % groups, Scorer::kTokens,
       [&](Tiles& tiles) {
         tiles.first = warp / groups * kTileKeys;
@@ -139,9 +146,8 @@ __global__ void __launch_bounds__(32 * kDecodeWarps<Scorer>, 1)
     decode_kernel(const __grid_constant__ SelectRound round, int group_tokens, DecodeSplits splits) {
   using Keys = StreamedKeys<Scorer::kWidth>;
   extern __shared__ __align__(128) uint4 score_memory[];
-  launch_dependents();
   auto& ring = reinterpret_cast<typename Keys::Ring*>(score_memory)[threadIdx.x / 32];
-  score_group<Scorer>(
+  score_group<Scorer, true>(
       round, static_cast<int>(blockIdx.x), group_tokens,
       [&](Tiles& tiles) { splits.deal<kDecodeWarps<Scorer>>(tiles); },
       [&](const Tiles& tiles) { return Keys(tiles, ring); });
@@ -153,7 +159,7 @@ template <class Scorer>
 void launch_prompts(const SelectRound& round, Stream stream) {
   const int groups = ceil_div(round.tokens, Scorer::kTokens);
   const int filling = max(2 * multiprocessor_count() * kPromptWarps / groups, 1);
-  const int splits = static_cast<int>(min<int64_t>(filling, ceil_div(round.stride, 4 * kTileKeys)));
+  const int splits = static_cast<int>(min<int64_t>(filling, ceil_div(round.keys, 4 * kTileKeys)));
   launch(prompt_kernel<Scorer>, {dim3(ceil_div(groups * splits, kPromptWarps)), 32 * kPromptWarps}, stream,
          round, splits);
 }

@@ -87,12 +87,14 @@ struct Totals {
     lower = fmaf(weights.y, fmaxf(products[3], 0), fmaf(weights.x, fmaxf(products[2], 0), lower));
   }
 
-  // Even lanes add up the upper key's heads, and odd ones the lower's.
-  __device__ void store(uint32_t* tile) const {
+  // Stores the tile's scores, and returns one in each lane. Even lanes add up the upper key's heads, and odd
+  // ones the lower's.
+  __device__ uint32_t store(uint32_t* tile) const {
     const bool odd = quarter() % 2 != 0;
     float total = (odd ? lower : upper) + __shfl_xor_sync(kAllLanes, odd ? upper : lower, 1);
     total += __shfl_xor_sync(kAllLanes, total, 2);
     if (quarter() < 2) tile[fragment_row() + 8 * quarter()] = score_key(total);
+    return score_key(total);
   }
 };
 
@@ -117,7 +119,7 @@ struct DecodeSplits {
   // `resident` blocks fit on an SM, and each has this many warps.
   DecodeSplits(const SelectRound& round, int groups, int resident, int warps) {
     const Batch& batch = round.op.keys.batch;
-    const int useful = static_cast<int>(ceil_div(round.stride, warps * kTileKeys));
+    const int useful = static_cast<int>(ceil_div(round.keys, warps * kTileKeys));
     const int places = resident * multiprocessor_count();
     // Thread blocks that find no work still take a microsecond, so there are at most four waves, unless one
     // sequence may have most of the keys.
@@ -158,8 +160,14 @@ class StreamedKeys {
  public:
   using Ring = Stage[kStages];
 
-  // It may run before the grid dependency wait, since it only brings the first tiles to L2.
-  __device__ StreamedKeys(const Tiles& tiles, Ring& ring) : tiles_(tiles), ring_(ring) {
+  // It may run before the grid dependency wait. It brings the first tiles to L2, and on into the ring if this
+  // step cannot have written them. Without prompts, a step writes only a sequence's last keys, for its
+  // drafts.
+  __device__ StreamedKeys(const Tiles& tiles, Ring& ring)
+      : tiles_(tiles),
+        ring_(ring),
+        starts_early_(tiles.keys.batch.decoding == tiles.keys.batch.tokens &&
+                      tiles.first + (kStages - 1) * tiles.step + kTileKeys <= tiles.end - kPageTokens) {
 #pragma unroll
     for (int i = 0; i < kStages; ++i)
       first_pages_[i] = tiles.page_of(tiles.first + i * tiles.step + own_key());
@@ -170,11 +178,11 @@ class StreamedKeys {
       ptx::bulk_prefetch_streaming(keys.entry(tiles.row_of(tiles.page_of(first), first)),
                                    together * keys.width * sizeof(bf16));
     }
+    if (starts_early_) fill_ring();
   }
 
   __device__ void start() {
-#pragma unroll
-    for (int i = 0; i < kStages; ++i) fetch(ring_[i], first_pages_[i], tiles_.first + i * tiles_.step);
+    if (!starts_early_) fill_ring();
   }
 
   // The next tile, which starts at this key.
@@ -200,6 +208,11 @@ class StreamedKeys {
   // Each lane looks up one key of a tile.
   __device__ static int own_key() { return WarpTeam::rank() % kTileKeys; }
 
+  __device__ void fill_ring() const {
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) fetch(ring_[i], first_pages_[i], tiles_.first + i * tiles_.step);
+  }
+
   __device__ void fetch(Stage& stage, int page, int first) const {
     if (first < tiles_.end) {
       const int own = tiles_.row_of(page, first + own_key()), run = WarpTeam::rank() % kRuns;
@@ -219,6 +232,7 @@ class StreamedKeys {
 
   Tiles tiles_;
   Ring& ring_;
+  bool starts_early_;
   int first_pages_[kStages];
   uint32_t stage_ = 0;
 };

@@ -81,15 +81,18 @@ __device__ __forceinline__ SoftmaxState finished(SoftmaxState state) {
 // be.
 struct KeyRange {
   int first, end;
-  int filled;  // the splits that have keys
+  int filled;     // the splits that have keys
+  int each, all;  // the keys of a full split, and of the whole list
 
   __device__ KeyRange(const KeyList& keys, const SparseParams& params, int split) {
-    const int each = round_up(ceil_div(keys.size(), params.splits), params.tile_keys);
+    all = keys.size();
+    each = round_up(ceil_div(all, params.splits), params.tile_keys);
     first = split * each;
-    end = ::min(first + each, keys.size());
-    filled = ceil_div(keys.size(), each);
+    end = first + keys_of(split);
+    filled = ceil_div(all, each);
   }
 
+  __device__ int keys_of(int split) const { return ::max(::min(all - split * each, each), 0); }
   __device__ bool empty() const { return first >= end; }
 };
 

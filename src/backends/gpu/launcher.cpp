@@ -115,6 +115,7 @@ class Launcher {
       if (fused == 0) fused = try_moe(list.subspan(i));
       if (fused == 0) fused = try_rope_and_attention(list.subspan(i), list.first(i));
       if (fused == 0) fused = try_prompts_and_product(list.subspan(i));
+      if (fused == 0) fused = try_choice_and_attention(list.subspan(i));
       if (fused == 0) fused = try_replays(list.subspan(i));
       if (fused == 0) std::visit([&](const auto& op) { run(op, list[i].scratch); }, list[i].op);
       i += max<size_t>(fused, 1);
@@ -199,6 +200,17 @@ class Launcher {
     return 1 + try_products(list.subspan(1), rounded);
   }
 
+  size_t try_choice_and_attention(Instructions list) const {
+    const auto* choice = op_at<SelectOp>(list, 0);
+    const auto* attention = op_at<SparseAttentionOp>(list, 1);
+    if (!choice || !attention || !choice->keys.batch.decodes() || !kernels_.hopper ||
+        !hopper::has_sparse_kernel(*attention))
+      return 0;
+    select(*choice, hopper::score_blocks, true, list[0].scratch, stream_);
+    hopper::attend_sparsely(*attention, true, list[1].scratch, stream_);
+    return 2;
+  }
+
   size_t try_replays(Instructions list) const {
     for (size_t count = 0;; ++count) {
       const auto* recurrent = op_at<RecurrentOp>(list, count);
@@ -276,12 +288,12 @@ class Launcher {
   }
 
   void run(const SelectOp& op, std::byte* scratch) const {
-    select(op, kernels_.hopper ? hopper::score_blocks : score_blocks, scratch, stream_);
+    select(op, kernels_.hopper ? hopper::score_blocks : score_blocks, false, scratch, stream_);
   }
 
   void run(const SparseAttentionOp& op, std::byte* scratch) const {
     if (kernels_.hopper && hopper::has_sparse_kernel(op))
-      return hopper::attend_sparsely(op, scratch, stream_);
+      return hopper::attend_sparsely(op, false, scratch, stream_);
     attend_sparsely(op, scratch, stream_);
   }
 

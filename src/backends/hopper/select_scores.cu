@@ -15,11 +15,35 @@ using namespace gpu::scores;
 constexpr int kWarps = 4, kResident = 2;
 constexpr int kWidth = 128, kHeads = 64, kSteps = kWidth / 16;
 
+// A warp's latest scores. Storing each tile among the keys' loads costs a twentieth of the time.
+struct HeldScores {
+  static constexpr int kTiles = 64;
+
+  alignas(16) uint32_t tiles[kTiles][kTileKeys];
+
+  // Writes out the first `count` tiles, and their maxima. Four lanes take each.
+  __device__ void flush(const gpu::SelectRound& round, int token, int first_key, int step, int count) const {
+    __syncwarp();
+#pragma unroll 4
+    for (int first = 0; first < count; first += 8) {
+      const int tile = first + fragment_row(), key = first_key + tile * step;
+      const uint4 run = reinterpret_cast<const uint4*>(tiles[tile])[quarter()];
+      const uint32_t greatest = gpu::reduce_lanes<4>(::max(::max(run.x, run.y), ::max(run.z, run.w)),
+                                                     [](uint32_t a, uint32_t b) { return ::max(a, b); });
+      ptx::store16(round.scores_of(token) + key + 4 * quarter(), run, tile < count);
+      if (tile < count && quarter() == 0)
+        round.maxima_of(token)[static_cast<uint32_t>(key) / kTileKeys] = greatest;
+    }
+    __syncwarp();
+  }
+};
+
 struct Shared {
   // The B operand, in pieces of 16 bytes. A piece has one word of each quarter's run, so that the columns
   // pair up with a KeyPair's.
   uint32_t queries[2 * kSteps][kHeads][4];
   StreamedKeys<kWidth>::Ring rings[kWarps];
+  HeldScores held[kWarps];
 
   // Of the 8 heads from this one.
   __device__ void store_query(const Fragment<kWidth>& query, int head) {
@@ -60,7 +84,6 @@ __global__ void __launch_bounds__(32 * kWarps, 2 * kResident)
     decode_kernel(const __grid_constant__ gpu::SelectRound round, DecodeSplits splits) {
   extern __shared__ __align__(128) uint4 score_memory[];
   auto& shared = *reinterpret_cast<Shared*>(score_memory);
-  gpu::launch_dependents();
   const SelectOp& op = round.op;
   const int token = round.first_token + static_cast<int>(blockIdx.x);
   const int warp = gpu::uniform(gpu::BlockTeam::rank() / 32);
@@ -72,6 +95,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2 * kResident)
   if (tiles.end <= op.budget || tiles.first >= end) return gpu::grid_dependency_wait();
   StreamedKeys<kWidth> keys(tiles, shared.rings[warp]);
   gpu::grid_dependency_wait();
+  gpu::launch_dependents();  // only now, as select() promises
 
   // The queries are asked for first, or they would wait behind the keys.
   Fragment<kWidth> queries[2];
@@ -87,10 +111,17 @@ __global__ void __launch_bounds__(32 * kWarps, 2 * kResident)
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   __syncthreads();
 
+  HeldScores& held = shared.held[warp];
 #pragma unroll 1
-  for (int key = tiles.first; key < end; key += tiles.step) {
-    const Totals totals = score(keys.take(key), shared, weights);
-    if (key < tiles.end) totals.store(round.scores_of(token) + key);
+  for (int key = tiles.first; key < end;) {
+    const int first = key;
+    int count = 0;
+#pragma unroll 1
+    for (int i = 0; i < HeldScores::kTiles && key < end; ++i, key += tiles.step) {
+      score(keys.take(key), shared, weights).store(held.tiles[i]);
+      count += key < tiles.end ? 1 : 0;
+    }
+    held.flush(round, token, first, tiles.step, count);
   }
 }
 

@@ -9,9 +9,9 @@
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/sparse_attention.cuh"
+#include "backends/hopper/sparse_merge.cuh"
 #include "backends/ptx/evict.cuh"
 #include "backends/ptx/mma.cuh"
-#include "backends/ptx/remote.cuh"
 #include "backends/ptx/wgmma.cuh"
 
 namespace expertly::hopper {
@@ -21,19 +21,19 @@ using gpu::SoftmaxState;
 using gpu::SparseParams;
 using gpu::SparseTile;
 
-constexpr int kGroupThreads = 128;
-constexpr int kRows = 64, kTileKeys = 64;
-constexpr int kValueWidth = 512;
+using namespace sparse;
+
+constexpr int kTileKeys = 64;
 constexpr int kPanelColumns = 64, kPanelBytes = kRows * kPanelColumns * sizeof(bf16);
-constexpr int kMaxClusterSplits = 5;     // whose parts of two rows a warp can load at once
 constexpr int kWeights = kTileKeys / 4;  // words in each thread
 
-enum class Barrier : uint8_t {
+enum class SparseBarrier : uint8_t {
   full = 1,   // and the next, by stage: from the producer to the scorer
   empty = 3,  // and the next: from both consumers to the producer
   handed = 5,
   taken,
   queries,
+  staged,  // and the next: one for each consumer
 };
 
 // 64 rows, in panels of 128-byte rows under the 128-byte swizzle.
@@ -48,8 +48,6 @@ struct Swizzled {
   __device__ static int own_column(int panel) {
     return panel * kPanelColumns + static_cast<int>(threadIdx.x % 8 * 8);
   }
-  // Of 8 columns.
-  __device__ bf16* run(int row, int index) { return &panels[index >> 3][row][((index ^ row) & 7) * 8]; }
   __device__ bf16* own_run(int pass, int panel) {
     return &panels[panel][own_row(pass)][(threadIdx.x ^ own_row(pass)) % 8 * 8];
   }
@@ -57,22 +55,25 @@ struct Swizzled {
 
 template <int kPanels>
 struct Shared {
-  Swizzled<kPanels> queries, stages[2];
+  Swizzled<kPanels> stages[2];
+  union {
+    Swizzled<kPanels> queries;
+    Results results;  // after the last scores
+  };
 
   // A thread of the mixer needs just what the same thread of the scorer has.
   uint4 weights[kWeights / 4][kGroupThreads];
   float4 states[kGroupThreads];
 
-  SoftmaxState last_states[kRows];  // for the cluster's other splits
+  Barrier landed;  // counts the bytes from the cluster's other splits
 };
 
 // The splits of a tile may form a cluster, and then merge their own results.
 __device__ __forceinline__ bool merges_in_cluster() { return gpu::Cluster::size() > 1; }
 
-// Lets wgmma read what this thread has copied, but for its last kPending groups.
-template <int kPending = 0>
+// Lets wgmma read what this thread has copied.
 __device__ __forceinline__ void publish_copies() {
-  ptx::cp_async_wait<kPending>();
+  ptx::cp_async_wait_all();
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
 
@@ -85,12 +86,12 @@ __device__ __forceinline__ void produce(const SparseParams& params, Shared<kPane
                                                threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 16);
     return index < range.end ? keys.place(index) : SparseTile::kNowhere;
   };
-  const auto announce = [](int stage) { ptx::named_barrier_arrive<2 * kGroupThreads>(Barrier::full, stage); };
+  if (range.first < keys.selected()) gpu::grid_dependency_wait();
   int places = places_from(range.first);
 #pragma unroll 1
   for (int first = range.first, stage = 0; first < range.end; first += kTileKeys, stage ^= 1) {
     if (first >= range.first + 2 * kTileKeys)
-      ptx::named_barrier_sync<3 * kGroupThreads>(Barrier::empty, stage);
+      ptx::named_barrier_sync<3 * kGroupThreads>(SparseBarrier::empty, stage);
 #pragma unroll(kFp8 ? 2 : 4)
     for (int pass = 0; pass < 4; ++pass) {
       const int lane = 16 * stage + Swizzled<kPanels>::own_row(pass) % 16;
@@ -99,17 +100,9 @@ __device__ __forceinline__ void produce(const SparseParams& params, Shared<kPane
           [&](int panel) { return shared.stages[stage].own_run(pass, panel); },
           [](int panel) { return Swizzled<kPanels>::own_column(panel); });
     }
-    ptx::cp_async_commit();
-
-    // Both stages start empty, so the first two tiles are in flight together.
-    if (first == range.first && first + kTileKeys < range.end) continue;
-    if (first == range.first + kTileKeys) {
-      publish_copies<1>();
-      announce(0);
-    }
     if (stage == 1) places = places_from(first + kTileKeys);
     publish_copies();
-    announce(stage);
+    ptx::named_barrier_arrive<2 * kGroupThreads>(SparseBarrier::full, stage);
   }
 }
 
@@ -134,12 +127,15 @@ class Consumer {
   }
 
   __device__ void run_scorer() {
+    if (merges_in_cluster() && thread() == 0)
+      ClusterMerge(params_, tile_, range_.filled).expect(shared_.landed);
     if (!range_.empty()) fetch_queries();
 #pragma unroll 1
     for (int first = range_.first, stage = 0; first < range_.end; first += kTileKeys, stage ^= 1) {
+      begin_tile(first);
       float scores[kTileKeys / 2] = {}, decays[2];
       const ptx::SharedTile queries(&shared_.queries), keys(&shared_.stages[stage]);
-      ptx::named_barrier_sync<2 * kGroupThreads>(Barrier::full, stage);
+      ptx::named_barrier_sync<2 * kGroupThreads>(SparseBarrier::full, stage);
       ptx::wgmma_batch<kTileKeys>(scores, [&] {
 #pragma unroll
         for (int k = 0; k < 4 * kPanels; ++k) {
@@ -149,12 +145,17 @@ class Consumer {
       });
       gpu::weigh_scores(scores, params_.op.attention.scale, range_.end - first, states_, weights_, decays);
 
-      if (first > range_.first) ptx::named_barrier_sync<2 * kGroupThreads>(Barrier::taken);
+      // Either barrier also keeps a warp's results off queries that another still reads.
+      if (first > range_.first) {
+        ptx::named_barrier_sync<2 * kGroupThreads>(SparseBarrier::taken);
+      } else {
+        ptx::named_barrier_sync<kGroupThreads>(SparseBarrier::queries);
+      }
 #pragma unroll
       for (int i = 0; i < kWeights; i += 4)
         shared_.weights[i / 4][thread()] = {weights_[i], weights_[i + 1], weights_[i + 2], weights_[i + 3]};
       shared_.states[thread()] = {states_[0].top, states_[0].sum, states_[1].top, states_[1].sum};
-      ptx::named_barrier_arrive<2 * kGroupThreads>(Barrier::handed);
+      ptx::named_barrier_arrive<2 * kGroupThreads>(SparseBarrier::handed);
       mix(first, stage, 0, decays);
     }
     store(0);
@@ -163,18 +164,19 @@ class Consumer {
   __device__ void run_mixer() {
 #pragma unroll 1
     for (int first = range_.first, stage = 0; first < range_.end; first += kTileKeys, stage ^= 1) {
-      ptx::named_barrier_sync<2 * kGroupThreads>(Barrier::handed);
+      begin_tile(first);
+      ptx::named_barrier_sync<2 * kGroupThreads>(SparseBarrier::handed);
 #pragma unroll
       for (int i = 0; i < kWeights; i += 4)
         *reinterpret_cast<uint4*>(weights_ + i) = shared_.weights[i / 4][thread()];
       const float4 states = shared_.states[thread()];
-      if (first + kTileKeys < range_.end) ptx::named_barrier_arrive<2 * kGroupThreads>(Barrier::taken);
+      if (first + kTileKeys < range_.end) ptx::named_barrier_arrive<2 * kGroupThreads>(SparseBarrier::taken);
       const float decays[2] = {states_[0].raise(states.x), states_[1].raise(states.z)};
       states_[0].sum = states.y;
       states_[1].sum = states.w;
       mix(first, stage, kValueWidth / 2, decays);
     }
-    store(kValueWidth / 2);
+    store(1);
   }
 
  private:
@@ -200,9 +202,8 @@ class Consumer {
                   : ptx::cp_async16(to, from, own < tile_.rows);
       }
     }
-    ptx::cp_async_commit();
     publish_copies();
-    ptx::named_barrier_sync<kGroupThreads>(Barrier::queries);
+    ptx::named_barrier_sync<kGroupThreads>(SparseBarrier::queries);
   }
 
   // Adds a tile's weighted values, and gives its stage back if the producer will want it.
@@ -221,38 +222,41 @@ class Consumer {
     });
     ptx::pin<kWeights>(weights_);
     if (first + 2 * kTileKeys < range_.end)
-      ptx::named_barrier_arrive<3 * kGroupThreads>(Barrier::empty, stage);
+      ptx::named_barrier_arrive<3 * kGroupThreads>(SparseBarrier::empty, stage);
   }
 
-  // The results pass through the queries' memory, which is free after the last scores, so that a warp can
-  // store whole lines.
-  __device__ void store(int first_column) const {
-    const int lane = thread() % 32, first_row = thread() / 32 * 16, first_run = first_column / 8;
-    const SoftmaxState states[2] = {gpu::finished(states_[0]), gpu::finished(states_[1])};
+  __device__ void stage_results(int half, const float (&factors)[2]) const {
+    const int lane = thread() % 32;
 #pragma unroll
     for (int first = 0; first < kSums; first += 8) {
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* sums = sums_ + first + 2 * i;
-        pairs[i] = gpu::pack_bf16(states[i % 2].normalized(sums[0]), states[i % 2].normalized(sums[1]));
+        pairs[i] = gpu::pack_bf16(sums[0] * factors[i % 2], sums[1] * factors[i % 2]);
       }
-      ptx::stmatrix<false>(shared_.queries.run(first_row + lane % 16, first_run + first / 4 + lane / 16),
-                           pairs);
+      ptx::stmatrix<false>(
+          &shared_.results[half][thread() / 32 * 16 + lane % 16].values[2 * first + lane / 16 * 8], pairs);
     }
-    if (first_column == 0 && lane % 4 == 0) {
+  }
+
+  // The results pass through shared memory, so that a warp can store whole lines.
+  __device__ void store(int half) {
+    gpu::grid_dependency_wait();
+    gpu::launch_dependents();  // any sooner, the next kernels' loads would slow the choice and the gather
+    if (merges_in_cluster()) return merge_splits(half);
+    const int lane = thread() % 32, first_row = thread() / 32 * 16;
+    const SoftmaxState states[2] = {gpu::finished(states_[0]), gpu::finished(states_[1])};
+    stage_results(half, {states[0].normalized(1), states[1].normalized(1)});
+    if (half == 0 && lane % 4 == 0) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        shared_.last_states[row() + 8 * half] = states[half];
-        if (!merges_in_cluster()) tile_.store_state(params_, row() + 8 * half, states[half]);
-      }
+      for (int i = 0; i < 2; ++i) tile_.store_state(params_, row() + 8 * i, states[i]);
     }
-    if (merges_in_cluster()) return merge_splits();
     __syncwarp();
-    auto* y = reinterpret_cast<uint4*>(tile_.y_of(params_, first_row)) + first_run + lane;
+    auto* y = reinterpret_cast<uint4*>(tile_.y_of(params_, first_row) + half * HalfRow::kColumns) + lane;
 #pragma unroll
     for (int i = 0; i < 16; ++i, y += params_.splits * kValueWidth / 8) {
-      const uint4 run = *reinterpret_cast<const uint4*>(shared_.queries.run(first_row + i, first_run + lane));
+      const uint4 run = reinterpret_cast<const uint4*>(shared_.results[half][first_row + i].values)[lane];
       if (first_row + i >= tile_.rows) break;
       if (streams()) {
         ptx::store_streaming(y, run);
@@ -262,59 +266,35 @@ class Consumer {
     }
   }
 
-  // The consumers of all the splits deal the rows among their warps. The producers have exited, which counts
-  // as arriving.
-  __device__ void merge_splits() const {
-    const int warps = 2 * kGroupThreads / 32 * params_.splits;
-    ptx::release_shared_to_cluster();
-    ptx::cluster_arrive_relaxed();
-    ptx::cluster_wait();
-#pragma unroll 1
-    for (int row = static_cast<int>(threadIdx.x / 32) * params_.splits + tile_.split; row < tile_.rows;
-         row += 2 * warps)
-      merge_rows({row, row + warps});
-    // A thread block's memory goes when it exits.
-    ptx::cluster_arrive_relaxed();
-    ptx::cluster_wait();
+  // Tells the cluster, as the last tile begins, that the other stage is free.
+  __device__ void begin_tile(int first) const {
+    if (merges_in_cluster() && first + kTileKeys >= range_.end) ptx::cluster_arrive_relaxed();
   }
 
-  // A lane has two runs of each row. The SMs' network is the limit, so all loads start at once, and each
-  // thread block takes the splits in a turn that starts with its own.
-  __device__ void merge_rows(const int (&rows)[2]) const {
-    constexpr int kLanes = 8;  // that have one row's states
-    const AttentionOp& op = params_.op.attention;
-    const int lane = thread() % 32;
-    const auto split_at = [&](int turn) {
-      return tile_.split + turn - (tile_.split + turn < params_.splits ? 0 : params_.splits);
-    };
-    const float2 state = ptx::load_remote8(
-        ptx::cluster_address(::min(lane % kLanes, range_.filled - 1),
-                             shared_.last_states + (lane < kLanes ? rows[0] : rows[1]) % kRows));
-    uint4 runs[2][kMaxClusterSplits][2];
+  // The stage that a split's last tile leaves free.
+  __device__ const HalfRow* inbox_of(int split) const {
+    return reinterpret_cast<const HalfRow*>(&shared_.stages[ceil_div(range_.keys_of(split), kTileKeys) % 2]);
+  }
+
+  // The producers have exited, which counts as arriving at the cluster's barriers.
+  __device__ void merge_splits(int half) {
+    if (range_.empty()) ptx::cluster_arrive_relaxed();
+    SoftmaxState states[2] = {gpu::finished(states_[0]), gpu::finished(states_[1])};
+    float factors[2];
 #pragma unroll
-    for (int i = 0; i < 2 * kMaxClusterSplits * 2; ++i) {
-      const int half = i / (2 * kMaxClusterSplits), turn = i / 2 % kMaxClusterSplits, split = split_at(turn);
-      const bf16* run = shared_.queries.run(rows[half] % kRows, 32 * (i % 2) + lane);
-      const bool wanted = rows[half] < tile_.rows && turn < params_.splits && split < range_.filled;
-      runs[half][turn][i % 2] = turn > 0 ? ptx::load_remote16_if(wanted, ptx::cluster_address(split, run))
-                                : wanted ? *reinterpret_cast<const uint4*>(run)
-                                         : uint4{};
+    for (int i = 0; i < 2; ++i) {
+      factors[i] = states[i].raise(ceilf(states[i].top));
+      states[i].sum *= factors[i];
+      shared_.results[half][row() + 8 * i].state = states[i];
     }
-    const float share = gpu::share_of_split<kLanes>({state.x, lane % kLanes < range_.filled ? state.y : 0});
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (rows[half] >= tile_.rows) break;
-      float sums[2][8] = {};
-#pragma unroll
-      for (int turn = 0; turn < kMaxClusterSplits; ++turn) {
-        const float weight = __shfl_sync(gpu::kAllLanes, share, kLanes * half + split_at(turn));
-#pragma unroll
-        for (int i = 0; i < 2; ++i) gpu::add_weighted(sums[i], weight, runs[half][turn][i]);
-      }
-      bf16* y = op.y + tile_.index_of(op, rows[half]) * kValueWidth;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) gpu::store_bf16x8(y + 8 * (32 * i + lane), sums[i]);
-    }
+    stage_results(half, factors);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    __syncwarp();
+    const ClusterMerge merge(params_, tile_, range_.filled);
+    ptx::cluster_wait();
+    merge.send(shared_.results, inbox_of(thread() % 32), shared_.landed);
+    ptx::named_barrier_sync<kGroupThreads>(SparseBarrier::staged, half);
+    merge.finish(shared_.results, inbox_of(tile_.split), shared_.landed);
   }
 
   const SparseParams& params_;
@@ -328,19 +308,18 @@ class Consumer {
 
 template <int kPanels, bool kFp8>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    sparse_kernel(const __grid_constant__ SparseParams params, int multiprocessors) {
+    sparse_kernel(const __grid_constant__ SparseParams params, int multiprocessors, bool follows_choice) {
   static_assert(sizeof(Shared<kPanels>) <= gpu::kMaxSharedBytes);
   extern __shared__ __align__(1024) uint8_t sparse_memory[];
   auto& shared = *reinterpret_cast<Shared<kPanels>*>(sparse_memory);
-  gpu::launch_dependents();
   const SparseTile tile(params, kRows);
   const KeyList keys(params.op, params.op.first_token + tile.token);
   gpu::KeyRange range(keys, params, tile.split);
-  range.first = gpu::uniform(range.first);
-  range.end = gpu::uniform(range.end);
-  const int group = gpu::uniform(static_cast<int>(threadIdx.x / kGroupThreads));
-  gpu::grid_dependency_wait();
-  if (range.empty() && !merges_in_cluster()) return;
+  range.first = uniform(range.first);
+  range.end = uniform(range.end);
+  const int group = uniform(static_cast<int>(threadIdx.x / kGroupThreads));
+  if (!follows_choice) gpu::grid_dependency_wait();
+  if (range.empty() && !merges_in_cluster()) return gpu::grid_dependency_wait();
   if (group == 0) {
     ptx::grow_registers_to<216>();
     Consumer<kPanels>(params, shared, tile, range).run_scorer();
@@ -355,11 +334,11 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 }
 
 template <int kPanels>
-void launch_as(const SparseParams& params, unsigned cluster, Stream stream) {
+void launch_as(const SparseParams& params, unsigned cluster, bool follows_choice, Stream stream) {
   gpu::launch(
       params.op.attention.cache.is_fp8() ? sparse_kernel<kPanels, true> : sparse_kernel<kPanels, false>,
       {dim3(params.tiles * params.splits), 3 * kGroupThreads, sizeof(Shared<kPanels>), cluster}, stream,
-      params, multiprocessor_count());
+      params, multiprocessor_count(), follows_choice);
 }
 
 // Clusters save the merge's kernel, but a second wave of them would cost more. One lies within a GPC, and a
@@ -378,10 +357,11 @@ bool has_sparse_kernel(const SparseAttentionOp& sparse) {
          (op.key_width == kValueWidth || op.key_width == kValueWidth + kPanelColumns);
 }
 
-void attend_sparsely(const SparseAttentionOp& op, std::byte* scratch, Stream stream) {
+void attend_sparsely(const SparseAttentionOp& op, bool follows_choice, std::byte* scratch, Stream stream) {
   const SparseParams params = SparseParams::plan(op, scratch, kRows, kTileKeys, 1);
   const int cluster = fits_in_clusters(params) ? params.splits : 1;
-  (op.attention.key_width == kValueWidth ? launch_as<8> : launch_as<9>)(params, cluster, stream);
+  (op.attention.key_width == kValueWidth ? launch_as<8> : launch_as<9>)(params, cluster, follows_choice,
+                                                                        stream);
   if (cluster == 1) params.merge(stream);
 }
 

@@ -82,14 +82,19 @@ class Compressed final : public Mixer {
     program.add(NormOp{query_norm_, spec_.eps, step.tokens, spec_.query_latent, inputs.data, inputs.stride,
                        inputs.data, inputs.stride});
     if (compressor_) sparse.pooled = compressor_->emit(program, step, input(2), input(3));
+
+    // Attention for a few tokens can start while the indexer chooses, if its queries are ready. More tokens'
+    // queries would add too much to the indexer's scratch.
+    const bool few = step.tokens <= kFewTokens;
+    Rows queries{program.buffers().take<bf16>(size_t{1} * min(step.tokens, kFewTokens) * query_up_.rows),
+                 query_up_.rows};
+    if (few && !step.only_caches) emit_queries(program, attention.batch, inputs, queries);
     sparse.selection = indexer_ ? indexer_->emit(program, step, x, inputs)
                                 : Selection{.block_bits = sparse.pooled.block_bits};
     if (step.only_caches) return;
+    if (!few) emit_queries(program, attention.batch, inputs, queries = rows(query_up_.rows));
 
-    const Rows queries = rows(query_up_.rows), mixed = rows(query_up_.rows), narrow = rows(group_down_.rows);
-    program.add(LinearOp{query_up_, step.tokens, inputs.data, inputs.stride, queries.data, queries.stride});
-    program.add(
-        in_place(rule(HeadRule::Norm::rms), attention.batch, queries, heads_.count, spec_.head_width));
+    const Rows mixed = rows(query_up_.rows), narrow = rows(group_down_.rows);
     attention.queries = queries.data;
     attention.y = mixed.data;
     program.add(sparse);
@@ -116,8 +121,15 @@ class Compressed final : public Mixer {
   }
 
  private:
+  static constexpr int kFewTokens = 64;
+
   HeadRule rule(HeadRule::Norm norm) const {
     return {.norm = norm, .eps = spec_.eps, .rope = rope_, .rotary_column = spec_.head_width - rope_.width};
+  }
+
+  void emit_queries(Program& program, const Batch& batch, Rows latent, Rows queries) const {
+    program.add(LinearOp{query_up_, batch.tokens, latent.data, latent.stride, queries.data, queries.stride});
+    program.add(in_place(rule(HeadRule::Norm::rms), batch, queries, heads_.count, spec_.head_width));
   }
 
   HeadsOp store_entries(const AttentionOp& attention, Rows x) const {
