@@ -2,7 +2,6 @@
 #include "backends/cuda/dispatch.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/norm.cuh"
-#include "backends/cuda/spread.h"
 #include "ops/route.h"
 
 namespace expertly::gpu {

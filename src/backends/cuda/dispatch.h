@@ -18,6 +18,16 @@ struct SortOp {
   RoutedRows routed;  // `claimed` is two counters here: one for each GEMM
 };
 
+// Copies of the tokens in the sort's order, which a grouped GEMM can fetch by TMA instead of gathering them.
+struct SpreadOp {
+  const void* from;
+  void* to;
+  int pieces;  // of 16 bytes, in a row
+  const float* scales_from;
+  float* scales_to;
+  int scales;  // in a row; BF16 has none
+};
+
 // BF16 rows to E4M3, with a scale for each 128 columns.
 struct QuantizeOp {
   const bf16* x;
@@ -56,6 +66,7 @@ struct FinishOp {
 
 // Sorting and quantising are independent, so they share a launch.
 void sort_by_expert(const SortOp& op, const QuantizeOp& meanwhile, Stream stream);
+void spread_rows(const SortOp& sort, const SpreadOp& op, Stream stream);
 void quantize_rows(const QuantizeOp& op, Stream stream);
 void finish_experts(const FinishOp& op, Stream stream);
 

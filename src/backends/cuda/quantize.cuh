@@ -32,15 +32,20 @@ struct Fp8Scale {
   }
 };
 
+// The largest magnitude that kLanes lanes have, in kPairs pairs of BF16 each. It is at least kMinAmax.
+template <int kLanes, int kPairs>
+__device__ __forceinline__ float amax_of(const uint32_t* words) {
+  const auto* pairs = reinterpret_cast<const __nv_bfloat162*>(words);
+  __nv_bfloat162 largest = __habs2(pairs[0]);
+#pragma unroll
+  for (int i = 1; i < kPairs; ++i) largest = __hmax2(largest, __habs2(pairs[i]));
+  return max_of_lanes<kLanes>(fmaxf(fmaxf(__low2float(largest), __high2float(largest)), kMinAmax));
+}
+
 // Calls use(i, codes) for each four of a lane's BF16 values, and returns the scale that kLanes lanes share.
 template <int kLanes, int kRuns, class Use>
 __device__ __forceinline__ float quantize_runs(const uint4 (&runs)[kRuns], const Use& use) {
-  const auto* pairs = reinterpret_cast<const __nv_bfloat162*>(runs);
-  __nv_bfloat162 largest = __habs2(pairs[0]);
-#pragma unroll
-  for (int i = 1; i < 4 * kRuns; ++i) largest = __hmax2(largest, __habs2(pairs[i]));
-  const float amax = fmaxf(fmaxf(__low2float(largest), __high2float(largest)), kMinAmax);
-  const Fp8Scale scale(max_of_lanes<kLanes>(amax));
+  const Fp8Scale scale(amax_of<kLanes, 4 * kRuns>(&runs[0].x));
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     float values[8];

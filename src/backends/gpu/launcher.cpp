@@ -7,7 +7,6 @@
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/recurrent.h"
 #include "backends/cuda/sparse.h"
-#include "backends/cuda/spread.h"
 #include "backends/gpu/few_tokens.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"

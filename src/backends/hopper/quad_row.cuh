@@ -12,13 +12,7 @@ struct QuadRow {
 
   const uint32_t* pairs;
 
-  __device__ __forceinline__ float amax() const {
-    __nv_bfloat162 top{};
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i)
-      top = __hmax2(top, __habs2(reinterpret_cast<const __nv_bfloat162&>(pairs[i])));
-    return gpu::max_of_lanes<4>(fmaxf(fmaxf(__low2float(top), __high2float(top)), gpu::kMinAmax));
-  }
+  __device__ __forceinline__ float amax() const { return gpu::amax_of<4, kPairs>(pairs); }
 
   // Stores the first `count` codes, a multiple of 8. The lanes trade them, so that each writes 8 neighbours.
   __device__ __forceinline__ void store(const gpu::Fp8Scale& scale, uint8_t* row, int lane, int count) const {
