@@ -50,6 +50,25 @@ class PackedAtoms {
     }
   }
 
+  // The same for NVFP4, where scales(strip, group) gives a group's two scales from widen_scales().
+  template <class Scales>
+  __device__ __forceinline__ void expand(uint32_t (&fragments)[4][4], const Scales& scales) const {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const int strip = word % 2, group = word / 2;
+      const uint32_t two = scales(strip, group);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        fragments[2 * group + i / 2][i % 2 * 2 + strip] =
+            times(pair_of(words_[2 * strip + group], i), both(two, i / 2));
+    }
+  }
+
+  // Shifted into a BF16, an E4M3 reads as 2^-120 of itself. It must become 2^118 of itself.
+  __device__ static uint32_t widen_scales(uint32_t row_scales, int group) {
+    return times(times(__byte_perm(row_scales, 0, group ? 0x4342 : 0x4140) << 4, power(119)), power(119));
+  }
+
   // Not 0 if an MXFP4 scale is 2 or more.
   __device__ __forceinline__ uint32_t large_scales() const { return (scales_[0] | scales_[1]) & 0x8080; }
 
@@ -87,6 +106,9 @@ class PackedAtoms {
       return ptx::fma_bf16x2((word >> (4 * nibble) & 0x000F000F) | power(7), power(0),
                              0xC308C308);  // (128 + code) - 136
     } else {
+      // Unless the rotation is hidden, the compiler spends one more instruction on a shift.
+      if (nibble == 2) return ScatteredWord::pair(__funnelshift_l(word, word, 6), 0);
+      if (nibble == 3) return ScatteredWord::pair((__funnelshift_l(word, word, 6) & 0x001B001B) * 0x1084, 0);
       return ScatteredWord::pair(word, nibble);
     }
   }
@@ -102,10 +124,7 @@ class PackedAtoms {
       return both(__vmaxu2(__byte_perm(row_scales, 0, 0x4140) << 7, 0x00400040),
                   fragment / 2);  // 2^-127 is subnormal
     } else {
-      // Shifted into a BF16, an E4M3 reads as 2^-120 of itself. It must become 2^118 of itself.
-      return both(times(times(__byte_perm(row_scales, 0, fragment / 2 ? 0x4342 : 0x4140) << 4, power(119)),
-                        power(119)),
-                  fragment % 2);
+      return both(widen_scales(row_scales, fragment / 2), fragment % 2);
     }
   }
 
@@ -118,14 +137,47 @@ class PackedAtoms {
   uint32_t scales_[2];
 };
 
-// Calls use(block, fragments) for each of a warp's next blocks of 64 columns.
-template <Format kFormat, int kBlocks, class Use>
-__device__ __forceinline__ void expand_blocks(const uint8_t* upper, int strip_bytes, int lane,
-                                              const Use& use) {
+// The NVFP4 scales of two blocks. A row's four lanes need the same ones, so each widens a quarter.
+class QuadScales {
+ public:
+  __device__ __forceinline__ void load(const uint8_t* upper, int strip_bytes, int lane) {
+    const uint8_t* atom = upper + lane % 2 * strip_bytes + lane / 2 % 2 * Atom::bytes(Format::nvfp4);
+    const uint32_t own = reinterpret_cast<const uint32_t*>(atom + Atom::kCodeBytes)[lane / 4];
+#pragma unroll
+    for (int group = 0; group < 2; ++group)
+      own_[group] = PackedAtoms<Format::nvfp4>::widen_scales(own, group);
+  }
+
+  __device__ __forceinline__ auto of(int block) const {
+    return [this, block](int strip, int group) {
+      return __shfl_sync(kAllLanes, own_[group], 2 * block + strip, 4);
+    };
+  }
+
+ private:
+  uint32_t own_[2];
+};
+
+// Whether MXFP4 may expand the short way, given a lane's large_scales().
+struct WarpHasSmallScales {
+  __device__ bool operator()(uint32_t large_scales) const {
+    return !__any_sync(kAllLanes, large_scales != 0);
+  }
+};
+
+// Calls use(block, fragments) for each of a warp's next blocks of 64 columns. kByQuads saves NVFP4 an eighth
+// of its instructions, and delays its first fragments.
+template <Format kFormat, int kBlocks, bool kByQuads = false, class Use, class Small = WarpHasSmallScales>
+__device__ __forceinline__ void expand_blocks(const uint8_t* upper, int strip_bytes, int lane, const Use& use,
+                                              const Small& has_small_scales = {}) {
   PackedAtoms<kFormat> packed[kBlocks];
+  constexpr bool kSharesScales = kByQuads && kFormat == Format::nvfp4 && kBlocks % 2 == 0;
+  QuadScales scales[ceil_div(kBlocks, 2)];
   uint32_t large_scales = 0;
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
+    if (kSharesScales && block % 2 == 0)
+      scales[block / 2].load(upper + block * Atom::bytes(kFormat), strip_bytes, lane);
     packed[block].load(upper + block * Atom::bytes(kFormat), strip_bytes, lane);
     large_scales |= packed[block].large_scales();
   }
@@ -133,12 +185,16 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* upper, int strip_by
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       uint32_t fragments[4][4];
-      packed[block].template expand<kSmallScales>(fragments);
+      if constexpr (kSharesScales) {
+        packed[block].expand(fragments, scales[block / 2].of(block % 2));
+      } else {
+        packed[block].template expand<kSmallScales>(fragments);
+      }
       use(block, fragments);
     }
   };
   if constexpr (kFormat == Format::mxfp4) {
-    if (!__any_sync(kAllLanes, large_scales != 0)) return expand_all.template operator()<true>();
+    if (has_small_scales(large_scales)) return expand_all.template operator()<true>();
   }
   expand_all.template operator()<false>();
 }

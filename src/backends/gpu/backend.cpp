@@ -1,6 +1,8 @@
 // What the GPU kernels can run, and the scratch that they need.
 #include "backends/gpu/backend.h"
 
+#include <algorithm>
+
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/recurrent.h"
 #include "backends/cuda/select.h"
@@ -8,6 +10,7 @@
 #include "backends/gpu/launcher.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemv/plan.h"
+#include "backends/hopper/narrow/plan.h"
 #include "backends/hopper/skinny/plan.h"
 #include "backends/mega/plan.h"
 #include "core/check.h"
@@ -113,6 +116,16 @@ size_t GpuBackend::scratch_bytes(const Op& any) const {
                ? max(carved_size<hopper::gemv::LayerPlan>(op), carved_size<hopper::skinny::LayerPlan>(op))
                : 0;
   };
+  // The router's products, and a shared expert that runs apart, lie after the plan.
+  const auto of_narrow = [&](MoeOp op) {
+    if (!kernels_.gemv) return size_t{0};
+    const int tokens = op.experts.tokens =
+        min(op.experts.tokens, hopper::narrow::kMaxPairs / op.experts.top_k);
+    if (op.route) op.route->tokens = tokens;
+    if (op.shared) op.shared->tokens = tokens;
+    return carved_size<hopper::narrow::LayerPlan>(op) + (op.route ? scratch_bytes(*op.route) : 0) +
+           (op.shared ? scratch_bytes(*op.shared) : 0);
+  };
   const auto of_mega = [&](const MoeOp& op) {
     return kernels_.mega != Kernels::Mega::never ? carved_size<mega::Plan>(op) : 0;
   };
@@ -129,9 +142,12 @@ size_t GpuBackend::scratch_bytes(const Op& any) const {
           },
           [&](const ExpertsOp& op) {
             const MoeOp alone{.experts = op};
-            return max(carved_size<ExpertsPlan>(op), max(of_few_tokens(alone), of_mega(alone)));
+            return max(carved_size<ExpertsPlan>(op),
+                       std::max({of_few_tokens(alone), of_narrow(alone), of_mega(alone)}));
           },
-          [&](const MoeOp& op) { return max(of_few_tokens(op) + scratch_bytes(parts_of(op)), of_mega(op)); },
+          [&](const MoeOp& op) {
+            return std::max({of_few_tokens(op) + scratch_bytes(parts_of(op)), of_narrow(op), of_mega(op)});
+          },
           [](const RopeOp& op) { return op.staged_bytes(); },
           [&](const AttentionOp& op) { return decoded_bytes(kernels_, op) + attention_scratch_bytes(op); },
           [](const ExpandedAttentionOp& op) {

@@ -12,7 +12,7 @@ struct Kernels {
   enum class Mega : uint8_t { never, for_few_tokens, always };
 
   std::string_view name;
-  bool gemv = false;        // the kernels for a few tokens: see few_tokens.h
+  bool gemv = false;        // the kernels for a few tokens (few_tokens.h), and the narrow GEMM
   Mega mega = Mega::never;  // a whole MoE block; `always` puts it before gemv
   bool hopper = false;      // kernels on TMA and wgmma, rather than the portable ones
 
@@ -20,6 +20,7 @@ struct Kernels {
   std::optional<portable::Form> portable_form{};
   std::optional<hopper::Form> hopper_form{};
   std::optional<int> mega_blocks{};
+  std::optional<int> narrow_blocks{};
 
   static Kernels of_cuda(std::optional<portable::Form> form = {}) {
     return {.name = "cuda", .portable_form = form};

@@ -23,8 +23,10 @@ class FewTokens {
   // The same for a few tokens. It ends with `finish`, to which it adds the sum.
   bool try_skinny(const MoeOp& op, std::byte* memory, const NormOp* norm, FinishOp finish) const;
 
- private:
+  // A router's product. If given, `norm` must be fused in front.
   bool try_router(const std::optional<LinearOp>& router, const NormOp* norm, std::byte* memory) const;
+
+ private:
   void run(const Op& op, std::byte* memory) const;
 
   const Kernels& kernels_;

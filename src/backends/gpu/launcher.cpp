@@ -10,6 +10,9 @@
 #include "backends/gpu/few_tokens.h"
 #include "backends/hopper/attention.h"
 #include "backends/hopper/gemm.h"
+#include "backends/hopper/narrow/plan.h"
+#include "backends/hopper/prepare.h"
+#include "backends/hopper/products.h"
 #include "backends/hopper/select_scores.h"
 #include "backends/hopper/skinny/params.h"
 #include "backends/hopper/sparse_attention.h"
@@ -74,6 +77,13 @@ QuantizeOp rounding_for(const NormOp& norm, const LinearOp* next) {
   return rounding_into(norm.spare, *next);
 }
 
+// The same for the experts of the next block.
+QuantizeOp rounding_for(const NormOp& norm, const MoeOp* next) {
+  if (!next || next->peers || next->experts.weight_on_input) return {};
+  const LinearOp up = product(next->experts.up, next->experts.tokens, next->experts.x, nullptr);
+  return rounding_for(norm, &up);
+}
+
 // What the kernel that sums the experts can do of the instructions after them. Other tokens' sums may still
 // be reading the block's buffers then, so a norm must write where the block's own input or output was.
 FinishOp finish_with(const ExpertsOp& experts, Instructions after) {
@@ -132,23 +142,29 @@ class Launcher {
     if (const size_t fused =
             first ? few_.try_products(*first, op_at<LinearOp>(after, 1), norm) : try_moe(after, norm))
       return 1 + fused;
-    const QuantizeOp rounded = rounding_for(*norm, first);
+    const QuantizeOp rounded =
+        first ? rounding_for(*norm, first) : rounding_for(*norm, op_at<MoeOp>(after, 0));
     normalize(*norm, rounded, stream_);
-    return 1 + try_products(after, rounded);
+    return 1 + (first ? try_products(after, rounded) : try_moe(after, nullptr, rounded));
   }
 
   // `rounded`, if it has rows, is an FP8 copy of the first product's x.
   size_t try_products(Instructions list, const QuantizeOp& rounded = {}) const {
     const auto* first = op_at<LinearOp>(list, 0);
     if (!first) return 0;
-    if (const size_t fused = few_.try_products(*first, op_at<LinearOp>(list, 1), nullptr, rounded))
-      return fused;
+    const auto* second = op_at<LinearOp>(list, 1);
+    const bool may_pair = second && first->tokens <= hopper::skinny::kMaxBandTokens &&
+                          hopper::can_share_a_launch(*first, second);
+    if (may_pair || !is_narrow(*first)) {
+      if (const size_t fused = few_.try_products(*first, second, nullptr, rounded)) return fused;
+    }
     tiled(*first, list[0].scratch, rounded);
     return 1;
   }
 
-  // A MoE block, and what its sum can take along. If given, `norm` must be fused in front.
-  size_t try_moe(Instructions list, const NormOp* norm = nullptr) const {
+  // A MoE block, and what its sum can take along. If given, `norm` must be fused in front. `rounded`, if it
+  // has rows, is an FP8 copy of the experts' x.
+  size_t try_moe(Instructions list, const NormOp* norm = nullptr, const QuantizeOp& rounded = {}) const {
     const auto* op = op_at<MoeOp>(list, 0);
     if (!op) return 0;
     const FinishOp finish = finish_with(op->experts, list.subspan(1));
@@ -157,12 +173,13 @@ class Launcher {
     };
     std::byte* memory = list[0].scratch;
     if (few_.try_gemv(*op, memory, norm)) return 1;
-    if (few_.try_skinny(*op, memory, norm, finish)) return taken();
+    if (few_.try_skinny(*op, memory, norm, finish) || try_narrow(*op, memory, norm, rounded, finish))
+      return taken();
     if (norm) return 0;
     if (try_mega(*op, memory)) return 1;
     if (op->route) run(*op->route, memory);
     if (op->shared) run(*op->shared, memory);
-    return experts(op->experts, memory, finish) ? taken() : 1;
+    return experts(op->experts, memory, finish, rounded) ? taken() : 1;
   }
 
   size_t try_rope_and_attention(Instructions list, Instructions before) const {
@@ -242,12 +259,13 @@ class Launcher {
   // ---- One operation
 
   void run(const LinearOp& op, std::byte* memory) const {
-    if (few_.try_products(op, nullptr) == 0) tiled(op, memory);
+    if (is_narrow(op) || few_.try_products(op, nullptr) == 0) tiled(op, memory);
   }
 
   void run(const MlpOp& op, std::byte* memory) const {
     if (op.tokens == 0) return;
-    if (op.tokens <= hopper::skinny::kMaxBandTokens && kernels_.gemv)
+    if ((op.tokens <= hopper::skinny::kMaxBandTokens && kernels_.gemv) ||
+        is_narrow(product(op.up, op.tokens, op.x, nullptr)))
       return run(parts_of(op, memory).instructions());
     Carver scratch(memory);
     gemms(MlpPlan(scratch, op, op.tokens, tiling(std::array{op.up, op.down}, op.tokens, false)));
@@ -257,7 +275,18 @@ class Launcher {
     Carver scratch(memory);
     const LinearOp product = router_product(op, scratch);
     run(product, scratch.rest());
-    choose_experts(op, static_cast<const float*>(product.y), stream_);
+    choose(op, static_cast<const float*>(product.y));
+  }
+
+  // Chooses the experts, and does the rest of `prepare` meanwhile.
+  void choose(const RouteOp& op, const float* logits, hopper::PrepareOp prepare = {}) const {
+    if (kernels_.gemv && hopper::can_choose(op)) {
+      prepare.route = op;
+      prepare.logits = logits;
+    } else {
+      choose_experts(op, logits, stream_);
+    }
+    if (prepare.logits || prepare.counters) hopper::prepare_experts(prepare, stream_);
   }
 
   void run(const ExpertsOp& op, std::byte* memory) const { experts(op, memory, {}); }
@@ -312,13 +341,21 @@ class Launcher {
   void run(const HostOp& op, std::byte* /*scratch*/) const { op.enqueue(stream_); }
 
   // Returns whether it ended with `finish`.
-  bool experts(const ExpertsOp& op, std::byte* memory, FinishOp finish) const {
+  bool experts(const ExpertsOp& op, std::byte* memory, FinishOp finish,
+               const QuantizeOp& rounded = {}) const {
     const MoeOp alone{.experts = op};
     if (op.tokens == 0 || few_.try_gemv(alone, memory, nullptr)) return false;
-    if (few_.try_skinny(alone, memory, nullptr, finish)) return true;
+    if (few_.try_skinny(alone, memory, nullptr, finish) ||
+        try_narrow(alone, memory, nullptr, rounded, finish))
+      return true;
     if (try_mega(alone, memory)) return false;
     Carver scratch(memory);
     ExpertsPlan plan(scratch, op, tiling(std::array{op.up, op.down}, static_cast<int>(op.pairs()), true));
+    if (rounded.rows > 0) {
+      plan.mlp.up.x.data = rounded.codes;
+      plan.mlp.up.x.scales = rounded.scales;
+      plan.mlp.quantize.rows = 0;
+    }
     run_job(plan.weigh, stream_);
     if (plan.sort.pairs > 0) sort_by_expert(plan.sort, std::exchange(plan.mlp.quantize, {}), stream_);
     if (kernels_.hopper && is_worth_spreading(plan)) spread_tokens(plan);
@@ -340,6 +377,37 @@ class Launcher {
                  fp8 ? ceil_div(up.weights.cols, kScaleBlock) : 0},
                 stream_);
     up.x = {rows, up.weights.cols, scales};
+  }
+
+  // ---- The narrow GEMM
+
+  bool is_narrow(const LinearOp& op) const { return kernels_.gemv && hopper::narrow::suits(op); }
+
+  bool try_narrow(const MoeOp& op, std::byte* memory, const NormOp* norm, const QuantizeOp& rounded,
+                  FinishOp finish) const {
+    if (!kernels_.gemv || kernels_.mega == Kernels::Mega::always || !hopper::narrow::suits(op.experts))
+      return false;
+    Carver scratch(memory);
+    const hopper::narrow::LayerPlan plan(scratch, op, rounded);
+    // Weighted inputs are rounded only once the experts are chosen.
+    const bool together = op.route && !op.experts.weight_on_input;
+    // The dense kernel is the quicker for a few tokens' router, and only it can take the norm in.
+    const bool few = op.route && op.experts.tokens <= hopper::skinny::kMaxBandTokens;
+    if (norm && !few) return false;
+    if (op.route) {
+      const LinearOp router = router_product(*op.route, scratch);
+      if (!few) run(router, scratch.rest());
+      if (few && !few_.try_router(router, norm, scratch.rest())) return false;
+      choose(*op.route, static_cast<const float*>(router.y), together ? plan.prepare : hopper::PrepareOp{});
+    }
+    run_job(plan.experts.weigh, stream_);
+    if (!together) hopper::prepare_experts(plan.prepare, stream_);
+    if (op.shared && !plan.shared) run(*op.shared, scratch.rest());
+    hopper::narrow::launch(plan, kernels_.narrow_blocks, stream_);
+    finish.combine = plan.experts.combine;
+    finish.routed_earlier = true;
+    finish_experts(finish, stream_);
+    return true;
   }
 
   // ---- The MoE block in one kernel
@@ -401,6 +469,10 @@ class Launcher {
     if (rounded.rows > 0) {
       plan.gemm.x = {rounded.codes, rounded.cols, rounded.scales};
       plan.quantize.rows = 0;
+    }
+    if (is_narrow(op)) {
+      quantize_rows(plan.quantize, stream_);
+      return hopper::narrow::launch(plan.gemm, stream_);
     }
     gemm(plan.quantize, plan.gemm, tiling({&op.weights, 1}, op.tokens, false));
   }

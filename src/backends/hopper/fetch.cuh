@@ -129,7 +129,7 @@ class ScaleFetch {
     const int token = producer_thread() % C::kTokens;
     const gpu::Gemm::Input& x = params.gemm.x;
     return {x.scales + x.row_of(tile, token) * params.blocks + block,
-            offsetof(Shared, token_scales) + sizeof(float) * (block * C::kTokens + C::scale_index(token)),
+            offsetof(Shared, token_scales) + sizeof(float) * (block * C::kTokens + scale_index(token)),
             block < C::kBlocks && token < tile.tokens, block};
   }
 

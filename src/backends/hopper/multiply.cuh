@@ -9,64 +9,70 @@
 namespace expertly::hopper {
 
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_bf16(const typename C::Shared& shared, int stage,
-                                              ThreadCoords coords, float* sums) {
-  const ptx::SharedTile weights(C::weights(shared, stage) + 64 * coords.group * kBlockBytes);
-  const ptx::SharedTile tokens(C::tokens(shared, stage));
+__device__ __forceinline__ void multiply_bf16(const Operands& operands, float* sums) {
+  const ptx::SharedTile weights(operands.weights);
+  const ptx::SharedTile tokens(operands.tokens, C::kRunPitch);
   ptx::wgmma_batch<kWidth>(sums, [&] {
 #pragma unroll
     for (int i = 0; i < C::kBlocks * kMmasInBlock; ++i) {
-      const int block = i / kMmasInBlock * kBlockBytes;
+      const int block = i / kMmasInBlock;
       const int k = i % kMmasInBlock * 32;
-      ptx::Wgmma<kWidth>::bf16(sums, weights.at(block * C::kRows + k), tokens.at(block * C::kTokens + k));
+      ptx::Wgmma<kWidth>::bf16(sums, weights.at(block * C::kWeightPitch + k),
+                               tokens.at(block * C::kTokenPitch + k));
     }
   });
 }
 
+// Whether all of a warpgroup's MXFP4 scales in a stage are under 2.
+template <class C>
+__device__ __forceinline__ bool has_small_scales(const uint8_t* weights) {
+  const uint32_t lane = ptx::opaque(threadIdx.x) % 32;  // else the address would keep a register
+  const uint8_t* atom = weights + (lane / 4 * C::kBlocks + lane % C::kBlocks) * Atom::bytes(C::kFormat);
+  const uint4 scales = *reinterpret_cast<const uint4*>(atom + Atom::kCodeBytes);
+  return gpu::WarpHasSmallScales{}((scales.x | scales.y | scales.z | scales.w) & 0x80808080);
+}
+
 // Each block is expanded while the one before it is multiplied.
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_four_bit(const typename C::Shared& shared, int stage,
-                                                  ThreadCoords coords, float* sums) {
-  constexpr int kAtomBytes = Atom::bytes(C::kFormat);
-  constexpr int kStripBytes = C::kBlocks * kAtomBytes;
-  const uint8_t* upper = C::weights(shared, stage) + 2 * (4 * coords.group + coords.warp) * kStripBytes;
-  const ptx::SharedTile tokens(C::tokens(shared, stage));
-  gpu::PackedAtoms<C::kFormat> packed[C::kBlocks];
+__device__ __forceinline__ void multiply_four_bit(const Operands& operands, ThreadCoords coords,
+                                                  float* sums) {
+  constexpr int kStripBytes = C::kBlocks * Atom::bytes(C::kFormat);
+  const ptx::SharedTile tokens(operands.tokens, C::kRunPitch);
+  const auto multiply = [&](int block, uint32_t (&fragments)[kMmasInBlock][4]) {
+    ptx::pin<4 * kMmasInBlock>(fragments[0]);
+    ptx::wgmma_start([&] {
 #pragma unroll
-  for (int block = 0; block < C::kBlocks; ++block)
-    packed[block].load(upper + block * kAtomBytes, kStripBytes, coords.lane);
-
-  uint32_t fragments[C::kBlocks][kMmasInBlock][4];
-  ptx::wgmma_await<kWidth>(sums, [&] {
-#pragma unroll
-    for (int block = 0; block < C::kBlocks; ++block) {
-      packed[block].expand(fragments[block]);
-      ptx::pin<4 * kMmasInBlock>(fragments[block][0]);
-      ptx::wgmma_start([&] {
-#pragma unroll
-        for (int k = 0; k < kMmasInBlock; ++k) {
-          ptx::Wgmma<kWidth>::bf16(sums, fragments[block][k],
-                                   tokens.at(block * C::kTokens * kBlockBytes + 32 * k));
-        }
-      });
+      for (int k = 0; k < kMmasInBlock; ++k)
+        ptx::Wgmma<kWidth>::bf16(sums, fragments[k], tokens.at(block * C::kTokenPitch + 32 * k));
+    });
+    if (block == C::kBlocks - 1) {
+      ptx::wgmma_wait<0>();
+      ptx::pin<kWidth / 2>(sums);
+    } else if (block > 0) {
+      ptx::wgmma_wait<1>();  // frees the registers of the block before
     }
-  });
+  };
+  // A warpgroup's warps must run the same wgmma, so they must agree on how to expand.
+  const bool small = C::kFormat == Format::mxfp4 && C::kBlocks > 1 && has_small_scales<C>(operands.weights);
+  ptx::pin<kWidth / 2>(sums);
+  gpu::expand_blocks<C::kFormat, C::kBlocks, true>(operands.weights + 2 * coords.warp * kStripBytes,
+                                                   kStripBytes, coords.lane, multiply,
+                                                   [&](uint32_t /*own*/) { return small; });
 }
 
 // Multiplies a few tokens, where expanding is all the work. mma.sync gives wgmma's bits, for fewer
 // instructions.
 template <class C, int kWidth>
-__device__ __forceinline__ void stream_four_bit(const typename C::Shared& shared, int stage,
-                                                ThreadCoords coords, float* sums) {
+__device__ __forceinline__ void stream_four_bit(const Operands& operands, ThreadCoords coords, float* sums) {
   constexpr int kStripBytes = C::kBlocks * Atom::bytes(C::kFormat);
-  const uint8_t* token = C::tokens(shared, stage) + coords.lane % 8 * kBlockBytes;
-  gpu::expand_blocks<C::kFormat, C::kBlocks>(
-      C::weights(shared, stage) + 2 * coords.warp * kStripBytes, kStripBytes, coords.lane,
+  const uint8_t* token = operands.tokens + coords.lane % 8 * kBlockBytes;
+  gpu::expand_blocks<C::kFormat, C::kBlocks, true>(
+      operands.weights + 2 * coords.warp * kStripBytes, kStripBytes, coords.lane,
       [&](int block, const auto& fragments) {
 #pragma unroll
         for (int first = 0; first < kWidth; first += 8) {
           gpu::multiply_block(reinterpret_cast<float (&)[4]>(sums[first / 2]), fragments, [&](int half) {
-            return token + (block * C::kTokens + first) * kBlockBytes +
+            return token + block * C::kTokenPitch + first / 8 * C::kRunPitch +
                    ((4 * half + coords.lane / 8) ^ coords.lane % 8) * 16;
           });
         }
@@ -92,10 +98,9 @@ struct TokenScales {
 
 // Each block of 128 columns has its own scales, so it is summed apart and then added in float32.
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, int stage, ThreadCoords coords,
-                                             float* sums) {
-  const ptx::SharedTile weights(C::weights(shared, stage) + 64 * coords.group * kBlockBytes);
-  const ptx::SharedTile tokens(C::tokens(shared, stage));
+__device__ __forceinline__ void multiply_fp8(const Operands& operands, ThreadCoords coords, float* sums) {
+  const ptx::SharedTile weights(operands.weights);
+  const ptx::SharedTile tokens(operands.tokens, C::kRunPitch);
   float partial[C::kBlocks][kWidth / 2];
   float2 weight_scales[C::kBlocks];
   TokenScales<kWidth> token_scales[C::kBlocks];
@@ -105,14 +110,14 @@ __device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, i
       for (int i = 0; i < C::kBlocks * kMmasInBlock; ++i) {
         const int block = i % C::kBlocks;
         const int k = i / C::kBlocks * 32;
-        ptx::Wgmma<kWidth>::fp8(partial[block], weights.at(block * C::kRows * kBlockBytes + k),
-                                tokens.at(block * C::kTokens * kBlockBytes + k), k > 0);
+        ptx::Wgmma<kWidth>::fp8(partial[block], weights.at(block * C::kWeightPitch + k),
+                                tokens.at(block * C::kTokenPitch + k), k > 0);
       }
     });
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
-      weight_scales[block] = shared.weight_scales[stage][block][coords.group];
-      token_scales[block].load(shared.token_scales[stage][block], coords.lane);
+      weight_scales[block] = operands.weight_scales[block * C::kGroups];
+      token_scales[block].load(operands.token_scales + block * C::kTokens, coords.lane);
     }
   });
 #pragma unroll
@@ -128,13 +133,12 @@ __device__ __forceinline__ void multiply_fp8(const typename C::Shared& shared, i
 
 // Expands MXFP4 weights to E4M3, relative to the largest scale that their row has had so far.
 template <class C, int kWidth>
-__device__ __forceinline__ void multiply_mxfp4_fp8(const typename C::Shared& shared, int stage,
-                                                   ThreadCoords coords, gpu::RowExponents& exponents,
-                                                   float* sums) {
+__device__ __forceinline__ void multiply_mxfp4_fp8(const Operands& operands, ThreadCoords coords,
+                                                   gpu::RowExponents& exponents, float* sums) {
   constexpr int kAtomBytes = Atom::bytes(C::kFormat);
   constexpr int kStripBytes = 2 * C::kBlocks * kAtomBytes;
-  const uint8_t* upper = C::weights(shared, stage) + 2 * (4 * coords.group + coords.warp) * kStripBytes;
-  const ptx::SharedTile tokens(C::tokens(shared, stage));
+  const uint8_t* upper = operands.weights + 2 * coords.warp * kStripBytes;
+  const ptx::SharedTile tokens(operands.tokens, C::kRunPitch);
 #pragma unroll
   for (int block = 0; block < C::kBlocks; ++block) {
     gpu::PackedAtoms<Format::mxfp4> packed[2];
@@ -155,13 +159,29 @@ __device__ __forceinline__ void multiply_mxfp4_fp8(const typename C::Shared& sha
 #pragma unroll
           for (int k = 2 * atom; k < 2 * atom + 2; ++k)
             ptx::Wgmma<kWidth>::fp8(partial, fragments[atom][k % 2],
-                                    tokens.at(block * C::kTokens * kBlockBytes + 32 * k), k > 0);
+                                    tokens.at(block * C::kTokenPitch + 32 * k), k > 0);
         });
       }
-      token_scales.load(shared.token_scales[stage][block], coords.lane);
+      token_scales.load(operands.token_scales + block * C::kTokens, coords.lane);
     });
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = fmaf(partial[i], token_scales[i], sums[i]);
+  }
+}
+
+template <class C, int kWidth>
+__device__ __forceinline__ void multiply_stage(const Operands& operands, ThreadCoords coords,
+                                               gpu::RowExponents& exponents, float* sums) {
+  if constexpr (C::kFormat == Format::mxfp4_fp8) {
+    multiply_mxfp4_fp8<C, kWidth>(operands, coords, exponents, sums);
+  } else if constexpr (C::kFp8Tokens) {
+    multiply_fp8<C, kWidth>(operands, coords, sums);
+  } else if constexpr (C::kFourBit && (C::kGroups == 1 || kWidth == 8)) {
+    stream_four_bit<C, kWidth>(operands, coords, sums);
+  } else if constexpr (C::kFourBit) {
+    multiply_four_bit<C, kWidth>(operands, coords, sums);
+  } else {
+    multiply_bf16<C, kWidth>(operands, sums);
   }
 }
 
@@ -178,17 +198,7 @@ __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename
 #pragma unroll 1
   for (int k_tile = 0; k_tile < params.k_tiles; ++k_tile, cursor.advance()) {
     shared.full[cursor.stage].wait(cursor.parity);
-    if constexpr (C::kFormat == Format::mxfp4_fp8) {
-      multiply_mxfp4_fp8<C, kWidth>(shared, cursor.stage, coords, exponents, sums);
-    } else if constexpr (C::kFp8Tokens) {
-      multiply_fp8<C, kWidth>(shared, cursor.stage, coords, sums);
-    } else if constexpr (C::kFourBit && C::kGroups == 1) {
-      stream_four_bit<C, kWidth>(shared, cursor.stage, coords, sums);
-    } else if constexpr (C::kFourBit) {
-      multiply_four_bit<C, kWidth>(shared, cursor.stage, coords, sums);
-    } else {
-      multiply_bf16<C, kWidth>(shared, cursor.stage, coords, sums);
-    }
+    multiply_stage<C, kWidth>(C::operands(shared, cursor.stage, coords.group), coords, exponents, sums);
     shared.release(cursor.stage, coords.lane);
   }
   if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);

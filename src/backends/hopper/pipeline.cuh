@@ -174,6 +174,19 @@ struct Ring {
   __device__ void release(int stage, int lane) { empty[stage].arrive_as_warp(lane); }
 };
 
+// Where a warpgroup finds its operands in a stage.
+struct Operands {
+  const uint8_t* tokens;
+  const uint8_t* weights;  // its own 64 rows
+  const float* token_scales;
+  const float2* weight_scales;  // its own, of the first block
+};
+
+// Token scales are ordered so that one 16-byte read gives a thread those of its next four columns.
+__device__ constexpr int scale_index(int token) {
+  return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+}
+
 // The compile-time shape of tiles of one format and form, in the ring `Host`.
 template <Format kWeightFormat, Form kForm, class Host = Ring<kWeightFormat, kForm>>
 struct Config {
@@ -198,9 +211,15 @@ struct Config {
     return shared.stages[stage] + kTokenBytes;
   }
 
-  // Token scales are ordered so that one 16-byte read gives a thread those of its next four columns.
-  __device__ static constexpr int scale_index(int token) {
-    return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+  // In bytes: from one run of 8 tokens to the next, and from one block of columns to the next.
+  static constexpr int kRunPitch = 8 * kBlockBytes;
+  static constexpr int kTokenPitch = kTokens * kBlockBytes;
+  static constexpr int kWeightPitch = kRows * kBlockBytes;
+
+  __device__ static Operands operands(const Shared& shared, int stage, int group) {
+    const int group_bytes = kFourBit ? kWeightBytes / kGroups : 64 * kBlockBytes;
+    return {tokens(shared, stage), weights(shared, stage) + group * group_bytes,
+            shared.token_scales[stage][0], shared.weight_scales[stage][0] + group};
   }
 
   // Gate and up rows come in pairs, so a gated tile covers half as many outputs.

@@ -18,8 +18,8 @@ struct WideScales {
   template <class C>
   __device__ __forceinline__ static WideScales load(const typename C::Shared& shared, int stage, int token,
                                                     int first_half) {
-    const float* own = shared.token_scales[stage][0] + C::scale_index(token);
-    WideScales scales{{own[0], own[C::scale_index(8)]}};
+    const float* own = shared.token_scales[stage][0] + scale_index(token);
+    WideScales scales{{own[0], own[scale_index(8)]}};
 #pragma unroll
     for (int i = 0; i < kHalves; ++i) scales.of_weights[i] = shared.weight_scales[stage][0][first_half + i];
     return scales;

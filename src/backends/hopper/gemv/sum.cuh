@@ -3,42 +3,21 @@
 
 #include "backends/cuda/norm.cuh"
 #include "backends/hopper/gemv/block.cuh"
-#include "ops/route.h"
+#include "backends/hopper/weigh.cuh"
 
 namespace expertly::hopper::gemv {
 
-// Returns the weight of choice i in lane i, with route_token's bits. One block also publishes the router's
-// results.
+// Returns the weight of choice i in lane i. One block also publishes the router's results.
 __device__ __forceinline__ float weigh(const Params& params, SharedMemory memory, int id) {
   const RouteOp& op = params.route;
   const auto* halves = reinterpret_cast<const float2*>(params.logits);
-  float* logits = memory.at<float>(params.scratch);
-  float top = -INFINITY, total = 0;
-#pragma unroll 4
-  for (int e = lane(); e < op.experts; e += 32) {
-    const float2 own = __ldcg(halves + e);
-    logits[e] = own.x + own.y + (op.logit_bias ? op.logit_bias[e] : 0);
-  }
-#pragma unroll 1
-  for (int e = lane(); e < op.experts; e += 32) top = fmaxf(top, logits[e] = capped(op.rule, logits[e]));
-  __syncwarp();
-  if (op.rule.scoring == Routing::Scoring::softmax) {
-    top = gpu::WarpTeam::max(top);
-    total = softmax_total(gpu::WarpTeam{}, op.experts, [&](int e) { return logits[e]; }, top);
-  }
-  const float score = score_of(op.rule.scoring, logits[id], top, total);
-  float chosen_total = 0;
-#pragma unroll 1
-  for (int choice = 0; choice < op.rule.top_k; ++choice)
-    chosen_total += __shfl_sync(gpu::kAllLanes, score, choice);
-  const float weight = final_weight(op.rule, score, chosen_total);
+  const float weight = Weigher(op, halves, memory.at<float>(params.scratch))(id);
   if (blockIdx.x == 0 && lane() < op.rule.top_k) {
     op.ids[lane()] = id;
     op.weights[lane()] = weight;
   }
   if (op.router.rows > op.experts && lane() == 0) {
-    const float2 gate = __ldcg(halves + op.experts);
-    memory.header().shared_gate = sigmoid(gate.x + gate.y);
+    memory.header().shared_gate = shared_gate_of(op, halves);
     if (blockIdx.x == 0) *op.shared_gate = memory.header().shared_gate;
   }
   return weight;

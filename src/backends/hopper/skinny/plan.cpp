@@ -23,12 +23,16 @@ bool is_quick(const Problem& problem) {
          problem.row_tiles * problem.tile_strips <= 2 * problem.row_blocks;
 }
 
-// Past these limits, mega was quicker on an H200. Its independent thread blocks expand four-bit weights
-// faster.
+// The narrow GEMM streams weights faster, and expands them much faster, but it starts later. These limits
+// were measured on an H200.
 bool is_quick(const ExpertsOp& op) {
   const bool four_bit = is_four_bit(op.up.format);
   const double mean_tokens = static_cast<double>(op.pairs()) / op.up.experts;
-  return (op.tokens == 1 || mean_tokens <= (four_bit ? 1.5 : 8)) && (!four_bit || op.up.cols <= 3072);
+  const int64_t expert_bytes =
+      op.up.parts * op.up.bytes_of_rows(op.up.rows) + op.down.bytes_of_rows(op.down.rows);
+  const int64_t bytes = min<int64_t>(op.pairs(), op.up.experts) * expert_bytes;
+  const bool small = bytes <= (four_bit ? 70 : 100) << 20 && mean_tokens <= (four_bit ? 1.5 : 8);
+  return (op.tokens == 1 || small) && (!four_bit || op.up.cols <= 3072);
 }
 
 }  // namespace

@@ -1,0 +1,66 @@
+// A dense product on narrow tiles. Most of its instructions run only once, and come from L2, so the host
+// works out all that it can.
+#include "backends/hopper/narrow/consumer.cuh"
+#include "backends/hopper/narrow/producers.cuh"
+
+namespace expertly::hopper::narrow {
+namespace {
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, 1) narrow_kernel(const __grid_constant__ DenseParams params) {
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  const Problem& problem = params.problem;
+  const gpu::Gemm& gemm = problem.gemm;
+  gpu::launch_dependents();
+  if (threadIdx.x == 0) ptx::prefetch_tensor_map(problem.map);
+  const Ring<C> ring{SharedBytes(bytes), params.ring};
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
+  WeightProducer<C> weights(ring);
+  ring.set_up(warp);
+  weights.set_up(gemm.weights.format);
+  __syncthreads();
+
+  const int first_token = static_cast<int>(blockIdx.y) * ring.shape.tokens;
+  const auto for_each_tile = [&](const auto& body) {
+    const int units = ring.shape.units;
+#pragma unroll 1
+    for (int unit = static_cast<int>(blockIdx.x) * units; unit < problem.units;
+         unit += static_cast<int>(gridDim.x) * units) {
+      body(Tile{problem, static_cast<int>(blockIdx.z), ::min(gemm.tokens - first_token, ring.shape.tokens),
+                unit, ::min(problem.units - unit, units), gridDim.y > 1});
+    }
+  };
+  if (warp == kWeightWarp) {
+    for_each_tile([&](const Tile& tile) { weights.fetch(tile, [](int /*k_tile*/) {}); });
+    weights.finish();
+  } else if (warp <= kTokenWarps) {
+    TokenProducer<C> tokens(ring);
+    if (gemm.x.rows) gpu::grid_dependency_wait();
+    const auto x_row = [&](int token) {
+      return gemm.x.rows ? gemm.x.rows[first_token + token] : first_token + token;
+    };
+    for_each_tile([&](const Tile& tile) { tokens.fetch(tile, x_row, [] { gpu::grid_dependency_wait(); }); });
+    tokens.finish();
+  } else if (warp >= 4) {
+    Consumer<C> consumer(ring, warp);
+    for_each_tile(
+        [&](const Tile& tile) { consumer.run(tile, [&](int token) { return first_token + token; }); });
+  }
+}
+
+}  // namespace
+
+template <Format kFormat>
+void launch_dense(const DenseParams& params, int row_blocks, Stream stream) {
+  const RingShape& ring = params.ring;
+  const gpu::Gemm& gemm = params.problem.gemm;
+  const dim3 blocks(row_blocks, ceil_div(gemm.tokens, ring.tokens), gemm.weights.experts);
+  constexpr bool kMayBeDeep = kFormat != Format::mxfp4_fp8;
+  gpu::launch(ring.deep ? narrow_kernel<Config<kFormat, kMayBeDeep>> : narrow_kernel<Config<kFormat, false>>,
+              {blocks, (1 + ring.units) * kGroupThreads, static_cast<size_t>(ring.end()), 1, true}, stream,
+              params);
+}
+
+template void launch_dense<Format::EX_KERNEL_FORMAT>(const DenseParams&, int, Stream);
+
+}  // namespace expertly::hopper::narrow

@@ -1,0 +1,166 @@
+// The limits here were measured on an H200, in single layers and in whole models.
+#include "backends/hopper/narrow/plan.h"
+
+#include <algorithm>
+
+#include "backends/hopper/gemm.h"
+#include "backends/hopper/skinny/params.h"
+#include "backends/hopper/tensor_maps.h"
+#include "core/cuda_api.h"
+
+namespace expertly::hopper::narrow {
+namespace {
+
+constexpr int kSharedBytes = 227 << 10;
+
+int units_of(const Weights& weights) { return ceil_div(weights.rows * weights.parts, kUnitRows); }
+int column_blocks_of(const Weights& weights) { return ceil_div(weights.cols, block_cols(weights.format)); }
+double mean_tokens(const ExpertsOp& op) { return static_cast<double>(op.pairs()) / op.up.experts; }
+
+// How a dense product's thread blocks share it.
+struct Division {
+  int tile_tokens;
+  int block_units;  // at most
+  int sm_units;     // more, if the blocks take several waves
+};
+
+// The narrowest tiles that leave an SM the fewest units.
+Division divide(const Weights& weights, int tokens) {
+  const int sms = multiprocessor_count();
+  const auto with_tiles_of = [&](int tile_tokens) {
+    const int token_tiles = weights.experts * ceil_div(tokens, tile_tokens);
+    const int block_units = ceil_div(units_of(weights), max(sms / token_tiles, 1));
+    return Division{tile_tokens, block_units, block_units * ceil_div(token_tiles, sms)};
+  };
+  return std::ranges::min({with_tiles_of(16), with_tiles_of(32), with_tiles_of(64)}, {}, &Division::sm_units);
+}
+
+Problem problem_of(const gpu::Gemm& gemm, bool deep) {
+  const Weights& weights = gemm.weights;
+  const int64_t steps = weights.rows | gemm.y.stride | gemm.y.expert_stride;
+  return {map_weights(weights, kUnitRows, stage_blocks(deep)),
+          units_of(weights),
+          column_blocks_of(weights),
+          ceil_div(column_blocks_of(weights), stage_blocks(deep)),
+          gemm.y.dtype == DType::bf16 && steps % 4 == 0 && reinterpret_cast<uintptr_t>(gemm.y.data) % 8 == 0,
+          gemm};
+}
+
+// Lays a stage out, and takes as many as end within `room` bytes.
+void size_ring(RingShape& ring, Format format, int room, int most_stages = kMaxStages) {
+  const int blocks = stage_blocks(ring.deep);
+  ring.weights_at = ring.tokens * blocks * kBlockBytes;
+  ring.scales_at = ring.weights_at + ring.units * blocks * unit_bytes(format);
+  ring.stage_bytes = round_up(ring.scales_at + (takes_fp8_tokens(format) ? kScalesBytes : 0), 1024);
+  ring.stages = std::min({(room - kRingAt) / ring.stage_bytes, most_stages, kMaxStages});
+}
+
+// Whether one kernel, and one FP8 copy of the tokens, can serve the shared expert too.
+bool fits_beside(const MlpOp& shared, const ExpertsOp& experts) {
+  return shared.up.format == experts.up.format && shared.down.format == experts.up.format &&
+         shared.x == experts.x && !experts.weight_on_input;
+}
+
+// At most, with the shared expert's.
+int token_tiles_of(const ExpertsOp& op) {
+  return op.up.experts + 2 * static_cast<int>(ceil_div(op.pairs(), max_tokens(true)));
+}
+
+void add_gemm(LayerParams& params, Phase phase, const gpu::Gemm& gemm) {
+  const Weights& weights = gemm.weights;
+  const Problem& problem = params.problems[phase] = problem_of(gemm, params.ring.deep);
+  // A short tile would not hide the search for its rows among many pairs.
+  int units = params.pairs > 1024 && problem.k_tiles < 6 ? 4 : params.ring.units;
+  if (takes_fp8_tokens(weights.format) && phase < kSharedDown)
+    units = kScaleBlock * weights.parts / kUnitRows;
+  params.task_units[phase] = units;
+  params.row_tiles[phase] = ceil_div(problem.units, units);
+}
+
+}  // namespace
+
+bool suits(const LinearOp& op) {
+  const Format format = op.weights.format;
+  if (op.tokens <= (is_fp8(format)        ? skinny::kMaxBandTokens
+                    : is_four_bit(format) ? 8
+                                          : 4) ||
+      op.tokens > kMaxPairs)
+    return false;
+  const int units = divide(op.weights, op.tokens).sm_units;
+  // The kernels for a few tokens spread a small matrix over more SMs, and stream a tall one as well.
+  if (op.tokens <= skinny::kMaxBandTokens) return units <= 2 && units_of(op.weights) >= 32;
+  return units <= 2 || op.tokens <= kMaxTokens;
+}
+
+bool suits(const ExpertsOp& op) {
+  const Format format = op.up.format;
+  const int most = is_four_bit(format) ? 56 : is_fp8(format) ? 24 : 32;
+  return op.down.format == format && op.tokens > 1 && op.pairs() <= kMaxPairs && mean_tokens(op) <= most;
+}
+
+void launch(const gpu::Gemm& dense, Stream stream) {
+  const Weights& weights = dense.weights;
+  const Format format = weights.format;
+  const Division division = divide(weights, dense.tokens);
+  const int rounds = ceil_div(division.block_units, max_groups(format));
+  RingShape ring{.units = ceil_div(division.block_units, rounds), .tokens = division.tile_tokens};
+  ring.deep = ring.tokens <= max_tokens(true) && column_blocks_of(weights) >= 8 &&
+              format != Format::mxfp4_fp8 && (expands(format) || ring.units == 1);
+  const Problem problem = problem_of(dense, ring.deep);
+  size_ring(ring, format, kSharedBytes, rounds * problem.k_tiles);
+  with_kernel_format(format, [&]<Format kFormat> {
+    launch_dense<kFormat>({ring, problem}, ceil_div(problem.units, ring.units * rounds), stream);
+  });
+}
+
+LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op, const gpu::QuantizeOp& rounded)
+    : experts(scratch, op.experts) {
+  experts.combine.rows = nullptr;
+  const int counters = kFirstSignal + token_tiles_of(op.experts);
+  prepare = {.counters = scratch.take<int>(counters), .counter_count = counters};
+  if (rounded.rows > 0) {
+    experts.mlp.up.x = {rounded.codes, rounded.cols, rounded.scales};
+  } else {
+    prepare.quantize = experts.mlp.quantize;
+  }
+  if (!op.shared || !fits_beside(*op.shared, op.experts)) return;
+  shared.emplace(scratch, *op.shared, op.shared->tokens);
+  shared->up.x = experts.mlp.up.x;
+}
+
+void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
+  const ExpertsOp& op = plan.experts.combine.experts;
+  const Format format = op.up.format;
+  const bool deep = expands(format) && mean_tokens(op) <= 14;
+  LayerParams params{.ring = {.units = max_groups(format), .tokens = max_tokens(deep), .deep = deep},
+                     .ids = op.ids,
+                     .counters = plan.prepare.counters,
+                     .pairs = static_cast<int>(op.pairs()),
+                     .experts = op.up.experts,
+                     .pairs_per_row = op.weight_on_input ? 1 : op.top_k};
+  const auto add_mlp = [&](Phase up, Phase down, const gpu::MlpPlan& mlp) {
+    add_gemm(params, up, mlp.up);
+    add_gemm(params, down, mlp.down);
+    params.requantize[up] = mlp.requantize;
+  };
+  add_mlp(kUp, kDown, plan.experts.mlp);
+  if (plan.shared) {
+    add_mlp(kSharedUp, kSharedDown, *plan.shared);
+    params.shared_token_tiles = ceil_div(op.tokens, params.ring.tokens);
+  }
+
+  // The lists follow the ring, which takes what they leave.
+  const auto lay_out_lists = [&](int start) {
+    params.counts_at = start + static_cast<int>(sizeof(TaskRing));
+    params.token_tiles_at = params.counts_at + static_cast<int>(sizeof(int)) * params.experts;
+    params.ids_at = params.token_tiles_at + static_cast<int>(sizeof(TokenTile)) * token_tiles_of(op);
+    return params.ids_at + static_cast<int>(sizeof(int16_t)) * round_up(params.pairs, kScannedPairs);
+  };
+  size_ring(params.ring, format, kSharedBytes - lay_out_lists(0));
+  params.end = lay_out_lists(params.ring.end());
+  with_kernel_format(format, [&]<Format kFormat> {
+    launch_layer<kFormat>(params, blocks.value_or(multiprocessor_count()), stream);
+  });
+}
+
+}  // namespace expertly::hopper::narrow

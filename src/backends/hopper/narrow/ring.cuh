@@ -1,0 +1,68 @@
+// The ring of stages, and the tiles that pass through it.
+#pragma once
+
+#include "backends/hopper/chain.cuh"
+#include "backends/hopper/narrow/params.h"
+
+namespace expertly::hopper::narrow {
+
+// The first warpgroup's warps. The consumers follow it.
+constexpr int kWeightWarp = 0;
+constexpr int kTokenWarps = 2;  // the next ones
+
+// The layout of a stage, as multiply.cuh takes it. Each run of 8 tokens has its blocks together.
+template <Format kWeightFormat, bool kDeep>
+struct Config {
+  static constexpr Format kFormat = kWeightFormat;
+  static constexpr int kGroups = max_groups(kFormat);
+  static constexpr int kThreads = (1 + kGroups) * kGroupThreads;
+  static constexpr int kTokens = max_tokens(kDeep);
+  static constexpr int kBlocks = stage_blocks(kDeep);
+  static constexpr int kTokenPitch = 8 * kBlockBytes;
+  static constexpr int kRunPitch = kBlocks * kTokenPitch;
+  static constexpr int kWeightPitch = unit_bytes(kFormat);
+  static constexpr int kUnitBytes = kBlocks * kWeightPitch;
+  static constexpr bool kFp8Tokens = takes_fp8_tokens(kFormat);
+  static constexpr bool kFourBit = is_four_bit(kFormat);
+
+  struct Scales {
+    float of_tokens[kBlocks][kTokens];
+    float2 of_weights[kBlocks][kGroups];  // gate and up, or the same scale twice
+  };
+  static_assert(sizeof(Scales) <= kScalesBytes);
+};
+
+// Some tokens of one expert, by a unit for each of the first `units` warpgroups.
+struct Tile {
+  const Problem& problem;
+  int expert, tokens;
+  int first_unit, units;
+  bool rereads;  // another tile has the same weights
+};
+
+// It is opaque so that what follows from it is not kept in registers through every loop.
+__device__ __forceinline__ int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
+
+template <class C>
+struct Ring : SharedBytes {
+  const RingShape& shape;
+
+  __device__ Barrier& full(int stage) const { return at<Barrier>(0)[stage]; }
+  __device__ Barrier& empty(int stage) const { return at<Barrier>(0)[kMaxStages + stage]; }
+  __device__ uint8_t* tokens(int stage) const { return at<uint8_t>(kRingAt + stage * shape.stage_bytes); }
+  __device__ uint8_t* weights(int stage) const { return tokens(stage) + shape.weights_at; }
+  __device__ C::Scales& scales(int stage) const {
+    return *reinterpret_cast<C::Scales*>(tokens(stage) + shape.scales_at);
+  }
+
+  // A warp sets its barriers up one after another, so eight warps share them. The block must then sync.
+  __device__ __forceinline__ void set_up(int warp) const {
+    // A stage is filled by TMA, and by each thread that uses cp.async.
+    constexpr int kFillers = 1 + 32 * kTokenWarps + (is_fp8(C::kFormat) ? 32 : 0);
+    if (const int stage = 4 * lane() + warp % 4; warp < 8 && stage < shape.stages)
+      (warp < 4 ? full(stage) : empty(stage)).init(warp < 4 ? kFillers : 4 * shape.units);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+};
+
+}  // namespace expertly::hopper::narrow
