@@ -54,7 +54,7 @@ TEST_P(Narrow, MultipliesDenseMatrices) {
   }
 }
 
-// With 150 heads, a thread block's share spans several.
+// With 150 heads, there are more thread blocks than SMs.
 TEST_P(Narrow, MultipliesChosenRowsByHeads) {
   constexpr int kRows = 136, kCols = 128, kTokens = 40;
   for (const int heads : {5, 150}) {
@@ -108,6 +108,12 @@ TEST_P(Narrow, RunsALayerInEveryFormat) {
       check_layer(tokens, route, routed, top_k % 2 == 0 ? alike : unlike);
     }
   }
+}
+
+// With over 1,024 pairs and few columns, a task has several tiles of rows.
+TEST_P(Narrow, RunsTasksOfSeveralTiles) {
+  for (const Format format : {Format::bf16, Format::fp8})
+    check_layer(160, random_router({8}, 64, 384), random_mlp(format, 64, 384, 128, Activation::swiglu()));
 }
 
 // The ids crowd on a few experts, which then have several token tiles, or spread over so many that a thread

@@ -26,7 +26,7 @@ class Skinny : public SameBitsTest {
 
 TEST_P(Skinny, NormalisesAndMultiplies) {
   // Two tiles on an SM; several rounds of tiles; a ragged last strip; more columns than the ring or the norm
-  // holds.
+  // holds. With 13 tokens or more, the first goes to the narrow GEMM unless it is FP8.
   constexpr std::pair<int, int> kShapes[] = {{9000, 128}, {30000, 64}, {202, 2944}, {24, 8192}};
   for (const Format format : kFormats) {
     for (const auto& [rows, cols] : kShapes) {

@@ -563,8 +563,9 @@ TEST_P(Sparse, AttentionSeesPooledFp8Entries) {
 TEST_P(Sparse, AnyNumberOfSplitsIsMerged) {
   for (const int budget : {130, 200, 256, 320, 512, 1300})
     check_attention({40, 1, 512, 0, 512, 0, budget}, {{1400, 1}, {200, 1}, {1, 1}});
-  // So many tokens that a split has several tiles, with heads that leave the last splits none to merge.
-  for (const int tokens : {20, 40})
+  // So many tokens that a split has several tiles, with heads that leave the last splits none to merge. On
+  // 132 SMs, the first three make clusters of 5, 4 and 3, and the last has too many for clusters.
+  for (const int tokens : {19, 26, 32, 40})
     check_attention({17, 1, 576, 0, 512, 0, 640}, {{700, tokens, true}, {330, 1}, {70, 1}});
 }
 

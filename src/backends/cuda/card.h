@@ -9,6 +9,8 @@ constexpr bool kCompiledForHopper = true;
 constexpr bool kCompiledForHopper = false;
 #endif
 
+constexpr int kMaxSharedBytes = 227 << 10;  // a thread block's limit on Hopper
+
 struct Card {
   static constexpr int kMinSharedBytes = 99 << 10;  // a thread block's limit on Ada and GeForce cards
 

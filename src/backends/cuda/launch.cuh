@@ -20,8 +20,6 @@ __device__ __forceinline__ void launch_dependents_and_wait() {
   grid_dependency_wait();
 }
 
-constexpr int kMaxSharedBytes = 227 << 10;  // on Hopper
-
 struct Grid {
   dim3 blocks;
   int threads;

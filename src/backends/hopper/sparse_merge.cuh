@@ -68,7 +68,7 @@ class ClusterMerge {
 #pragma unroll 1
     do {
       finish_rows(parts, first, [&] {
-        landed.wait(0);
+        landed.wait(0);  // each sender's waits have a limit, and its trap ends the whole grid
         if (first == 0) ptx::cluster_arrive_relaxed();
       });
     } while ((first += 16) < own_rows());

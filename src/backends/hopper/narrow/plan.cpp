@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/card.h"
 #include "backends/hopper/gemm.h"
 #include "backends/hopper/skinny/params.h"
 #include "backends/hopper/tensor_maps.h"
@@ -10,8 +11,6 @@
 
 namespace expertly::hopper::narrow {
 namespace {
-
-constexpr int kSharedBytes = 227 << 10;
 
 int units_of(const Weights& weights) { return ceil_div(weights.rows * weights.parts, kUnitRows); }
 int column_blocks_of(const Weights& weights) { return ceil_div(weights.cols, block_cols(weights.format)); }
@@ -56,7 +55,7 @@ void size_ring(RingShape& ring, Format format, int room, int most_stages = kMaxS
 }
 
 // Whether one kernel, and one FP8 copy of the tokens, can serve the shared expert too.
-bool fits_beside(const MlpOp& shared, const ExpertsOp& experts) {
+bool can_share_the_launch(const MlpOp& shared, const ExpertsOp& experts) {
   return shared.up.format == experts.up.format && shared.down.format == experts.up.format &&
          shared.x == experts.x && !experts.weight_on_input;
 }
@@ -107,7 +106,7 @@ void launch(const gpu::Gemm& dense, Stream stream) {
   ring.deep = ring.tokens <= max_tokens(true) && column_blocks_of(weights) >= 8 &&
               format != Format::mxfp4_fp8 && (expands(format) || ring.units == 1);
   const Problem problem = problem_of(dense, ring.deep);
-  size_ring(ring, format, kSharedBytes, rounds * problem.k_tiles);
+  size_ring(ring, format, gpu::kMaxSharedBytes, rounds * problem.k_tiles);
   with_kernel_format(format, [&]<Format kFormat> {
     launch_dense<kFormat>({ring, problem}, ceil_div(problem.units, ring.units * rounds), stream);
   });
@@ -123,7 +122,7 @@ LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op, const gpu::QuantizeOp& ro
   } else {
     prepare.quantize = experts.mlp.quantize;
   }
-  if (!op.shared || !fits_beside(*op.shared, op.experts)) return;
+  if (!op.shared || !can_share_the_launch(*op.shared, op.experts)) return;
   shared.emplace(scratch, *op.shared, op.shared->tokens);
   shared->up.x = experts.mlp.up.x;
 }
@@ -156,7 +155,7 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
     params.ids_at = params.token_tiles_at + static_cast<int>(sizeof(TokenTile)) * token_tiles_of(op);
     return params.ids_at + static_cast<int>(sizeof(int16_t)) * round_up(params.pairs, kScannedPairs);
   };
-  size_ring(params.ring, format, kSharedBytes - lay_out_lists(0));
+  size_ring(params.ring, format, gpu::kMaxSharedBytes - lay_out_lists(0));
   params.end = lay_out_lists(params.ring.end());
   with_kernel_format(format, [&]<Format kFormat> {
     launch_layer<kFormat>(params, blocks.value_or(multiprocessor_count()), stream);
