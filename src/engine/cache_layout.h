@@ -43,7 +43,7 @@ class CacheLayout {
 
     size_t page_bytes() const;
   };
-  struct Place {
+  struct Placement {
     int pool, array;
     int group;  // kState for a state
   };
@@ -55,8 +55,8 @@ class CacheLayout {
   // slots.
   const std::vector<Group>& groups() const { return groups_; }
   const std::vector<Pool>& pools() const { return pools_; }
-  const std::vector<Place>& places() const { return places_; }  // of the declared caches
-  Place token_ids() const { return token_ids_; }
+  const std::vector<Placement>& places() const { return places_; }  // of the declared caches
+  Placement token_ids() const { return token_ids_; }
 
   // The states of all layers are one page of a pool of their own.
   bool has_state() const { return state_pool_ >= 0; }
@@ -82,8 +82,8 @@ class CacheLayout {
 
   std::vector<Group> groups_;
   std::vector<Pool> pools_;
-  std::vector<Place> places_;
-  Place token_ids_{};
+  std::vector<Placement> places_;
+  Placement token_ids_{};
   bool ids_apart_ = false;  // group 0 holds nothing else
   int state_pool_ = -1;
 };

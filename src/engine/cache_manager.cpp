@@ -65,10 +65,22 @@ int CacheManager::longest_hit(Chain chain, bool with_state) const {
   return best;
 }
 
-CacheManager::Admission CacheManager::admit(Sequence& sequence, int headroom) {
+std::vector<PrefixNode*> CacheManager::cached_prefix(const Sequence& sequence) {
   const int skippable = sequence.uses_prefix_cache ? sequence.first_output() : 0;
-  const std::vector<PrefixNode*> chain =
-      index_.match(std::span(sequence.tokens).first(skippable), sequence.params.cache_salt);
+  return index_.match(std::span(sequence.tokens).first(skippable), sequence.params.cache_salt);
+}
+
+void CacheManager::touch_snapshot(const Sequence& sequence) {
+  if (!layout_.has_state()) return;
+  const std::vector<PrefixNode*> chain = cached_prefix(sequence);
+  if (const int shared = longest_hit(chain, true); shared > 0) {
+    states().hold(chain[shared - 1]->snapshot);
+    states().release(chain[shared - 1]->snapshot);
+  }
+}
+
+CacheManager::Admission CacheManager::admit(Sequence& sequence, int headroom) {
+  const std::vector<PrefixNode*> chain = cached_prefix(sequence);
   const int shared = longest_hit(chain, layout_.has_state());
   const int snapshot = shared > 0 ? chain[shared - 1]->snapshot : 0;
 
@@ -144,7 +156,7 @@ StateSlots CacheManager::plan_state(const Chunk& chunk) {
   const int position = chunk.decodes() ? round_up(chunk.begin + sequence.run.pending_drafts + 1, kPageTokens)
                                        : next_snapshot(sequence, chunk.begin);
   if (holding.publishes && holding.pending.page == 0 && position > 0 && position <= chunk.end &&
-      states().available() > 0)
+      (chunk.decodes() ? make_room_for_decoding_snapshot(holding) : states().available() > 0))
     holding.pending = {take(layout_.state_pool()), position};
   const int source = std::exchange(holding.state_source, holding.state);
   if (source != holding.state && source != StateSlots::kZero) snapshots_read_.push_back(source);
@@ -155,6 +167,25 @@ StateSlots CacheManager::plan_state(const Chunk& chunk) {
     snapshots_made_.push_back(holding.pending.page);
   }
   return {source, holding.state, holding.pending.page, holding.pending.position};
+}
+
+// Decoding takes a snapshot at every page, and would soon push out those of the running prompts, which other
+// samples and next turns need. So it displaces only one whose prefix nobody holds, or else its own last.
+bool CacheManager::make_room_for_decoding_snapshot(const Holding& holding) {
+  if (states().free() > 0) return true;
+  const std::list<int>& idle = states().idle_pages();
+  const auto unused =
+      std::ranges::find_if(idle, [&](int page) { return pool_of(0).is_idle(states().node(page)->pages[0]); });
+  PrefixNode* node = unused != idle.end() ? states().node(*unused) : last_snapshot_of(holding);
+  if (!node || !states().is_idle(node->snapshot)) return false;
+  states().uncache(std::exchange(node->snapshot, 0));
+  return true;
+}
+
+// Null if it has been evicted.
+PrefixNode* CacheManager::last_snapshot_of(const Holding& holding) {
+  PrefixNode* node = states().node(holding.last_snapshot);
+  return node && node->name == holding.last_snapshot_prefix ? node : nullptr;
 }
 
 void CacheManager::publish(Sequence& sequence, int length) {
@@ -180,9 +211,7 @@ void CacheManager::publish_snapshot(Holding& holding, PrefixNode& node, bool dec
   if (node.snapshot == 0) {
     node.snapshot = page;
     states().cache(page, &node);
-    if (PrefixNode* last = states().node(holding.last_snapshot);
-        last && last->name == holding.last_snapshot_prefix)
-      states().uncache(std::exchange(last->snapshot, 0));
+    if (PrefixNode* last = last_snapshot_of(holding)) states().uncache(std::exchange(last->snapshot, 0));
     holding.last_snapshot = decoding ? page : 0;
     holding.last_snapshot_prefix = node.name;
   }
@@ -210,7 +239,7 @@ void CacheManager::release(Sequence& sequence) {
 int CacheManager::take(int pool) {
   PagePool& pages = pools_[pool];
   if (pages.free() == 0) {
-    const int page = pages.longest_idle();
+    const int page = pages.idle_pages().front();
     PrefixNode& node = *pages.node(page);
     if (pool == 0 && node.pages[0] == page) {
       erase(node);

@@ -24,6 +24,9 @@ class CacheManager {
   void begin_step();
   void slide_windows(Sequence& sequence);
 
+  // Marks the snapshot that a waiting sequence would start from as just used, so that others go before it.
+  void touch_snapshot(const Sequence& sequence);
+
   // Starts a run from the longest cached prefix, with pages for all of its history and for one window. Each
   // group keeps `headroom` pages available for others.
   Admission admit(Sequence& sequence, int headroom);
@@ -55,9 +58,12 @@ class CacheManager {
   PagePool& states() { return pools_[layout_.state_pool()]; }
   int groups() const { return static_cast<int>(layout_.groups().size()); }
   int first_visible_page(int group, int position) const;
+  std::vector<PrefixNode*> cached_prefix(const Sequence& sequence);
   int longest_hit(Chain chain, bool with_state) const;
   int take(int pool);
   void erase(const PrefixNode& node);
+  bool make_room_for_decoding_snapshot(const Holding& holding);
+  PrefixNode* last_snapshot_of(const Holding& holding);
   void publish_snapshot(Holding& holding, PrefixNode& node, bool decoding);
 
   CacheLayout layout_;

@@ -18,7 +18,7 @@ class PagePool {
   int idle() const { return static_cast<int>(idle_.size()); }  // cached, and held by nobody
   int available() const { return free() + idle(); }
   bool is_idle(int page) const { return pages_[page].holders == 0; }
-  int longest_idle() const { return idle_.front(); }
+  const std::list<int>& idle_pages() const { return idle_; }  // the least recently used first
 
   int take();  // a free page
   void hold(int page);
@@ -39,7 +39,7 @@ class PagePool {
   int capacity_;
   std::vector<Page> pages_;  // those that were ever used
   std::vector<int> free_;
-  std::list<int> idle_;  // the least recently used first
+  std::list<int> idle_;
 };
 
 }  // namespace expertly

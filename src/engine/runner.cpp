@@ -154,7 +154,7 @@ Program Runner::program_of(const StepShape& shape, std::span<const StepShape> sh
   const Work work = this->work();
   Carver memory(work.inputs);
   const StepInputs inputs(memory, shape, groups());
-  const auto array_at = [&](const CacheLayout::Place& place) { return arrays_[place.pool][place.array]; };
+  const auto array_at = [&](const CacheLayout::Placement& place) { return arrays_[place.pool][place.array]; };
   auto* history = reinterpret_cast<int*>(array_at(layout_.token_ids()));
 
   Step step{.tokens = shape.tokens,
@@ -168,7 +168,7 @@ Program Runner::program_of(const StepShape& shape, std::span<const StepShape> sh
             .hidden = work.hidden,
             .experts = work.experts,
             .group_tokens = tokens_of(shapes)};
-  for (const CacheLayout::Place& place : layout_.places()) {
+  for (const CacheLayout::Placement& place : layout_.places()) {
     Batch batch = work.state.batch(inputs, shape, max(place.group, 0));
     batch.max_length = limits_.context;
     step.caches.push_back({array_at(place), layout_.pages_of(place.pool, limits_), batch});

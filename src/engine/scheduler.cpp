@@ -15,6 +15,7 @@ Scheduler::Scheduler(const CacheLayout& layout, const Limits& limits)
 void Scheduler::add(Sequence sequence) {
   const int64_t id = sequence.id;
   sequence.arrival_step = steps_;
+  cache_.touch_snapshot(sequence);
   if (!waiting_.empty() && sequence.length() <= kPageTokens) short_prompts_.push_back(id);
   places_[id] = waiting_.insert(waiting_.end(), std::make_shared<Sequence>(std::move(sequence)));
 }

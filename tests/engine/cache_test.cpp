@@ -19,7 +19,7 @@ TEST(CacheLayout, EveryCacheHasAnArrayOfItsOwnInItsGroupAndLittleIsWasted) {
       const CacheLayout layout(model.caches());
       std::set<std::pair<int, int>> taken;
       for (size_t cache = 0; cache < model.windows.size(); ++cache) {
-        const CacheLayout::Place place = layout.places()[cache];
+        const CacheLayout::Placement place = layout.places()[cache];
         ASSERT_TRUE(taken.emplace(place.group, place.array).second);
         ASSERT_EQ(layout.groups()[place.group].window, model.windows[cache]);
       }
@@ -89,6 +89,31 @@ TEST(Cache, AStateServesTheNextTurnWhetherOrNotItKeepsTheReply) {
     EXPECT_EQ(whole.cached_tokens, 10 * kPageTokens);
     EXPECT_EQ(rewritten.cached_tokens, 3 * kPageTokens);
   }
+}
+
+TEST(Cache, DecodingLeavesThePromptsSnapshotToItsGroup) {
+  for (const int drafts : {0, 3}) {
+    for (const auto& [sequences, snapshots] : {std::pair{1, 1}, {1, 2}, {4, 1}, {4, 8}}) {
+      SCOPED_TRACE(::testing::PrintToString(std::tuple{drafts, sequences, snapshots}));
+      Engine engine(100, sequences, 200, {{0}, true, drafts}, snapshots);
+      engine.submit(text(300), {.max_tokens = 200});
+      std::vector<const Client*> others;
+      for (int i = 0; i < 11; ++i) others.push_back(&engine.submit(text(300), {.max_tokens = 200}));
+      engine.finish();
+      for (const Client* other : others) EXPECT_EQ(other->cached_tokens, 4 * kPageTokens);
+    }
+  }
+}
+
+TEST(Cache, EarlierRequestsLeaveAWaitingOneItsSnapshot) {
+  Engine engine(1000, 1, 200, {{0}, true}, 2);
+  engine.submit(text(100), {.max_tokens = 1});
+  engine.submit(text(100, 1), {.max_tokens = 1});
+  engine.finish();
+  engine.submit(text(100, 2), {.max_tokens = 1});
+  const Client& repeat = engine.submit(text(100), {.max_tokens = 1});
+  engine.finish();
+  EXPECT_EQ(repeat.cached_tokens, kPageTokens);
 }
 
 TEST(Cache, APrefixThatIsSeenTwiceGetsASnapshot) {

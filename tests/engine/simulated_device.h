@@ -33,7 +33,7 @@ class Device final : public Executor {
           return StepState(memory, limits, groups_);
         }()),
         history_(size_t{1} * layout_.pages_of(0, limits) * kPageTokens) {
-    for (const CacheLayout::Place& place : layout_.places())
+    for (const CacheLayout::Placement& place : layout_.places())
       arrays_[{place.pool, place.array}].resize(size_t{1} * layout_.pages_of(place.pool, limits) *
                                                 kPageTokens);
     for (Half& half : halves_) {
@@ -138,7 +138,7 @@ class Device final : public Executor {
   }
 
   std::vector<uint64_t>& array_of(size_t cache) {
-    const CacheLayout::Place& place = layout_.places()[cache];
+    const CacheLayout::Placement& place = layout_.places()[cache];
     return arrays_.at({place.pool, place.array});
   }
 

@@ -90,6 +90,14 @@ def test_snapshots_have_a_budget_and_the_oldest_go(device):
     assert (bits(newest), bits(oldest)) == (expected[-1], expected[0])
 
 
+def test_a_long_reply_leaves_its_prompts_snapshot(device):
+    llm = engine(device, family=QWEN, max_sequences=1, cache_tokens=4096)
+    prompt = text(100)
+    group = llm.generate([prompt], sampled(200, n=3))[0].outputs
+    assert [each.cached_tokens for each in group] == [0, PAGE, PAGE]
+    assert complete(llm, prompt + group[-1].token_ids, sampled(1)).cached_tokens == 4 * PAGE
+
+
 @each_mixer
 def test_no_state_outlives_its_weights_or_its_memory(family, device):
     llm, prompt = engine(device, family=family), PROMPT[:100]
