@@ -25,7 +25,7 @@ Json own_config(const Json& config, size_t layer) {
 
 // Proportional RoPE has the frequencies of the whole head, of which all but the first few are zero.
 RopeSpec rope_of(const Json& config, bool full, int width) {
-  const Json rope = config.object("rope_parameters").object(full ? "full_attention" : "sliding_attention");
+  const Json rope = rope_parameters(config, full ? "full_attention" : "sliding_attention");
   const bool absent = rope.keys().empty();
   const double theta = rope.positive("rope_theta", full ? 1e6 : 1e4);
   const std::string type = rope.text("rope_type", full && absent ? "proportional" : "default");

@@ -182,7 +182,7 @@ void laguna_mixers(const Json& config, const Family& family, ModelSpec& spec) {
   if (config.flag("use_bidirectional_attention", false))
     config.reject("use_bidirectional_attention", "false");
   const auto attention_of = [&](const char* kind, double theta, double share) {
-    const Json rope = config.object("rope_parameters").object(kind);
+    const Json rope = rope_parameters(config, kind);
     GqaSpec gqa = read_unrotated_gqa(config, family, spec);
     gqa.qk_norm = GqaSpec::QkNorm::each_head;
     const bool by_head =

@@ -62,9 +62,20 @@ std::vector<double> stretches(const Json& config, const Json& rope, int width, d
   return stretch;
 }
 
+const char* section_name(const Json& config) {
+  return config.object("rope_scaling").keys().empty() ? "rope_parameters" : "rope_scaling";
+}
+
 }  // namespace
 
-Json rope_parameters(const Json& config) { return config.object({"rope_scaling", "rope_parameters"}); }
+Json rope_parameters(const Json& config) { return config.object(section_name(config)); }
+
+Json rope_parameters(const Json& config, const char* layer_type) {
+  const Json all = rope_parameters(config);
+  if (!all.keys().empty() && !all.has({"full_attention", "sliding_attention"}))
+    config.reject(section_name(config), "divided into full_attention and sliding_attention for this family");
+  return all.object(layer_type);
+}
 
 double rope_theta(const Json& config, double fallback) {
   return rope_parameters(config).positive(

@@ -8,6 +8,9 @@ namespace expertly {
 // The config's section on them, under either of its names. Empty if there is none.
 Json rope_parameters(const Json& config);
 
+// Its part for full_attention or sliding_attention, in a family that has one for each.
+Json rope_parameters(const Json& config, const char* layer_type);
+
 // From that section, or else from the config itself.
 double rope_theta(const Json& config, double fallback);
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from published import LAYOUTS, SIZES, publish, read_config, read_tensors, write_tensors
-from tiny_models import edit_config, edit_tensors, save, tiny_model
+from tiny_models import edit_config, edit_tensors, save, tiny_config, tiny_model
 
 import expertly as ex
 from expertly import _core
@@ -41,6 +41,18 @@ def test_numbers_that_json_lacks(infinity, folder, original):
     assert_same(edit_config(folder, swiglu_limit=infinity, **unread), original)
     with pytest.raises(ex.Error, match="'rms_norm_eps' is Infinity"):
         engine(edit_config(folder, rms_norm_eps=infinity))
+
+
+def test_an_empty_rope_scaling_leaves_rope_parameters_in_force(folder, original):
+    assert_same(edit_config(folder, rope_scaling={}), original)
+
+
+@pytest.mark.parametrize("family", ["laguna", "gemma4_text"])
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_a_scaling_for_no_type_of_layer_is_refused(family, key, tmp_path):
+    tiny_config(family).save_pretrained(tmp_path)
+    with pytest.raises(ex.Error, match=f"{key}.*full_attention and sliding_attention"):
+        _core.inspect(edit_config(tmp_path, **{key: YARN}), None)
 
 
 def test_a_text_config_with_no_model_type(folder, original):
