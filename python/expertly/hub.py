@@ -60,7 +60,9 @@ def resolve(
     return folder
 
 
-def resolve_draft(draft: str | os.PathLike[str] | None, *, weights: bool, progress: bool) -> str:
+def resolve_draft(
+    draft: str | os.PathLike[str] | None, *, weights: bool, progress: bool, check: Callable[[Path], object]
+) -> str:
     """The name of a kind of draft, or else the folder of a separate one. Empty for none."""
     if draft is None or (isinstance(draft, str) and draft in ("", "mtp", "lookup")):
         return str(draft or "")
@@ -70,7 +72,7 @@ def resolve_draft(draft: str | os.PathLike[str] | None, *, weights: bool, progre
             f"draft is {draft!r}, and must be mtp, lookup, or the folder or Hugging Face Hub id of an "
             "EAGLE-3 or DFlash draft"
         )
-    return str(resolve(name, weights=weights, progress=progress).absolute())
+    return str(resolve(name, weights=weights, progress=progress, check=check).absolute())
 
 
 def _weight_files(folder: Path, needed: Callable[[str], bool]) -> list[str]:

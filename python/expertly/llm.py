@@ -6,6 +6,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar, cast
 
@@ -86,7 +87,14 @@ class LLM:
             raise Error(f"attention_ranks is {attention_ranks}, and must divide ranks ({size})")
         if random_weights and chat_template is not None:
             raise Error("chat_template cannot be combined with random_weights, which loads no tokenizer")
-        options.draft = hub.resolve_draft(draft, weights=not random_weights, progress=progress is not False)
+
+        def check_with_draft(draft_config: Path) -> None:
+            options.draft = str(draft_config.parent)
+            preflight.check_llm(hub.resolve(model, weights=False, revision=revision), options, spread)
+
+        options.draft = hub.resolve_draft(
+            draft, weights=not random_weights, progress=progress is not False, check=check_with_draft
+        )
         folder = hub.resolve(
             model,
             weights=not random_weights,
@@ -210,7 +218,9 @@ class LLM:
         self, model: str | os.PathLike[str], partial: bool = False, *, revision: str | None = None
     ) -> None:
         """Replaces the weights with a checkpoint's. Its names, shapes and coverage are checked first."""
-        folder = hub.resolve(model, progress=self._progress is not False, revision=revision)
+        folder = hub.resolve(
+            model, progress=self._progress is not False, revision=revision, check=preflight.check_family
+        )
         partial, interrupted = flag("partial", partial), Event()
 
         def advance(done: int, total: int) -> None:

@@ -15,15 +15,17 @@ from expertly.ranks.wire import COLLECTIVE, RemoteCall
 from expertly.report import human_bytes
 
 
+def check_family(config: Path) -> None:
+    _core.inspect(config, None)
+
+
 def check_llm(config: Path, options: _core.LlmOptions, spread: Seating) -> None:
     """`spread` is the ranks to start, or 0 for a model in this process."""
     info = _core.inspect(config, options.quantize, options.quantize_head)
     _core.check_options(config, options)
-    fraction, context = options.memory_fraction, options.max_context
+    fraction = options.memory_fraction
     if not 0 < fraction <= 1:
         raise Error(f"memory_fraction is {fraction}, and must be above 0 and at most 1")
-    if context is not None and not 1 <= context <= info.max_positions:
-        raise Error(f"max_context is {context}, and for this model must be 1 to {info.max_positions}")
     device, free = _free_memory(options, spread)
     if device != "cpu" and info.why_not_on_gpu:
         raise Error(f'{info.why_not_on_gpu}; device="cpu" can run it')

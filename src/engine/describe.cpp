@@ -5,6 +5,7 @@
 #include "checkpoint/safetensors.h"
 #include "core/check.h"
 #include "engine/cache_layout.h"
+#include "engine/capacity.h"
 #include "engine/draft_options.h"
 #include "weights/coverage.h"
 #include "weights/tie.h"
@@ -125,10 +126,12 @@ void check_options(const std::filesystem::path& config, const LlmOptions& option
   ModelSpec spec = spec_to_load(config, options);
   spec.prediction_layers = 1;  // the files may have a head that the config does not announce
   std::vector<Incoming> tensors;
-  const DraftSpec draft = draft_to_load(spec, tensors, options);
+  LlmOptions without_files = options;
+  without_files.random_weights = true;
+  const DraftSpec draft = draft_to_load(spec, tensors, without_files);
   const FormatChooser formats(spec.quantization, options.quantize, tensors, options.quantize_head);
   Layout layout(formats, cpu_backend());
-  most_drafts(Decoder(layout, spec, draft), options);
+  wanted_limits(Decoder(layout, spec, draft), Device{}, options);
 }
 
 ModelInfo inspect(const std::filesystem::path& folder_or_config, std::optional<Format> quantize,

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from engine_support import engine
 from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
 from tiny_drafts import Eagle
@@ -15,6 +16,7 @@ from tiny_heads import Head, save_with_head
 from tiny_models import save, tiny_model
 
 import expertly as ex
+from expertly.bench.presets import checkpoint_or_preset
 from expertly.errors import Error
 from expertly.hub import resolve
 from expertly.quantize import quantize_checkpoint
@@ -223,6 +225,24 @@ SMALL = {
             "not enough memory",
         ),
         ({}, lambda out: ex.LLM("org/model", "cpu", max_context=65), "max_context"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", max_sequences=0), "max_sequences"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", step_tokens=10**6), "step_tokens"),
+        (
+            {"max_position_embeddings": 512},
+            lambda out: ex.LLM("org/model", "cpu", max_context=512, cache_tokens=64),
+            "more than cache_tokens",
+        ),
+        (
+            {"model_type": "gpt2"},
+            lambda out: ex.LLM("org/model", "cpu", draft="org/draft"),
+            "unknown model family",
+        ),
+        ({"model_type": "gpt2"}, lambda out: engine("cpu").refit_from("org/model"), "unknown model family"),
+        (
+            {"model_type": "gpt2"},
+            lambda out: checkpoint_or_preset("org/model", False).__enter__(),
+            "unknown model family",
+        ),
         ({}, lambda out: ex.LLM("org/model", "cpu", backend="hoper"), "unknown backend"),
         ({}, lambda out: ex.LLM("org/model", "cpu", ranks=2), "need Ray"),
         ({}, lambda out: ex.LLM("org/model", "cpu", ranks=4, attention_ranks=3), "must divide"),

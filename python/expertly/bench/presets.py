@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from expertly import hub
+from expertly import hub, preflight
 
 Config = dict[str, Any]
 
@@ -259,4 +259,4 @@ def checkpoint_or_preset(model: str, random_weights: bool) -> Iterator[tuple[Pat
         with config_folder(preset) as folder:
             yield folder, True
     else:
-        yield hub.resolve(model, weights=not random_weights), random_weights
+        yield hub.resolve(model, weights=not random_weights, check=preflight.check_family), random_weights

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from expertly import Error, _core, hub
+from expertly import Error, _core, hub, preflight
 from expertly.bench.meters import seconds
 from expertly.bench.presets import Config, find_preset
 from expertly.quantize.shards import Entry, Shards
@@ -57,7 +57,7 @@ def measure(
             taken = seconds(lambda: write_random_checkpoint(config, folder))
             yield "written", f"random BF16 weights, in {taken:.1f} s"
         else:
-            folder = hub.resolve(model)
+            folder = hub.resolve(model, check=preflight.check_family)
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         yield "files", human_bytes(size)
         for run in range(1, repeats + 1):
