@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from expertly import _core
+
 
 def human_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
@@ -9,6 +11,11 @@ def human_bytes(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:.4g} TiB"
+
+
+def kv_bytes(info: _core.ModelInfo, length: int) -> int:
+    """The entries that a sequence of this length keeps."""
+    return sum(each * min(window or length, length) for window, each in info.kv_bytes_by_window.items())
 
 
 def print_facts(facts: Iterable[tuple[str, str]], width: int | None = None) -> None:

@@ -92,6 +92,13 @@ def test_inspect_checks_a_checkpoint(folder):
     assert shown["KV cache"].startswith("1 KiB a token")  # 2 layers, keys and values, 2 heads of 64, BF16
 
 
+def test_inspect_counts_only_the_window_of_a_sliding_layer(tmp_path):
+    tiny_config("gpt_oss", sliding_window=128).save_pretrained(tmp_path)
+    assert (
+        facts("inspect", tmp_path)["KV cache"] == "1 KiB a token, 320 KiB for a full context"
+    )  # 512 and 128
+
+
 def test_inspect_needs_only_a_config(tmp_path):
     tiny_config("deepseek_v3", n_group=4, topk_group=2).save_pretrained(tmp_path)
     shown = facts("inspect", tmp_path / "config.json", "--quantize", "nvfp4")

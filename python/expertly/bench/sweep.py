@@ -10,6 +10,7 @@ import numpy as np
 
 from expertly import LLM, Error, _core
 from expertly.arguments import filled
+from expertly.report import kv_bytes
 
 CLIFF = 1.15  # times the line between the nearest powers of two
 
@@ -69,8 +70,7 @@ def weight_bytes(info: _core.ModelInfo, experts: float) -> float:
 
 def cache_bytes(info: _core.ModelInfo, length: int) -> int:
     """What a sequence of this length reads for its next token."""
-    entries = (each * min(window or length, length) for window, each in info.kv_bytes_by_window.items())
-    return info.state_bytes + sum(entries)
+    return info.state_bytes + kv_bytes(info, length)
 
 
 def cliffs(seconds: Mapping[int, float], batch: int) -> Iterator[str]:

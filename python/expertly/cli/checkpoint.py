@@ -9,7 +9,7 @@ import typer
 from expertly import _core, hub
 from expertly.arguments import weight_format
 from expertly.cli import options
-from expertly.report import human_bytes, print_facts
+from expertly.report import human_bytes, kv_bytes, print_facts
 
 
 def inspect(
@@ -49,7 +49,7 @@ def _facts(info: _core.ModelInfo) -> Iterator[tuple[str, str]]:
         yield "router", ", ".join(_routing(moe.routing))
     yield "formats", ", ".join(f"{name} {human_bytes(size)}" for name, size in info.bytes_by_format.items())
     yield "weights", human_bytes(info.weight_bytes)
-    full_context = human_bytes(info.kv_bytes_per_token * info.max_positions)
+    full_context = human_bytes(kv_bytes(info, info.max_positions))
     yield "KV cache", f"{human_bytes(info.kv_bytes_per_token)} a token, {full_context} for a full context"
     if info.host_bytes:
         yield "host tables", human_bytes(info.host_bytes)
