@@ -150,6 +150,7 @@ def test_continued_reasoning(tmp_path, begun, stage):
         (ASK, {"parse_special": "no"}, "true or false"),
         (user([{"type": "image", "image": "a.png"}]), {}, "'image'.*only text"),
         (user([{"image_url": {"url": "a.png"}}]), {}, "'image_url'.*only text"),
+        ([{**ASK[0], "images": ["AA=="]}], {}, "images.*only text"),
         ([*ASK, {"role": "assistant", "tool_calls": [3]}], {}, "tool_calls"),
     ],
 )

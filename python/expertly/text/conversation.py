@@ -30,6 +30,8 @@ def check_conversation(messages: object, tools: object) -> None:
         calls = message.get("tool_calls") or ()
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise Error(f"messages[{i}].tool_calls must be a list of dicts, not {calls!r:.80}")
+        if message.get("images"):  # as Ollama's clients send them
+            raise Error(f"messages[{i}] has images, and the model takes only text")
         content = message.get("content")
         for j, part in enumerate(content if isinstance(content, list | tuple) else ()):
             if kind := _medium(part):
