@@ -62,6 +62,7 @@ constexpr Spelling kComponents[] = {
     {".indexer.scorer.", ".indexer."},
     {".indexer.norm.", ".indexer.kv_norm."},
     {".compressor.norm.", ".compressor.kv_norm."},
+    {".topk.tid2eid.", ".gate.tid2eid."},  // as miles sends it
 };
 
 // The first match wins. Fused tensors are parameters, not modules, so their suffixes have no dot.

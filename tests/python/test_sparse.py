@@ -243,6 +243,10 @@ def test_a_hash_table_must_be_loaded_and_then_keeps_its_value(checkpoint, device
     refit(llm, model.named_parameters())  # with no buffers
     table = model.model.layers[0].mlp.gate.tid2eid
     np.testing.assert_array_equal(llm.trace(TOKENS[:50]).experts[:, 0], table[TOKENS[:50]])
+    other = table.roll(1, 0)
+    with llm.refit(partial=True) as update:
+        update.load({"model.layers.0.mlp.topk.tid2eid": other})  # as miles spells it
+    np.testing.assert_array_equal(llm.trace(TOKENS[:50]).experts[:, 0], other[TOKENS[:50]])
     with edit_tensors(tmp_path) as tensors:
         del tensors[next(name for name in tensors if name.endswith("tid2eid"))]
     with pytest.raises(ex.Error, match=r"missing tensors: .*tid2eid"):
