@@ -16,10 +16,9 @@ from expertly.errors import Error
 from expertly.quantize.schemes import BLOCK, BLOCK_FORMATS, matrix_entries
 from expertly.quantize.shards import Entry
 
-_EXPERT = re.compile(r"(?P<block>.*)\.experts\.(?P<expert>\d+)\.(?P<part>\w+)")
+_EXPERT = re.compile(r"(?P<block>.*)\.experts\.(?P<expert>\d+)\.\w+")
 _ROOTS = ("language_model.model.", "model.language_model.", "backbone.")  # where others have "model."
-_GRANITES = ("granitemoe", "granitemoehybrid")
-_GRANITE_SHARED = re.compile(r"(?P<layer>.*)\.block_sparse_moe\.shared_experts\.(?P<part>\w+)")
+_SHARED_EXPERT = re.compile(r"(?P<layer>.*)\.block_sparse_moe\.shared_experts")
 _NUMBERED_PARTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _FIRST_OF_PRODUCT = {
     "up_proj": "gate_proj",
@@ -28,6 +27,30 @@ _FIRST_OF_PRODUCT = {
     "kv_a_proj_with_mqa": "q_a_proj",
     "wkv": "wq_a",
     "in_proj_z": "in_proj_qkv",
+}
+
+
+@dataclass(frozen=True)
+class _Spelling:
+    """How a family publishes its experts, where that is not as one module for each matrix."""
+
+    stacks: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    stacked_formats: tuple[str, ...] = ()  # others read only these stacked
+    numbered: str | None = None  # the module whose unstacked matrices are w1, w2 and w3
+    shared_mlp: bool = False  # the shared expert lies beside the MoE block, and is stacked like the others
+    gpt_oss: bool = False  # these two are Output's
+    bare: bool = False
+
+
+_GRANITE = _Spelling(
+    ("input_linear", "output_linear"), ("bf16", "fp8-channel", *BLOCK_FORMATS), "experts", True
+)
+_SPELLINGS = {
+    "deepseek_v4": _Spelling(numbered="shared_experts"),
+    "gemma4_text": _Spelling(stacked_formats=("bf16",), bare=True),
+    "gpt_oss": _Spelling(stacked_formats=("bf16", "mxfp4"), gpt_oss=True),
+    "granitemoe": _GRANITE,
+    "granitemoehybrid": _GRANITE,
 }
 
 
@@ -82,7 +105,8 @@ class Plan:
         self.family: str = text_config["model_type"]
         self.has_head = any(matrix.module == "lm_head" for matrix in exporter.matrices)
         self._format, self._converts_head = format, converts_head
-        self._only_experts = (self.family, format) == ("gpt_oss", "mxfp4")
+        self._spelling = _SPELLINGS.get(self.family, _Spelling())
+        self._only_experts = self._spelling.gpt_oss and format == "mxfp4"
         if converts_head and (self._only_experts or not self.has_head):
             cause = (
                 "gpt-oss's MXFP4 layout holds only experts"
@@ -151,47 +175,33 @@ class Plan:
 
     def _arrange(self, converted: list[tuple[_core.StoredMatrix, str]]) -> list[Output]:
         stacks_experts = self._stacks_experts([m for m, _ in converted if "experts." in m.module])
-        gpt_oss, gemma = self.family == "gpt_oss", self.family == "gemma4_text"
+        spelling = self._spelling
         outputs: dict[str, Output] = {}
         for matrix, format in converted:
             name = self._spelt(matrix.module)
-            if self.family in _GRANITES and (shared := _GRANITE_SHARED.fullmatch(name)):
-                joined = "output_linear" if shared["part"] == "down_proj" else "input_linear"
-                name = f"{shared['layer']}.shared_mlp.{joined if stacks_experts else shared['part']}"
+            block, _, part = name.rpartition(".")
+            stack = spelling.stacks[part == "down_proj"]
+            if spelling.shared_mlp and (shared := _SHARED_EXPERT.fullmatch(block)):
+                name = f"{shared['layer']}.shared_mlp.{stack if stacks_experts else part}"
                 outputs.setdefault(name, Output(name, format, [[]])).experts[0].append(matrix)
                 continue
-            if self.family == "deepseek_v4" and ".shared_experts." in name:
-                block, _, part = name.rpartition(".")
-                name = f"{block}.{_NUMBERED_PARTS[part]}"
             found = _EXPERT.fullmatch(name)
             if not found or not stacks_experts:
-                if found and self.family in _GRANITES:
-                    name = name.removesuffix(found["part"]) + _NUMBERED_PARTS[found["part"]]
+                if spelling.numbered in block.split("."):
+                    name = f"{block}.{_NUMBERED_PARTS[part]}"
                 outputs[name] = Output(name, format, [[matrix]])
                 continue
-            stacks = (
-                ("experts.gate_up_proj", "experts.down_proj")
-                if gpt_oss or gemma
-                else ("input_linear", "output_linear")
-            )
-            name = f"{found['block']}.{stacks[found['part'] == 'down_proj']}"
-            experts = outputs.setdefault(name, Output(name, format, [], True, gpt_oss, gemma)).experts
+            name = f"{found['block']}.{stack}"
+            output = Output(name, format, [], True, spelling.gpt_oss, spelling.bare)
+            experts = outputs.setdefault(name, output).experts
             if int(found["expert"]) == len(experts):
                 experts.append([])
             experts[-1].append(matrix)
         return list(outputs.values())
 
     def _stacks_experts(self, experts: list[_core.StoredMatrix]) -> bool:
-        """Gemma, Granite and gpt-oss publish stacks, but others read only some formats stacked."""
-        if self.family == "gpt_oss":
-            return self._format in ("bf16", "mxfp4")
-        if self.family == "gemma4_text":
-            return self._format == "bf16"
-        if self.family not in _GRANITES:
-            return False
-        if self._format in BLOCK_FORMATS:
-            return all(matrix.rows % BLOCK == 0 for matrix in experts)
-        return self._format in ("bf16", "fp8-channel")
+        ragged = self._format in BLOCK_FORMATS and any(matrix.rows % BLOCK for matrix in experts)
+        return self._format in self._spelling.stacked_formats and not ragged
 
 
 def _predicts(tensor: _core.StoredTensor, layers: int) -> bool:
