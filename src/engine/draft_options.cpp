@@ -78,7 +78,7 @@ int most_drafts(const Decoder& decoder, const LlmOptions& options) {
   const DraftModel::Traits traits = decoder.draft() ? decoder.draft()->traits() : DraftModel::Traits{};
   // A block costs about the same whatever its size, so its whole size is on offer.
   const int drafts =
-      options.draft_tokens.value_or(traits.mask_token ? traits.most_drafts : DraftPolicy::kMostChosen);
+      options.draft_tokens.value_or(traits.mask_token ? traits.most_drafts : DraftPolicy::kMaxChosen);
   EX_CHECK(drafts >= 1 && drafts <= traits.most_drafts, "draft_tokens is {}, and must be 1 to {}", drafts,
            traits.most_drafts);
   return drafts;

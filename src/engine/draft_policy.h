@@ -42,7 +42,7 @@ struct StepCosts {
 
 class DraftPolicy {
  public:
-  static constexpr int kMostChosen = 7;
+  static constexpr int kMaxChosen = 7;
 
   DraftPolicy(int most, const StepCosts& costs) : most_(most), costs_(costs) {}
 

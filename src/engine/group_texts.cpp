@@ -33,18 +33,18 @@ class SeenPhrases {
 
 }  // namespace
 
-// Its index is that of LZ77: the places where a pair of tokens ends form a chain, from the latest.
+// Its index is that of LZ77: the occurrences of a pair of tokens form a chain, from the latest.
 struct TextGroup {
-  struct Place {
+  struct Occurrence {
     int text = -1, index = 0;
   };
   struct Entry {
     int token;
-    Place earlier;
+    Occurrence earlier;
   };
 
   std::vector<std::vector<Entry>> texts;
-  std::unordered_map<uint64_t, Place> latest;
+  std::unordered_map<uint64_t, Occurrence> latest;
   SeenPhrases phrases;
   std::shared_ptr<size_t> room;
 
@@ -95,7 +95,7 @@ void GroupTexts::extend(Sequence& sequence) {
   for (auto index = static_cast<int>(text.size());
        sequence.prompt_tokens + index < sequence.length() && *group.room > 0; ++index, --*group.room) {
     const int position = sequence.prompt_tokens + index;
-    TextGroup::Place& latest = group.latest[pair_ending_at(sequence, position)];
+    TextGroup::Occurrence& latest = group.latest[pair_ending_at(sequence, position)];
     text.push_back({sequence.tokens[position], std::exchange(latest, {sequence.place_in_group, index})});
   }
 }
@@ -111,7 +111,7 @@ std::vector<int> GroupTexts::hint(const Sequence& sequence) {
 
   using Passage = std::span<const TextGroup::Entry>;
   std::vector<std::pair<int, Passage>> matches;  // each with its length
-  TextGroup::Place place = found->second;
+  TextGroup::Occurrence place = found->second;
   for (int visits = 0; visits < kVisits && place.text >= 0; ++visits) {
     const Passage text = group.texts[place.text];
     const int first = max(place.index + 1 - kBefore, 0);

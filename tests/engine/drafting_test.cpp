@@ -49,7 +49,7 @@ double gain(DraftPolicy& policy, int sequences, double acceptance, const StepCos
 
 TEST(DraftPolicy, FollowsTheAcceptanceDownAndUpAgain) {
   for (const int sequences : {1, 16, 256}) {
-    DraftPolicy policy(DraftPolicy::kMostChosen, kCosts);
+    DraftPolicy policy(DraftPolicy::kMaxChosen, kCosts);
     EXPECT_GT(gain(policy, sequences, 0), 0.97) << sequences;
     EXPECT_GT(gain(policy, sequences, 0.9), 1.3) << sequences;
     EXPECT_GT(gain(policy, sequences, 0.3), 0.95) << sequences;
@@ -57,14 +57,14 @@ TEST(DraftPolicy, FollowsTheAcceptanceDownAndUpAgain) {
 }
 
 TEST(DraftPolicy, AsksForNoneWhereArithmeticOrMasksLeaveNothingToGain) {
-  const DraftPolicy policy(DraftPolicy::kMostChosen, {.dense_bytes = 1e9, .ridge_tokens = 100});
+  const DraftPolicy policy(DraftPolicy::kMaxChosen, {.dense_bytes = 1e9, .ridge_tokens = 100});
   EXPECT_GT(policy.choose({4, 100, {4, 0}}), 3);
   EXPECT_EQ(policy.choose({1000, 100, {1000, 0}}), 0);
   EXPECT_EQ(policy.choose({4, 100, {0, 0}}), 0);
 }
 
 TEST(DraftPolicy, StillDraftsARepetitionAfterNewTextHasFailed) {
-  DraftPolicy policy(DraftPolicy::kMostChosen, kCosts);
+  DraftPolicy policy(DraftPolicy::kMaxChosen, kCosts);
   for (int step = 0; step < 10; ++step) policy.observe(false, 3, 0);
   EXPECT_EQ(policy.choose({1, 100, {1, 0}}), 0);
   EXPECT_GT(policy.choose({1, 100, {0, 1}}), 2);

@@ -167,14 +167,15 @@ void mix(HeadRows weights, const Columns& values, int count, HeadRows mixed) {
 
 // What a token sees, and asks, through one head of the cache.
 struct View {
-  struct Part {
+  struct KeyPart {
     const bf16* queries;  // of head 0
     int64_t query_step;
     Columns keys;
   };
 
-  int count;                  // of keys
-  std::array<Part, 2> parts;  // of a key: MLA's rotary one is apart if it is expanded, or has its own scale
+  int count;  // of keys
+  std::array<KeyPart, 2>
+      parts;  // of a key: MLA's rotary one is apart if it is expanded, or has its own scale
   Columns values;
   bf16* y;  // of head 0
 };

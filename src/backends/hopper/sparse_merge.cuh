@@ -58,7 +58,7 @@ class ClusterMerge {
     const auto rows_from = [&](int turn) {
       return turn == 0 ? &results[half()][tile_.split * each_] : inbox + slot_of(turn);
     };
-    Part parts[kMaxClusterSplits];
+    Partial parts[kMaxClusterSplits];
 #pragma unroll
     for (int turn = 0; turn < kMaxClusterSplits; ++turn) {
       const bool present = turn < splits_ && wrapped(tile_.split + turn) < filled_;
@@ -79,7 +79,7 @@ class ClusterMerge {
   static constexpr int kWarpColumns = HalfRow::kColumns / 4;
 
   // This split's rows, as another has them. A split with no keys stands for the first, with no weight.
-  struct Part {
+  struct Partial {
     const HalfRow* rows;
     bool present;
   };
@@ -96,7 +96,8 @@ class ClusterMerge {
   // Multiplies each split's 16 rows by a diagonal matrix of their weights. A row past the last stands for the
   // last. The addresses are worked out while the rows are on their way.
   template <class Await>
-  __device__ void finish_rows(const Part (&parts)[kMaxClusterSplits], int first, const Await& await) const {
+  __device__ void finish_rows(const Partial (&parts)[kMaxClusterSplits], int first,
+                              const Await& await) const {
     const int lane = gpu::WarpTeam::rank(), count = own_rows(), column = warp() % 4 * kWarpColumns;
     const auto row_at = [&](int offset) { return ::max(::min(first + offset, count - 1), 0); };
     const bf16* values[kMaxClusterSplits];

@@ -1,7 +1,7 @@
 // A consumer warp: it multiplies its strip in each round of tiles, and stores the result.
 #pragma once
 
-#include "backends/hopper/skinny/multiplier.cuh"
+#include "backends/hopper/skinny/mainloop.cuh"
 #include "backends/hopper/staging.cuh"
 
 namespace expertly::hopper::skinny {
@@ -9,26 +9,26 @@ namespace expertly::hopper::skinny {
 class Consumer {
  public:
   __device__ Consumer(const Problem& problem, SharedMemory memory, int warp)
-      : problem_(problem), multiplier_(problem, memory, warp) {}
+      : problem_(problem), mainloop_(problem, memory, warp) {}
 
   // Starts to fetch the scales and the bias for the first rounds. It reads only weights.
   __device__ __forceinline__ void prepare(const Segment& segment) {
 #pragma unroll 1
     for (int round = 0; round < 2; ++round)
-      multiplier_.fetch_block_scales(segment, multiplier_.group() + round * kGroups);
-    fetch_affines(segment, multiplier_.group());
+      mainloop_.fetch_block_scales(segment, mainloop_.group() + round * kGroups);
+    fetch_affines(segment, mainloop_.group());
   }
 
   __device__ __forceinline__ void multiply(const Segment& segment) {
 #pragma unroll 1
     for (int first = 0; first < segment.tiles; first += kGroups) {
       const int groups = ::min(kGroups, segment.tiles - first);
-      if (const int index = first + multiplier_.group(); index < segment.tiles) {
+      if (const int index = first + mainloop_.group(); index < segment.tiles) {
         float sums[kMaxBandTokens / 2] = {};
-        multiplier_.multiply(segment.tile(index), index, groups, round_stage_, sums);
+        mainloop_.multiply(segment.tile(index), index, groups, round_stage_, sums);
         // The loop has no registers to keep the tile in.
-        if (multiplier_.strip() < problem_.tile_strips) store(segment, segment.tile(index), sums);
-        multiplier_.fetch_block_scales(segment, index + 2 * kGroups);
+        if (mainloop_.strip() < problem_.tile_strips) store(segment, segment.tile(index), sums);
+        mainloop_.fetch_block_scales(segment, index + 2 * kGroups);
         fetch_affines(segment, index + kGroups);
       }
       const int end = round_stage_ + groups * problem_.k_tiles;
@@ -42,7 +42,7 @@ class Consumer {
 
   // A strip's 16 rows are 16 outputs, or the gate and up rows of 8.
   __device__ int output(const Tile& tile, int half) const {
-    return tile.first_output + (gated() ? 8 * multiplier_.strip() : 16 * multiplier_.strip() + 8 * half) +
+    return tile.first_output + (gated() ? 8 * mainloop_.strip() : 16 * mainloop_.strip() + 8 * half) +
            (lane() >> 2);
   }
 
@@ -88,7 +88,7 @@ class Consumer {
   }
 
   const Problem& problem_;
-  Multiplier multiplier_;
+  Mainloop mainloop_;
   int round_stage_ = 0;  // where this round begins in the ring
   gpu::RowAffine affines_[2] = {{1, -0.0F}, {1, -0.0F}};
 };

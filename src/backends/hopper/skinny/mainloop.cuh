@@ -9,9 +9,9 @@
 
 namespace expertly::hopper::skinny {
 
-class Multiplier {
+class Mainloop {
  public:
-  __device__ Multiplier(const Problem& problem, SharedMemory memory, int warp)
+  __device__ Mainloop(const Problem& problem, SharedMemory memory, int warp)
       : problem_(problem), memory_(memory), group_(warp >> 2), strip_(warp & 3) {}
 
   __device__ int group() const { return group_; }
