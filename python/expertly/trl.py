@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +30,7 @@ _SETTINGS = {
     "stop_strings": "stop",
 }
 _HARMLESS = ("pad_token_id", "bos_token_id", "cache_implementation", "use_cache")
+_MEDIA = ("image", "video", "audio")  # also as in "image_url" and "input_audio"
 
 
 def rollout_func(llm: LLM, *, sleep: bool = False) -> Callable[[list[Any], Trainer], dict[str, Any]]:
@@ -49,7 +51,8 @@ class _Rollouts:
         self._step = self._version = -1
 
     def __call__(self, prompts: list[Any], trainer: Trainer) -> dict[str, Any]:
-        torch, params, prompt_ids = sys.modules["torch"], _sampling(trainer), _tokenized(prompts, trainer)
+        torch = sys.modules["torch"]
+        params, prompt_ids = _sampling(trainer, self._llm.info.vocab_size), _tokenized(prompts, trainer)
         # From PyTorch's generator, which the trainer seeds apart on each rank and restores on resuming.
         seeds = torch.randint(2**62, (len(prompts),), device="cpu").tolist()
         if self._sleep:
@@ -78,13 +81,15 @@ class _Rollouts:
             self._state, self._step, self._version = state, state.global_step, llm.weight_version
 
 
-def _sampling(trainer: Trainer) -> SamplingParams:
+def _sampling(trainer: Trainer, vocab_size: int) -> SamplingParams:
     if trainer.use_vllm:
         raise Error("use_vllm is set, and must not be: Expertly makes the rollouts")
     if trainer.tools:
         raise Error("the trainer has tools, and TRL gives only the first turn of a tool loop to rollout_func")
     given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
     ends, sample = given.pop("eos_token_id", []), given.pop("do_sample", True)
+    # TRL itself puts the image token here. As in transformers, an id outside the vocabulary bars nothing.
+    barred = [int(token) for token in given.pop("suppress_tokens", ()) if token is not None]
     if unknown := sorted(given.keys() - _SETTINGS.keys() - set(_HARMLESS)):
         raise Error(f"generation_kwargs has {', '.join(unknown)}, which Expertly does not support")
     settings = {ours: given[theirs] for theirs, ours in _SETTINGS.items() if theirs in given}
@@ -92,22 +97,17 @@ def _sampling(trainer: Trainer) -> SamplingParams:
         **(settings if sample else settings | {"temperature": 0.0}),
         ignore_eos=True,  # the trainer's end tokens alone count
         stop_token_ids=[ends] if isinstance(ends, int) else list(ends),
+        logit_bias={token: -math.inf for token in barred if 0 <= token < vocab_size},
         logprobs=0,
         logprobs_mode="processed",
     )
 
 
 def _tokenized(prompts: list[Any], trainer: Trainer) -> list[list[int]]:
-    """By the trainer's own tokenizer and template, which it may have changed."""
-    tokenizer = trainer.processing_class
-    if isinstance(prompts[0], str):
-        return list(tokenizer(text=prompts)["input_ids"])
-    encoded = tokenizer.apply_chat_template(
-        prompts,
-        chat_template=trainer.chat_template,
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        **trainer.chat_template_kwargs,
-    )
-    return list(encoded["input_ids"])
+    """By the trainer's own method, which knows when to add a BOS, and what each processor needs."""
+    messages = (message for prompt in prompts if not isinstance(prompt, str) for message in prompt)
+    for content in (message.get("content") for message in messages):
+        for kind in (part["type"] for part in content) if isinstance(content, list) else ():
+            if any(medium in kind for medium in _MEDIA):
+                raise Error(f"a prompt has a part of type {kind!r}, and Expertly takes text only")
+    return list(trainer._tokenize_prompts(prompts)[0])

@@ -5,12 +5,15 @@ import runpy
 from pathlib import Path
 
 import datasets
+import PIL.Image
 import pytest
 import torch
 import transformers
 import trl
 from engine_support import complete, engine, folder, model, sampled, text
 from server_support import serving
+from tiny_models import save, tiny_model
+from tiny_tokenizers import CHAT_TEMPLATE, EOS, write_byte_tokenizer, write_sentencepiece_tokenizer
 from trl.generation import vllm_client
 
 import expertly as ex
@@ -20,6 +23,20 @@ EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "policy_gr
 ASK = [[{"role": "user", "content": "Hi"}], [{"role": "user", "content": "Good day"}]]
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+
+
+class Processor(transformers.ProcessorMixin):
+    """It pads unless told not to, as some published ones do. Those need torchvision."""
+
+    def __init__(self, tokenizer, chat_template=None):
+        super().__init__(tokenizer, chat_template=chat_template)
+
+    def __call__(self, text, padding=True, **options):
+        return super().__call__(text=text, padding=padding, **options)
+
+
+def tokenizer_of(checkpoint, pad_token="<|end|>"):
+    return transformers.AutoTokenizer.from_pretrained(checkpoint, pad_token=pad_token)
 
 
 def record_gaps(trainer):
@@ -39,18 +56,18 @@ def record_gaps(trainer):
     return gaps
 
 
-def chat_trainer(tmp_path, llm, sleep=False, **settings):
-    """Its policy is not the engine's, and has sharp logits."""
+def chat_trainer(tmp_path, llm, sleep=False, policy=None, processor=None, **settings):
+    """By default its policy is not the engine's, and has sharp logits."""
     settings = {"max_completion_length": 12, "per_device_train_batch_size": 4, "max_steps": 2} | settings
     plain = {"use_cpu": True, "bf16": False, "save_strategy": "no"}
     return trl.GRPOTrainer(
-        copy.deepcopy(model(1)).requires_grad_(),
+        copy.deepcopy(policy or model(1)).requires_grad_(),
         lambda completion_ids, **_: [float(ids[0] % 2) for ids in completion_ids],
         trl.GRPOConfig(
             tmp_path, num_generations=2, learning_rate=1e-3, report_to="none", **plain, **settings
         ),
         datasets.Dataset.from_dict({"prompt": ASK}),
-        processing_class=transformers.AutoTokenizer.from_pretrained(folder(), pad_token="<|end|>"),
+        processing_class=processor or tokenizer_of(folder()),
         rollout_func=rollout_func(llm, sleep=sleep),
     )
 
@@ -100,6 +117,56 @@ def test_the_trainers_template_settings_and_step_count(tmp_path):
         roll_out(ASK, trainer)
     with pytest.raises(ex.Error, match="llm is 'a folder'"):
         rollout_func("a folder")
+
+
+@pytest.mark.parametrize("start", ["", "<s>"])
+def test_a_text_prompt_has_one_bos_whether_or_not_it_was_rendered(tmp_path, start):
+    tokenizer = tokenizer_of(write_sentencepiece_tokenizer(tmp_path, chat_template=CHAT_TEMPLATE), "<unk>")
+    trainer = chat_trainer(tmp_path, engine("cpu"), processor=tokenizer)
+    made = trainer.rollout_func([f"{start}a b", f"{start}b"], trainer)["prompt_ids"]
+    assert [tokenizer.convert_ids_to_tokens(ids) for ids in made] == [["<s>", "▁a", "▁b"], ["<s>", "▁b"]]
+
+
+@pytest.fixture
+def vision_trainer(tmp_path):
+    """For a model that accepts images, and whose likeliest reply to ASK[0] starts with the image token."""
+    policy = tiny_model("glm5_next_text", eos_token_id=EOS)
+    checkpoint = write_byte_tokenizer(save(policy, tmp_path / "model"))
+    llm, tokenizer = ex.LLM(checkpoint, "cpu", cache_tokens=1024, max_sequences=8), tokenizer_of(checkpoint)
+    prompt = tokenizer.apply_chat_template(ASK[0], add_generation_prompt=True)["input_ids"]
+    policy.config.image_token_id = int(llm.logits(prompt)[-1].argmax())
+    template = CHAT_TEMPLATE.replace("message.content", "message.content[0].text")  # as TRL sends it
+    return chat_trainer(tmp_path, llm, policy=policy, processor=Processor(tokenizer, template), max_steps=1)
+
+
+def test_a_model_that_accepts_images_trains_on_text(vision_trainer):
+    trainer, tokenizer = vision_trainer, vision_trainer.processing_class.tokenizer
+    unpadded = tokenizer.apply_chat_template(ASK, add_generation_prompt=True)["input_ids"]
+    assert trainer.rollout_func(ASK, trainer)["prompt_ids"] == unpadded
+    assert trainer.rollout_func(["Hi", "Hello"], trainer)["prompt_ids"] == [list(b"Hi"), list(b"Hello")]
+    gaps = record_gaps(trainer)
+    trainer.train()
+    assert len(gaps) == 1 and gaps[0] <= 0.04
+
+
+def test_suppressed_tokens_are_never_drawn_and_take_no_probability(vision_trainer):
+    trainer, image = vision_trainer, vision_trainer.model.config.image_token_id
+    trainer.generation_kwargs |= {"max_new_tokens": 1, "temperature": 0.5}
+    trainer.generation_kwargs["suppress_tokens"].append(10**6)  # transformers passes over such an id
+    made = trainer.rollout_func([ASK[0]] * 32, trainer)
+    with torch.no_grad():
+        logits = trainer.model(torch.tensor(made["prompt_ids"][:1])).logits[0, -1] / 0.5
+    assert logits.softmax(0)[image] > 0.1
+    logits[image] = -torch.inf
+    gaps = torch.tensor(made["logprobs"]) - logits.log_softmax(0)[torch.tensor(made["completion_ids"])]
+    assert [image] not in made["completion_ids"] and gaps.abs().median() <= 0.04
+
+
+def test_a_prompt_with_an_image_is_refused(vision_trainer):
+    rows = {"prompt": ASK, "image": [PIL.Image.new("RGB", (8, 8))] * 2}
+    vision_trainer.train_dataset = datasets.Dataset.from_dict(rows)
+    with pytest.raises(ex.Error, match="a prompt has a part of type 'image', and Expertly takes text only"):
+        vision_trainer.train()
 
 
 @pytest.mark.parametrize("integer_ids", [True, False])
