@@ -24,6 +24,8 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from verl.workers.rollout.llm_server import LLMServerManager
 from verl_support import Trainer
 
+from expertly.verl.seeds import Seeds
+
 FAMILY = "deepseek_v3"  # its dense layer has a row of experts too
 PROMPT = text(20)
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": -1, "repetition_penalty": 1.0, "logprobs": True}
@@ -81,6 +83,14 @@ def test_verl_finds_the_plug_in_through_its_entry_point():
     assert entry_points(group="verl.plugins")["expertly"].value == "expertly.verl"
 
 
+def test_a_seed_depends_on_its_own_request_and_on_no_other():
+    requests = [(1, "det-0", [1, 2]), (2, "det-0", [1, 2]), (1, "det-1", [1, 2]), (1, "det-0", [1, 3])]
+    forwards, backwards, other_run = Seeds(5), Seeds(5), Seeds(6)
+    drawn = [forwards.draw(*request) for request in requests]
+    assert drawn == [backwards.draw(*request) for request in requests[::-1]][::-1]
+    assert len({*drawn, forwards.draw(*requests[0]), other_run.draw(*requests[0])}) == len(requests) + 2
+
+
 async def train(ranks):
     config, expected = configuration(ranks), references(ranks)
     others = set(ray.util.placement_group_table())
@@ -93,7 +103,7 @@ async def train(ranks):
 
     def generate(**changes):
         return asyncio.ensure_future(
-            client.generate("r", prompt_ids=PROMPT, sampling_params=SAMPLING | changes)
+            client.generate("r", prompt_ids=PROMPT, sampling_params=SAMPLING | {"seed": 5} | changes)
         )
 
     def assert_made_by(output, seed, step):
@@ -133,6 +143,14 @@ async def train(ranks):
     await weights.resume_generation_replicas()
     await replica.clear_kv_cache()
     assert_made_by(await generate(), 0, 2)
+
+    # verl's older trainer numbers a prompt's samples, and its default one calls them all det-0.
+    names, seeds = ["det-0", "det-0", "det-0", "det-1", "det-2"], Seeds(own.rollout.seed)
+    group = [client.generate(name, prompt_ids=PROMPT, sampling_params=SAMPLING) for name in names]
+    samples = sorted(tuple(output.token_ids) for output in await asyncio.gather(*group))
+    assert len(set(samples)) == len(names)
+    again = [generate(seed=seeds.draw(2, name, PROMPT)) for name in reversed(names)]
+    assert sorted(tuple(output.token_ids) for output in await asyncio.gather(*again)) == samples
 
     scores = (await generate(prompt_logprobs=0, max_tokens=1)).extra_fields
     assert scores["prompt_ids"] == [[token] for token in [*PROMPT[1:], 0]]

@@ -20,6 +20,7 @@ from expertly.server.exchange import prompt_scores
 from expertly.server.refit import RefitRoutes
 from expertly.server.settings import Settings
 from expertly.server.wire import Json
+from expertly.verl.seeds import Seeds
 
 _MEMORY = ("weights", "kv_cache")
 _REFIT_TIMEOUT = 1800.0  # between buckets: a trainer may first have to fetch its weights from the host
@@ -35,6 +36,7 @@ class Server:
         self._cleanup = AsyncExitStack()
         self._global_steps: int | None = None
         self._rejecting = False
+        self._seeds = Seeds(config.seed)
 
     async def launch(self, folder: str, name: str, seats: list[Seat]) -> str:
         """Returns the address of the HTTP routes, which reward models and Prometheus use."""
@@ -58,7 +60,7 @@ class Server:
     ) -> TokenOutput:
         if given := [name for name, value in media.items() if value]:
             raise Error(f"the request has {', '.join(given)}, and Expertly takes token ids only")
-        service, params = self._service, self._params(len(prompt_ids), dict(sampling_params))
+        service, params = self._service, self._params(prompt_ids, request_id, dict(sampling_params))
         await service.gate.wait()
         service.require_available()
         with await service.engine.submit([prompt_ids], params) as stream:
@@ -128,17 +130,18 @@ class Server:
             options["draft"] = "mtp"
         return options | dict(config.engine_kwargs.get("expertly") or {})
 
-    def _params(self, prompt_length: int, given: Json) -> SamplingParams:
+    def _params(self, prompt_ids: Sequence[int], request_id: str, given: Json) -> SamplingParams:
         config = self._config
-        room = min(config.response_length, config.prompt_length + config.response_length - prompt_length)
+        room = min(config.response_length, config.prompt_length + config.response_length - len(prompt_ids))
         defaults = {
             "max_tokens": given.pop("max_new_tokens", max(room, 1)),
             "repetition_penalty": config.repetition_penalty,
             "ignore_eos": config.ignore_eos,
-            "seed": config.seed if config.full_determinism else None,
             "return_experts": config.enable_rollout_routing_replay,
             "logprobs": 0 if given.pop("logprobs", False) else None,
         }
+        if config.full_determinism and given.get("seed") is None:
+            given["seed"] = self._seeds.draw(self._global_steps, request_id, prompt_ids)
         if unknown := sorted(given.keys() - SamplingParams.__dataclass_fields__.keys()):
             raise Error(f"sampling_params has {', '.join(unknown)}, which Expertly does not support")
         return self._service.model.sampling(**defaults | given)
