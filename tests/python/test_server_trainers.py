@@ -69,6 +69,24 @@ def test_discovery_answers_what_trainers_compare():
     assert info.items() >= expected.items()
 
 
+def test_the_server_stands_in_for_a_router_of_one_worker(server):
+    server.post("/workers", url=server.url, worker_type="regular")
+    (worker,) = server.get("/workers")["workers"]
+    assert [worker["url"]] == server.get("/list_workers")["urls"] == [server.url]
+    assert server.ask("/list_workers", headers={"Host": "[::1]:7"}).body == {"urls": ["http://[::1]:7"]}
+
+
+def test_another_worker_is_refused_and_never_contacted(server):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        for url in (f"http://127.0.0.1:{other.getsockname()[1]}", "http://[", f"{server.url}0000", ""):
+            assert f"only worker is itself, {server.url}" in server.refusal("/workers", url=url)
+        other.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other.accept()
+    assert "worker_type" in server.refusal("/workers", url=server.url, worker_type="prefill")
+    assert [worker["url"] for worker in server.get("/workers")["workers"]] == [server.url]
+
+
 def test_slime_gets_each_tokens_nucleus_and_values_over_it(server):
     body = rollout(PROMPT)
     body["sampling_params"] |= {"temperature": 0.7, "top_p": 0.8}
@@ -117,6 +135,46 @@ def test_begin_and_end_are_one_refit(server):
     assert_serves(server, 1)
 
 
+@pytest.mark.parametrize("then", [BEGIN, END])
+@pytest.mark.parametrize("fault", ["tensor", "field", "group", "shared tensor", "shared field"])
+def test_no_bucket_is_written_after_one_of_a_begun_refit_is_refused(server, fault, then):
+    unknown = {"nothing": torch.ones(1)}
+    with attached(server) as sender, ex.SharedBucket(1 << 10, "cpu") as bucket:
+        server.post(BEGIN)
+        refuse = {
+            "tensor": lambda: server.refusal(UPDATE, **sender.send(unknown)),
+            "field": lambda: server.refusal(UPDATE, **sender.send(NORM), colour="red"),
+            "group": lambda: server.refusal(UPDATE, group_name="another"),
+            "shared tensor": lambda: server.refusal(BUCKET, bucket=bucket.pack(unknown)),
+            "shared field": lambda: server.refusal(BUCKET, bucket=bucket.pack(NORM), colour="red"),
+        }
+        cause = refuse[fault]()
+        for half in halves(1):
+            assert cause in server.refusal(UPDATE, 409, **sender.send(half))
+        assert cause in server.refusal(BUCKET, 409, bucket=bucket.pack(NORM), partial=True, commit=True)
+        assert server.llm.weight_version == 0
+        assert_serves(server, 0)
+
+        if then == BEGIN:
+            server.post(BEGIN)
+        else:
+            assert cause in server.refusal(END, 409)
+        server.post(UPDATE, **sender.send(model(1).state_dict()))  # the group is still in step
+        if then == BEGIN:
+            server.post(END)
+    assert_serves(server, 1)
+
+
+def test_a_bucket_that_comes_after_its_refit_timed_out_is_not_written():
+    with serving(engine("cpu"), enable_refit=True, refit_timeout=0.05) as server:
+        server.post(BEGIN)
+        until(lambda: server.ask("/health").body == {"status": "ok"})
+        with ex.SharedBucket(1 << 10, "cpu") as bucket:
+            late = {"bucket": bucket.pack(NORM), "partial": True, "commit": True}
+            assert "was silent" in server.refusal(BUCKET, 409, **late)
+        assert_serves(server, 0)
+
+
 @pytest.mark.parametrize("fault", ["gap", "unknown", "abandoned", "nan"])
 def test_a_refit_that_fails_in_a_pause_is_not_hidden(server, fault, tmp_path):
     server.post("/pause_generation")
@@ -134,6 +192,7 @@ def test_a_refit_that_fails_in_a_pause_is_not_hidden(server, fault, tmp_path):
             assert "missing tensors" in server.refusal(END)
         elif fault == "unknown":
             assert "unknown tensor" in server.refusal(UPDATE, **sender.send({"nothing": torch.ones(1)}))
+            server.refusal(END, 409)
         elif fault == "abandoned":
             server.post(BUCKET, refit_id=refit_id, abandon=True)
         assert (server.ask("/health").status, server.receive(waiting).status) == (503, 503)

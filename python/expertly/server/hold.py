@@ -31,6 +31,8 @@ class Hold:
         self._service = service
         self._engine, self._llm = service.engine, service.engine.llm
         self.open: OpenRefit | None = None
+        # Why a refit from /begin_weight_update was abandoned. Until a begin or an end, buckets are its rest.
+        self.begun_failure: str | None = None
         self.released: set[str] = set()
         self.awaits_weights = False  # since they were released
         self._paused = False  # by a client
@@ -127,8 +129,18 @@ class Hold:
         if self.open:
             raise Refusal("another refit is open: commit or abandon it, or wait until it times out", 409)
 
+    def require_no_begun_failure(self) -> None:
+        """Taken as refits of their own, the rest of its buckets would mix old weights with new."""
+        if self.begun_failure is not None:
+            raise Refusal(
+                "the refit from /begin_weight_update was abandoned, and no bucket is taken until the next "
+                f"begin or end: {self.begun_failure}",
+                409,
+            )
+
     async def begin(self, partial: bool, begun: bool = False) -> OpenRefit:
         self.open = OpenRefit(await self._engine.call(self._llm.refit, partial), partial, begun)
+        self.begun_failure = None
         return self.open
 
     @asynccontextmanager
@@ -138,8 +150,13 @@ class Hold:
         try:
             yield self.open.refit
         except Exception as error:
-            await self.abandon(ascii(str(error))[1:-1])
+            await self.abandon(_reason(error))
             raise
+
+    async def bucket_refused(self, error: Error) -> None:
+        """A begun refit cannot do without it: the coverage check lets optional tensors be absent."""
+        if self.open and self.open.begun:
+            await self.abandon(_reason(error))
 
     async def commit(self, more_may_follow: bool = False) -> Json:
         async with self.writing() as refit:
@@ -165,8 +182,10 @@ class Hold:
 
     async def abandon(self, reason: str) -> None:
         assert self.open is not None
-        refit, self.open = self.open.refit, None
-        await self._engine.call(refit.abandon, reason)
+        opened, self.open = self.open, None
+        if opened.begun:
+            self.begun_failure = reason
+        await self._engine.call(opened.refit.abandon, reason)
         await self.settle(failed=True)
 
     def _watch(self) -> None:
@@ -188,3 +207,7 @@ class Hold:
                     await self.abandon(reason)
                 if self._llm.paused and not self._service.outage:
                     self._service.fail(f"the engine is held for a refit, and {reason}")
+
+
+def _reason(error: Exception) -> str:
+    return ascii(str(error))[1:-1]

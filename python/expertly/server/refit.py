@@ -97,12 +97,17 @@ class RefitRoutes:
                 return hold.committed(body.weight_version)
 
     async def update_weights_from_bucket(self, given: Any) -> Json:
-        body, hold = bodies.FromBucket.parse(given), self.hold
-        if body.bucket is None and (body.refit_id is None or not (body.commit or body.abandon)):
-            refuse("bucket", "is required, except to commit or abandon a refit_id")
-        if body.abandon and (body.commit or body.bucket is not None):
-            refuse("abandon", "cannot be combined with bucket or commit")
+        hold = self.hold
+        try:
+            body = _shared_bucket(given)
+        except Refusal as error:
+            if not (hold.open and hold.open.begun):
+                raise
+            async with hold.turn():
+                await hold.bucket_refused(error)
+                raise
         async with hold.turn():
+            hold.require_no_begun_failure()
             if body.refit_id is not None:
                 if hold.open is None or hold.open.id != body.refit_id:
                     raise Refusal(f"refit {shown(body.refit_id)} {_NOT_OPEN}", 409)
@@ -111,6 +116,7 @@ class RefitRoutes:
                 await self._rehearse(self._check_shared, body.bucket or {})
             if body.abandon:
                 await hold.abandon("its sender abandoned it")
+                hold.begun_failure = None  # the sender has ended it, so no more of its buckets follow
                 return {"message": "the refit is abandoned"}
             async with hold.stopped(body.abort_all_requests):
                 opened = hold.open or await hold.begin(body.partial)
@@ -136,12 +142,10 @@ class RefitRoutes:
         """Between /begin_weight_update and its end, a bucket of that refit; otherwise a partial refit."""
         hold = self.hold
         async with hold.turn():
-            group = self._group(bodies.InGroup.parse(_only(bodies.InGroup, given)).group_name)
             try:
-                body = bodies.FromBroadcast.parse(given)
-            except Refusal:
-                flattened = given.get("load_format") == "flattened_bucket"
-                await _waiting(lambda: group._discard(given.get("dtypes"), given.get("shapes"), flattened))
+                group, body = await self._announced(given)
+            except Refusal as error:
+                await hold.bucket_refused(error)
                 raise
 
             def receive() -> Awaitable[None]:  # before any other refusal: the trainer is sending
@@ -181,11 +185,17 @@ class RefitRoutes:
 
     async def end_weight_update(self, given: Any) -> Json:
         bodies.Command.parse(given)
-        async with self.hold.turn():
-            if not (self.hold.open and self.hold.open.begun):
-                raise Refusal(f"a refit from /begin_weight_update {_NOT_OPEN}", 409)
-            async with self.hold.stopped():
-                return await self.hold.commit()
+        hold = self.hold
+        async with hold.turn():
+            try:
+                if hold.begun_failure is not None:
+                    raise Refusal(f"the refit is not open: it was abandoned: {hold.begun_failure}", 409)
+                if not (hold.open and hold.open.begun):
+                    raise Refusal(f"a refit from /begin_weight_update {_NOT_OPEN}", 409)
+                async with hold.stopped():
+                    return await hold.commit()
+            finally:
+                hold.begun_failure = None
 
     async def update_weight_version(self, given: Any) -> Json:
         body = bodies.NewVersion.parse(given)
@@ -239,6 +249,17 @@ class RefitRoutes:
 
         return await _waiting(join)
 
+    async def _announced(self, given: Any) -> tuple[TrainerGroup, bodies.FromBroadcast]:
+        """A broadcast that is refused is first received and dropped, since the trainer is sending it."""
+        group = self._group(bodies.InGroup.parse(_only(bodies.InGroup, given)).group_name)
+        try:
+            self.hold.require_no_begun_failure()
+            return group, bodies.FromBroadcast.parse(given)
+        except Refusal:
+            flattened = given.get("load_format") == "flattened_bucket"
+            await _waiting(lambda: group._discard(given.get("dtypes"), given.get("shapes"), flattened))
+            raise
+
     def _group(self, name: str) -> TrainerGroup:
         if name not in self._groups:
             refuse("group_name", f"is {shown(name)}, which /init_weights_update_group has not joined")
@@ -252,6 +273,15 @@ class RefitRoutes:
     def _check_shared(self, description: Description) -> None:
         with open_bucket(description) as bucket:
             self._llm._native.check_bucket(bucket.tensors)
+
+
+def _shared_bucket(given: Any) -> bodies.FromBucket:
+    body = bodies.FromBucket.parse(given)
+    if body.bucket is None and (body.refit_id is None or not (body.commit or body.abandon)):
+        refuse("bucket", "is required, except to commit or abandon a refit_id")
+    if body.abandon and (body.commit or body.bucket is not None):
+        refuse("abandon", "cannot be combined with bucket or commit")
+    return body
 
 
 def _only(kind: type[bodies.Command], given: Any) -> Any:

@@ -4,6 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
+from expertly.server import workers
 from expertly.server.discovery import DiscoveryRoutes
 from expertly.server.generate import Generate
 from expertly.server.refit import RefitRoutes
@@ -17,5 +18,6 @@ def routes(service: Service) -> list[web.RouteDef]:
         web.post("/generate", partial(service.answer, Generate)),
         web.post("/inference/v1/generate", partial(service.answer, TokenGenerate)),
         *DiscoveryRoutes(service).routes(),
+        *workers.routes(),
         *refit,
     ]
