@@ -97,8 +97,8 @@ TEST(Cache, DecodingLeavesThePromptsSnapshotToItsGroup) {
       SCOPED_TRACE(::testing::PrintToString(std::tuple{drafts, sequences, snapshots}));
       Engine engine(100, sequences, 200, {{0}, true, drafts}, snapshots);
       engine.submit(text(300), {.max_tokens = 200});
-      std::vector<const Client*> others;
-      for (int i = 0; i < 11; ++i) others.push_back(&engine.submit(text(300), {.max_tokens = 200}));
+      std::vector<const Client*> others(11);
+      for (const Client*& other : others) other = &engine.submit(text(300), {.max_tokens = 200});
       engine.finish();
       for (const Client* other : others) EXPECT_EQ(other->cached_tokens, 4 * kPageTokens);
     }
