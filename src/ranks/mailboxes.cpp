@@ -1,6 +1,8 @@
 #include "ranks/mailboxes.h"
 
 #include <atomic>
+#include <map>
+#include <mutex>
 #include <random>
 
 #include "core/check.h"
@@ -10,10 +12,32 @@ namespace {
 
 constexpr double kLongestTimeout = 300;  // the kernel's other waits must outlast it
 
-// Process ids repeat among containers and machines.
-uint64_t this_process() {
-  static const uint64_t id = uint64_t{std::random_device()()} << 32 | std::random_device()();
-  return id;
+// The mailboxes of this process's ranks. Their ids are random, so that no other process has the same.
+class Directory {
+ public:
+  uint64_t add(const std::shared_ptr<const IpcMemory>& memory) {
+    const uint64_t id = uint64_t{std::random_device()()} << 32 | std::random_device()();
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(memories_, [](const auto& entry) { return entry.second.expired(); });
+    memories_[id] = memory;
+    return id;
+  }
+
+  // Null if it is another process's, or gone.
+  std::shared_ptr<const IpcMemory> find(uint64_t id) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = memories_.find(id);
+    return found == memories_.end() ? nullptr : found->second.lock();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<uint64_t, std::weak_ptr<const IpcMemory>> memories_;
+};
+
+Directory& directory() {
+  static Directory directory;
+  return directory;
 }
 
 }  // namespace
@@ -27,7 +51,8 @@ Mailboxes::Mailboxes(const Collective& collective, const Mailbox::Shape& shape) 
   const Runtime& runtime = Runtime::of(collective.device);
   const Handle entered = runtime.enter();
   const Mailbox layout = Mailbox::of(shape);
-  own_ = IpcMemory::create(collective.device, layout.bytes);
+  own_ = std::make_shared<const IpcMemory>(IpcMemory::create(collective.device, layout.bytes));
+  id_ = directory().add(own_);
   missing_ = runtime.allocate_host(sizeof(int));
   peers_ = {.rank = collective.rank,
             .size = collective.size,
@@ -38,24 +63,24 @@ Mailboxes::Mailboxes(const Collective& collective, const Mailbox::Shape& shape) 
 
   std::vector<int> empty(layout.rows / sizeof(int), -1);
   std::fill_n(empty.begin(), layout.ids / sizeof(int), 0);
-  runtime.copy(own_.memory.get(), empty.data(), layout.rows, nullptr);
+  runtime.copy(own_->memory.get(), empty.data(), layout.rows, nullptr);
   runtime.synchronize(nullptr);
 }
 
 Mailboxes::Address Mailboxes::address() const {
-  Address address{this_process(), &own_};
-  own_.handle.copy(address.handle.data(), address.handle.size() - 1);
+  Address address{id_};
+  own_->handle.copy(address.handle.data(), address.handle.size() - 1);
   return address;
 }
 
 void Mailboxes::open(std::span<const Address> addresses) {
   for (int peer = 0; peer < peers_.size; ++peer) {
     const Address& address = addresses[peer];
-    const bool local = address.process == this_process();
+    const std::shared_ptr<const IpcMemory> local = directory().find(address.id);
     try {
-      if (local) address.memory->admit(own_.device);
-      opened_.push_back(local ? address.memory->memory
-                              : IpcMemory::open_on(own_.device, address.handle.data()).memory);
+      if (local) local->admit(own_->device);
+      opened_.push_back(local ? local->memory
+                              : IpcMemory::open_on(own_->device, address.handle.data()).memory);
     } catch (const Error& error) {
       fail(
           "the mega backend needs GPUs of one machine that reach each other's memory, and rank {} cannot "
@@ -64,7 +89,7 @@ void Mailboxes::open(std::span<const Address> addresses) {
     }
     peers_.mailboxes[peer] = static_cast<std::byte*>(opened_.back().get());
     // Processes take turns on a GPU, but the kernels of one process run side by side.
-    peers_.sharers += local && peer != peers_.rank && address.memory->device == own_.device;
+    peers_.sharers += local && peer != peers_.rank && local->device == own_->device;
   }
 }
 

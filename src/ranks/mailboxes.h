@@ -15,9 +15,8 @@ class Mailboxes {
  public:
   // What a rank tells the others, for them to open its mailbox.
   struct Address {
-    uint64_t process;
-    const IpcMemory* memory;  // for ranks in that process
-    std::array<char, 256> handle;
+    uint64_t id;                   // for ranks in the same process, which CUDA does not let open the handle
+    std::array<char, 256> handle;  // for those in others
   };
 
   Mailboxes(const Collective& collective, const Mailbox::Shape& shape);
@@ -34,7 +33,8 @@ class Mailboxes {
 
  private:
   Mailbox::Shape shape_;
-  IpcMemory own_;
+  std::shared_ptr<const IpcMemory> own_;
+  uint64_t id_;
   Handle missing_;
   std::vector<Handle> opened_;
   Peers peers_;

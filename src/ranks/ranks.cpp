@@ -185,7 +185,7 @@ void Ranks::open_mailboxes(const std::optional<Mailbox::Shape>& shape) const {
     all_or_none([&] { fresh->open(addresses); });
     found = opened.insert(opened.end(), fresh);
   }
-  link_->mailboxes = found->get();
+  link_->mailboxes = *found;
   link_->layer = (*found)->next_layer();
 }
 

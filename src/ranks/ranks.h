@@ -38,7 +38,7 @@ class Ranks {
   void exchange(Program& program, Transfers sends, Transfers receives) const;
 
   // Null unless they were opened.
-  const Mailboxes* mailboxes() const { return link_ ? link_->mailboxes : nullptr; }
+  std::shared_ptr<const Mailboxes> mailboxes() const { return link_ ? link_->mailboxes : nullptr; }
   uint32_t layer() const { return link_->layer; }  // tells this user of the mailboxes from the others
   std::string failure() const { return mailboxes() ? mailboxes()->failure() : ""; }
   void require_peers() const;
@@ -57,7 +57,7 @@ class Ranks {
     const Backend* backend;
     Handle stream;
     Memory notes;
-    const Mailboxes* mailboxes = nullptr;
+    std::shared_ptr<const Mailboxes> mailboxes;
     uint32_t layer = 0;
   };
 
