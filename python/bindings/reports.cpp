@@ -1,9 +1,9 @@
-// What steps give, on its way to Python from an engine in this process or from ranks in others.
+#include "reports.h"
+
 #include <algorithm>
 #include <utility>
 
 #include "bindings.h"
-#include "engine/report.h"
 #include "engine/request.h"
 
 namespace expertly::python {
@@ -24,15 +24,6 @@ std::vector<int64_t> ended_by(const Report& report) {
   return requests;
 }
 
-void extend(Report& report, Report& later) {
-  for (auto& [place, run] : std::exchange(later.runs, {}))
-    report.runs.emplace_back(report.events.size() + place, std::move(run));
-  std::ranges::move(later.events, std::back_inserter(report.events));
-  later.events.clear();
-  std::ranges::copy(std::exchange(later.briefs, {}), std::back_inserter(report.briefs));
-  report.stats = later.stats;
-}
-
 // Throws what LLM::submit would for this request.
 void check_request(std::vector<int> prompt, const SamplingParams& params, int vocab_size,
                    std::vector<int> end_tokens, int max_context) {
@@ -42,6 +33,15 @@ void check_request(std::vector<int> prompt, const SamplingParams& params, int vo
 
 }  // namespace
 
+void extend(Report& report, Report& later) {
+  for (auto& [place, run] : std::exchange(later.runs, {}))
+    report.runs.emplace_back(report.events.size() + place, std::move(run));
+  std::ranges::move(later.events, std::back_inserter(report.events));
+  later.events.clear();
+  std::ranges::copy(std::exchange(later.briefs, {}), std::back_inserter(report.briefs));
+  report.stats = later.stats;
+}
+
 void bind_reports(nb::module_& module) {
   nb::class_<Report>(module, "Report")
       .def(nb::init<EngineStats>())
@@ -50,7 +50,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("all_held", &Report::all_held)
       .def_prop_ro("ended", &ended_by)
       .def("extend", &extend)
-      .def("pack", [](const Report& report) { return bytes_of(report.pack()); })
+      .def("pack", [](const Report& report) { return bytes_of(report.pack() + kReportMark); })
       .def_static("unpack",
                   [](const nb::bytes& bytes) { return Report::unpack({bytes.c_str(), bytes.size()}); });
   module.def("with_unfinished", &with_unfinished);

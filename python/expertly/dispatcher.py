@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from queue import Empty, SimpleQueue
 
 import numpy as np
 
@@ -16,12 +15,12 @@ from expertly.errors import DeviceError, Error
 from expertly.local_loop import Condition, Errand, LocalLoop
 from expertly.loop import Command
 from expertly.outputs import Piece
-from expertly.ranks.team import RankGroup
+from expertly.ranks.remote import RemoteLLM
 from expertly.request import Request
 
 Watch = Callable[[int, int], None]  # of a batch's finished completions, and its tokens
 
-_BELL_SECONDS = 0.1  # after which a command waits on, since it also hears of a pause
+_LINE_SECONDS = 0.1  # after which a command waits on, since it also hears of a pause
 
 
 class Dispatcher(LocalLoop):
@@ -30,16 +29,16 @@ class Dispatcher(LocalLoop):
     Any thread may call `generate`, `stream` and `pause`. The other methods are commands.
     """
 
-    def __init__(self, engine: _core.LLM, ranks: RankGroup | None = None) -> None:
-        """With `ranks`, a step only waits for their next report."""
+    def __init__(self, engine: _core.LLM, remote: RemoteLLM | None = None) -> None:
+        """`remote` is the engine again, if it has ranks. A step then only waits for their reports."""
         super().__init__()
-        self._engine, self._ranks = engine, ranks
+        self._engine, self._remote = engine, remote
+        self._ranks = remote.team if remote else None
         self._running: dict[int, Request] = {}
         self._batched: set[int] = set()  # those that `generate` waits for
         self._paused_by: threading.Thread | None = None
         self._paused_by_matcher = False  # which stands for every thread that waits for tokens
         self._failure: BaseException | None = None  # of the last step, until its waiters have heard
-        self._bells: dict[_core.Inbox, SimpleQueue[None]] = {}  # of the streams that wait for ranks
         self._events = _core.EventReader()
         self._handing_out = False  # a step's events, so any call comes from a matcher
         self._abandoned: deque[list[Request]] = deque()
@@ -60,14 +59,13 @@ class Dispatcher(LocalLoop):
 
     def post(self, command: Command, when: Condition | None = None) -> None:
         super().post(command, when)
-        if self._ranks and (when is None or when()):  # only a step or a command can fulfil a condition
-            self._ranks.nudge()
+        if self._ranks:
+            self._ranks.line.nudge()
 
     def publish(self) -> None:
         super().publish()
-        for inbox, bell in self._bells.copy().items():
-            if inbox:
-                bell.put(None)
+        if self._ranks:
+            self._ranks.line.wake_readers()
 
     def between_batches(self) -> bool:
         """The condition for most commands. A batch has the engine to itself, so that its bits repeat."""
@@ -99,7 +97,8 @@ class Dispatcher(LocalLoop):
             while inbox.unfinished or inbox:
                 if not inbox:
                     self._wait_for_piece(inbox)
-                yield from inbox
+                for piece in inbox:  # noqa: UP028 (`yield from` would pass send() on to the inbox)
+                    yield piece
         if self._ranks and any(request.completion.error for request in requests):
             self._ranks.require_running()  # one may have died while nobody was waiting
 
@@ -145,7 +144,10 @@ class Dispatcher(LocalLoop):
             self._end(request, "abort")
 
     def step(self) -> None:
-        self._hand_out(self._engine.step)
+        if self._remote and not self.awaited:  # or a command's condition must be tried after each step
+            self._hand_out(partial(self._remote.step, self._events))
+        else:
+            self._hand_out(self._engine.step)
 
     @contextmanager
     def _aborting(self, requests: list[Request]) -> Iterator[None]:
@@ -179,17 +181,9 @@ class Dispatcher(LocalLoop):
         errand.result()
 
     def _wait_for_piece(self, inbox: _core.Inbox) -> None:
-        """The loop is waiting for ranks anyway, so a bell mostly does, which costs less than a command."""
+        """The loop is waiting for ranks anyway, so their line mostly does, which costs less than a command."""
         if self._ranks and self._paused_by is None and not self.inside:
-            bell: SimpleQueue[None] = SimpleQueue()
-            try:
-                self._bells[inbox] = bell
-                if not inbox:
-                    bell.get(timeout=_BELL_SECONDS)
-            except Empty:
-                pass
-            finally:
-                self._bells.pop(inbox, None)
+            self._ranks.line.wait_for(inbox, _LINE_SECONDS)
             if self._ranks.failure:
                 raise DeviceError(self._ranks.failure)
         if not inbox:
@@ -204,7 +198,7 @@ class Dispatcher(LocalLoop):
 
         if self.inside:
             while not (done() or self.paused):
-                self.step()
+                self._hand_out(self._engine.step)
         else:
             self.call(report, lambda: done() or self._paused_by is caller or self._paused_by_matcher, tick)
         if not done():

@@ -101,7 +101,7 @@ class LLM:
             if spread:
                 remote = RemoteLLM(spread, folder, options, update)
                 self._native, self.ranks = cast(_core.LLM, remote), remote.ranks
-                self._dispatcher = Dispatcher(self._native, remote.team)
+                self._dispatcher = Dispatcher(self._native, remote)
             else:
                 options.progress = update
                 self._native = _core.LLM(folder, options)

@@ -161,9 +161,11 @@ class RemoteLLM(RemoteOwner):
             if not self._unfinished:  # so no step will send it
                 self.team.flush()
 
-    def step(self) -> _core.Report:
+    def step(self, relay: _core.EventReader | None = None) -> _core.Report:
+        """With `relay`, it lasts for as many steps as need nothing but that reader's shortcuts."""
         self.team.flush()
-        return self._noted(self.team.report(wait=bool(self._unfinished) and not self.team.state["paused"]))
+        wait = bool(self._unfinished) and not self.team.state["paused"]
+        return self._noted(self.team.report(wait, relay))
 
     def pause(self, mode: _core.Pause) -> _core.Report:
         last = self.call("pause", mode)
@@ -172,7 +174,7 @@ class RemoteLLM(RemoteOwner):
         return self._noted(report)
 
     def stats(self) -> _core.EngineStats:
-        return _core.with_unfinished(self.team.latest.stats, len(self._unfinished))
+        return _core.with_unfinished(self.team.line.stats, len(self._unfinished))
 
     def refit_from(self, folder: Path, partial: bool, progress: Watcher) -> None:
         arguments = self.held, Path(folder).absolute(), partial, PROGRESS

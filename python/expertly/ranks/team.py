@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing import connection
 from typing import Any
 
@@ -22,7 +21,6 @@ import numpy as np
 from expertly import _core
 from expertly.errors import DeviceError, Error
 from expertly.ranks import children, cluster, wire
-from expertly.ranks.line import SharedLine
 from expertly.ranks.wire import Parcel, RemoteCall, RemoteRef
 
 Watcher = Callable[[int, int], None]  # of the bytes that are done, and their total
@@ -50,10 +48,8 @@ class _Awaited:
 class RankGroup:
     """Gives every rank the same commands. If one dies or falls out of step, all are stopped.
 
-    No caller's thread uses the sockets, so Ctrl-C can never leave some ranks with a command and others without.
+    No caller's thread writes to the sockets, so Ctrl-C can never leave some ranks with a command and others without.
     """
-
-    latest: _core.Report  # for its stats, if the ranks hold an engine
 
     def __init__(self, seating: cluster.Seating, device: str) -> None:
         self.size = cluster.count_ranks(seating)
@@ -69,8 +65,6 @@ class RankGroup:
         self._unflushed = False
         self._awaited: set[_Awaited] = set()
         self._numbered: dict[int, _Awaited] = {}
-        self._reports: deque[_core.Report] = deque()
-        self._first: SharedLine | None = None
 
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, _core.thread_count() // self.size))
         variables = {"OMP_NUM_THREADS": threads}
@@ -80,12 +74,13 @@ class RankGroup:
             else:
                 ranks = children.start(self.size, device, variables, self._cleanup)
             self._share_memory = _introduce(ranks)
+            self.line = _core.Line(ranks[0].fileno())
+            self._cleanup.callback(self.line.nudge)
             threading.Thread(target=self._write, args=[ranks], name="expertly-commands", daemon=True).start()
-            self._first = SharedLine(ranks[0], partial(self._read_one, 0, ranks[0]))
             for rank, own in enumerate(ranks):
-                serve = partial(self._read_all, rank, own) if rank else self._first.serve
+                arguments = rank, own.recv_bytes if rank else self.line.receive
                 threading.Thread(
-                    target=self._read, args=[rank, serve], name=f"expertly-rank-{rank}", daemon=True
+                    target=self._read, args=arguments, name=f"expertly-rank-{rank}", daemon=True
                 ).start()
         except BaseException:
             self.stop("they did not start")
@@ -117,22 +112,14 @@ class RankGroup:
     def awaits_reply(self) -> bool:
         return bool(self._awaited)
 
-    def report(self, wait: bool) -> _core.Report:
-        """Of all the steps since the last call; with `wait`, it first waits for a message or a nudge."""
+    def report(self, wait: bool, relay: _core.EventReader | None = None) -> _core.Report:
+        """Of all the steps since the last call. With `wait`, `Line.wait` comes first."""
         self.require_running()
-        reports = self._reports
-        if wait and not reports and self._first:
-            self._read(0, self._first.wait)
-        whole = reports.popleft() if reports else _core.Report(self.latest.stats)
-        for _ in range(len(reports)):
-            whole.extend(reports.popleft())
+        if wait:
+            self.line.wait(relay)
         if self.failure:
             raise DeviceError(self.failure)
-        return whole
-
-    def nudge(self) -> None:
-        if self._first:
-            self._first.nudge()
+        return self.line.take_report()
 
     def require_running(self) -> None:
         if os.getpid() != self._pid:
@@ -145,7 +132,6 @@ class RankGroup:
             self.failure = f"{reason}; all the ranks were stopped, and the model must be loaded again"
             self._cleanup.close()
             self._bell.put(None)
-            self.nudge()
             for awaited in self._awaited.copy():
                 awaited.end()
         return DeviceError(self.failure or reason)
@@ -208,25 +194,18 @@ class RankGroup:
         for rank in ranks:  # the first one first, since the others read only what it has announced
             rank.send_bytes(parcel.data)
 
-    def _read(self, rank: int, read: Callable[[], None]) -> None:
+    def _read(self, rank: int, receive: Callable[[], bytes | None]) -> None:
         try:
-            read()
-        except (EOFError, OSError):
+            with suppress(EOFError, OSError):
+                for data in iter(receive, None):
+                    self._take_in(rank, pickle.loads(data))
+                    del data  # which may be large
             self.stop(f"rank {rank} died")
         except Exception as error:
             self.stop(f"rank {rank}'s message could not be read: {error!r}")
 
-    def _read_all(self, rank: int, own: connection.Connection) -> None:
-        while True:
-            self._read_one(rank, own)
-
-    def _read_one(self, rank: int, own: connection.Connection) -> None:
-        message: wire.Message = wire.decode(own.recv_bytes())
-        if isinstance(message, _core.Report):
-            self.latest = message
-            if not message.all_held:
-                self._reports.append(message)
-        elif isinstance(message, wire.Reply):
+    def _take_in(self, rank: int, message: wire.Reply | wire.Advance | wire.Failure) -> None:
+        if isinstance(message, wire.Reply):
             self._note(rank, message)
         elif isinstance(message, wire.Advance):
             self._numbered[message.number].news.put((rank, message))
@@ -236,8 +215,6 @@ class RankGroup:
 
     def _note(self, rank: int, reply: wire.Reply) -> None:
         self.state.update(reply.state)
-        if "report" in reply.state:
-            self.latest = reply.state["report"]
         awaited = self._numbered[reply.number]
         awaited.values[rank] = reply.value
         if len(awaited.values) == self.size:

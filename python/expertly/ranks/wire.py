@@ -30,7 +30,6 @@ _OPTIONS = (
 )
 _REPORTS = (_core.ModelInfo,)  # which Python cannot construct
 _ALIGNMENT = 64
-_REPORT_MARK = b"R"  # every pickle ends with a full stop
 
 
 def fields(native: object) -> dict[str, Any]:
@@ -145,15 +144,15 @@ Message = _core.Report | Reply | Advance | Failure  # from a rank
 
 
 def encode(message: Message) -> bytes:
-    """A report comes with every step, and unpickling it would be a sixth of the driver's work."""
-    return message.pack() + _REPORT_MARK if isinstance(message, _core.Report) else pickle.dumps(message, 5)
+    """A report comes with every step, so the driver's `Line` reads it with no Python."""
+    return message.pack() if isinstance(message, _core.Report) else pickle.dumps(message, 5)
 
 
-def decode(data: bytes) -> Any:
-    return _core.Report.unpack(data) if data.endswith(_REPORT_MARK) else pickle.loads(data)
+def _unpack(data: bytes) -> _core.Report:
+    return _core.Report.unpack(data)
 
 
-copyreg.pickle(_core.Report, lambda report: (decode, (encode(report),)))  # as part of a reply
+copyreg.pickle(_core.Report, lambda report: (_unpack, (report.pack(),)))  # as part of a reply
 
 
 class Parcel:

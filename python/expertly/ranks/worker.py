@@ -123,6 +123,8 @@ class Worker(loop.Loop):
                 raise
             value = (DeviceError if isinstance(error, DeviceError) else Error)(str(error))
         if command.replying:
+            if self._rank == 0 and isinstance(self._model, _core.LLM):
+                self._send(_core.Report(self._model.stats()))  # which the command may have changed
             self._send(wire.Reply(self._number, value, _state(self._model) if self._rank == 0 else {}))
         self._may_step = isinstance(self._model, _core.LLM)
 
@@ -154,13 +156,13 @@ class Worker(loop.Loop):
 
 
 def _state(model: _core.LLM | _core.Moe | None) -> dict[str, Any]:
-    """What the driver answers without asking. Apart from the stats, only a command changes it."""
+    """What the driver answers without asking. Only a command changes it."""
     if model is None:
         return {}
     state: dict[str, Any] = {"weight_version": model.weight_version}
     if isinstance(model, _core.Moe):
         return state | {"failure": model.failure}
-    state |= {"paused": model.paused, "report": _core.Report(model.stats()), "refusal": None}
+    state |= {"paused": model.paused, "refusal": None}
     try:
         model.check_resume()
     except Error as error:

@@ -1,0 +1,43 @@
+// Reads a report's events for the dispatcher. Most take a shortcut, and never reach Python.
+#pragma once
+
+#include <tuple>
+#include <unordered_map>
+
+#include "shortcut.h"
+
+namespace expertly::python {
+
+class EventReader {
+ public:
+  using HeldRun = std::tuple<nb::list, nb::bytes, std::vector<int64_t>, nb::bytes>;
+
+  // The request's tokens take this way until one cannot.
+  void open_shortcut(int64_t request, const Shortcut& shortcut) { open_.insert_or_assign(request, shortcut); }
+  void close_shortcut(int64_t request) { open_.erase(request); }
+
+  void begin(Report& report);
+
+  // The next event that has no shortcut, with the run of tokens that was held back before it.
+  std::optional<std::pair<Generated, std::optional<HeldRun>>> next();
+
+  // Hands out and removes a report's events, up to the first that has no shortcut.
+  void take_shortcuts(Report& report);
+
+ private:
+  struct Place {
+    size_t brief = 0, event = 0;
+  };
+
+  void follow_shortcuts(const Report& report, Place& place);
+  void prefetch_window(std::span<const Brief> rest) const;
+  bool try_shortcut(const Brief& event, Experts experts);
+  std::optional<HeldRun> run_before(size_t event);
+
+  std::unordered_map<int64_t, Shortcut> open_;
+  Report report_;
+  Place next_;
+  size_t next_run_ = 0;
+};
+
+}  // namespace expertly::python

@@ -1,0 +1,153 @@
+// The driver's end of the connection on which the first rank reports. The GIL guards it.
+//
+// One thread wakes for a message, and reads it: a stream's reader if one waits for a token, else the loop if it
+// waits, else the thread in `receive`. So a stream's step wakes one thread, and nothing ever stays unread.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <deque>
+#include <list>
+
+#include "events.h"
+#include "frames.h"
+#include "reports.h"
+#include "waking.h"
+
+namespace expertly::python {
+namespace {
+
+class Line {
+ public:
+  explicit Line(int socket) : socket_(fcntl(socket, F_DUPFD_CLOEXEC, 0)) {}
+
+  EngineStats stats() const { return stats_; }  // of the last report
+
+  // Waits for a message that is not a report. Null once the rank has hung up.
+  std::optional<nb::bytes> receive() {
+    while (messages_.empty() && !ended_) sleep_and_read(receiver_);
+    if (messages_.empty()) {
+      if (failure_) std::rethrow_exception(failure_);
+      return {};
+    }
+    nb::bytes message = std::move(messages_.front());
+    messages_.pop_front();
+    return message;
+  }
+
+  // For the loop: returns once `take_report` has events, or after a nudge. Meanwhile, events that have a
+  // shortcut in `relay` take it as they come, and their readers are woken.
+  void wait(EventReader* relay) {
+    relay_ = relay;
+    while (unread_.briefs.empty() && !nudged_) sleep_and_read(loop_);
+    relay_ = nullptr;
+    nudged_ = false;
+  }
+
+  void nudge() {
+    nudged_ = true;
+    loop_.wake();
+  }
+
+  // Of all the steps since the last call.
+  Report take_report() {
+    unread_.stats = stats_;
+    return std::exchange(unread_, {});
+  }
+
+  // For a stream's reader: returns once the inbox has pieces, at the timeout, or for a signal.
+  void wait_for(const Inbox& inbox, double seconds) {
+    const auto deadline =
+        Clock::now() + std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
+    // While reports need the loop anyway, a reader that took them first would only delay them.
+    const bool leads = relayed_ && std::ranges::none_of(readers_, &Reader::leads) && getpid() == process_;
+    const auto reader = readers_.emplace(readers_.end(), nb::find(inbox), &inbox, leads);
+    for (bool in_time = true; in_time && inbox.size() == 0;)
+      in_time = leads ? sleep_and_read(leader_, deadline) : reader->waiter.sleep(deadline);
+    readers_.erase(reader);
+  }
+
+  void wake_readers() {
+    for (Reader& reader : readers_) {
+      if (reader.inbox->size() > 0) reader.leads ? leader_.wake() : reader.waiter.wake();
+    }
+  }
+
+ private:
+  struct Reader {
+    nb::object owner;  // of the inbox, since a fork has this entry without its thread
+    const Inbox* inbox;
+    bool leads;  // it sleeps in `leader_`, and not in its own waiter
+    Waiter waiter;
+  };
+
+  // No Python code runs between the two, so neither Ctrl-C nor a finaliser can leave a message unread.
+  bool sleep_and_read(SocketWaiter& waiter, std::optional<Clock::time_point> deadline = {}) {
+    const bool woken = waiter.sleep(deadline);
+    if (!ended_) read();
+    return woken;
+  }
+
+  void read() {
+    try {
+      while (const auto message = frames_.next()) {
+        if (message->ends_with(kReportMark)) {
+          pass_on(Report::unpack(*message));
+        } else {
+          messages_.emplace_back(message->data(), message->size());
+          receiver_.wake();
+        }
+      }
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+    }
+    if (failure_ || frames_.closed()) end();
+  }
+
+  void pass_on(Report report) {
+    stats_ = report.stats;
+    if (report.briefs.empty()) return;
+    if (relay_ && unread_.briefs.empty()) relay_->take_shortcuts(report);
+    relayed_ = report.briefs.empty();
+    if (relayed_) return wake_readers();
+    extend(unread_, report);
+    loop_.wake();
+  }
+
+  // The caller of `receive` tells everybody else.
+  void end() {
+    ended_ = true;
+    leader_.ignore_socket();
+    loop_.ignore_socket();
+    receiver_.wake();
+  }
+
+  Descriptor socket_;
+  FrameReader frames_{socket_.get()};
+  SocketWaiter leader_{socket_.get()}, loop_{socket_.get()}, receiver_{socket_.get()};  // in this order
+  pid_t process_ = getpid();
+  std::list<Reader> readers_;
+  EventReader* relay_ = nullptr;  // only while the loop waits, when it has handed out all that it took
+  EngineStats stats_{};
+  Report unread_{};
+  std::deque<nb::bytes> messages_;
+  std::exception_ptr failure_;
+  bool relayed_ = false;  // all of the last report with events
+  bool nudged_ = false, ended_ = false;
+};
+
+}  // namespace
+
+void bind_line(nb::module_& module) {
+  nb::class_<Line>(module, "Line")
+      .def(nb::init<int>(), nb::arg("socket"))
+      .def_prop_ro("stats", &Line::stats)
+      .def("receive", &Line::receive)
+      .def("wait", &Line::wait, nb::arg("relay").none())
+      .def("nudge", &Line::nudge)
+      .def("take_report", &Line::take_report)
+      .def("wait_for", &Line::wait_for)
+      .def("wake_readers", &Line::wake_readers);
+}
+
+}  // namespace expertly::python

@@ -1,0 +1,99 @@
+#include "waking.h"
+
+#include <Python.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "core/check.h"
+
+namespace expertly::python {
+namespace {
+
+template <class Sleep>
+bool without_gil(const Sleep& sleep) {
+  PyThreadState* state = PyEval_SaveThread();
+  const bool woken = sleep();
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // An interpreter that is exiting ends its daemon threads here, and unwinding through nanobind would abort
+    // the process. So this one stays, as they all do from Python 3.14 on.
+    while (true) pause();
+  }
+  return woken;
+}
+
+void watch(int epoll, int descriptor, uint32_t events) {
+  epoll_event event{.events = events, .data = {.fd = descriptor}};
+  EX_CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, descriptor, &event) == 0, "cannot watch a file descriptor: {}",
+           std::strerror(errno));
+}
+
+int milliseconds_until(Clock::time_point deadline) {
+  return std::max<int>(0, std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count());
+}
+
+}  // namespace
+
+Descriptor::Descriptor(int result) : descriptor_(result) {
+  EX_CHECK(result >= 0, "cannot open a file descriptor: {}", std::strerror(errno));
+}
+
+Descriptor::~Descriptor() { close(descriptor_); }
+
+EventFd::EventFd() : descriptor_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {}
+
+void EventFd::set() const { eventfd_write(get(), 1); }
+
+void EventFd::clear() const {
+  eventfd_t count = 0;
+  eventfd_read(get(), &count);
+}
+
+SocketWaiter::SocketWaiter(int socket) : socket_(socket), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+  watch(epoll_.get(), socket, EPOLLIN | EPOLLEXCLUSIVE);
+  watch(epoll_.get(), woken_.get(), EPOLLIN);
+}
+
+bool SocketWaiter::sleep(std::optional<Clock::time_point> deadline) {
+  const int timeout = deadline ? milliseconds_until(*deadline) : -1;
+  asleep_ = true;
+  const bool woken = without_gil([&] {
+    std::array<epoll_event, 2> events{};
+    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout);
+    for (int i = 0; i < count; ++i) {
+      if (events[i].data.fd == woken_.get()) woken_.clear();
+    }
+    return count > 0 && timeout != 0;
+  });
+  asleep_ = false;
+  return woken;
+}
+
+void SocketWaiter::wake() {
+  if (std::exchange(asleep_, false)) woken_.set();
+}
+
+void SocketWaiter::ignore_socket() const { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket_, nullptr); }
+
+bool Waiter::sleep(Clock::time_point deadline) {
+  using namespace std::chrono;
+  const nanoseconds end = (system_clock::now() + (deadline - Clock::now())).time_since_epoch();
+  const timespec time{.tv_sec = end / 1s, .tv_nsec = (end % 1s).count()};
+  asleep_ = true;
+  const bool woken = without_gil([&] { return sem_timedwait(&woken_, &time) == 0; });
+  asleep_ = false;
+  return woken;
+}
+
+void Waiter::wake() {
+  if (std::exchange(asleep_, false)) sem_post(&woken_);
+}
+
+}  // namespace expertly::python
