@@ -18,7 +18,7 @@ endfunction()
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 expertly_add_module(_core expertly ${binding_sources})
 # nanobind compiles for size, and these run for every token.
-set_source_files_properties(events.cpp inbox.cpp line.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(bell.cpp events.cpp inbox.cpp PROPERTIES COMPILE_OPTIONS -O2)
 if(Gloo_FOUND)
   expertly_add_module(_gloo expertly_gloo gloo/module.cpp)
 endif()

@@ -26,6 +26,7 @@ void bind_llm(nb::module_& module);
 void bind_reports(nb::module_& module);
 void bind_inbox(nb::module_& module);
 void bind_events(nb::module_& module);
+void bind_bell(nb::module_& module);
 void bind_line(nb::module_& module);
 void bind_export(nb::module_& module);
 void bind_ipc(nb::module_& module);

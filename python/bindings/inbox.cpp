@@ -83,6 +83,16 @@ nb::object Inbox::take() {
   return std::get<nb::object>(std::move(entry));
 }
 
+std::optional<nb::list> Inbox::take_published(size_t most) {
+  const size_t count = std::min(most, published_);
+  if (count == 0 && (unfinished_ > 0 || news_ > 0)) return {};
+  published_ -= count;
+  auto pieces = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(count)));
+  if (!pieces.is_valid()) throw nb::python_error();
+  for (size_t place = 0; place < count; ++place) PyList_SET_ITEM(pieces.ptr(), place, take().release().ptr());
+  return pieces;
+}
+
 void bind_inbox(nb::module_& module) {
   static PieceMaker maker(nb::module_::import_("expertly.outputs").attr("Piece"));
   piece_maker = &maker;
@@ -93,7 +103,7 @@ void bind_inbox(nb::module_& module) {
   nb::class_<Inbox>(module, "Inbox", nb::type_slots(slots))
       .def(nb::init<int>(), nb::arg("completions"))
       .def("add", &Inbox::add_piece)
-      .def("take_news", &Inbox::take_news)
+      .def("take_published", &Inbox::take_published)
       .def_prop_ro("unfinished", &Inbox::unfinished);
 }
 

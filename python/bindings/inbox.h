@@ -30,8 +30,15 @@ class Inbox {
   // The oldest piece, or a null object.
   nb::object take();
 
-  // How many pieces have been added since the last call.
-  size_t take_news() { return std::exchange(news_, 0); }
+  // An event loop takes only pieces that are published, which they are once their step is over and shows in the
+  // engine's stats. True if there were new ones.
+  bool publish() {
+    published_ += news_;
+    return std::exchange(news_, 0) > 0;
+  }
+
+  // The oldest of those, up to `most`. It is empty after the last piece, and null while the next has yet to come.
+  std::optional<nb::list> take_published(size_t most);
 
   size_t size() const { return entries_.size() - taken_; }
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
@@ -39,7 +46,7 @@ class Inbox {
  private:
   std::vector<std::variant<Token, nb::object>> entries_;  // unlike a deque, it keeps its memory
   size_t taken_ = 0;
-  size_t news_ = 0;
+  size_t published_ = 0, news_ = 0;  // the pieces before the last `publish` that are left, and those since
   int unfinished_;
 };
 

@@ -9,6 +9,7 @@
 #include <deque>
 #include <list>
 
+#include "bell.h"
 #include "events.h"
 #include "frames.h"
 #include "reports.h"
@@ -16,6 +17,9 @@
 
 namespace expertly::python {
 namespace {
+
+// After so many rings an event loop may have been closed, which only its listener in Python can tell.
+constexpr int kMostUnanswered = 4;
 
 class Line {
  public:
@@ -56,12 +60,13 @@ class Line {
   }
 
   // For a stream's reader: returns once the inbox has pieces, at the timeout, or for a signal.
-  void wait_for(const Inbox& inbox, double seconds) {
+  void wait_for(nb::handle_t<Inbox> owner, double seconds) {
+    const Inbox& inbox = *nb::inst_ptr<Inbox>(owner);
     const auto deadline =
         Clock::now() + std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
     // While reports need the loop anyway, a reader that took them first would only delay them.
     const bool leads = relayed_ && std::ranges::none_of(readers_, &Reader::leads) && getpid() == process_;
-    const auto reader = readers_.emplace(readers_.end(), nb::find(inbox), &inbox, leads);
+    const auto reader = readers_.emplace(readers_.end(), nb::borrow(owner), &inbox, leads);
     for (bool in_time = true; in_time && inbox.size() == 0;)
       in_time = leads ? sleep_and_read(leader_, deadline) : reader->waiter.sleep(deadline);
     readers_.erase(reader);
@@ -72,6 +77,10 @@ class Line {
       if (reader.inbox->size() > 0) reader.leads ? leader_.wake() : reader.waiter.wake();
     }
   }
+
+  // Relayed events ring it too.
+  void attach(const std::shared_ptr<Bell>& bell) { bells_.push_back(bell); }
+  void detach(const std::shared_ptr<Bell>& bell) { std::erase(bells_, bell); }
 
  private:
   struct Reader {
@@ -109,9 +118,15 @@ class Line {
     if (report.briefs.empty()) return;
     if (relay_ && unread_.briefs.empty()) relay_->take_shortcuts(report);
     relayed_ = report.briefs.empty();
-    if (relayed_) return wake_readers();
-    extend(unread_, report);
-    loop_.wake();
+    if (!relayed_) {
+      extend(unread_, report);
+      return loop_.wake();
+    }
+    for (const auto& bell : bells_) {
+      bell->ring();
+      if (bell->unanswered() > kMostUnanswered) nudge();
+    }
+    wake_readers();
   }
 
   // The caller of `receive` tells everybody else.
@@ -127,6 +142,7 @@ class Line {
   SocketWaiter leader_{socket_.get()}, loop_{socket_.get()}, receiver_{socket_.get()};  // in this order
   pid_t process_ = getpid();
   std::list<Reader> readers_;
+  std::vector<std::shared_ptr<Bell>> bells_;
   EventReader* relay_ = nullptr;  // only while the loop waits, when it has handed out all that it took
   EngineStats stats_{};
   Report unread_{};
@@ -147,7 +163,9 @@ void bind_line(nb::module_& module) {
       .def("nudge", &Line::nudge)
       .def("take_report", &Line::take_report)
       .def("wait_for", &Line::wait_for)
-      .def("wake_readers", &Line::wake_readers);
+      .def("wake_readers", &Line::wake_readers)
+      .def("attach", &Line::attach)
+      .def("detach", &Line::detach);
 }
 
 }  // namespace expertly::python

@@ -28,6 +28,7 @@ NB_MODULE(_core, module) {
   bind_reports(module);
   bind_inbox(module);
   bind_events(module);
+  bind_bell(module);
   bind_line(module);
   bind_export(module);
   bind_ipc(module);

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import Any, ParamSpec, TypeVar
 
 from expertly import _core
@@ -22,6 +23,7 @@ from expertly.request import Request
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 Message = tuple[Callable[[Any], object], Any]  # for the event loop to call, and with what
+Waiters = dict[_core.Inbox, list[asyncio.Future[None]]]  # an Event takes two more coroutines for each step
 
 
 class AsyncStream:
@@ -31,40 +33,36 @@ class AsyncStream:
     there by the first piece of choice 0, and a completion is whole by its last piece.
     """
 
-    def __init__(self, requests: list[Request], abort: Callable[[list[Request]], None]) -> None:
+    def __init__(self, requests: list[Request], abort: Callable[[list[Request]], None], waiters: Waiters) -> None:
         self.results: list[Result] = [request.result for request in requests if request.choice == 0]
         self._requests = requests
         self._abort = abort
+        self._waiters = waiters
         self._loop = asyncio.get_running_loop()
-        self._unfinished = len(requests)
         self._inbox = _core.Inbox(len(requests))
-        self._ready = 0  # of its pieces: those whose step is over, and shows in the engine's stats
-        self._waiters: list[asyncio.Future[None]] = []  # an Event takes two more coroutines for each step
 
     def cancel(self, index: int | None = None) -> None:
         """Each unfinished completion, or each of one prompt, soon gets a last piece that says "abort"."""
         if index is not None and not 0 <= whole("index", index) < len(self.results):
             raise Error(f"index is {index}, and the stream has {len(self.results)} prompts")
-        if self._unfinished:
+        if self._inbox.unfinished:
             self._abort([request for request in self._requests if index in (None, request.index)])
 
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
-        while self._unfinished and not self._ready:
+        while (pieces := self._inbox.take_published(sys.maxsize)) is None:
             await self._arrival()
-        count, self._ready = self._ready, 0
-        return [*islice(self._inbox, count)]
+        return pieces
 
     def __aiter__(self) -> AsyncStream:
         return self
 
     async def __anext__(self) -> Piece:
-        while not self._ready:
-            if not self._unfinished:
-                raise StopAsyncIteration
+        while (pieces := self._inbox.take_published(1)) is None:
             await self._arrival()
-        self._ready -= 1
-        piece: Piece = next(self._inbox)
+        if not pieces:
+            raise StopAsyncIteration
+        piece: Piece = pieces[0]
         return piece
 
     def __enter__(self) -> AsyncStream:
@@ -74,17 +72,11 @@ class AsyncStream:
         self.cancel()
 
     def _arrival(self) -> asyncio.Future[None]:
-        if self._waiters:  # some may have been cancelled
-            self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
-        self._waiters.append(waiter := self._loop.create_future())
+        waiters = [waiter := self._loop.create_future()]
+        if self._inbox in self._waiters:  # some may have been cancelled
+            waiters[:0] = [other for other in self._waiters[self._inbox] if not other.done()]
+        self._waiters[self._inbox] = waiters
         return waiter
-
-    def _receive(self, news: tuple[int, int]) -> None:
-        count, self._unfinished = news
-        self._ready += count
-        while self._waiters:
-            if not (waiter := self._waiters.pop(0)).done():
-                waiter.set_result(None)
 
 
 class AsyncLLM:
@@ -98,13 +90,21 @@ class AsyncLLM:
         except RuntimeError:
             raise Error("an AsyncLLM needs a running event loop: make it inside a coroutine") from None
         self.llm = llm
-        self.stats = llm.stats()  # as of the last step or command; reading it never waits
+        self._stats = llm.stats()
         self._dispatcher = llm._dispatcher
         self._outbox: deque[Message] = deque()
-        self._streams: dict[_core.Inbox, AsyncStream] = {}  # until their last pieces are sent
+        self._streams: dict[_core.Inbox, AsyncStream] = {}  # until their last pieces are published
+        self._bell = _core.Bell()
+        self._waiters: Waiters = {}
         self._closed = False
         self._process = os.getpid()
-        self._post(partial(self._dispatcher.attach, self._send))
+        self._loop.add_reader(self._bell.fileno(), self._wake_readers)
+        self._post(partial(self._dispatcher.subscribe, self._send, self._bell))
+
+    @property
+    def stats(self) -> _core.EngineStats:
+        """As of the last step or command. Reading it never waits."""
+        return self._dispatcher.reported_stats or self._stats
 
     async def submit(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> AsyncStream:
         """Returns once the engine has queued them all, or raises and queues none."""
@@ -112,7 +112,7 @@ class AsyncLLM:
         # Tokenising and compiling a schema can be slow, so they hold up neither the loop nor the engine.
         admit = partial(self.llm._admission.requests, prompts, params)
         requests = await offload_admission(work_of(prompts, params), admit)
-        stream = AsyncStream(requests, self._abort)
+        stream = AsyncStream(requests, self._abort, self._waiters)
         try:
             await self.call(self._submit, stream)
         except asyncio.CancelledError:
@@ -202,27 +202,34 @@ class AsyncLLM:
             self._closed = True
             self._post(self._stop)
 
+    def _wake_readers(self) -> None:
+        for inbox in self._bell.answer():
+            for waiter in self._waiters.pop(inbox, ()):
+                if not waiter.done():
+                    waiter.set_result(None)
+
+    def _receive(self, messages: list[Message]) -> None:
+        self._wake_readers()  # who then run before the caller of a pause does
+        for function, argument in messages:
+            function(argument)
+
     # The rest runs on the engine's thread.
 
     def _send(self) -> None:
-        self.stats = self.llm.stats()
-        messages: list[Message] = []
-        for inbox in [*filter(None, self._streams)]:
-            if count := inbox.take_news():
-                messages.append((self._streams[inbox]._receive, (count, inbox.unfinished)))
-                if not inbox.unfinished:
-                    del self._streams[inbox]
-        messages += [self._outbox.popleft() for _ in range(len(self._outbox))]
-        if messages:
-            try:
-                self._loop.call_soon_threadsafe(_call_each, messages)
-            except RuntimeError:  # the loop is closed
-                self._close_soon()
+        self._stats = self.llm.stats()
+        for inbox in self._bell.ring():
+            del self._streams[inbox]
+        if messages := [self._outbox.popleft() for _ in range(len(self._outbox))]:
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self._receive, messages)
+        if self._loop.is_closed():
+            self._close_soon()
 
     def _submit(self, stream: AsyncStream) -> None:
         if stream._requests:
             self._dispatcher.submit(stream._requests, stream._inbox)
             self._streams[stream._inbox] = stream
+            self._bell.watch(stream._inbox)
 
     def _abort_all(self) -> None:
         for stream in self._streams.values():
@@ -230,10 +237,6 @@ class AsyncLLM:
 
     def _stop(self) -> None:
         self._abort_all()
+        self._outbox.append((self._loop.remove_reader, self._bell.fileno()))
         self._send()
-        self._dispatcher.detach(self._send)
-
-
-def _call_each(messages: list[Message]) -> None:
-    for function, argument in messages:
-        function(argument)
+        self._dispatcher.unsubscribe(self._send, self._bell)

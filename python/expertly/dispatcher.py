@@ -57,6 +57,11 @@ class Dispatcher(LocalLoop):
         """Ranks step whether or not anybody waits, so the loop keeps up with them, and needs no waking."""
         return bool(self._running) and self._paused_by is None and (self._ranks is not None or self.awaited)
 
+    @property
+    def reported_stats(self) -> _core.EngineStats | None:
+        """The ranks' latest, which any thread may read. None for an engine in this process."""
+        return self._remote.stats() if self._remote else None
+
     def post(self, command: Command, when: Condition | None = None) -> None:
         super().post(command, when)
         if self._ranks:
@@ -66,6 +71,17 @@ class Dispatcher(LocalLoop):
         super().publish()
         if self._ranks:
             self._ranks.line.wake_readers()
+
+    def subscribe(self, listener: Callable[[], None], bell: _core.Bell) -> None:
+        """As `attach`, but after a step of the ranks that needs no Python, only the bell is rung."""
+        self.attach(listener)
+        if self._ranks:
+            self._ranks.line.attach(bell)
+
+    def unsubscribe(self, listener: Callable[[], None], bell: _core.Bell) -> None:
+        self.detach(listener)
+        if self._ranks:
+            self._ranks.line.detach(bell)
 
     def between_batches(self) -> bool:
         """The condition for most commands. A batch has the engine to itself, so that its bits repeat."""
@@ -144,7 +160,7 @@ class Dispatcher(LocalLoop):
             self._end(request, "abort")
 
     def step(self) -> None:
-        if self._remote and not self.awaited:  # or a command's condition must be tried after each step
+        if self._remote and not self._pending:  # or a command's condition must be tried after each step
             self._hand_out(partial(self._remote.step, self._events))
         else:
             self._hand_out(self._engine.step)
