@@ -14,7 +14,7 @@ nb::list list_of_ids(const std::vector<int>& tokens) {
   auto list = nb::steal<nb::list>(PyList_New(std::ssize(tokens)));
   if (!list.is_valid()) throw nb::python_error();
   for (Py_ssize_t place = 0; const int token : tokens)
-    PyList_SET_ITEM(list.ptr(), place++, int_of_token(token).inc_ref().ptr());
+    PyList_SET_ITEM(list.ptr(), place++, shared_int(token).inc_ref().ptr());
   return list;
 }
 

@@ -11,22 +11,25 @@ class PieceMaker {
   explicit PieceMaker(nb::handle type) : type_(reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr())) {
     std::map<std::string, Py_ssize_t> offsets;
     for (const PyMemberDef* slot = type_->tp_members; slot->name; ++slot) offsets[slot->name] = slot->offset;
-    for (const char* name : {"index", "token_id", "text", "choice", "logprob", "weight_version"}) {
-      given_.push_back(offsets.at(name));
-      offsets.erase(name);
-    }
+    const auto take = [&](const char* name) { return offsets.extract(name).mapped(); };
+    given_ = {take("index"),  take("token_id"), take("text"),
+              take("choice"), take("logprob"),  take("weight_version")};
     for (const auto& [name, offset] : offsets) absent_.push_back(offset);
   }
 
-  nb::object make(Inbox::Token token) {
-    nb::object values[] = {nb::int_(token.index),  nb::int_(token.id),        std::move(token.text),
-                           nb::int_(token.choice), nb::float_(token.logprob), nb::int_(token.weight_version)};
+  nb::object make(const Inbox::Token& token) {
     nb::object piece = unused_piece();
-    const auto fill = [&](Py_ssize_t offset, PyObject* value) {
-      Py_XSETREF(*reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece.ptr()) + offset), value);
+    const auto fill = [&](Py_ssize_t offset, nb::handle value) {
+      PyObject*& slot = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece.ptr()) + offset);
+      if (slot != value.ptr()) Py_XSETREF(slot, value.inc_ref().ptr());  // one that is used again mostly has it
     };
-    for (size_t i = 0; i < std::size(values); ++i) fill(given_[i], values[i].release().ptr());
-    for (const Py_ssize_t offset : absent_) fill(offset, Py_NewRef(Py_None));
+    fill(given_.index, shared_int(token.index));
+    fill(given_.token_id, nb::int_(token.id));
+    fill(given_.text, token.text);
+    fill(given_.choice, shared_int(token.choice));
+    fill(given_.logprob, nb::float_(token.logprob));
+    fill(given_.weight_version, nb::int_(token.weight_version));
+    for (const Py_ssize_t offset : absent_) fill(offset, Py_None);
     return piece;
   }
 
@@ -44,7 +47,10 @@ class PieceMaker {
 
   PyObject *last_ = nullptr, *before_last_ = nullptr;
   PyTypeObject* type_;
-  std::vector<Py_ssize_t> given_, absent_;
+  struct {
+    Py_ssize_t index, token_id, text, choice, logprob, weight_version;
+  } given_{};
+  std::vector<Py_ssize_t> absent_;
 };
 
 PieceMaker* piece_maker = nullptr;
@@ -79,7 +85,7 @@ nb::object Inbox::take() {
   // This comes first, since making a piece may collect garbage, and so let another thread in.
   auto entry = std::move(entries_[taken_++]);
   if (size() <= taken_ / 8) entries_.erase(entries_.begin(), entries_.begin() + std::exchange(taken_, 0));
-  if (Token* token = std::get_if<Token>(&entry)) return piece_maker->make(std::move(*token));
+  if (Token* token = std::get_if<Token>(&entry)) return piece_maker->make(*token);
   return std::get<nb::object>(std::move(entry));
 }
 

@@ -8,6 +8,14 @@
 
 namespace expertly::python {
 
+// Each id has one int for good, so that a token takes no memory but its place in a list.
+inline nb::handle shared_int(int id) {
+  static std::vector<PyObject*> ints;
+  if (id >= std::ssize(ints)) ints.resize(id + 1);
+  if (!ints[id]) ints[id] = nb::int_(id).release().ptr();
+  return ints[id];
+}
+
 class Inbox {
  public:
   // A piece that ends nothing and has no optional field. It becomes a Piece only as it is read, so it mostly

@@ -42,10 +42,11 @@ class Line {
   // For the loop: returns once `take_report` has events, or after a nudge. Meanwhile, events that have a
   // shortcut in `relay` take it as they come, and their readers are woken.
   void wait(EventReader* relay) {
+    loop_waits_ = true;
     relay_ = relay;
-    while (unread_.briefs.empty() && !nudged_) sleep_and_read(loop_);
+    for (bool woken = true; woken && unread_.briefs.empty() && !nudged_;) woken = sleep_and_read(loop_);
     relay_ = nullptr;
-    nudged_ = false;
+    loop_waits_ = nudged_ = false;
   }
 
   void nudge() {
@@ -59,8 +60,10 @@ class Line {
     return std::exchange(unread_, {});
   }
 
-  // For a stream's reader: returns once the inbox has pieces, at the timeout, or for a signal.
+  // For a stream's reader: returns once the inbox has pieces, at the timeout, or for a signal. Unless the loop
+  // waits, it returns at once, since the engine may be paused, or this may be the loop's own thread.
   void wait_for(nb::handle_t<Inbox> owner, double seconds) {
+    if (!loop_waits_) return;
     const Inbox& inbox = *nb::inst_ptr<Inbox>(owner);
     const auto deadline =
         Clock::now() + std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
@@ -149,7 +152,7 @@ class Line {
   std::deque<nb::bytes> messages_;
   std::exception_ptr failure_;
   bool relayed_ = false;  // all of the last report with events
-  bool nudged_ = false, ended_ = false;
+  bool loop_waits_ = false, nudged_ = false, ended_ = false;
 };
 
 }  // namespace

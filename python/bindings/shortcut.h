@@ -10,14 +10,6 @@ namespace expertly::python {
 
 using Experts = std::span<const uint16_t>;
 
-// Each id has one int for good, so that a token takes no memory but its place in a list.
-inline nb::handle int_of_token(int token) {
-  static std::vector<PyObject*> ints;
-  if (token >= std::ssize(ints)) ints.resize(token + 1);
-  if (!ints[token]) ints[token] = nb::int_(token).release().ptr();
-  return ints[token];
-}
-
 template <class T>
 void prefetch(const T* address) {
   __builtin_prefetch(static_cast<const void*>(address), 1);
@@ -92,7 +84,7 @@ struct CompletionLists {
   std::optional<nb::bytearray> experts;
 
   void add(const Brief& event, Experts chosen, nb::handle text) const {
-    append(token_ids, int_of_token(event.token));
+    append(token_ids, shared_int(event.token));
     append(weight_versions, nb::int_(event.weight_version));
     if (logprobs) append(*logprobs, nb::float_(event.logprob));
     if (texts) append(*texts, text);
@@ -102,7 +94,7 @@ struct CompletionLists {
   }
 
   void prefetch_for(int token, int pass) const {
-    prefetch(int_of_token(token).ptr());
+    prefetch(shared_int(token).ptr());
     prefetch_list(token_ids, pass);
     prefetch_list(weight_versions, pass);
     if (logprobs) prefetch_list(*logprobs, pass);

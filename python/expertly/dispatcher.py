@@ -198,7 +198,7 @@ class Dispatcher(LocalLoop):
 
     def _wait_for_piece(self, inbox: _core.Inbox) -> None:
         """The loop is waiting for ranks anyway, so their line mostly does, which costs less than a command."""
-        if self._ranks and self._paused_by is None and not self.inside:
+        if self._ranks:
             self._ranks.line.wait_for(inbox, _LINE_SECONDS)
             if self._ranks.failure:
                 raise DeviceError(self._ranks.failure)
