@@ -2,13 +2,13 @@
 
 namespace expertly::python {
 
-std::vector<nb::object> Bell::ring() {
-  std::vector<nb::object> finished;
+std::vector<nb::typed<nb::object, Inbox>> Bell::ring() {
+  std::vector<nb::typed<nb::object, Inbox>> finished;
   const size_t before = rung_for_.size();
   std::erase_if(watched_, [&](const nb::object& watched) {
     Inbox& inbox = *nb::inst_ptr<Inbox>(watched);
     if (inbox.publish()) rung_for_.append(watched);
-    if (inbox.unfinished() == 0) finished.push_back(watched);
+    if (inbox.unfinished() == 0) finished.emplace_back(watched);
     return inbox.unfinished() == 0;
   });
   if (rung_for_.size() > before && unanswered_++ == 0) event_.set();

@@ -13,7 +13,7 @@ class Bell {
 
   // After a step: publishes the new pieces, and if there are any, makes the descriptor readable.
   // Returns the inboxes that it no longer watches.
-  std::vector<nb::object> ring();
+  std::vector<nb::typed<nb::object, Inbox>> ring();
 
   // For the event loop: the inboxes that it was rung for since the last call, some perhaps twice.
   nb::list answer();

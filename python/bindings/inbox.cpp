@@ -21,7 +21,8 @@ class PieceMaker {
     nb::object piece = unused_piece();
     const auto fill = [&](Py_ssize_t offset, nb::handle value) {
       PyObject*& slot = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece.ptr()) + offset);
-      if (slot != value.ptr()) Py_XSETREF(slot, value.inc_ref().ptr());  // one that is used again mostly has it
+      if (slot != value.ptr())
+        Py_XSETREF(slot, value.inc_ref().ptr());  // one that is used again mostly has it
     };
     fill(given_.index, shared_int(token.index));
     fill(given_.token_id, nb::int_(token.id));

@@ -38,14 +38,15 @@ class Inbox {
   // The oldest piece, or a null object.
   nb::object take();
 
-  // An event loop takes only pieces that are published, which they are once their step is over and shows in the
-  // engine's stats. True if there were new ones.
+  // An event loop takes only pieces that are published, which they are once their step is over and shows in
+  // the engine's stats. True if there were new ones.
   bool publish() {
     published_ += news_;
     return std::exchange(news_, 0) > 0;
   }
 
-  // The oldest of those, up to `most`. It is empty after the last piece, and null while the next has yet to come.
+  // The oldest of those, up to `most`. It is empty after the last piece, and null while the next has yet to
+  // come.
   std::optional<nb::list> take_published(size_t most);
 
   size_t size() const { return entries_.size() - taken_; }

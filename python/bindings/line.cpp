@@ -1,7 +1,7 @@
 // The driver's end of the connection on which the first rank reports. The GIL guards it.
 //
-// One thread wakes for a message, and reads it: a stream's reader if one waits for a token, else the loop if it
-// waits, else the thread in `receive`. So a stream's step wakes one thread, and nothing ever stays unread.
+// One thread wakes for a message, and reads it: a stream's reader if one waits for a token, else the loop if
+// it waits, else the thread in `receive`. So a stream's step wakes one thread, and nothing ever stays unread.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -27,12 +27,13 @@ class Line {
 
   EngineStats stats() const { return stats_; }  // of the last report
 
-  // Waits for a message that is not a report. Null once the rank has hung up.
-  std::optional<nb::bytes> receive() {
+  // As Connection.recv_bytes, for the messages that are not reports.
+  nb::bytes receive() {
     while (messages_.empty() && !ended_) sleep_and_read(receiver_);
     if (messages_.empty()) {
       if (failure_) std::rethrow_exception(failure_);
-      return {};
+      PyErr_SetNone(PyExc_EOFError);
+      throw nb::python_error();
     }
     nb::bytes message = std::move(messages_.front());
     messages_.pop_front();
@@ -60,8 +61,8 @@ class Line {
     return std::exchange(unread_, {});
   }
 
-  // For a stream's reader: returns once the inbox has pieces, at the timeout, or for a signal. Unless the loop
-  // waits, it returns at once, since the engine may be paused, or this may be the loop's own thread.
+  // For a stream's reader: returns once the inbox has pieces, at the timeout, or for a signal. Unless the
+  // loop waits, it returns at once, since the engine may be paused, or this may be the loop's own thread.
   void wait_for(nb::handle_t<Inbox> owner, double seconds) {
     if (!loop_waits_) return;
     const Inbox& inbox = *nb::inst_ptr<Inbox>(owner);
@@ -142,7 +143,7 @@ class Line {
 
   Descriptor socket_;
   FrameReader frames_{socket_.get()};
-  SocketWaiter leader_{socket_.get()}, loop_{socket_.get()}, receiver_{socket_.get()};  // in this order
+  SocketWaiter leader_{socket_.get()}, loop_{socket_.get()}, receiver_{socket_.get()};  // woken in this order
   pid_t process_ = getpid();
   std::list<Reader> readers_;
   std::vector<std::shared_ptr<Bell>> bells_;

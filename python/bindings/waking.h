@@ -46,7 +46,7 @@ class SocketWaiter {
   explicit SocketWaiter(int socket);
 
   bool sleep(std::optional<Clock::time_point> deadline);  // false at the deadline, or for a signal
-  void wake();  // does nothing unless the thread sleeps
+  void wake();                                            // does nothing unless the thread sleeps
   void ignore_socket() const;
 
  private:

@@ -33,7 +33,9 @@ class AsyncStream:
     there by the first piece of choice 0, and a completion is whole by its last piece.
     """
 
-    def __init__(self, requests: list[Request], abort: Callable[[list[Request]], None], waiters: Waiters) -> None:
+    def __init__(
+        self, requests: list[Request], abort: Callable[[list[Request]], None], waiters: Waiters
+    ) -> None:
         self.results: list[Result] = [request.result for request in requests if request.choice == 0]
         self._requests = requests
         self._abort = abort

@@ -160,7 +160,7 @@ class Dispatcher(LocalLoop):
             self._end(request, "abort")
 
     def step(self) -> None:
-        if self._remote and not self._pending:  # or a command's condition must be tried after each step
+        if self._remote and not self._pending:  # whose conditions are tried after each step
             self._hand_out(partial(self._remote.step, self._events))
         else:
             self._hand_out(self._engine.step)
@@ -197,7 +197,7 @@ class Dispatcher(LocalLoop):
         errand.result()
 
     def _wait_for_piece(self, inbox: _core.Inbox) -> None:
-        """The loop is waiting for ranks anyway, so their line mostly does, which costs less than a command."""
+        """With ranks it waits on their line, which costs less than a command."""
         if self._ranks:
             self._ranks.line.wait_for(inbox, _LINE_SECONDS)
             if self._ranks.failure:

@@ -59,6 +59,14 @@ async def test_readers_may_share_a_stream_and_give_up_waiting():
 
 
 @in_a_loop
+async def test_an_event_loop_keeps_no_front_that_has_closed():
+    async with ex.AsyncLLM(engine("cpu")) as front:
+        await front.generate(PROMPT, sampled())
+        descriptor = front._bell.fileno()
+    assert not asyncio.get_running_loop().remove_reader(descriptor)
+
+
+@in_a_loop
 async def test_submissions_wait_while_paused_and_can_be_withdrawn(device):
     llm = engine(device)
     async with ex.AsyncLLM(llm) as front:

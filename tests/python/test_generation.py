@@ -1,5 +1,6 @@
 """Generation through ex.LLM: batches, sampling, stopping, streams, chat and limits."""
 
+import inspect
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -192,6 +193,16 @@ def test_closing_a_stream_cancels_it(llm):
         llm.logits(PROMPT)
     stream.close()
     assert len(llm.logits(PROMPT)) == 5
+
+
+def test_a_stream_is_a_generator(llm):
+    params = replace(SAMPLED, max_tokens=6)
+    expected, stream = list(llm.stream(PROMPT, params)), llm.stream(PROMPT, params)
+    assert inspect.isgenerator(stream)
+    assert [stream.send(value) for value in (None, 1, "ignored")] == expected[:3]
+    with pytest.raises(ZeroDivisionError):
+        stream.throw(ZeroDivisionError())
+    assert list(stream) == [] and llm.stats().running == 0
 
 
 def test_streams_may_overlap_and_change_threads(llm):

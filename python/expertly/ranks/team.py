@@ -48,7 +48,7 @@ class _Awaited:
 class RankGroup:
     """Gives every rank the same commands. If one dies or falls out of step, all are stopped.
 
-    No caller's thread writes to the sockets, so Ctrl-C can never leave some ranks with a command and others without.
+    No caller's thread writes to a socket, so Ctrl-C cannot leave some ranks with a command and others without.
     """
 
     def __init__(self, seating: cluster.Seating, device: str) -> None:
@@ -194,12 +194,11 @@ class RankGroup:
         for rank in ranks:  # the first one first, since the others read only what it has announced
             rank.send_bytes(parcel.data)
 
-    def _read(self, rank: int, receive: Callable[[], bytes | None]) -> None:
+    def _read(self, rank: int, receive: Callable[[], bytes]) -> None:
         try:
-            with suppress(EOFError, OSError):
-                for data in iter(receive, None):
-                    self._take_in(rank, pickle.loads(data))
-                    del data  # which may be large
+            while True:
+                self._take_in(rank, pickle.loads(receive()))
+        except (EOFError, OSError):
             self.stop(f"rank {rank} died")
         except Exception as error:
             self.stop(f"rank {rank}'s message could not be read: {error!r}")
