@@ -160,6 +160,8 @@ class Dispatcher(LocalLoop):
             self._end(request, "abort")
 
     def step(self) -> None:
+        if self._ranks and self._arrivals.qsize():  # steps inside a command may have used up the nudge
+            self._ranks.line.nudge()
         if self._remote and not self._pending:  # whose conditions are tried after each step
             self._hand_out(partial(self._remote.step, self._events))
         else:

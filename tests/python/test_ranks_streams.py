@@ -4,8 +4,10 @@ import asyncio
 import gc
 import os
 import signal
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import islice
 
 import pytest
@@ -86,10 +88,23 @@ def test_a_stream_that_its_own_thread_pauses_says_so_and_loses_nothing(llm):
     assert_idle(llm)
 
 
+def test_a_command_that_came_while_another_took_steps_is_not_forgotten(llm):
+    carried_out = threading.Event()
+
+    def take_steps():
+        llm._dispatcher.post(carried_out.set)
+        complete(llm, [1], sampled(40))
+
+    with closing(llm.stream([1], sampled(LONG, logit_bias={97: 100}))) as stream:
+        assert ids(islice(stream, 3)) == [97] * 3  # so none of its later tokens needs the loop
+        llm._call(take_steps)
+        assert carried_out.wait(60)
+
+
 def test_the_streams_of_an_event_loop_that_has_closed_are_aborted(llm):
     async def main():
         front = ex.AsyncLLM(llm)
-        stream = await front.submit([1], sampled(LONG))
+        stream = await front.submit([1], sampled(LONG, logit_bias={97: 100}))  # which never needs the loop
         await anext(stream), await anext(stream)
         return weakref.ref(front), stream.results[0].outputs[0]
 

@@ -48,7 +48,7 @@ class _Awaited:
 class RankGroup:
     """Gives every rank the same commands. If one dies or falls out of step, all are stopped.
 
-    No caller's thread writes to a socket, so Ctrl-C cannot leave some ranks with a command and others without.
+    No caller's thread writes to a socket, so Ctrl-C cannot give a command to only some ranks.
     """
 
     def __init__(self, seating: cluster.Seating, device: str) -> None:
