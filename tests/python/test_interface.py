@@ -33,7 +33,10 @@ def test_an_engine_has_these_members():
 @pytest.mark.parametrize(
     ("kind", "members"),
     [
-        (ex.AsyncLLM, "submit generate call pause resume flush_cache refit_from sleep wake abort_all close"),
+        (
+            ex.AsyncLLM,
+            "submit generate call pause resume flush_cache refit_from sleep wake abort_all close stats",
+        ),
         (ex.AsyncStream, "take cancel"),
         (ex.Refit, "load load_shared load_received commit abandon"),
         (ex.SharedBucket, "pack pack_in_turns close"),
