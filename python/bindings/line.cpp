@@ -19,7 +19,7 @@ namespace expertly::python {
 namespace {
 
 // After so many rings an event loop may have been closed, which only its listener in Python can tell.
-constexpr int kMostUnanswered = 4;
+constexpr int kMaxUnanswered = 4;
 
 class Line {
  public:
@@ -128,7 +128,7 @@ class Line {
     }
     for (const auto& bell : bells_) {
       bell->ring();
-      if (bell->unanswered() > kMostUnanswered) nudge();
+      if (bell->unanswered() > kMaxUnanswered) nudge();
     }
     wake_readers();
   }

@@ -43,6 +43,8 @@ class Dispatcher(LocalLoop):
         self._handing_out = False  # a step's events, so any call comes from a matcher
         self._abandoned: deque[list[Request]] = deque()
         self.start()
+        if self._ranks:
+            self._ranks.on_stop(self.wake)
 
     def start(self) -> None:
         super().start()
@@ -54,8 +56,16 @@ class Dispatcher(LocalLoop):
 
     @property
     def runnable(self) -> bool:
-        """Ranks step whether or not anybody waits, so the loop keeps up with them, and needs no waking."""
-        return bool(self._running) and self._paused_by is None and (self._ranks is not None or self.awaited)
+        """Ranks step whether or not anybody waits, so the loop keeps up with them.
+
+        Once they have failed it steps even in a pause, since that ends every request with their error.
+        """
+        if self._ranks:
+            return bool(self._running) and (not self.paused or self._ranks.failure is not None)
+        return bool(self._running) and not self.paused and self.awaited
+
+    def wake(self) -> None:
+        self.post(lambda: None)
 
     @property
     def reported_stats(self) -> _core.EngineStats | None:

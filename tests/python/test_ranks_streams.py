@@ -124,6 +124,23 @@ def test_a_reader_that_waits_hears_of_a_dead_rank(folder):
         list(stream)
 
 
+@pytest.mark.parametrize("mode", ["retract", "in_place"])
+def test_those_who_wait_behind_a_pause_hear_of_a_dead_rank(folder, mode):
+    llm = engine(folder)
+    stream = llm.stream([1], sampled(LONG))
+    next(stream)
+    with ThreadPoolExecutor() as threads:
+        waits = [threads.submit(list, stream), threads.submit(llm.generate, [2], sampled(LONG))]
+        until(lambda: llm.stats().running == 2)
+        llm.pause(mode)
+        waits.append(threads.submit(llm.generate, [3], sampled(LONG)))
+        until(lambda: len(llm._dispatcher._running) == 3)
+        os.kill(llm.ranks[1].pid, signal.SIGKILL)
+        for wait in waits:
+            assert "rank 1 died" in str(wait.exception(30))
+        assert "rank 1 died" in str(threads.submit(llm.generate, [4]).exception(30))
+
+
 START = f"""
 import os, signal, sys, threading, expertly as ex
 from itertools import islice

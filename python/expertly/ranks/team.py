@@ -9,6 +9,7 @@ import queue
 import secrets
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -21,7 +22,7 @@ import numpy as np
 from expertly import _core
 from expertly.errors import DeviceError, Error
 from expertly.ranks import children, cluster, wire
-from expertly.ranks.wire import Parcel, RemoteCall, RemoteRef
+from expertly.ranks.wire import Pickled, RemoteCall, RemoteRef
 
 Watcher = Callable[[int, int], None]  # of the bytes that are done, and their total
 
@@ -34,7 +35,7 @@ _BLAME_SECONDS = 0.25  # a rank that fails may only have lost a peer, whose deat
 class _Awaited:
     """A command that every rank replies to."""
 
-    parcel: Parcel
+    pickled: Pickled
     alone: bool  # each rank carries it out without the others, so it may fail on some only
     values: dict[int, Any] = field(default_factory=dict)  # by rank
     over: threading.Event = field(default_factory=threading.Event)
@@ -127,6 +128,11 @@ class RankGroup:
         if self.failure:
             raise DeviceError(self.failure)
 
+    def on_stop(self, method: Callable[[], None]) -> None:
+        """It does not keep the method's owner, whose collection is what stops the ranks."""
+        weak = weakref.WeakMethod(method)
+        self._cleanup.callback(lambda: (alive := weak()) and alive())
+
     def stop(self, reason: str) -> Error:
         if os.getpid() == self._pid and self._stopping.acquire(blocking=False):
             self.failure = f"{reason}; all the ranks were stopped, and the model must be loaded again"
@@ -139,7 +145,7 @@ class RankGroup:
     def _ask(self, command: wire.Command, alone: bool, progress: Watcher | None) -> list[Any]:
         self.require_running()
         try:
-            awaited = _Awaited(Parcel(command, self._share_memory), alone)
+            awaited = _Awaited(Pickled(command, self._share_memory), alone)
         except (pickle.PicklingError, AttributeError, TypeError, OSError) as error:
             raise Error(f"cannot send the call to the ranks: {error}") from None
         try:
@@ -183,16 +189,16 @@ class RankGroup:
             posted.append(item)
             return
         if posted:
-            self._send(Parcel(wire.Command(posted)), ranks)
+            self._send(Pickled(wire.Command(posted)), ranks)
             posted.clear()
         if item:
             self._numbered[self.commands + 1] = item
-            self._send(item.parcel, ranks)
+            self._send(item.pickled, ranks)
 
-    def _send(self, parcel: Parcel, ranks: list[connection.Connection]) -> None:
+    def _send(self, pickled: Pickled, ranks: list[connection.Connection]) -> None:
         self.commands += 1
         for rank in ranks:  # the first one first, since the others read only what it has announced
-            rank.send_bytes(parcel.data)
+            rank.send_bytes(pickled.data)
 
     def _read(self, rank: int, receive: Callable[[], bytes]) -> None:
         try:
@@ -229,7 +235,7 @@ class RankGroup:
 def _introduce(ranks: list[connection.Connection]) -> bool:
     """Acts as the ranks' store while they connect. True if they can all map this process's memory."""
     token = secrets.token_bytes(16)
-    probe = Parcel((token, np.frombuffer(token, np.uint8)), shared=True)
+    probe = Pickled((token, np.frombuffer(token, np.uint8)), shared=True)
     for own in ranks:
         with suppress(OSError):  # reading will tell
             own.send_bytes(probe.data)

@@ -63,9 +63,9 @@ class TensorBytes:
             raise Error(f"tensor {name} has a negative stride")
         reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False))
         elements = 1 + reach if strides and all(shape) else int(np.prod(shape))
-        parcel = cls(name, tensor.dtype, shape, strides, np.empty(elements * tensor.itemsize, np.uint8))
-        _core.copy(parcel._bytes(), parcel._bytes(tensor.address, tensor.device))
-        return parcel
+        copy = cls(name, tensor.dtype, shape, strides, np.empty(elements * tensor.itemsize, np.uint8))
+        _core.copy(copy._bytes(), copy._bytes(tensor.address, tensor.device))
+        return copy
 
     def view(self, address: int | None = None, device: str = "cpu") -> _core.Tensor:
         """Of its own bytes, or of a copy of them elsewhere."""
@@ -77,9 +77,9 @@ class TensorBytes:
         _core.copy(self._bytes(address, device), self._bytes())
 
     def refilled(self, address: int, device: str) -> TensorBytes:
-        parcel = replace(self, data=np.empty_like(self.data))
-        _core.copy(parcel._bytes(), self._bytes(address, device))
-        return parcel
+        copy = replace(self, data=np.empty_like(self.data))
+        _core.copy(copy._bytes(), self._bytes(address, device))
+        return copy
 
     def _bytes(self, address: int | None = None, device: str = "cpu") -> _core.Tensor:
         return _core.Tensor.at(address or self.data.ctypes.data, "uint8", [self.data.size], device)
@@ -155,8 +155,8 @@ def _unpack(data: bytes) -> _core.Report:
 copyreg.pickle(_core.Report, lambda report: (_unpack, (report.pack(),)))  # as part of a reply
 
 
-class Parcel:
-    """A pickled value. With `shared`, its arrays lie in memory that the processes of this machine can
+class Pickled:
+    """A value for the ranks. With `shared`, its arrays lie in memory that the processes of this machine can
     map for as long as this lives, and `data` only points there.
     """
 

@@ -143,7 +143,7 @@ class Worker(loop.Loop):
 
     def _unpacked(self, arg: Any) -> Any:
         if isinstance(arg, Bucket):
-            return [_core.NamedTensor(parcel.name, parcel.view()) for parcel in arg]
+            return [_core.NamedTensor(each.name, each.view()) for each in arg]
         return self._held[arg.key] if isinstance(arg, RemoteRef) else arg
 
     def _advance(self, done: int, total: int) -> None:
@@ -194,12 +194,12 @@ def describe(native: _core.LLM | _core.Moe) -> RankInfo:
 def run_layer(
     moe: _core.Moe, method: str, inputs: list[TensorBytes], outputs: list[TensorBytes]
 ) -> list[TensorBytes]:
-    parcels, device = inputs + outputs, moe.device
+    tensors, device = inputs + outputs, moe.device
     scratch = _core.Memory(device, moe.scratch_bytes(inputs[0].shape[0]))
-    blocks = [_core.Memory(device, parcel.data.size) for parcel in parcels]
-    for parcel, block in zip(inputs, blocks, strict=False):
-        parcel.copy_to(block.address, device)
-    views = [parcel.view(block.address, device) for parcel, block in zip(parcels, blocks, strict=True)]
+    blocks = [_core.Memory(device, each.data.size) for each in tensors]
+    for each, block in zip(inputs, blocks, strict=False):
+        each.copy_to(block.address, device)
+    views = [each.view(block.address, device) for each, block in zip(tensors, blocks, strict=True)]
     getattr(moe, method)(*views, _core.Workspace(scratch.address, scratch.size, 0))
     results = [
         each.refilled(block.address, device)
