@@ -90,7 +90,8 @@ class LLM:
 
         def check_with_draft(draft_config: Path) -> None:
             options.draft = str(draft_config.parent)
-            preflight.check_llm(hub.resolve(model, weights=False, revision=revision), options, spread)
+            found = hub.resolve(model, weights=False, revision=revision)  # its shards may be yet to come
+            preflight.check_llm(found / "config.json" if found.is_dir() else found, options, spread)
 
         options.draft = hub.resolve_draft(
             draft, weights=not random_weights, progress=progress is not False, check=check_with_draft

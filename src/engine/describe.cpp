@@ -125,6 +125,8 @@ ModelSpec spec_to_load(const std::filesystem::path& folder_or_config, const LlmO
 void check_options(const std::filesystem::path& config, const LlmOptions& options) {
   ModelSpec spec = spec_to_load(config, options);
   spec.prediction_layers = 1;  // the files may have a head that the config does not announce
+  spec.moe.fp8_activations &=
+      options.device == "cpu";  // the CPU's backend stands in for a GPU's, which has it
   std::vector<Incoming> tensors;
   LlmOptions without_files = options;
   without_files.random_weights = true;

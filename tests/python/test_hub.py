@@ -16,7 +16,9 @@ from tiny_heads import Head, save_with_head
 from tiny_models import save, tiny_model
 
 import expertly as ex
-from expertly.bench.presets import checkpoint_or_preset
+from expertly import _core
+from expertly.arguments import filled
+from expertly.bench.presets import PRESETS, checkpoint_or_preset, config_folder
 from expertly.errors import Error
 from expertly.hub import resolve
 from expertly.quantize import quantize_checkpoint
@@ -39,7 +41,10 @@ UNWANTED = {
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = unquote(urlsplit(self.path).path), self.server.files
+        path = unquote(urlsplit(self.path).path)
+        files = next(
+            (own for repo, own in self.server.files_by_repo.items() if repo in path), self.server.files
+        )
         if "org/gated/resolve" in path:
             self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         elif "/absent-branch" in path:
@@ -78,6 +83,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {name: name.encode() for name in CONFIGS | TEXT | SHARDS | UNWANTED}
         server.files[INDEX] = json.dumps({"weight_map": dict(enumerate(SHARDS))}).encode()
+        server.files_by_repo = {}  # for those that differ
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(
@@ -191,6 +197,23 @@ def test_a_draft_comes_by_its_id(hub, tmp_path):
     by_id, local = (ex.LLM(folder, "cpu", max_sequences=1, draft=each) for each in ("org/draft", draft))
     assert by_id.checksums() == local.checksums()
     assert "draft.fc.weight" in by_id.checksums()
+
+
+def test_a_draft_comes_beside_a_model_that_is_partly_cached(hub, tmp_path):
+    hub.files = files_of(save(tiny_model("qwen3_5_moe_text"), tmp_path / "model", max_shard_size="1MB"))
+    with pytest.raises(Error, match="max_sequences"):
+        ex.LLM("org/model", "cpu", max_sequences=0)
+    assert list(tmp_path.glob(f"cache/**/{INDEX}"))
+    hub.files_by_repo = {"org/draft": files_of(Eagle().save(tmp_path / "draft"))}
+    assert "draft.fc.weight" in ex.LLM("org/model", "cpu", max_sequences=1, draft="org/draft").checksums()
+
+
+def test_only_the_cpu_is_refused_fp8_activations_before_the_download():
+    options = filled(_core.LlmOptions(), fp8_activations=True, device="cuda:0")
+    with config_folder(PRESETS["gpt-oss-20b"]) as folder:
+        _core.check_options(folder / "config.json", options)
+        with pytest.raises(Error, match="cannot run fp8_activations"):
+            _core.check_options(folder / "config.json", filled(options, device="cpu"))
 
 
 def test_a_head_that_the_config_does_not_announce_is_downloaded(hub, tmp_path):
