@@ -59,7 +59,7 @@ PieceMaker* piece_maker = nullptr;
 // As slots of the type, these skip nanobind's dispatch, and the exception that would end each iteration.
 PyObject* next_piece(PyObject* self) noexcept {
   try {
-    return nb::inst_ptr<Inbox>(self)->take().release().ptr();
+    return nb::inst_ptr<Inbox>(self)->next(self).release().ptr();
   } catch (const std::exception&) {
     return PyErr_NoMemory();
   }
@@ -88,6 +88,14 @@ nb::object Inbox::take() {
   if (size() <= taken_ / 8) entries_.erase(entries_.begin(), entries_.begin() + std::exchange(taken_, 0));
   if (Token* token = std::get_if<Token>(&entry)) return piece_maker->make(*token);
   return std::get<nb::object>(std::move(entry));
+}
+
+nb::object Inbox::next(nb::handle self) {
+  if (const int before = unfinished_; size() == 0 && before > 0 && wait_) {
+    wait_(self);
+    if (unfinished_ != before) return {};
+  }
+  return take();
 }
 
 std::optional<nb::list> Inbox::take_published(size_t most) {

@@ -1,6 +1,7 @@
 // A stream's pieces, between the loop's thread and the reader's. The GIL guards it.
 #pragma once
 
+#include <functional>
 #include <utility>
 #include <variant>
 
@@ -38,6 +39,11 @@ class Inbox {
   // The oldest piece, or a null object.
   nb::object take();
 
+  // As `take`, but an empty inbox first calls its `wait`, if it has one, with `self`. The result is null if a
+  // completion ended meanwhile, since the reader must then see whether a rank has failed.
+  nb::object next(nb::handle self);
+  void wait_with(std::function<void(nb::handle)> wait) { wait_ = std::move(wait); }
+
   // An event loop takes only pieces that are published, which they are once their step is over and shows in
   // the engine's stats. True if there were new ones.
   bool publish() {
@@ -57,6 +63,7 @@ class Inbox {
   size_t taken_ = 0;
   size_t published_ = 0, news_ = 0;  // the pieces before the last `publish` that are left, and those since
   int unfinished_;
+  std::function<void(nb::handle)> wait_;
 };
 
 }  // namespace expertly::python

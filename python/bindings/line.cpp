@@ -76,6 +76,13 @@ class Line {
     readers_.erase(reader);
   }
 
+  // Iterating over the inbox will call `wait_for`, so that an ordinary step needs no Python but the for loop.
+  void feed(Inbox& inbox, double seconds) {
+    inbox.wait_with([this, alive = nb::find(this), seconds](nb::handle owner) {
+      wait_for(nb::handle_t<Inbox>(owner), seconds);
+    });
+  }
+
   void wake_readers() {
     for (Reader& reader : readers_) {
       if (reader.inbox->size() > 0) reader.leads ? leader_.wake() : reader.waiter.wake();
@@ -167,6 +174,7 @@ void bind_line(nb::module_& module) {
       .def("nudge", &Line::nudge)
       .def("take_report", &Line::take_report)
       .def("wait_for", &Line::wait_for)
+      .def("feed", &Line::feed)
       .def("wake_readers", &Line::wake_readers)
       .def("attach", &Line::attach)
       .def("detach", &Line::detach);

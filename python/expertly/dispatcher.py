@@ -120,11 +120,17 @@ class Dispatcher(LocalLoop):
         with self._aborting(requests):
             begin = partial(self.submit, requests, inbox, results=False)
             self._begin_and_step(begin, lambda: inbox or not requests)
-            while inbox.unfinished or inbox:
-                if not inbox:
-                    self._wait_for_piece(inbox)
+            if self._ranks:  # waiting on their line costs less than a command
+                self._ranks.line.feed(inbox, _LINE_SECONDS)
+            while True:
                 for piece in inbox:  # noqa: UP028 (`yield from` would pass send() on to the inbox)
                     yield piece
+                if not (inbox.unfinished or inbox):
+                    break
+                if self._ranks and self._ranks.failure:
+                    raise DeviceError(self._ranks.failure)
+                if not inbox:
+                    self._step_until(inbox.__len__)
         if self._ranks and any(request.completion.error for request in requests):
             self._ranks.require_running()  # one may have died while nobody was waiting
 
@@ -207,15 +213,6 @@ class Dispatcher(LocalLoop):
         finally:
             errand.withdraw()
         errand.result()
-
-    def _wait_for_piece(self, inbox: _core.Inbox) -> None:
-        """With ranks it waits on their line, which costs less than a command."""
-        if self._ranks:
-            self._ranks.line.wait_for(inbox, _LINE_SECONDS)
-            if self._ranks.failure:
-                raise DeviceError(self._ranks.failure)
-        if not inbox:
-            self._step_until(inbox.__len__)
 
     def _step_until(self, done: Condition, tick: Command | None = None) -> None:
         caller = threading.current_thread()
