@@ -11,19 +11,22 @@ struct FetchBytes {
     uint32_t words[4];
   };
   static constexpr int64_t kTaskPieces = 256;
+  // Twice what fills the link. More would queue there, and hold up the driver's mapping of memory.
+  static constexpr int64_t kMaxTasks = 64;
 
   void* to;
   const void* from;
   size_t bytes;
 
   EX_HD int64_t pieces() const { return static_cast<int64_t>(ceil_div(bytes, sizeof(Piece))); }
-  int64_t tasks() const { return ceil_div(pieces(), kTaskPieces); }
+  EX_HD int64_t tasks() const { return min(ceil_div(pieces(), kTaskPieces), kMaxTasks); }
 
   template <class Team>
   EX_HD void operator()(Team team, int64_t task) const {
-    const int64_t end = min((task + 1) * kTaskPieces, pieces());
-    for (int64_t i = task * kTaskPieces + team.rank(); i < end; i += team.size())
-      static_cast<Piece*>(to)[i] = static_cast<const Piece*>(from)[i];
+    for (int64_t first = task * kTaskPieces; first < pieces(); first += tasks() * kTaskPieces) {
+      for (int64_t i = first + team.rank(); i < min(first + kTaskPieces, pieces()); i += team.size())
+        static_cast<Piece*>(to)[i] = static_cast<const Piece*>(from)[i];
+    }
   }
 };
 

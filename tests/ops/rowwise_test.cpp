@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "support/backend_test.h"
 
 namespace expertly::testing {
@@ -32,6 +34,18 @@ TEST_P(Rowwise, NormAddsToTheResidualStream) {
           reference::relative_error(read(op.y + t * width, width), reference::rms_norm(stream, weight, 0.01)),
           0.004);
     }
+  }
+}
+
+TEST_P(Rowwise, FetchingCopiesEveryPieceAndNoMore) {
+  constexpr size_t kRound = FetchBytes::kMaxTasks * FetchBytes::kTaskPieces;
+  for (const size_t pieces : {size_t{1}, kRound, 2 * kRound + 300}) {
+    std::vector<int> words(4 * pieces + 4);
+    std::iota(words.begin(), words.end(), 1);
+    int* to = upload(std::vector<int>(words.size()));
+    run(FetchBytes{to, upload(words), sizeof(FetchBytes::Piece) * pieces});
+    std::fill(words.end() - 4, words.end(), 0);
+    EXPECT_TRUE(download(to, words.size()) == words) << pieces << " pieces";
   }
 }
 
