@@ -106,12 +106,19 @@ __device__ __forceinline__ void produce(const SparseParams& params, Shared<kPane
   }
 }
 
-// Brings to L2 the queries of a thread block that starts as this one ends.
-__device__ __forceinline__ void prefetch_later_queries(const SparseParams& params, int multiprocessors) {
+// Brings to L2 the queries and the choice of a thread block that starts as this one ends.
+__device__ __forceinline__ void prefetch_later_block(const SparseParams& params, int multiprocessors) {
   const AttentionOp& op = params.op.attention;
-  const int64_t row = (int64_t{blockIdx.x} + multiprocessors) * kRows + threadIdx.x % kGroupThreads / 32 * 16;
-  if (threadIdx.x % 32 == 0 && row + 16 <= int64_t{params.op.token_count()} * op.heads)
+  const Selection& selection = params.op.selection;
+  const int thread = static_cast<int>(threadIdx.x % kGroupThreads);
+  const int first_row = (static_cast<int>(blockIdx.x) + multiprocessors) * kRows;
+  const int64_t row = first_row + thread / 32 * 16;
+  if (row + 16 > int64_t{params.op.token_count()} * op.heads) return;
+  if (thread % 32 == 0)
     ptx::bulk_prefetch_l2(op.queries + row * op.key_width, 16 * op.key_width * sizeof(bf16));
+  const int64_t token = params.op.first_token + first_row / op.heads;
+  if (selection.chosen && 32 * thread < selection.budget)
+    ptx::prefetch_l2(selection.chosen + token * selection.budget + 32 * thread);
 }
 
 // A consumer's half of the values. A thread has two rows, 8 apart.
@@ -329,7 +336,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   } else {
     ptx::shrink_registers_to<104>();
     produce<kPanels, kFp8>(params, shared, keys, range);
-    if (params.splits == 1) prefetch_later_queries(params, multiprocessors);
+    if (params.splits == 1) prefetch_later_block(params, multiprocessors);
   }
 }
 
