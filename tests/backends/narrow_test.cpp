@@ -55,6 +55,20 @@ TEST_P(Narrow, MultipliesDenseMatrices) {
 }
 
 // With 150 heads, there are more thread blocks than SMs.
+// Three units are two tiles, of which the second leaves a warpgroup idle.
+TEST_P(Narrow, GivesAnSmThreeUnitsOfManyFp8Tokens) {
+  constexpr int kRows = 5120, kCols = 256, kTokens = 250;
+  const LinearOp blank = product(random_weights({Format::fp8, 1, 1, kRows, kCols}).weights, kTokens,
+                                 random_rows(kTokens, kCols), nullptr);
+  EXPECT_TRUE(narrow::suits(blank));
+  expect_the_same_bits([&](const Backend& used) {
+    LinearOp op = blank;
+    op.y = unwritten<bf16>(size_t{kTokens} * kRows);
+    run_together({op}, &used);
+    return read(static_cast<bf16*>(op.y), size_t{kTokens} * kRows);
+  });
+}
+
 TEST_P(Narrow, MultipliesChosenRowsByHeads) {
   constexpr int kRows = 136, kCols = 128, kTokens = 40;
   for (const int heads : {5, 150}) {

@@ -22,12 +22,12 @@ __global__ void __launch_bounds__(C::kThreads, 1) narrow_kernel(const __grid_con
 
   const int first_token = static_cast<int>(blockIdx.y) * ring.shape.tokens;
   const auto for_each_tile = [&](const auto& body) {
-    const int units = ring.shape.units;
+    const int first = static_cast<int>(blockIdx.x) * params.block_units;
+    const int end = ::min(first + params.block_units, problem.units);
 #pragma unroll 1
-    for (int unit = static_cast<int>(blockIdx.x) * units; unit < problem.units;
-         unit += static_cast<int>(gridDim.x) * units) {
+    for (int unit = first; unit < end; unit += ring.shape.units) {
       body(Tile{problem, static_cast<int>(blockIdx.z), ::min(gemm.tokens - first_token, ring.shape.tokens),
-                unit, ::min(problem.units - unit, units), gridDim.y > 1});
+                unit, ::min(end - unit, ring.shape.units), gridDim.y > 1});
     }
   };
   if (warp == kWeightWarp) {

@@ -57,6 +57,7 @@ struct Problem {
 // Its grid's axes are tiles of rows, tiles of tokens, and matrices.
 struct DenseParams {
   RingShape ring;
+  int block_units = 0;  // at most
   Problem problem;
 };
 

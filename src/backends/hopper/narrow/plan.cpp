@@ -88,7 +88,7 @@ bool suits(const LinearOp& op) {
   const int units = divide(op.weights, op.tokens).sm_units;
   // The kernels for a few tokens spread a small matrix over more SMs, and stream a tall one as well.
   if (op.tokens <= skinny::kMaxBandTokens) return units <= 2 && units_of(op.weights) >= 32;
-  return units <= 2 || op.tokens <= kMaxTokens;
+  return units <= (is_fp8(format) ? 3 : 2) || op.tokens <= kMaxTokens;
 }
 
 bool suits(const ExpertsOp& op) {
@@ -108,7 +108,8 @@ void launch(const gpu::Gemm& dense, Stream stream) {
   const Problem problem = problem_of(dense, ring.deep);
   size_ring(ring, format, gpu::kMaxSharedBytes, rounds * problem.k_tiles);
   with_kernel_format(format, [&]<Format kFormat> {
-    launch_dense<kFormat>({ring, problem}, ceil_div(problem.units, ring.units * rounds), stream);
+    launch_dense<kFormat>({ring, division.block_units, problem},
+                          ceil_div(problem.units, division.block_units), stream);
   });
 }
 
