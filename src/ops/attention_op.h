@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/cache.h"
+#include "ops/gate.h"
 #include "ops/ops.h"
 
 namespace expertly {
@@ -145,11 +146,12 @@ struct AttentionOp {
 };
 
 // Neighbours in a Program that a backend may fuse. The fused kernel leaves unwritten what they pass to each
-// other, so a product by heads that directly follows attention must be the only reader of its y.
+// other, so a product that follows attention, or its gate, must be the only reader of its y.
 struct RopeAttentionOp {
   RopeOp rope;
   AttentionOp attention;
   std::optional<LinearOp> projection;  // MLA's: by heads, from attention.y into rows with no gaps
+  std::optional<GateOp> gate;          // of attention.y, with no norm
 };
 
 // MLA for a batch's prompts and some of the heads, with each head's own keys and values. Queries and keys end

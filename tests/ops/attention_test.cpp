@@ -353,6 +353,43 @@ TEST_P(Attention, GivesAnFp8ProjectionTheSameBitsTogetherAsApart) {
   }
 }
 
+// Between them, the batches take clusters of every size, and both widths of the merge's kernel.
+TEST_P(Attention, DecodesThroughAGateAndAnFp8ProjectionToTheSameBitsTogetherAsApart) {
+  constexpr int kRows = 48;
+  for (const Heads& heads :
+       {kNarrow, kGrouped, kWide, Heads{9, 1, 128, 128, 128}, Heads{4, 2, 128, 128, 128, DType::u8}}) {
+    const int width = heads.query * heads.value_width;
+    const Weights weights = random_weights({.format = Format::fp8, .rows = kRows, .cols = width}).weights;
+    for (const int tokens : {1, 3, 12, 40, 130}) {
+      AttentionOp op = prepare(heads, std::vector<Span>(tokens, {tokens < 12 ? 300 : 35, 1}));
+      const RopeOp rope = rope_for(heads, op);
+      const GateOp by_element{
+          .tokens = tokens,
+          .heads = heads.query,
+          .width = heads.value_width,
+          .y = op.y,
+          .gate = {upload(cast_to<bf16>(random(size_t{1} * tokens * width))), width, heads.value_width}};
+      GateOp by_head = by_element;
+      by_head.one_for_each_head = true;
+      by_head.function = GateOp::Function::softplus;
+      for (int variant = 0; variant < 6; ++variant) {
+        SCOPED_TRACE(fmt::format("{} heads of {}, {} tokens, variant {}", heads.query, heads.key_width,
+                                 tokens, variant));
+        op.batch_invariant = variant >= 3;
+        std::vector<Op> ops = {rope, op};
+        if (variant % 3 > 0) ops.emplace_back(variant % 3 == 1 ? by_element : by_head);
+        const size_t count = size_t{1} * tokens * kRows;
+        bf16* y = unwritten<bf16>(count);
+        ops.emplace_back(product(weights, tokens, op.y, y));
+        run_together(ops);
+        const Vector together = read(y, count);
+        for (const Op& each : ops) run(each);
+        EXPECT_TRUE(together == read(y, count)) << reference::relative_error(together, read(y, count));
+      }
+    }
+  }
+}
+
 TEST_P(Attention, RoundsRotatedEntriesToFp8AsTheHostDoes) {
   for (const Heads& heads : kShapes) {
     if (heads.dtype != DType::u8) continue;

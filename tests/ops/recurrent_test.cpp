@@ -126,6 +126,7 @@ class Recurrent : public BackendTest {
                       .norm = GateOp::Norm::before,
                       .weight = upload(cast_to<float>(gain_)),
                       .eps = 1e-6F};
+    if (projection_) return {project(op, gate)};
     if (!widenings_.empty()) {
       widen_and_run(op, gate);
     } else {
@@ -137,6 +138,18 @@ class Recurrent : public BackendTest {
     for (const StepSequence& own : sequences)
       outputs.push_back(read(op.y + own.first_token * each, own.kept * each));
     return outputs;
+  }
+
+  // All the tokens' gated outputs, through the projection.
+  Vector project(const RecurrentOp& op, const GateOp& gate) {
+    const size_t count = size_t{1} * op.tokens * projection_->rows;
+    bf16* y = unwritten<bf16>(count);
+    std::vector<Op> ops = {op, gate};
+    const LinearOp last = product(*projection_, op.tokens, op.y, y);
+    if (together_) ops.emplace_back(last);
+    run_together(ops);
+    if (!together_) run(last);
+    return read(y, count);
   }
 
   // The time steps, and with a second matrix the gates, come from the first columns of each row.
@@ -207,6 +220,7 @@ class Recurrent : public BackendTest {
   std::vector<int> starts_;
   int width_ = 0;
   std::vector<Weights> widenings_;
+  std::optional<Weights> projection_;
   bool together_ = false;  // the backend sees them and the recurrence at once
   Vector text_, taps_, bias_, skip_, gain_, time_bias_, a_log_;
 };
@@ -322,6 +336,20 @@ TEST_P(Recurrent, WidensItsInputsToTheProductsBits) {
     widenings_.push_back(random_weights({.rows = 3 * 128, .cols = 128}).weights);
     EXPECT_TRUE(decode(true) == decode(false)) << count << " products";
   }
+}
+
+TEST_P(Recurrent, GivesAnFp8ProjectionTheSameBitsTogetherAsApart) {
+  constexpr int kZero = StateSlots::kZero;
+  prepare({.key_heads = 1, .heads = 3, .key_width = 128, .value_width = 128});
+  projection_ = random_weights({.format = Format::fp8, .rows = 48, .cols = 3 * 128}).weights;
+  const auto decode = [&](bool together) {
+    together_ = together;
+    Vector all = step({{0, 1, {kZero, 1}}})[0];
+    append(all, step({{1, 2, {1, 1}}, {7, 8, {kZero, 2}}, {2, 3, {kZero, 3}}})[0]);
+    append(all, step({{8, 9, {2, 2}}, {0, 5, {kZero, 4}}})[0]);
+    return all;
+  };
+  EXPECT_TRUE(decode(true) == decode(false));
 }
 
 EX_ON_EVERY_BACKEND(Recurrent);

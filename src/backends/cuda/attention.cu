@@ -65,21 +65,31 @@ int cluster_blocks(const AttentionOp& op) {
   if (op.window > 0 && affordable == 0) return 0;  // a warp is enough for so few keys
   // The largest clusters would leave over half of the affordable blocks unused, while there are keys for all.
   if (op.batch.has_long_context && op.window == 0 && affordable > 2 * Cluster::kMaxBlocks) return 0;
-  const int useful = op.window > 0 ? ceil_div(op.window, 64) : Cluster::kMaxBlocks;
-  return static_cast<int>(
-      std::bit_floor<unsigned>(std::clamp(min(affordable, useful), 1, Cluster::kMaxBlocks)));
-}
-
-void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
-  with_shape<AttentionForm::clustered>(params.op, [&]<class Shape>(Shape) {
-    params.results.splits = KvSplits::exactly(blocks * Shape::kRings, true);
-    launch_blocks<Shape>(params, dim3(decoding_tiles(params.op, Shape::kRows) * blocks), stream, blocks);
-  });
+  // Beside the projection before it, a card has room for only about 14 of the largest clusters.
+  const bool crowds = !op.batch.has_long_context && decoding_tiles(op, 8) > 14;
+  const int useful = min(op.window > 0 ? ceil_div(op.window, 64) : Cluster::kMaxBlocks,
+                         Cluster::kMaxBlocks / (crowds ? 2 : 1));
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(affordable, 1, useful)));
 }
 
 template <class Shape>
 int resident_blocks() {
   return min(multiprocessor_count(), kMaxMultiprocessors) * Shape::kBlocksPerSm;
+}
+
+// Whether the keys should leave L2 first, as they may if only one tile reads them. On an H200 that saves 2%
+// of a step of 32 sequences, and costs 1% with several waves of thread blocks.
+template <class Shape>
+bool streams(const AttentionOp& op) {
+  return op.group() <= Shape::kRows && decoding_tiles(op, Shape::kRows) <= resident_blocks<Shape>();
+}
+
+void decode_in_clusters(AttentionParams params, int blocks, Stream stream) {
+  with_shape<AttentionForm::clustered>(params.op, [&]<class Shape>(Shape) {
+    params.streams = streams<Shape>(params.op);
+    params.results.splits = KvSplits::exactly(blocks * Shape::kRings, true);
+    launch_blocks<Shape>(params, dim3(decoding_tiles(params.op, Shape::kRows) * blocks), stream, blocks);
+  });
 }
 
 template <class Shape>
@@ -111,6 +121,7 @@ SplitResults decode(AttentionParams params, Context context) {
     Carver scratch(context.scratch);
     const SplitBuffers buffers(scratch, size_t{1} * splits.max_splits * op.batch.decoding * op.heads,
                                Shape::kValueWidth);
+    params.streams = streams<Shape>(op);
     params.results = {splits, Shape::kKvTileKeys, Shape::kValueWidth, buffers.states, buffers.values};
     if (splits.apart) return launch_blocks<Shape>(params, dim3(tiles, splits.max_splits), context.stream);
     launch_blocks<typename Shape::template As<AttentionForm::in_turn>>(params, dim3(tiles), context.stream);
@@ -155,16 +166,24 @@ bool fuses(const RopeAttentionOp& op) {
          rope.query.column + rope.query.width == attention.key_width && !has_many_splits(attention);
 }
 
-bool rotate_and_attend(const RopeAttentionOp& op, Context context) {
-  const SplitResults results = decode({.op = op.attention, .rotates = true, .rope = op.rope}, context);
-  if (!results.splits.apart) return false;
-  const bool projects = op.projection && merge_can_project(op.attention, *op.projection);
-  if (projects) {
-    merge_and_project(op.attention, results, *op.projection, context.stream);
-  } else {
-    merge_splits(op.attention, results, context.stream);
+FusedAfter rotate_and_attend(const RopeAttentionOp& op, const QuantizeOp& rounded, Context context) {
+  const AttentionOp& attention = op.attention;
+  const bool rounds_in_cluster =
+      !op.gate && attention.value_width == kScaleBlock && cluster_blocks(attention) > 0;
+  const SplitResults results = decode({.op = attention,
+                                       .rotates = true,
+                                       .rope = op.rope,
+                                       .rounded = rounds_in_cluster ? rounded : QuantizeOp{}},
+                                      context);
+  if (!results.splits.apart) return {.rounded = rounds_in_cluster && rounded.rows > 0};
+  if (op.projection && merge_can_project(attention, *op.projection)) {
+    merge_and_project(attention, results, *op.projection, context.stream);
+    return {.next = true};
   }
-  return projects;
+  const bool rounds = rounded.rows > 0 && attention.value_width % kScaleBlock == 0;
+  merge_splits(attention, results, context.stream, op.gate.value_or(GateOp{}),
+               rounds ? rounded : QuantizeOp{});
+  return {.next = op.gate.has_value(), .rounded = rounds};
 }
 
 }  // namespace expertly::gpu

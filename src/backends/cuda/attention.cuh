@@ -10,6 +10,7 @@
 #include "backends/cuda/attention_rows.cuh"
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/quantize.cuh"
 #include "backends/ptx/memory.cuh"
 
 namespace expertly::gpu {
@@ -17,8 +18,10 @@ namespace expertly::gpu {
 struct AttentionParams {
   AttentionOp op;
   SplitResults results;
+  bool streams = false;  // the keys leave L2 first
   bool rotates = false;  // whether the kernel first does `rope`
   RopeOp rope{};
+  QuantizeOp rounded{};  // if it has rows, a cluster stores this in place of y
 };
 
 template <class Shape>
@@ -41,7 +44,7 @@ class AttentionBlock {
                          : static_cast<int>(blockIdx.y)),
         end_split_(Shape::kApart ? ::min(first_split_ + 1, walk_.splits) : walk_.splits),
         ring_(op_, memory_, tile.sequence, kv_head, position_of(tile.rows - 1) + (rotates() ? 0 : 1), walk_,
-              first_split_, end_split_) {}
+              first_split_, end_split_, !Shape::kPrefill && params.streams) {}
 
   __device__ void run() {
     if (!Shape::kClustered && first_split_ >= walk_.splits) return;
@@ -281,18 +284,18 @@ class AttentionBlock {
 
   // Merges what the cluster's blocks sent here, in their order.
   __device__ void merge_blocks() const {
-    constexpr int kRowThreads = Shape::kValueWidth / 2;
+    constexpr int kRowThreads = Shape::kValueWidth / 4;
     const auto& contents = shared_.inbox.contents;
     const int blocks = static_cast<int>(Cluster::size());
-    const int col = static_cast<int>(threadIdx.x % kRowThreads * 2);
+    const int col = static_cast<int>(threadIdx.x % kRowThreads * 4);
     shared_.inbox.await_contents();
     for (int inbox_row = static_cast<int>(threadIdx.x / kRowThreads) * blocks; inbox_row < Shape::kRows;
          inbox_row += Shape::kThreads / kRowThreads * blocks) {
-      Partial<2> total{SoftmaxState::none()};
+      Partial<4> total{SoftmaxState::none()};
       total.add<Cluster::kMaxBlocks>([&](int i) {
         return i < blocks
-                   ? Partial<2>::load(&contents.states[inbox_row + i], &contents.values[inbox_row + i][col])
-                   : Partial<2>{SoftmaxState::none()};
+                   ? Partial<4>::load(&contents.states[inbox_row + i], &contents.values[inbox_row + i][col])
+                   : Partial<4>{SoftmaxState::none()};
       });
       store(total, inbox_row + static_cast<int>(Cluster::block_rank()), col);
     }
@@ -300,6 +303,13 @@ class AttentionBlock {
 
   template <int kColumns>
   __device__ void store(const Partial<kColumns>& total, int row, int col) const {
+    if constexpr (Shape::kValueWidth == kScaleBlock) {
+      if (params_.rounded.rows > 0) {
+        return store_rounded(
+            params_.rounded, index_of(row) * kScaleBlock + col, total.outputs().at,
+            [](float own) { return max_of_lanes<kScaleBlock / kColumns>(own); }, row < tile_.rows);
+      }
+    }
     if (row < tile_.rows && col < op_.value_width) total.store(op_.y + index_of(row) * op_.value_width + col);
   }
 

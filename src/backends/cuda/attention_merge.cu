@@ -2,6 +2,7 @@
 #include "backends/cuda/attention_merge.h"
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/quantize.cuh"
 #include "backends/cuda/softmax.cuh"
 #include "backends/cuda/teams.cuh"
 #include "backends/ptx/memory.cuh"
@@ -36,16 +37,30 @@ class RowSplits {
 
 template <int kColumns, int kBatch>
 __global__ void __launch_bounds__(kMergeThreads, 1)
-    merge_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ SplitResults results) {
+    merge_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ SplitResults results,
+                 const __grid_constant__ GateOp gate, const __grid_constant__ QuantizeOp rounded) {
   launch_dependents();
   const int first = static_cast<int>(blockIdx.x * kMergeThreads + threadIdx.x) * kColumns;
   const int row = first / op.value_width;
   if (row >= op.batch.decoding * op.heads) return;
   const RowSplits<kColumns> splits(op, results, row, first % op.value_width);
   Partial<kColumns> total{SoftmaxState::of_sink(op.sinks, row % op.heads)};
+  const int gate_step = gate.one_for_each_head ? 0 : 1;
+  const bf16* gates = gate.heads > 0
+                          ? gate.gate.at(row / op.heads, row % op.heads) + first % op.value_width * gate_step
+                          : nullptr;
   grid_dependency_wait();
+  bf16 own_gates[kColumns] = {};
+#pragma unroll
+  for (int i = 0; i < kColumns && gates; ++i) own_gates[i] = gates[i * gate_step];
   total.template add<kBatch>(splits.count(), splits);
-  total.store(op.y + first);
+  auto outputs = total.outputs();
+#pragma unroll
+  for (int i = 0; i < kColumns && gates; ++i)
+    outputs.at[i] = nearest_bf16(outputs.at[i] * gate.factor(static_cast<float>(own_gates[i])));
+  if (rounded.rows == 0) return total.store(op.y + first, outputs);
+  using Team = std::conditional_t<kColumns * kMergeThreads == kScaleBlock, BlockTeam, WarpTeam>;
+  store_rounded(rounded, first, outputs.at, [](float own) { return Team::max(own); });
 }
 
 // The shape of the merge that also does MLA's value projection. A cluster has one row. Each block merges some
@@ -120,12 +135,14 @@ __global__ void __launch_bounds__(Projecting::kThreads, 4)
 
 }  // namespace
 
-void merge_splits(const AttentionOp& op, const SplitResults& results, Stream stream) {
+void merge_splits(const AttentionOp& op, const SplitResults& results, Stream stream, const GateOp& gate,
+                  const QuantizeOp& rounded) {
   const int values = op.batch.decoding * op.heads * op.value_width;
   // A thread takes one column while that makes at most two blocks for each SM, and else four.
   const bool few = values <= 2 * multiprocessor_count() * kMergeThreads;
   launch(few ? merge_kernel<1, 32> : merge_kernel<4, 8>,
-         {dim3(ceil_div(values, (few ? 1 : 4) * kMergeThreads)), kMergeThreads}, stream, op, results);
+         {dim3(ceil_div(values, (few ? 1 : 4) * kMergeThreads)), kMergeThreads, 0, 1, true}, stream, op,
+         results, gate, rounded);
 }
 
 // The fused projection adds in another order than the GEMM, so batch invariance rules it out.

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "backends/cuda/attention_plan.h"
+#include "backends/cuda/dispatch.h"
+#include "ops/gate.h"
 
 namespace expertly::gpu {
 
@@ -16,7 +18,9 @@ struct SplitResults {
   float* values = nullptr;         // [decoding * heads, splits.max_splits, width]
 };
 
-void merge_splits(const AttentionOp& op, const SplitResults& results, Stream stream);
+// A gate, if it has heads, must have no norm. If `rounded` has rows, that copy is stored in place of y.
+void merge_splits(const AttentionOp& op, const SplitResults& results, Stream stream, const GateOp& gate = {},
+                  const QuantizeOp& rounded = {});
 
 // For a few tokens, the merge can do MLA's value projection too. It then leaves op.y unwritten.
 bool merge_can_project(const AttentionOp& op, const LinearOp& projection);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/attention_plan.h"
+#include "backends/ptx/evict.cuh"
 #include "backends/ptx/memory.cuh"
 
 namespace expertly::gpu {
@@ -25,7 +26,7 @@ class KeyRing {
 
   // Cache slots from position `keys` on may hold anything, even NaN, so they arrive as zeros.
   __device__ KeyRing(const AttentionOp& op, typename Shape::Ring& memory, int sequence, int kv_head, int keys,
-                     const KeyWalk& walk, int first_split, int end_split)
+                     const KeyWalk& walk, int first_split, int end_split, bool streams)
       : op_(op),
         memory_(memory),
         walk_(walk),
@@ -33,6 +34,7 @@ class KeyRing {
         cache_(fitted(op.cache)),
         own_entries_(Shape::kFp8 ? cache_.bytes(0, kv_head)
                                  : cache_.bytes(own_key(), kv_head) + 2 * own_column()),
+        policy_(streams ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
         keys_(keys),
         split_(first_split),
         end_split_(end_split),
@@ -100,13 +102,16 @@ class KeyRing {
                         (kPageTokens / Shape::kKvTileKeys)];
   }
 
-  __device__ static void copy_exact(typename Shape::Stage& to, const bf16* from, int keys) {
+  __device__ void copy(void* to, const void* from, bool valid) const {
+    ptx::cp_async16_streaming(ptx::shared_address(to), from, valid, policy_);
+  }
+
+  __device__ void copy_exact(typename Shape::Stage& to, const bf16* from, int keys) const {
 #pragma unroll
     for (int key = 0; key < Shape::kKvTileKeys; key += kKeysAtOnce) {
 #pragma unroll
       for (int col = 0; col < Shape::kEntryWidth; col += 8 * kRowLanes)
-        ptx::cp_async16(ptx::shared_address(to.at(own_key(), own_column(), key, col)),
-                        from + key * Shape::kEntryWidth + col, key < keys);
+        copy(to.at(own_key(), own_column(), key, col), from + key * Shape::kEntryWidth + col, key < keys);
     }
   }
 
@@ -116,9 +121,8 @@ class KeyRing {
       const int source = source_of(own_column() + col);
 #pragma unroll
       for (int key = 0; key < Shape::kKvTileKeys; key += kKeysAtOnce) {
-        ptx::cp_async16(ptx::shared_address(to.at(own_key(), own_column() + col, key)),
-                        from + key * cache_.width + ::max(source, 0) - own_column(),
-                        key < keys && source >= 0);
+        copy(to.at(own_key(), own_column() + col, key),
+             from + key * cache_.width + ::max(source, 0) - own_column(), key < keys && source >= 0);
       }
     }
   }
@@ -138,8 +142,7 @@ class KeyRing {
 #pragma unroll
       for (int col = 0; col < Shape::kEntryWidth; col += 16 * kRowLanes) {
         if (col + 16 * kRowLanes <= Shape::kEntryWidth || col + first < Shape::kEntryWidth)
-          ptx::cp_async16(ptx::shared_address(to.at(row, first, key, col)),
-                          from + key * Shape::kEntryWidth + col, key < keys - row);
+          copy(to.at(row, first, key, col), from + key * Shape::kEntryWidth + col, key < keys - row);
       }
     }
   }
@@ -162,6 +165,7 @@ class KeyRing {
   const int* block_table_;
   KvCache cache_;
   const uint8_t* own_entries_;  // in page 0: this thread's first piece, or in FP8 the head's first code
+  uint64_t policy_;
   int keys_;
   int split_, end_split_, kv_tile_, page_;  // where the next fetch reads
 };

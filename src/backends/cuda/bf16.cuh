@@ -40,4 +40,8 @@ __device__ __forceinline__ void store_bf16x8(bf16* to, const float (&v)[8]) {
                                    pack_bf16(v[6], v[7])};
 }
 
+__device__ __forceinline__ float nearest_bf16(float value) {
+  return __bfloat162float(__float2bfloat16(value));
+}
+
 }  // namespace expertly::gpu

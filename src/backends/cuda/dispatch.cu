@@ -56,17 +56,27 @@ __global__ void __maxnreg__(kMany ? 64 : 96) finish_experts_kernel(const __grid_
     if (threadIdx.x < 32) route_token(WarpTeam{}, op.route, op.logits, token, words);
     __syncthreads();
   }
-  Floats gains{}, values{};
+  Floats gains{}, before{};
   if (normed) gains = *reinterpret_cast<const Floats*>(norm.weight + col);
-  if (normed) values = stream_before(norm, token, col);
-  const uint4 x = TokenSum(op.combine, token).store(col, [] { grid_dependency_wait(); });
-  if (!norm.weight) return;
+  if (normed) before = stream_before(norm, token, col);
+  const TokenSum sum(op.combine, token);
 
-  if (normed) values = add_to_stream(norm, values, reinterpret_cast<const bf16*>(&x));
-  if (normed && norm.residual) *reinterpret_cast<Floats*>(norm.residual + token * norm.width + col) = values;
-  const float squares = BlockTeam::sum(add_squares(values, 0));
-  apply_norm(norm, squares, gains, values);
-  store_norm(norm, op.rounded, token, col, values);
+  // A few blocks land on SMs that have not seen this code. So while the experts run they rehearse it, on a
+  // column past the row's end.
+#pragma unroll 1
+  for (int pass = kMany ? 1 : 0; pass < 2; ++pass) {
+    const int own = pass ? col : INT32_MAX / 2;
+    const uint4 x = sum.store(own, [&] {
+      if (pass) grid_dependency_wait();
+    });
+    if (!norm.weight) continue;
+    Floats values{};
+    if (normed) values = add_to_stream(norm, before, reinterpret_cast<const bf16*>(&x));
+    if (own < norm.width && norm.residual)
+      *reinterpret_cast<Floats*>(norm.residual + token * norm.width + own) = values;
+    apply_norm(norm, BlockTeam::sum(add_squares(values, 0)), gains, values);
+    store_norm(norm, op.rounded, token, own, values);
+  }
 }
 
 int quantize_blocks(const QuantizeOp& op, int threads) {

@@ -23,6 +23,12 @@ void attend_prompts(const AttentionOp& op, Stream stream);
 // fuses() says whether the attention kernel can do this batch's RoPE too. If so, rotate_and_attend() does
 // both.
 bool fuses(const RopeAttentionOp& op);
-bool rotate_and_attend(const RopeAttentionOp& op, Context context);  // true if it did the projection too
+
+// What else that did.
+struct FusedAfter {
+  bool next = false;     // the projection or the gate
+  bool rounded = false;  // it stored the FP8 copy, if that has rows, in place of y
+};
+FusedAfter rotate_and_attend(const RopeAttentionOp& op, const QuantizeOp& rounded, Context context);
 
 }  // namespace expertly::gpu

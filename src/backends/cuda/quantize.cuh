@@ -4,6 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "backends/cuda/bf16.cuh"
+#include "backends/cuda/dispatch.h"
 #include "backends/cuda/teams.cuh"
 
 namespace expertly::gpu {
@@ -89,6 +90,23 @@ __device__ __forceinline__ QuantizedEight quantize_eight(uint4 packed) {
   result.scale = quantize_runs<2 * kQuantizeLanes>(
       {packed}, [&](int i, uint32_t codes) { (&result.codes.x)[i] = codes; });
   return result;
+}
+
+// Stores the FP8 copy of a thread's kCount neighbouring outputs, which begin at `index`. The values must be
+// BF16s. max_of(value) reduces over the threads that share a scale, so all of those must call.
+template <int kCount, class Max>
+__device__ __forceinline__ void store_rounded(const QuantizeOp& op, int64_t index,
+                                              const float (&values)[kCount], const Max& max_of,
+                                              bool wanted = true) {
+  float amax = kMinAmax, padded[round_up(kCount, 4)] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) amax = fmaxf(amax, fabsf(padded[i] = values[i]));
+  const Fp8Scale scale(max_of(amax));
+  using Codes = std::conditional_t<kCount == 1, uint8_t, std::conditional_t<kCount == 4, uint32_t, uint64_t>>;
+  Codes codes = scale.round_four(padded);
+  if constexpr (kCount == 8) codes |= uint64_t{scale.round_four(padded + 4)} << 32;
+  if (wanted) *reinterpret_cast<Codes*>(op.codes + index) = codes;
+  if (wanted && index % kScaleBlock == 0) op.scales[static_cast<uint64_t>(index) / kScaleBlock] = scale.value;
 }
 
 // Shuffles two lanes' 32 codes into the order of a NibbleGroup's words: the even lane ends up with columns 0,

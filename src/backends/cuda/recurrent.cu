@@ -3,6 +3,7 @@
 #include "backends/cuda/bf16.cuh"
 #include "backends/cuda/half_warp.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/quantize.cuh"
 #include "backends/cuda/recurrent.h"
 #include "backends/cuda/recurrent_tile.cuh"
 #include "backends/cuda/recurrent_widen.cuh"
@@ -122,6 +123,7 @@ struct RecurrentParams {
   GateOp gate;          // with no heads for none
   int sequences_ahead;  // about half of those that the GPU runs at once, which timed best
   Widenings widenings;
+  QuantizeOp rounded;
   bool leads_replays;  // it is the first of a step's
 };
 
@@ -133,6 +135,7 @@ class Head {
   __device__ Head(const RecurrentParams& params, TokenTile<kKeys>& tile)
       : op_(params.op),
         gate_(params.gate),
+        rounded_(params.rounded),
         tile_(tile),
         sequence_(tile.sequence),
         sequences_ahead_(params.sequences_ahead),
@@ -223,8 +226,12 @@ class Head {
       for (int i = 0; i < 8; ++i)
         values[i] = values[i] * tile_.gates[t][col + i] * (inverse_rms * tile_.gain[col + i]);
     }
-    auto* y =
-        reinterpret_cast<uint2*>(op_.y + (int64_t{token} * op_.heads + head()) * shape().value_width() + col);
+    const int64_t index = (int64_t{token} * op_.heads + head()) * shape().value_width() + col;
+    if (kSteps != Steps::any && rounded_.rows > 0) {
+      for (float& value : values) value = nearest_bf16(value);
+      return store_rounded(rounded_, index, values, HalfWarpTeam::max);
+    }
+    auto* y = reinterpret_cast<uint2*>(op_.y + index);
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
       if (col + i < shape().value_width())
@@ -242,6 +249,7 @@ class Head {
 
   const RecurrentOp& op_;
   const GateOp& gate_;
+  const QuantizeOp& rounded_;
   TokenTile<kKeys>& tile_;
   const StepSequence& sequence_;
   int sequences_ahead_;
@@ -280,15 +288,18 @@ void launch_with(const RecurrentParams& params, int sequences, Stream stream) {
          params);
 }
 
+bool only_decodes(const RecurrentOp& op, int sequences) {
+  return sequences <= op.decoding && op.verifying == 0 && has_usual_shape(op);
+}
+
 void launch_heads(RecurrentParams params, int sequences, Stream stream) {
   if (sequences == 0) return;
   params.sequences_ahead = max(multiprocessor_count() / params.op.heads, 1);
   if (params.op.key_width > 128) return launch_with<kMaxKeyWidth>(params, sequences, stream);
   if (params.widenings.time_step.weights)
     return launch_with<128, Steps::one_widened_token>(params, sequences, stream);
-  const bool decodes =
-      sequences <= params.op.decoding && params.op.verifying == 0 && has_usual_shape(params.op);
-  (decodes ? launch_with<128, Steps::one_token> : launch_with<128>)(params, sequences, stream);
+  (only_decodes(params.op, sequences) ? launch_with<128, Steps::one_token>
+                                      : launch_with<128>)(params, sequences, stream);
 }
 
 }  // namespace
@@ -316,9 +327,12 @@ Widening Widening::of(const LinearOp& product, const HeadColumns& columns, const
 }
 
 void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream,
-           const Widenings& widenings) {
-  launch_heads({.op = op, .gate = gate ? *gate : GateOp{}, .widenings = widenings}, sequences, stream);
+           const Widenings& widenings, const QuantizeOp& rounded) {
+  launch_heads({.op = op, .gate = gate ? *gate : GateOp{}, .widenings = widenings, .rounded = rounded},
+               sequences, stream);
 }
+
+bool can_round(const RecurrentOp& op) { return only_decodes(op, op.sequence_count); }
 
 void replay(const RecurrentOp& op, bool is_first, Stream stream) {
   launch_heads({.op = op, .leads_replays = is_first}, op.sequence_count, stream);

@@ -1,6 +1,7 @@
 // The kernels of RecurrentOp and GateOp. They need neither TMA nor wgmma.
 #pragma once
 
+#include "backends/cuda/dispatch.h"
 #include "core/carver.h"
 #include "ops/ops.h"
 #include "ops/recurrent.h"
@@ -29,7 +30,10 @@ struct Widenings {
 
 // Token by token, for the first `sequences`. A token's bits do not depend on where steps begin and end.
 void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream,
-           const Widenings& widenings = {});
+           const Widenings& widenings = {}, const QuantizeOp& rounded = {});
+
+// Whether that can store an FP8 copy in place of y.
+bool can_round(const RecurrentOp& op);
 
 // One of a run of replays, of different layers, with nothing between them in the stream.
 void replay(const RecurrentOp& op, bool is_first, Stream stream);

@@ -96,8 +96,7 @@ class Stager {
   static constexpr int kEach = kKeys / 32;
 
   __device__ static int head() { return static_cast<int>(blockIdx.x); }
-  // It is opaque so that what follows from it takes no registers from the state.
-  __device__ static int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
+  __device__ static int lane() { return opaque_lane(); }
   __device__ Shape<kSteps> shape() const { return {op_}; }
   __device__ void await_inputs() const {
     if (!shape().replays()) grid_dependency_wait();

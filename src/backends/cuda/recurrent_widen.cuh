@@ -64,8 +64,7 @@ class Widener {
  private:
   static constexpr int kStrips = 4;  // of 16 rows, whose chains of sums hide each other's latency
 
-  // It is opaque so that what follows from it takes no registers from the state.
-  __device__ static int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
+  __device__ static int lane() { return opaque_lane(); }
 
   const Widening& product_;
   Memory& memory_;

@@ -3,7 +3,6 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/norm.cuh"
 #include "backends/cuda/teams.cuh"
-#include "backends/ptx/memory.cuh"
 #include "ops/route.h"
 
 namespace expertly::gpu {
@@ -29,7 +28,9 @@ __global__ void __launch_bounds__(kNormThreads)
   const int64_t token = gridDim.x - 1 - blockIdx.x;  // a prompt's last rows may still be in L2
   const auto column = [](int run) { return static_cast<int>(run * blockDim.x + threadIdx.x) * 8; };
   launch_dependents();
-  if (column(0) < op.width) ptx::prefetch_l2(op.weight + column(0));
+  const auto gains_of = [&](int run) { return *reinterpret_cast<const Floats*>(op.weight + column(run)); };
+  Floats first_gains{};
+  if (column(0) < op.width) first_gains = gains_of(0);
   grid_dependency_wait();
 
   // Add the residual, and sum the squares.
@@ -47,8 +48,7 @@ __global__ void __launch_bounds__(kNormThreads)
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     if (column(run) / 256 * 256 >= op.width) break;  // by whole warps
-    if (column(run) < op.width)
-      apply_norm(op, squares, *reinterpret_cast<const Floats*>(op.weight + column(run)), values[run]);
+    if (column(run) < op.width) apply_norm(op, squares, run == 0 ? first_gains : gains_of(run), values[run]);
     store_norm(op, rounded, token, column(run), values[run]);
   }
 }

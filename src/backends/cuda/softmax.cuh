@@ -84,12 +84,22 @@ struct Partial {
       add<kBatch>([&](int i) { return first + i < count ? part(first + i) : Partial{SoftmaxState::none()}; });
   }
 
-  __device__ void store(bf16* y) const {
+  // As store() rounds them.
+  __device__ Values outputs() const {
+    Values shares;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) shares.at[i] = nearest_bf16(state.normalized(values.at[i]));
+    return shares;
+  }
+
+  __device__ void store(bf16* y) const { store(y, outputs()); }
+
+  __device__ static void store(bf16* y, const Values& outputs) {
     struct alignas(sizeof(bf16) * kColumns) {
       __nv_bfloat16 at[kColumns];
     } shares;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) shares.at[i] = __float2bfloat16_rn(state.normalized(values.at[i]));
+    for (int i = 0; i < kColumns; ++i) shares.at[i] = __float2bfloat16_rn(outputs.at[i]);
     *reinterpret_cast<decltype(shares)*>(y) = shares;
   }
 };

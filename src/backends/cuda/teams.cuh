@@ -2,6 +2,7 @@
 // interface. Reductions add in the same order every time.
 #pragma once
 
+#include "backends/ptx/registers.cuh"
 #include "core/common.h"
 
 namespace expertly::gpu {
@@ -17,10 +18,10 @@ __device__ __forceinline__ T uniform(T value) {
 
 // A butterfly reduction over each run of kLanes lanes. Every lane gets its run's result.
 template <int kLanes, class T, class Combine>
-__device__ __forceinline__ T reduce_lanes(T value, const Combine& combine) {
+__device__ __forceinline__ T reduce_lanes(T value, const Combine& combine, unsigned callers = kAllLanes) {
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+    value = combine(value, __shfl_xor_sync(callers, value, distance));
   }
   return value;
 }
@@ -45,6 +46,9 @@ __device__ __forceinline__ int sum_of_earlier_lanes(int value) {
   }
   return sum - value;
 }
+
+// The lane, made opaque so that what follows from it is not kept in registers through every loop.
+__device__ __forceinline__ int opaque_lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
 
 struct WarpTeam {
   __device__ static int rank() { return static_cast<int>(threadIdx.x % 32); }

@@ -70,6 +70,18 @@ QuantizeOp rounding_into(std::byte* memory, const LinearOp& op) {
           reinterpret_cast<float*>(codes + int64_t{op.tokens} * op.weights.cols)};
 }
 
+// The FP8 copy of a mixer's y that the next product would otherwise make, in y's own memory. It has no rows
+// if there is none.
+QuantizeOp rounding_in_place(bf16* y, int tokens, int width, const LinearOp* next) {
+  if (!rounds(next, y, width, tokens, width)) return {};
+  return rounding_into(reinterpret_cast<std::byte*>(y), *next);
+}
+
+bool only_gates(const AttentionOp& op, const GateOp& gate) {
+  return gate.norm == GateOp::Norm::none && !gate.weight && gate.y == op.y &&
+         gate.tokens == op.batch.tokens && gate.heads == op.heads && gate.width == op.value_width;
+}
+
 // The FP8 copy of a norm's result that the next product would otherwise make. It has no rows if there is
 // none.
 QuantizeOp rounding_for(const NormOp& norm, const LinearOp* next) {
@@ -193,7 +205,13 @@ class Launcher {
     if (const auto* linear = op_at<LinearOp>(list, 2);
         linear && linear->x_step > 0 && linear->x == attention->y)
       op.projection = *linear;
-    return rotate_and_attend(op, {stream_, list[1].scratch}) ? 3 : 2;
+    if (const auto* gate = op_at<GateOp>(list, 2); gate && only_gates(*attention, *gate)) op.gate = *gate;
+    const QuantizeOp rounded =
+        rounding_in_place(attention->y, attention->batch.tokens, attention->heads * attention->value_width,
+                          op_at<LinearOp>(list, op.gate ? 3 : 2));
+    const FusedAfter after = rotate_and_attend(op, rounded, {stream_, list[1].scratch});
+    const size_t fused = after.next ? 3 : 2;
+    return fused + (after.rounded ? try_products(list.subspan(fused), rounded) : 0);
   }
 
   // Prefill attention writes the product's FP8 input in place of its own rows of y, which have room for the
@@ -252,8 +270,13 @@ class Launcher {
       widenings.gate = Widening::of(*op_at<LinearOp>(list, 0), gate->gate, *recurrent);
       if (!widenings.gate.weights) return 0;
     }
-    recur(*recurrent, recurrent->sequence_count, gate, stream_, widenings);
-    return products + 2;
+    const size_t fused = products + 2;
+    const QuantizeOp rounded = can_round(*recurrent)
+                                   ? rounding_in_place(gate->y, gate->tokens, gate->heads * gate->width,
+                                                       op_at<LinearOp>(list, fused))
+                                   : QuantizeOp{};
+    recur(*recurrent, recurrent->sequence_count, gate, stream_, widenings, rounded);
+    return fused + (rounded.rows > 0 ? try_products(list.subspan(fused), rounded) : 0);
   }
 
   // ---- One operation

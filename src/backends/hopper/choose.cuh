@@ -135,7 +135,7 @@ class Chooser {
   }
 
   const RouteOp& op_;
-  int lane_ = static_cast<int>(ptx::opaque(threadIdx.x) % 32);
+  int lane_ = gpu::opaque_lane();
   float biases_[kEach];  // of what the usual rules sort by
   bool corrected_;
 };

@@ -30,10 +30,17 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
   return policy;
 }
 
+__device__ __forceinline__ uint64_t evict_normal_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // As cp_async16 in memory.cuh.
-__device__ __forceinline__ void cp_async16_streaming(uint32_t to, const void* from, bool valid) {
+__device__ __forceinline__ void cp_async16_streaming(uint32_t to, const void* from, bool valid,
+                                                     uint64_t policy = evict_first_policy()) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0), "l"(evict_first_policy())
+               "r"(valid ? 16 : 0), "l"(policy)
                : "memory");
 }
 

@@ -4,7 +4,7 @@
 
 #include "backends/cuda/expand.cuh"
 #include "backends/hopper/dense/inputs.cuh"
-#include "backends/ptx/memory.cuh"
+#include "backends/ptx/evict.cuh"
 
 namespace expertly::hopper::dense {
 
@@ -47,7 +47,7 @@ class Expander {
 
   template <Format kFormat, class AwaitPlace>
   __device__ __forceinline__ void expand(int stage, int strip, const AwaitPlace& await_place) const {
-    const int lane = static_cast<int>(ptx::opaque(threadIdx.x) % 32);  // or each address gets a register
+    const int lane = gpu::opaque_lane();
     const int blocks = block_.problem.line_bytes / Atom::bytes(kFormat) - stage * kTileBlocks;
     const int first = stage * kTileBlocks * Atom::bytes(kFormat);
     const uint8_t* const halves[] = {block_.line(strip, 0) + first, block_.line(strip, 1) + first};
@@ -78,7 +78,7 @@ class Expander {
 // In place of the producer's copies, this brings the block's weights to L2.
 __device__ __forceinline__ void prefetch_lines(const Block& block) {
   if (lane() < 2 * block.share.strips)
-    ptx::bulk_prefetch_l2(block.line(lane() / 2, lane() % 2), block.problem.line_bytes);
+    ptx::bulk_prefetch_streaming(block.line(lane() / 2, lane() % 2), block.problem.line_bytes);
 }
 
 }  // namespace expertly::hopper::dense

@@ -62,7 +62,6 @@ __device__ __forceinline__ void consume(const Params& params, const Problem& pro
   ChoiceSum sum(params, memory);
   int places[2] = {};
   if (down) {
-    memory.chosen().wait(0);
     sum.prepare(params, warp);
     strip.fetch_scales();
 #pragma unroll

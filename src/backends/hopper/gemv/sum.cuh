@@ -7,18 +7,24 @@
 
 namespace expertly::hopper::gemv {
 
-// Returns the weight of choice i in lane i. One block also publishes the router's results.
-__device__ __forceinline__ float weigh(const Params& params, SharedMemory memory, int id) {
+// Returns the weight of choice i in lane i, once the experts are chosen. One block also publishes the
+// router's results.
+__device__ __forceinline__ float weigh(const Params& params, SharedMemory memory, int choice) {
   const RouteOp& op = params.route;
   const auto* halves = reinterpret_cast<const float2*>(params.logits);
-  const float weight = Weigher(op, halves, memory.at<float>(params.scratch))(id);
+  const bool has_gate = op.router.rows > op.experts && lane() == 0;
+  const float gate = has_gate ? shared_gate_of(op, halves) : 0;
+  const Weigher weigher(op, halves, memory.at<float>(params.scratch));
+  memory.chosen().wait(0);
+  const int id = memory.header().ids[choice];
+  const float weight = weigher(id);
   if (blockIdx.x == 0 && lane() < op.rule.top_k) {
     op.ids[lane()] = id;
     op.weights[lane()] = weight;
   }
-  if (op.router.rows > op.experts && lane() == 0) {
-    memory.header().shared_gate = shared_gate_of(op, halves);
-    if (blockIdx.x == 0) *op.shared_gate = memory.header().shared_gate;
+  if (has_gate) {
+    memory.header().shared_gate = gate;
+    if (blockIdx.x == 0) *op.shared_gate = gate;
   }
   return weight;
 }
@@ -33,17 +39,17 @@ class ChoiceSum {
         count_(8 * params.problems[0].choices.quotient(params.problems[0].runs)),
         first_output_(static_cast<int>(blockIdx.x) * count_) {}
 
-  // Once the experts are chosen. The consumers must then sync, before any leaves a result.
+  // It returns once the experts are chosen. The consumers must then sync, before any leaves a result.
   __device__ __forceinline__ void prepare(const Params& params, int warp) const {
 #pragma unroll 1
     for (int i = thread(); i < count_ * kMaxChoices; i += kConsumers) results_[i] = 0;
-    if (warp != kWarps - 1) return;
+    if (warp != kWarps - 1) return memory_.chosen().wait(0);
     const int choice = ::min(lane(), op_.top_k - 1);
     Header& header = memory_.header();
     const bool gate_in_logits = params.logits && params.route.router.rows > params.route.experts;
     if (lane() == 0) header.shared_gate = op_.shared_gate && !gate_in_logits ? __ldcg(op_.shared_gate) : 1;
-    const float weight =
-        params.logits ? weigh(params, memory_, header.ids[choice]) : __ldcg(op_.weights + choice);
+    const float weight = params.logits ? weigh(params, memory_, choice) : __ldcg(op_.weights + choice);
+    memory_.chosen().wait(0);
     if (lane() < kMaxChoices) header.weights[lane()] = lane() < op_.top_k && counts(choice) ? weight : 0;
   }
 

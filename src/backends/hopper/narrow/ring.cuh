@@ -40,8 +40,7 @@ struct Tile {
   bool rereads;  // another tile has the same weights
 };
 
-// It is opaque so that what follows from it is not kept in registers through every loop.
-__device__ __forceinline__ int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
+__device__ __forceinline__ int lane() { return gpu::opaque_lane(); }
 
 template <class C>
 struct Ring : SharedBytes {

@@ -25,8 +25,7 @@ __device__ __forceinline__ void sync_consumers() {
   ptx::named_barrier_sync<kConsumers>(SkinnyBarrier::consumers);
 }
 
-// It is opaque so that what follows from it is not kept in registers through every loop.
-__device__ __forceinline__ int lane() { return static_cast<int>(ptx::opaque(threadIdx.x) % 32); }
+__device__ __forceinline__ int lane() { return gpu::opaque_lane(); }
 
 struct Tile {
   int expert, first_output, first_column, tokens;
