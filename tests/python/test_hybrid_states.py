@@ -72,10 +72,10 @@ def test_a_snapshot_serves_the_chunked_kernel_too(family, device):
 
 @each_mixer
 def test_reused_slots_single_tokens_and_padding_touch_no_other_state(family, device):
-    """Five run at once, which a graph pads, and each that ends hands its slot to a prompt of one token."""
-    llm, fresh = engine(device, family=family, max_sequences=5), engine(device, family=family)
-    prompts = [text(70), *([token] for token in range(12)), text(2), text(3)]
-    params = [sampled(40), *(sampled(2 + 5 * i % 9, seed=i) for i in range(14))]
+    """Each that ends hands its slot to a prompt of one token, and graphs pad the steps of 35 and 33."""
+    llm, fresh = engine(device, family=family, max_sequences=36), engine(device, family=family)
+    prompts = [text(70), *([token] for token in range(40)), text(2), text(3)]
+    params = [sampled(40), *(sampled(2 + i if i < 10 else 12, seed=i) for i in range(42))]
     for prompt, each, result in zip(prompts, params, llm.generate(prompts, params), strict=True):
         assert bits(result.outputs[0]) == alone(fresh, prompt, each)
 
