@@ -24,8 +24,6 @@ def check_llm(config: Path, options: _core.LlmOptions, spread: Seating) -> None:
     info = _core.inspect(config, options.quantize, options.quantize_head)
     _core.check_options(config, options)
     fraction = options.memory_fraction
-    if not 0 < fraction <= 1:
-        raise Error(f"memory_fraction is {fraction}, and must be above 0 and at most 1")
     device, free = _free_memory(options, spread)
     if device != "cpu" and info.why_not_on_gpu:
         raise Error(f'{info.why_not_on_gpu}; device="cpu" can run it')

@@ -102,6 +102,8 @@ int choose_step_tokens(Device device, int groups, const LlmOptions& options) {
 }
 
 Limits wanted_limits(const Decoder& decoder, Device device, const LlmOptions& options) {
+  EX_CHECK(options.memory_fraction > 0 && options.memory_fraction <= 1,
+           "memory_fraction is {}, and must be above 0 and at most 1", options.memory_fraction);
   const CacheLayout cache(decoder.caches());
   const ModelSpec& spec = decoder.spec();
   const int context = options.max_context.value_or(spec.max_positions);
@@ -132,8 +134,6 @@ Limits wanted_limits(const Decoder& decoder, Device device, const LlmOptions& op
 }
 
 Limits plan_capacity(const Decoder& decoder, size_t weight_bytes, Device device, const LlmOptions& options) {
-  EX_CHECK(options.memory_fraction > 0 && options.memory_fraction <= 1,
-           "memory_fraction is {}, and must be above 0 and at most 1", options.memory_fraction);
   const CacheLayout cache(decoder.caches());
   Limits limits = wanted_limits(decoder, device, options);
   const size_t free = Runtime::of(device).memory().free;

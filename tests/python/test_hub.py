@@ -271,6 +271,7 @@ SMALL = {
         ({}, lambda out: ex.LLM("org/model", "cpu", ranks=4, attention_ranks=3), "must divide"),
         ({}, lambda out: ex.LLM("org/model", "cpu", draft="mtp"), "runs none for this mixtral"),
         ({}, lambda out: ex.LLM("org/model", "cpu", draft="lookup", draft_tokens=16), "must be 1 to 15"),
+        ({}, lambda out: ex.LLM("org/model", "cpu", memory_fraction=1.5), "above 0 and at most 1"),
         ({}, lambda out: ex.LLM("org/model", "cpu", draft=Eagle().save(out.parent / "eagle")), "vocabulary"),
         ({}, lambda out: ex.LLM("org/model", "cpu", kv_format="int4"), "kv_format"),
         ({}, lambda out: ex.load_moe("org/model", 2), "no layer 2"),
