@@ -63,10 +63,15 @@ class Trainer:
 
 @contextmanager
 def trainer(receivers, name="weight_update_group"):
-    with ThreadPoolExecutor(1) as thread:
-        sender = Trainer(thread, receivers, name)
+    thread = ThreadPoolExecutor(1)
+    sender = Trainer(thread, receivers, name)
+    try:
         yield sender
-    dist.destroy_process_group(sender._joined.result())
+    finally:
+        thread.shutdown()
+        if not sender._joined.exception():  # PyTorch has room for one group of each name
+            dist.destroy_process_group(sender._joined.result())
+    sender._joined.result()  # a failure to join must not hide the test's own
 
 
 def is_alive(pid):
