@@ -8,26 +8,11 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <utility>
 
 #include "core/check.h"
 
 namespace expertly::python {
 namespace {
-
-template <class Sleep>
-bool without_gil(const Sleep& sleep) {
-  PyThreadState* state = PyEval_SaveThread();
-  const bool woken = sleep();
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {
-    // An interpreter that is exiting ends its daemon threads here, and unwinding through nanobind would abort
-    // the process. So this one stays, as they all do from Python 3.14 on.
-    while (true) pause();
-  }
-  return woken;
-}
 
 void watch(int epoll, int descriptor, uint32_t events) {
   epoll_event event{.events = events, .data = {.fd = descriptor}};
@@ -56,6 +41,22 @@ void EventFd::clear() const {
   eventfd_read(get(), &count);
 }
 
+template <class Block>
+bool SleepState::sleep_in(const Block& block) {
+  asleep_ = true;
+  PyThreadState* state = PyEval_SaveThread();
+  const bool woken = block();
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // An interpreter that is exiting ends its daemon threads here, and unwinding through nanobind would abort
+    // the process. So this one stays, as they all do from Python 3.14 on.
+    while (true) pause();
+  }
+  asleep_ = false;
+  return woken;
+}
+
 SocketWaiter::SocketWaiter(int socket) : socket_(socket), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
   watch(epoll_.get(), socket, EPOLLIN | EPOLLEXCLUSIVE);
   watch(epoll_.get(), woken_.get(), EPOLLIN);
@@ -63,8 +64,7 @@ SocketWaiter::SocketWaiter(int socket) : socket_(socket), epoll_(epoll_create1(E
 
 bool SocketWaiter::sleep(std::optional<Clock::time_point> deadline) {
   const int timeout = deadline ? milliseconds_until(*deadline) : -1;
-  asleep_ = true;
-  const bool woken = without_gil([&] {
+  return state_.sleep_in([&] {
     std::array<epoll_event, 2> events{};
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout);
     for (int i = 0; i < count; ++i) {
@@ -72,12 +72,10 @@ bool SocketWaiter::sleep(std::optional<Clock::time_point> deadline) {
     }
     return count > 0 && timeout != 0;
   });
-  asleep_ = false;
-  return woken;
 }
 
 void SocketWaiter::wake() {
-  if (std::exchange(asleep_, false)) woken_.set();
+  if (state_.claim_wake()) woken_.set();
 }
 
 void SocketWaiter::ignore_socket() const { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket_, nullptr); }
@@ -86,14 +84,11 @@ bool Waiter::sleep(Clock::time_point deadline) {
   using namespace std::chrono;
   const nanoseconds end = (system_clock::now() + (deadline - Clock::now())).time_since_epoch();
   const timespec time{.tv_sec = end / 1s, .tv_nsec = (end % 1s).count()};
-  asleep_ = true;
-  const bool woken = without_gil([&] { return sem_timedwait(&woken_, &time) == 0; });
-  asleep_ = false;
-  return woken;
+  return state_.sleep_in([&] { return sem_timedwait(&woken_, &time) == 0; });
 }
 
 void Waiter::wake() {
-  if (std::exchange(asleep_, false)) sem_post(&woken_);
+  if (state_.claim_wake()) sem_post(&woken_);
 }
 
 }  // namespace expertly::python

@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <optional>
+#include <utility>
 
 namespace expertly::python {
 
@@ -37,6 +38,18 @@ class EventFd {
   Descriptor descriptor_;
 };
 
+// Whether a thread sleeps, so that it is woken only then, and only once.
+class SleepState {
+ public:
+  template <class Block>
+  bool sleep_in(const Block& block);  // calls it without the GIL
+
+  bool claim_wake() { return std::exchange(asleep_, false); }  // true if the caller must wake the thread
+
+ private:
+  bool asleep_ = false;
+};
+
 // One thread's sleep until a socket is readable, or until `wake`.
 //
 // Of a socket's sleeping waiters, Linux wakes only the one that was made first. That one must then read all
@@ -53,7 +66,7 @@ class SocketWaiter {
   int socket_;
   Descriptor epoll_;
   EventFd woken_;
-  bool asleep_ = false;
+  SleepState state_;
 };
 
 // The same with no socket. It needs no descriptor, so any number of threads may have one.
@@ -69,7 +82,7 @@ class Waiter {
 
  private:
   sem_t woken_{};
-  bool asleep_ = false;
+  SleepState state_;
 };
 
 }  // namespace expertly::python
