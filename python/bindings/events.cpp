@@ -45,30 +45,42 @@ void EventReader::take_shortcuts(Report& report) {
 
 void EventReader::follow_shortcuts(const Report& report, Place& place) {
   for (; place.brief < report.briefs.size(); ++place.brief) {
-    if (place.brief % kWindow == 0) prefetch_window(std::span(report.briefs).subspan(place.brief));
+    if (place.brief % kWindow == 0) prefetch_window(report.briefs, place.brief);
     if (const Brief& brief = report.briefs[place.brief]; brief.token != Brief::kInFull) {
-      if (!try_shortcut(brief, {})) return;
+      if (!try_shortcut(place.brief, brief, {})) return;
       continue;
     }
     const Generated& event = report.events[place.event];
     if (event.finish != Finish::running ||
-        !try_shortcut({event.request, event.weight_version, event.token, event.logprob}, event.experts))
+        !try_shortcut(place.brief, {event.request, event.weight_version, event.token, event.logprob},
+                      event.experts))
       return;
     ++place.event;
   }
 }
 
+// A step mostly has the requests of the last in the same order, which saves the hash table's chain of misses.
+const Shortcut* EventReader::find(size_t place, int64_t request) {
+  if (place >= last_found_.size()) last_found_.resize(place + 1);
+  auto& [last_request, shortcut] = last_found_[place];
+  if (shortcut && last_request == request) return shortcut;
+  const auto found = open_.find(request);
+  last_request = request;
+  return shortcut = found == open_.end() ? nullptr : &found->second;
+}
+
 // A step leaves this process's caches cold, and a token touches a dozen scattered lines. Passes over many
 // tokens let those misses overlap.
-void EventReader::prefetch_window(std::span<const Brief> rest) const {
+void EventReader::prefetch_window(std::span<const Brief> briefs, size_t first) {
   std::array<std::pair<const Shortcut*, int>, kWindow> ahead;
   size_t count = 0;
-  for (const Brief& brief : rest.first(std::min(kWindow, rest.size()))) {
-    const auto found = open_.find(brief.request);
-    if (found == open_.end()) continue;
-    ahead[count++] = {&found->second, std::max(brief.token, 0)};
-    prefetch(&found->second.inbox);
-    prefetch(&found->second + 1);
+  for (size_t place = first; place < std::min(first + kWindow, briefs.size()); ++place) {
+    const Shortcut* shortcut = find(place, briefs[place].request);
+    if (!shortcut) continue;
+    ahead[count++] = {shortcut, std::max(briefs[place].token, 0)};
+    prefetch(shortcut);
+    prefetch(&shortcut->inbox);
+    prefetch(shortcut + 1);
   }
   for (const int pass : {0, 1}) {
     for (const auto& [shortcut, token] : std::span(ahead).first(count)) {
@@ -78,11 +90,11 @@ void EventReader::prefetch_window(std::span<const Brief> rest) const {
   }
 }
 
-bool EventReader::try_shortcut(const Brief& event, Experts experts) {
-  const auto found = open_.find(event.request);
-  if (found == open_.end()) return false;
-  if (found->second.add(event, experts)) return true;
-  open_.erase(found);
+bool EventReader::try_shortcut(size_t place, const Brief& event, Experts experts) {
+  const Shortcut* shortcut = find(place, event.request);
+  if (!shortcut) return false;
+  if (shortcut->add(event, experts)) return true;
+  close_shortcut(event.request);
   return false;
 }
 

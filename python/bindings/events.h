@@ -14,7 +14,9 @@ class EventReader {
 
   // The request's tokens take this way until one cannot.
   void open_shortcut(int64_t request, const Shortcut& shortcut) { open_.insert_or_assign(request, shortcut); }
-  void close_shortcut(int64_t request) { open_.erase(request); }
+  void close_shortcut(int64_t request) {
+    if (open_.erase(request)) last_found_.clear();
+  }
 
   void begin(Report& report);
 
@@ -30,11 +32,13 @@ class EventReader {
   };
 
   void follow_shortcuts(const Report& report, Place& place);
-  void prefetch_window(std::span<const Brief> rest) const;
-  bool try_shortcut(const Brief& event, Experts experts);
+  const Shortcut* find(size_t place, int64_t request);
+  void prefetch_window(std::span<const Brief> briefs, size_t first);
+  bool try_shortcut(size_t place, const Brief& event, Experts experts);
   std::optional<HeldRun> run_before(size_t event);
 
   std::unordered_map<int64_t, Shortcut> open_;
+  std::vector<std::pair<int64_t, const Shortcut*>> last_found_;  // by place in a report
   Report report_;
   Place next_;
   size_t next_run_ = 0;
