@@ -36,26 +36,26 @@ std::optional<std::pair<Generated, std::optional<EventReader::HeldRun>>> EventRe
 }
 
 void EventReader::take_shortcuts(Report& report) {
-  Place taken;
+  Cursor taken;
   follow_shortcuts(report, taken);
   report.briefs.erase(report.briefs.begin(), report.briefs.begin() + taken.brief);
   report.events.erase(report.events.begin(), report.events.begin() + taken.event);
   for (auto& [event, run] : report.runs) event -= taken.event;  // a request with runs has no shortcut
 }
 
-void EventReader::follow_shortcuts(const Report& report, Place& place) {
-  for (; place.brief < report.briefs.size(); ++place.brief) {
-    if (place.brief % kWindow == 0) prefetch_window(report.briefs, place.brief);
-    if (const Brief& brief = report.briefs[place.brief]; brief.token != Brief::kInFull) {
-      if (!try_shortcut(place.brief, brief, {})) return;
+void EventReader::follow_shortcuts(const Report& report, Cursor& cursor) {
+  for (; cursor.brief < report.briefs.size(); ++cursor.brief) {
+    if (cursor.brief % kWindow == 0) prefetch_window(report.briefs, cursor.brief);
+    if (const Brief& brief = report.briefs[cursor.brief]; brief.token != Brief::kInFull) {
+      if (!try_shortcut(cursor.brief, brief, {})) return;
       continue;
     }
-    const Generated& event = report.events[place.event];
+    const Generated& event = report.events[cursor.event];
     if (event.finish != Finish::running ||
-        !try_shortcut(place.brief, {event.request, event.weight_version, event.token, event.logprob},
+        !try_shortcut(cursor.brief, {event.request, event.weight_version, event.token, event.logprob},
                       event.experts))
       return;
-    ++place.event;
+    ++cursor.event;
   }
 }
 

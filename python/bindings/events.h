@@ -27,11 +27,11 @@ class EventReader {
   void take_shortcuts(Report& report);
 
  private:
-  struct Place {
+  struct Cursor {  // into a report's briefs, and into its events in full
     size_t brief = 0, event = 0;
   };
 
-  void follow_shortcuts(const Report& report, Place& place);
+  void follow_shortcuts(const Report& report, Cursor& cursor);
   const Shortcut* find(size_t place, int64_t request);
   void prefetch_window(std::span<const Brief> briefs, size_t first);
   bool try_shortcut(size_t place, const Brief& event, Experts experts);
@@ -40,7 +40,7 @@ class EventReader {
   std::unordered_map<int64_t, Shortcut> open_;
   std::vector<std::pair<int64_t, const Shortcut*>> last_found_;  // by place in a report
   Report report_;
-  Place next_;
+  Cursor next_;
   size_t next_run_ = 0;
 };
 

@@ -21,7 +21,7 @@ from expertly.text.files import present, read_text
 from expertly.text.length import EXACT_CHARACTERS, LongestTokens, check_length
 
 _UNSUPPORTED = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt")
-_MOST_LISTED = 1 << 22  # a file may give an added token any id
+_MAX_SPELLINGS = 1 << 22  # a file may give an added token any id
 _BARRED = re.compile("<[|\uff5c].*[|\uff5c]>|\uff5c.+\uff5c")
 
 
@@ -202,7 +202,7 @@ class Tokenizer:
         spelling = data = self.token_bytes(token_id)
         with suppress(UnicodeDecodeError):
             spelling = data.decode() or data
-        if spelling and token_id < _MOST_LISTED:
+        if spelling and token_id < _MAX_SPELLINGS:
             table += [None] * (token_id + 1 - len(table))
             table[token_id] = spelling
         return spelling
