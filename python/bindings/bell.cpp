@@ -7,7 +7,7 @@ std::vector<nb::typed<nb::object, Inbox>> Bell::ring() {
   const size_t before = rung_for_.size();
   std::erase_if(watched_, [&](const nb::object& watched) {
     Inbox& inbox = *nb::inst_ptr<Inbox>(watched);
-    if (inbox.publish()) rung_for_.append(watched);
+    if (inbox.publish()) rung_for_.push_back(watched);
     if (inbox.unfinished() == 0) finished.emplace_back(watched);
     return inbox.unfinished() == 0;
   });
@@ -15,11 +15,15 @@ std::vector<nb::typed<nb::object, Inbox>> Bell::ring() {
   return finished;
 }
 
-nb::list Bell::answer() {
-  nb::list fresh;  // first, since making it may collect garbage, and so let the loop's thread ring
+void Bell::answer() {
   unanswered_ = 0;
   event_.clear();
-  return std::exchange(rung_for_, std::move(fresh));
+  // Waking runs Python code, during which the loop's thread may ring again.
+  for (const nb::object& inbox : std::exchange(rung_for_, {})) nb::inst_ptr<Inbox>(inbox)->wake_waiters();
+}
+
+void Bell::drop_waiters() {
+  for (const nb::object& inbox : std::exchange(rung_for_, {})) nb::inst_ptr<Inbox>(inbox)->drop_waiters();
 }
 
 void bind_bell(nb::module_& module) {
@@ -28,6 +32,7 @@ void bind_bell(nb::module_& module) {
       .def("watch", &Bell::watch)
       .def("ring", &Bell::ring)
       .def("answer", &Bell::answer)
+      .def("drop_waiters", &Bell::drop_waiters)
       .def("fileno", &Bell::fileno);
 }
 

@@ -15,16 +15,19 @@ class Bell {
   // Returns the inboxes that it no longer watches.
   std::vector<nb::typed<nb::object, Inbox>> ring();
 
-  // For the event loop: the inboxes that it was rung for since the last call, some perhaps twice.
-  nb::list answer();
+  // For the event loop: wakes the waiters of the inboxes that it was rung for since the last call.
+  void answer();
+
+  // In its place, if the event loop has closed. The garbage collector cannot see an inbox's waiters, so their
+  // tasks would keep the engine alive.
+  void drop_waiters();
 
   int fileno() const { return event_.get(); }
   int unanswered() const { return unanswered_; }  // rings
 
  private:
   EventFd event_;
-  std::vector<nb::object> watched_;
-  nb::list rung_for_;
+  std::vector<nb::object> watched_, rung_for_;
   int unanswered_ = 0;
 };
 

@@ -69,6 +69,11 @@ Py_ssize_t count_pieces(PyObject* self) noexcept {
   return static_cast<Py_ssize_t>(nb::inst_ptr<Inbox>(self)->size());
 }
 
+bool is_done(nb::handle future) {
+  static const nb::handle done = PyUnicode_InternFromString("done");
+  return future.attr(done)().is(Py_True);
+}
+
 }  // namespace
 
 void Inbox::add_piece(const nb::object& piece) {
@@ -108,6 +113,21 @@ std::optional<nb::list> Inbox::take_published(size_t most) {
   return pieces;
 }
 
+nb::object Inbox::arrival(nb::handle loop) {
+  static const nb::handle create_future = PyUnicode_InternFromString("create_future");
+  std::erase_if(waiters_, is_done);  // those that were cancelled
+  return waiters_.emplace_back(loop.attr(create_future)());
+}
+
+void Inbox::wake_waiters() {
+  static const nb::handle set_result = PyUnicode_InternFromString("set_result");
+  while (!waiters_.empty()) {
+    const nb::object waiter = std::move(waiters_.front());
+    waiters_.erase(waiters_.begin());
+    if (!is_done(waiter)) waiter.attr(set_result)(nb::none());
+  }
+}
+
 void bind_inbox(nb::module_& module) {
   static PieceMaker maker(nb::module_::import_("expertly.outputs").attr("Piece"));
   piece_maker = &maker;
@@ -119,6 +139,7 @@ void bind_inbox(nb::module_& module) {
       .def(nb::init<int>(), nb::arg("completions"))
       .def("add", &Inbox::add_piece)
       .def("take_published", &Inbox::take_published)
+      .def("arrival", &Inbox::arrival)
       .def_prop_ro("unfinished", &Inbox::unfinished);
 }
 

@@ -55,6 +55,11 @@ class Inbox {
   // come.
   std::optional<nb::list> take_published(size_t most);
 
+  // A new future of the event loop, which the next `wake_waiters` completes.
+  nb::object arrival(nb::handle loop);
+  void wake_waiters();
+  void drop_waiters() { waiters_.clear(); }
+
   size_t size() const { return entries_.size() - taken_; }
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
 
@@ -64,6 +69,7 @@ class Inbox {
   size_t published_ = 0, news_ = 0;  // the pieces before the last `publish` that are left, and those since
   int unfinished_;
   std::function<void(nb::handle)> wait_;
+  std::vector<nb::object> waiters_;
 };
 
 }  // namespace expertly::python

@@ -23,7 +23,6 @@ from expertly.request import Request
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 Message = tuple[Callable[[Any], object], Any]  # for the event loop to call, and with what
-Waiters = dict[_core.Inbox, list[asyncio.Future[None]]]  # an Event takes two more coroutines for each step
 
 
 class AsyncStream:
@@ -33,13 +32,10 @@ class AsyncStream:
     there by the first piece of choice 0, and a completion is whole by its last piece.
     """
 
-    def __init__(
-        self, requests: list[Request], abort: Callable[[list[Request]], None], waiters: Waiters
-    ) -> None:
+    def __init__(self, requests: list[Request], abort: Callable[[list[Request]], None]) -> None:
         self.results: list[Result] = [request.result for request in requests if request.choice == 0]
         self._requests = requests
         self._abort = abort
-        self._waiters = waiters
         self._loop = asyncio.get_running_loop()
         self._inbox = _core.Inbox(len(requests))
 
@@ -53,7 +49,7 @@ class AsyncStream:
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
         while (pieces := self._inbox.take_published(sys.maxsize)) is None:
-            await self._arrival()
+            await self._inbox.arrival(self._loop)
         return pieces
 
     def __aiter__(self) -> AsyncStream:
@@ -61,7 +57,7 @@ class AsyncStream:
 
     async def __anext__(self) -> Piece:
         while (pieces := self._inbox.take_published(1)) is None:
-            await self._arrival()
+            await self._inbox.arrival(self._loop)
         if not pieces:
             raise StopAsyncIteration
         piece: Piece = pieces[0]
@@ -72,13 +68,6 @@ class AsyncStream:
 
     def __exit__(self, *_: object) -> None:
         self.cancel()
-
-    def _arrival(self) -> asyncio.Future[None]:
-        waiters = [waiter := self._loop.create_future()]
-        if self._inbox in self._waiters:  # some may have been cancelled
-            waiters[:0] = [other for other in self._waiters[self._inbox] if not other.done()]
-        self._waiters[self._inbox] = waiters
-        return waiter
 
 
 class AsyncLLM:
@@ -97,10 +86,9 @@ class AsyncLLM:
         self._outbox: deque[Message] = deque()
         self._streams: dict[_core.Inbox, AsyncStream] = {}  # until their last pieces are published
         self._bell = _core.Bell()
-        self._waiters: Waiters = {}
         self._closed = False
         self._process = os.getpid()
-        self._loop.add_reader(self._bell.fileno(), self._wake_readers)
+        self._loop.add_reader(self._bell.fileno(), self._bell.answer)
         self._post(partial(self._dispatcher.subscribe, self._send, self._bell))
 
     @property
@@ -114,7 +102,7 @@ class AsyncLLM:
         # Tokenising and compiling a schema can be slow, so they hold up neither the loop nor the engine.
         admit = partial(self.llm._admission.requests, prompts, params)
         requests = await offload_admission(work_of(prompts, params), admit)
-        stream = AsyncStream(requests, self._abort, self._waiters)
+        stream = AsyncStream(requests, self._abort)
         try:
             await self.call(self._submit, stream)
         except asyncio.CancelledError:
@@ -204,14 +192,8 @@ class AsyncLLM:
             self._closed = True
             self._post(self._stop)
 
-    def _wake_readers(self) -> None:
-        for inbox in self._bell.answer():
-            for waiter in self._waiters.pop(inbox, ()):
-                if not waiter.done():
-                    waiter.set_result(None)
-
     def _receive(self, messages: list[Message]) -> None:
-        self._wake_readers()  # who then run before the caller of a pause does
+        self._bell.answer()  # so readers run before the caller of a pause does
         for function, argument in messages:
             function(argument)
 
@@ -242,3 +224,5 @@ class AsyncLLM:
         self._outbox.append((self._loop.remove_reader, self._bell.fileno()))
         self._send()
         self._dispatcher.unsubscribe(self._send, self._bell)
+        if self._loop.is_closed():
+            self._bell.drop_waiters()

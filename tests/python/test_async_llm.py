@@ -2,10 +2,13 @@
 
 import asyncio
 import functools
+import gc
 import random
+import weakref
 
 import pytest
 from engine_support import assert_idle, complete, engine, folder, sampled, text
+from server_support import until
 
 import expertly as ex
 
@@ -64,6 +67,22 @@ async def test_an_event_loop_keeps_no_front_that_has_closed():
         await front.generate(PROMPT, sampled())
         descriptor = front._bell.fileno()
     assert not asyncio.get_running_loop().remove_reader(descriptor)
+
+
+def test_a_reader_that_is_left_in_a_closed_event_loop_does_not_keep_the_front():
+    async def leave_a_reader():
+        front = ex.AsyncLLM(llm)
+        await front.pause()
+        stream = await front.submit(PROMPT, sampled())
+        await asyncio.wait([asyncio.create_task(stream.take())], timeout=0)
+        return weakref.ref(front)
+
+    llm, loop = engine("cpu"), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)  # it would log that the task was pending
+    front = loop.run_until_complete(leave_a_reader())
+    loop.close()
+    llm.flush_cache()  # after which the engine's thread finds the loop closed
+    until(lambda: gc.collect() >= 0 and front() is None)
 
 
 @in_a_loop

@@ -5,8 +5,9 @@ import os
 import select
 import struct
 import termios
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
+from types import SimpleNamespace
 
 import pytest
 from engine_support import engine, sampled
@@ -120,11 +121,14 @@ def test_a_bell_rings_for_relayed_tokens_and_ends_the_wait_if_nobody_answers(dri
     (reports, tokens), bell, inbox = recorded, _core.Bell(), driver.inboxes[1]
     bell.watch(inbox)
     driver.line.attach(bell)
-    loop = driver.relay()
+    loop, event_loop = driver.relay(), SimpleNamespace(create_future=Future)
     for step in range(1, 7):
         assert inbox.take_published(9) is None and not select.select([bell], [], [], 0)[0]
+        arrival = inbox.arrival(event_loop)
         driver.rank.send_bytes(reports[step])
-        assert select.select([bell], [], [], 60)[0] and bell.answer() == [inbox]
+        assert select.select([bell], [], [], 60)[0] and not arrival.done()
+        bell.answer()
+        assert arrival.done()
         assert [piece.token_id for piece in inbox.take_published(9)] == [tokens[1][step]]
     assert not loop.done()
     for report in reports[1:-1]:
