@@ -19,7 +19,10 @@ void Bell::answer() {
   unanswered_ = 0;
   event_.clear();
   // Waking runs Python code, during which the loop's thread may ring again.
-  for (const nb::object& inbox : std::exchange(rung_for_, {})) nb::inst_ptr<Inbox>(inbox)->wake_waiters();
+  const std::vector<nb::object> inboxes = std::exchange(rung_for_, {});
+  // They are in the cache of the core that rang. A pass of its own lets those misses overlap.
+  for (const nb::object& inbox : inboxes) nb::inst_ptr<Inbox>(inbox)->prefetch_oldest();
+  for (const nb::object& inbox : inboxes) nb::inst_ptr<Inbox>(inbox)->wake_waiters();
 }
 
 void Bell::drop_waiters() {

@@ -60,6 +60,11 @@ class Inbox {
   void wake_waiters();
   void drop_waiters() { waiters_.clear(); }
 
+  void prefetch_oldest() const {
+    __builtin_prefetch(entries_.data() + taken_, 1);
+    __builtin_prefetch(waiters_.data(), 1);
+  }
+
   size_t size() const { return entries_.size() - taken_; }
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
 
