@@ -83,11 +83,16 @@ void Inbox::add_piece(const nb::object& piece) {
   unfinished_ -= last;
 }
 
+// Its reference count is in the cache of the core that added it.
+void Inbox::prefetch_text(size_t ahead) const {
+  if (const Token* token = size() > ahead ? std::get_if<Token>(&entries_[taken_ + ahead]) : nullptr)
+    prefetch(token->text.ptr());
+}
+
 nb::object Inbox::take() {
-  constexpr size_t kAhead = 8;  // a text's reference count is in the cache of the core that added it
+  constexpr size_t kAhead = 8;
   if (size() == 0) return {};
-  if (const Token* later = size() > kAhead ? std::get_if<Token>(&entries_[taken_ + kAhead]) : nullptr)
-    __builtin_prefetch(later->text.ptr(), 1);
+  prefetch_text(kAhead);
   // This comes first, since making a piece may collect garbage, and so let another thread in.
   auto entry = std::move(entries_[taken_++]);
   if (size() <= taken_ / 8) entries_.erase(entries_.begin(), entries_.begin() + std::exchange(taken_, 0));
@@ -121,6 +126,7 @@ nb::object Inbox::arrival(nb::handle loop) {
 
 void Inbox::wake_waiters() {
   static const nb::handle set_result = PyUnicode_InternFromString("set_result");
+  prefetch_text(0);
   while (!waiters_.empty()) {
     const nb::object waiter = std::move(waiters_.front());
     waiters_.erase(waiters_.begin());

@@ -9,6 +9,12 @@
 
 namespace expertly::python {
 
+template <class T>
+void prefetch(const T* address) {
+  __builtin_prefetch(static_cast<const void*>(address), 1);
+  asm volatile("");  // or GCC finds that the caller has no effect, and drops the call
+}
+
 // Each id has one int for good, so that a token takes no memory but its place in a list.
 inline nb::handle shared_int(int id) {
   static std::vector<PyObject*> ints;
@@ -61,14 +67,16 @@ class Inbox {
   void drop_waiters() { waiters_.clear(); }
 
   void prefetch_oldest() const {
-    __builtin_prefetch(entries_.data() + taken_, 1);
-    __builtin_prefetch(waiters_.data(), 1);
+    prefetch(entries_.data() + taken_);
+    prefetch(waiters_.data());
   }
 
   size_t size() const { return entries_.size() - taken_; }
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
 
  private:
+  void prefetch_text(size_t ahead) const;
+
   std::vector<std::variant<Token, nb::object>> entries_;  // unlike a deque, it keeps its memory
   size_t taken_ = 0;
   size_t published_ = 0, news_ = 0;  // the pieces before the last `publish` that are left, and those since

@@ -10,12 +10,6 @@ namespace expertly::python {
 
 using Experts = std::span<const uint16_t>;
 
-template <class T>
-void prefetch(const T* address) {
-  __builtin_prefetch(static_cast<const void*>(address), 1);
-  asm volatile("");  // or GCC finds that the caller has no effect, and drops the call
-}
-
 // A list's header on the first pass, and on the second the place of its next item.
 inline void prefetch_list(const nb::list& list, int pass) {
   PyObject* header = list.ptr();
