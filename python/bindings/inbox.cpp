@@ -2,8 +2,12 @@
 
 #include <structmember.h>
 
+#include <array>
+
 namespace expertly::python {
 namespace {
+
+constexpr size_t kAhead = 8;  // pieces, between a prefetch and its use
 
 // Fills in the slots of outputs.Piece directly, since its __init__ is Python code.
 class PieceMaker {
@@ -17,10 +21,10 @@ class PieceMaker {
     for (const auto& [name, offset] : offsets) absent_.push_back(offset);
   }
 
-  nb::object make(const Inbox::Token& token) {
-    nb::object piece = unused_piece();
+  nb::object make(const Inbox::Token& token, size_t place) {
+    nb::object piece = unused_piece(place);
     const auto fill = [&](Py_ssize_t offset, nb::handle value) {
-      PyObject*& slot = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece.ptr()) + offset);
+      PyObject*& slot = slot_of(piece.ptr(), offset);
       if (slot != value.ptr())
         Py_XSETREF(slot, value.inc_ref().ptr());  // one that is used again mostly has it
     };
@@ -34,19 +38,40 @@ class PieceMaker {
     return piece;
   }
 
+  // A step leaves the kept pieces out of the cache: first come their slots, and then their old values.
+  void prefetch_after(size_t place) const {
+    if (place + kAhead >= kMostKept) return;
+    if (PyObject* later = kept_[turn_][place + kAhead]) {
+      prefetch(later);
+      prefetch(&slot_of(later, given_.weight_version));
+    }
+    if (PyObject* sooner = kept_[turn_][place + kAhead / 2]) {
+      for (const Py_ssize_t offset : {given_.token_id, given_.text, given_.logprob})
+        prefetch(slot_of(sooner, offset));
+    }
+  }
+
  private:
-  // As zip() does with its tuple, this takes one back if its reader has let it go. A for loop still holds the
-  // last, so it tries the one before.
-  nb::object unused_piece() {
-    std::swap(last_, before_last_);
-    if (last_ && Py_REFCNT(last_) == 1 && Py_IS_TYPE(last_, type_)) return nb::borrow(last_);
+  static constexpr size_t kMostKept = 1024;  // a GPU's default max_sequences
+
+  static PyObject*& slot_of(PyObject* piece, Py_ssize_t offset) {
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece) + offset);
+  }
+
+  // As zip() does with its tuple, this takes one back if its reader has let it go. A loop still holds the
+  // last piece or list, so it tries the one before.
+  nb::object unused_piece(size_t place) {
+    if (place == 0) turn_ ^= 1;
+    PyObject*& kept = kept_[turn_][std::min(place, kMostKept - 1)];
+    if (kept && Py_REFCNT(kept) == 1 && Py_IS_TYPE(kept, type_)) return nb::borrow(kept);
     nb::object piece = nb::steal(type_->tp_alloc(type_, 0));
     if (!piece) throw nb::python_error();
-    Py_XSETREF(last_, piece.inc_ref().ptr());
+    Py_XSETREF(kept, piece.inc_ref().ptr());
     return piece;
   }
 
-  PyObject *last_ = nullptr, *before_last_ = nullptr;
+  std::array<std::array<PyObject*, kMostKept>, 2> kept_{};  // the last two lists' pieces, by place
+  size_t turn_ = 0;
   PyTypeObject* type_;
   struct {
     Py_ssize_t index, token_id, text, choice, logprob, weight_version;
@@ -89,14 +114,13 @@ void Inbox::prefetch_text(size_t ahead) const {
     prefetch(token->text.ptr());
 }
 
-nb::object Inbox::take() {
-  constexpr size_t kAhead = 8;
+nb::object Inbox::take(size_t place) {
   if (size() == 0) return {};
   prefetch_text(kAhead);
   // This comes first, since making a piece may collect garbage, and so let another thread in.
   auto entry = std::move(entries_[taken_++]);
   if (size() <= taken_ / 8) entries_.erase(entries_.begin(), entries_.begin() + std::exchange(taken_, 0));
-  if (Token* token = std::get_if<Token>(&entry)) return piece_maker->make(*token);
+  if (Token* token = std::get_if<Token>(&entry)) return piece_maker->make(*token, place);
   return std::get<nb::object>(std::move(entry));
 }
 
@@ -114,7 +138,10 @@ std::optional<nb::list> Inbox::take_published(size_t most) {
   published_ -= count;
   auto pieces = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(count)));
   if (!pieces.is_valid()) throw nb::python_error();
-  for (size_t place = 0; place < count; ++place) PyList_SET_ITEM(pieces.ptr(), place, take().release().ptr());
+  for (size_t place = 0; place < count; ++place) {
+    if (place + kAhead < count) piece_maker->prefetch_after(place);
+    PyList_SET_ITEM(pieces.ptr(), place, take(place).release().ptr());
+  }
   return pieces;
 }
 

@@ -26,7 +26,7 @@ inline nb::handle shared_int(int id) {
 class Inbox {
  public:
   // A piece that ends nothing and has no optional field. It becomes a Piece only as it is read, so it mostly
-  // gets the memory of the one before, and the garbage collector never sees many at once.
+  // gets the memory of an earlier one, and the garbage collector never sees many at once.
   struct Token {
     nb::object text;
     int index, choice, id;
@@ -42,8 +42,8 @@ class Inbox {
   }
   void add_piece(const nb::object& piece);
 
-  // The oldest piece, or a null object.
-  nb::object take();
+  // The oldest piece, or a null object. `place` is where it goes in a list.
+  nb::object take(size_t place = 0);
 
   // As `take`, but an empty inbox first calls its `wait`, if it has one, with `self`. The result is null if a
   // completion ended meanwhile, since the reader must then see whether a rank has failed.

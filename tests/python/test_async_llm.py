@@ -1,6 +1,7 @@
 """The asyncio front: streams, cancellation and control between steps."""
 
 import asyncio
+import copy
 import functools
 import gc
 import random
@@ -39,6 +40,22 @@ async def test_pieces_add_up_to_what_generate_gives(device):
     assert [piece.top_logprobs for piece in own] == output.top_logprobs
     with pytest.raises(ex.Error, match="closed"):
         await front.generate(PROMPT)
+
+
+@in_a_loop
+async def test_only_pieces_that_a_reader_has_let_go_are_used_again():
+    llm, kept = engine("cpu"), []
+    async with ex.AsyncLLM(llm) as front:
+        for seed in range(4):
+            params = sampled(100, n=12, seed=seed)
+            expected = [copy.copy(piece) for piece in llm.stream([1], params)]
+            stream = await front.submit([1], params)
+            await front.generate([1], sampled(101))  # meanwhile, more pieces come than the engine keeps
+            pieces = await stream.take()
+            assert pieces == expected
+            kept += zip(pieces[seed::7], expected[seed::7], strict=True)
+            pieces[69].error = "the reader's own"
+    assert all(piece == copied for piece, copied in kept)
 
 
 @in_a_loop
