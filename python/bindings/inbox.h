@@ -16,11 +16,12 @@ void prefetch(const T* address) {
 }
 
 // Each id has one int for good, so that a token takes no memory but its place in a list.
+inline std::vector<PyObject*> shared_ints;
+
 inline nb::handle shared_int(int id) {
-  static std::vector<PyObject*> ints;
-  if (id >= std::ssize(ints)) ints.resize(id + 1);
-  if (!ints[id]) ints[id] = nb::int_(id).release().ptr();
-  return ints[id];
+  if (id >= std::ssize(shared_ints)) shared_ints.resize(id + 1);
+  if (!shared_ints[id]) shared_ints[id] = nb::int_(id).release().ptr();
+  return shared_ints[id];
 }
 
 class Inbox {

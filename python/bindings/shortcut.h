@@ -88,7 +88,8 @@ struct CompletionLists {
   }
 
   void prefetch_for(int token, int pass) const {
-    prefetch(shared_int(token).ptr());
+    if (token < std::ssize(shared_ints))
+      pass == 0 ? prefetch(&shared_ints[token]) : prefetch(shared_ints[token]);
     prefetch_list(token_ids, pass);
     prefetch_list(weight_versions, pass);
     if (logprobs) prefetch_list(*logprobs, pass);
