@@ -94,6 +94,12 @@ Py_ssize_t count_pieces(PyObject* self) noexcept {
   return static_cast<Py_ssize_t>(nb::inst_ptr<Inbox>(self)->size());
 }
 
+// Passing the limit from Python would cost a conversion for each token.
+template <size_t kMost>
+nb::object take_up_to(Inbox& inbox, nb::handle loop) {
+  return inbox.take_published(loop, kMost);
+}
+
 bool is_done(nb::handle future) {
   static const nb::handle done = PyUnicode_InternFromString("done");
   return future.attr(done)().is(Py_True);
@@ -132,9 +138,9 @@ nb::object Inbox::next(nb::handle self) {
   return take();
 }
 
-std::optional<nb::list> Inbox::take_published(size_t most) {
+nb::object Inbox::take_published(nb::handle loop, size_t most) {
   const size_t count = std::min(most, published_);
-  if (count == 0 && (unfinished_ > 0 || news_ > 0)) return {};
+  if (count == 0 && (unfinished_ > 0 || news_ > 0)) return add_waiter(loop);
   published_ -= count;
   auto pieces = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(count)));
   if (!pieces.is_valid()) throw nb::python_error();
@@ -145,7 +151,7 @@ std::optional<nb::list> Inbox::take_published(size_t most) {
   return pieces;
 }
 
-nb::object Inbox::arrival(nb::handle loop) {
+nb::object Inbox::add_waiter(nb::handle loop) {
   static const nb::handle create_future = PyUnicode_InternFromString("create_future");
   std::erase_if(waiters_, is_done);  // those that were cancelled
   return waiters_.emplace_back(loop.attr(create_future)());
@@ -171,8 +177,10 @@ void bind_inbox(nb::module_& module) {
   nb::class_<Inbox>(module, "Inbox", nb::type_slots(slots))
       .def(nb::init<int>(), nb::arg("completions"))
       .def("add", &Inbox::add_piece)
-      .def("take_published", &Inbox::take_published)
-      .def("arrival", &Inbox::arrival)
+      .def("take_one", take_up_to<1>,
+           nb::sig("def take_one(self, loop: object, /) -> list | collections.abc.Awaitable"))
+      .def("take_all", take_up_to<SIZE_MAX>,
+           nb::sig("def take_all(self, loop: object, /) -> list | collections.abc.Awaitable"))
       .def_prop_ro("unfinished", &Inbox::unfinished);
 }
 

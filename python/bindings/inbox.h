@@ -58,12 +58,9 @@ class Inbox {
     return std::exchange(news_, 0) > 0;
   }
 
-  // The oldest of those, up to `most`. It is empty after the last piece, and null while the next has yet to
-  // come.
-  std::optional<nb::list> take_published(size_t most);
-
-  // A new future of the event loop, which the next `wake_waiters` completes.
-  nb::object arrival(nb::handle loop);
+  // A list of the oldest of those, up to `most`, which is empty after the last piece. While the next has yet
+  // to come, it is instead a future of the event loop, which `wake_waiters` completes.
+  nb::object take_published(nb::handle loop, size_t most);
   void wake_waiters();
   void drop_waiters() { waiters_.clear(); }
 
@@ -76,6 +73,7 @@ class Inbox {
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
 
  private:
+  nb::object add_waiter(nb::handle loop);
   void prefetch_text(size_t ahead) const;
 
   std::vector<std::variant<Token, nb::object>> entries_;  // unlike a deque, it keeps its memory

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -48,19 +47,19 @@ class AsyncStream:
 
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
-        while (pieces := self._inbox.take_published(sys.maxsize)) is None:
-            await self._inbox.arrival(self._loop)
-        return pieces
+        while not isinstance(taken := self._inbox.take_all(self._loop), list):
+            await taken
+        return taken
 
     def __aiter__(self) -> AsyncStream:
         return self
 
     async def __anext__(self) -> Piece:
-        while (pieces := self._inbox.take_published(1)) is None:
-            await self._inbox.arrival(self._loop)
-        if not pieces:
+        while not isinstance(taken := self._inbox.take_one(self._loop), list):
+            await taken
+        if not taken:
             raise StopAsyncIteration
-        piece: Piece = pieces[0]
+        piece: Piece = taken[0]
         return piece
 
     def __enter__(self) -> AsyncStream:

@@ -123,13 +123,13 @@ def test_a_bell_rings_for_relayed_tokens_and_ends_the_wait_if_nobody_answers(dri
     driver.line.attach(bell)
     loop, event_loop = driver.relay(), SimpleNamespace(create_future=Future)
     for step in range(1, 7):
-        assert inbox.take_published(9) is None and not select.select([bell], [], [], 0)[0]
-        arrival = inbox.arrival(event_loop)
+        arrival = inbox.take_all(event_loop)
+        assert not select.select([bell], [], [], 0)[0]
         driver.rank.send_bytes(reports[step])
         assert select.select([bell], [], [], 60)[0] and not arrival.done()
         bell.answer()
         assert arrival.done()
-        assert [piece.token_id for piece in inbox.take_published(9)] == [tokens[1][step]]
+        assert [piece.token_id for piece in inbox.take_all(event_loop)] == [tokens[1][step]]
     assert not loop.done()
     for report in reports[1:-1]:
         driver.rank.send_bytes(report)
