@@ -80,6 +80,7 @@ class PieceMaker {
 };
 
 PieceMaker* piece_maker = nullptr;
+PyObject* future_type = nullptr;
 
 // As slots of the type, these skip nanobind's dispatch, and the exception that would end each iteration.
 PyObject* next_piece(PyObject* self) noexcept {
@@ -98,6 +99,15 @@ Py_ssize_t count_pieces(PyObject* self) noexcept {
 template <size_t kMost>
 nb::object take_up_to(Inbox& inbox, nb::handle loop) {
   return inbox.take_published(loop, kMost);
+}
+
+// asyncio.Future(loop=loop). The loop's create_future would add a Python frame for each token.
+nb::object new_future(nb::handle loop) {
+  static const nb::handle keywords = nb::make_tuple(nb::steal(PyUnicode_InternFromString("loop"))).release();
+  PyObject* argument = loop.ptr();
+  nb::object future = nb::steal(PyObject_Vectorcall(future_type, &argument, 0, keywords.ptr()));
+  if (!future) throw nb::python_error();
+  return future;
 }
 
 bool is_done(nb::handle future) {
@@ -152,9 +162,8 @@ nb::object Inbox::take_published(nb::handle loop, size_t most) {
 }
 
 nb::object Inbox::add_waiter(nb::handle loop) {
-  static const nb::handle create_future = PyUnicode_InternFromString("create_future");
   std::erase_if(waiters_, is_done);  // those that were cancelled
-  return waiters_.emplace_back(loop.attr(create_future)());
+  return waiters_.emplace_back(new_future(loop));
 }
 
 void Inbox::wake_waiters() {
@@ -170,6 +179,7 @@ void Inbox::wake_waiters() {
 void bind_inbox(nb::module_& module) {
   static PieceMaker maker(nb::module_::import_("expertly.outputs").attr("Piece"));
   piece_maker = &maker;
+  future_type = nb::getattr(nb::module_::import_("asyncio"), "Future").release().ptr();
   static const PyType_Slot slots[] = {{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
                                       {Py_tp_iternext, reinterpret_cast<void*>(next_piece)},
                                       {Py_sq_length, reinterpret_cast<void*>(count_pieces)},

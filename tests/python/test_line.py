@@ -5,7 +5,7 @@ import os
 import select
 import struct
 import termios
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 from types import SimpleNamespace
 
@@ -121,7 +121,7 @@ def test_a_bell_rings_for_relayed_tokens_and_ends_the_wait_if_nobody_answers(dri
     (reports, tokens), bell, inbox = recorded, _core.Bell(), driver.inboxes[1]
     bell.watch(inbox)
     driver.line.attach(bell)
-    loop, event_loop = driver.relay(), SimpleNamespace(create_future=Future)
+    loop, event_loop = driver.relay(), SimpleNamespace(get_debug=lambda: False)
     for step in range(1, 7):
         arrival = inbox.take_all(event_loop)
         assert not select.select([bell], [], [], 0)[0]
