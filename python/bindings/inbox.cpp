@@ -97,17 +97,8 @@ Py_ssize_t count_pieces(PyObject* self) noexcept {
 
 // Passing the limit from Python would cost a conversion for each token.
 template <size_t kMost>
-nb::object take_up_to(Inbox& inbox, nb::handle loop) {
-  return inbox.take_published(loop, kMost);
-}
-
-// asyncio.Future(loop=loop). The loop's create_future would add a Python frame for each token.
-nb::object new_future(nb::handle loop) {
-  static const nb::handle keywords = nb::make_tuple(nb::steal(PyUnicode_InternFromString("loop"))).release();
-  PyObject* argument = loop.ptr();
-  nb::object future = nb::steal(PyObject_Vectorcall(future_type, &argument, 0, keywords.ptr()));
-  if (!future) throw nb::python_error();
-  return future;
+nb::object take_up_to(Inbox& inbox, const nb::dict& future_options) {
+  return inbox.take_published(future_options, kMost);
 }
 
 bool is_done(nb::handle future) {
@@ -148,9 +139,9 @@ nb::object Inbox::next(nb::handle self) {
   return take();
 }
 
-nb::object Inbox::take_published(nb::handle loop, size_t most) {
+nb::object Inbox::take_published(const nb::dict& future_options, size_t most) {
   const size_t count = std::min(most, published_);
-  if (count == 0 && (unfinished_ > 0 || news_ > 0)) return add_waiter(loop);
+  if (count == 0 && (unfinished_ > 0 || news_ > 0)) return add_waiter(future_options);
   published_ -= count;
   auto pieces = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(count)));
   if (!pieces.is_valid()) throw nb::python_error();
@@ -161,9 +152,11 @@ nb::object Inbox::take_published(nb::handle loop, size_t most) {
   return pieces;
 }
 
-nb::object Inbox::add_waiter(nb::handle loop) {
+nb::object Inbox::add_waiter(const nb::dict& future_options) {
   std::erase_if(waiters_, is_done);  // those that were cancelled
-  return waiters_.emplace_back(new_future(loop));
+  nb::object future = nb::steal(PyObject_Call(future_type, nb::tuple().ptr(), future_options.ptr()));
+  if (!future) throw nb::python_error();
+  return waiters_.emplace_back(std::move(future));
 }
 
 void Inbox::wake_waiters() {
@@ -188,9 +181,9 @@ void bind_inbox(nb::module_& module) {
       .def(nb::init<int>(), nb::arg("completions"))
       .def("add", &Inbox::add_piece)
       .def("take_one", take_up_to<1>,
-           nb::sig("def take_one(self, loop: object, /) -> list | collections.abc.Awaitable"))
+           nb::sig("def take_one(self, future_options: dict, /) -> list | collections.abc.Awaitable"))
       .def("take_all", take_up_to<SIZE_MAX>,
-           nb::sig("def take_all(self, loop: object, /) -> list | collections.abc.Awaitable"))
+           nb::sig("def take_all(self, future_options: dict, /) -> list | collections.abc.Awaitable"))
       .def_prop_ro("unfinished", &Inbox::unfinished);
 }
 

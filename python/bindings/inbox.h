@@ -59,8 +59,8 @@ class Inbox {
   }
 
   // A list of the oldest of those, up to `most`, which is empty after the last piece. While the next has yet
-  // to come, it is instead a future of the event loop, which `wake_waiters` completes.
-  nb::object take_published(nb::handle loop, size_t most);
+  // to come, it is instead an asyncio.Future(**future_options), which `wake_waiters` completes.
+  nb::object take_published(const nb::dict& future_options, size_t most);
   void wake_waiters();
   void drop_waiters() { waiters_.clear(); }
 
@@ -73,7 +73,7 @@ class Inbox {
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
 
  private:
-  nb::object add_waiter(nb::handle loop);
+  nb::object add_waiter(const nb::dict& future_options);
   void prefetch_text(size_t ahead) const;
 
   std::vector<std::variant<Token, nb::object>> entries_;  // unlike a deque, it keeps its memory

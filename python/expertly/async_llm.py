@@ -31,11 +31,13 @@ class AsyncStream:
     there by the first piece of choice 0, and a completion is whole by its last piece.
     """
 
-    def __init__(self, requests: list[Request], abort: Callable[[list[Request]], None]) -> None:
+    def __init__(
+        self, requests: list[Request], abort: Callable[[list[Request]], None], future_options: dict[str, Any]
+    ) -> None:
         self.results: list[Result] = [request.result for request in requests if request.choice == 0]
         self._requests = requests
         self._abort = abort
-        self._loop = asyncio.get_running_loop()
+        self._future_options = future_options
         self._inbox = _core.Inbox(len(requests))
 
     def cancel(self, index: int | None = None) -> None:
@@ -47,7 +49,7 @@ class AsyncStream:
 
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
-        while not isinstance(taken := self._inbox.take_all(self._loop), list):
+        while not isinstance(taken := self._inbox.take_all(self._future_options), list):
             await taken
         return taken
 
@@ -55,7 +57,7 @@ class AsyncStream:
         return self
 
     async def __anext__(self) -> Piece:
-        while not isinstance(taken := self._inbox.take_one(self._loop), list):
+        while not isinstance(taken := self._inbox.take_one(self._future_options), list):
             await taken
         if not taken:
             raise StopAsyncIteration
@@ -85,6 +87,8 @@ class AsyncLLM:
         self._outbox: deque[Message] = deque()
         self._streams: dict[_core.Inbox, AsyncStream] = {}  # until their last pieces are published
         self._bell = _core.Bell()
+        # A reader makes a future for each token: create_future would add a frame, and a keyword a dict.
+        self._future_options = {"loop": self._loop}
         self._closed = False
         self._process = os.getpid()
         self._loop.add_reader(self._bell.fileno(), self._bell.answer)
@@ -101,7 +105,7 @@ class AsyncLLM:
         # Tokenising and compiling a schema can be slow, so they hold up neither the loop nor the engine.
         admit = partial(self.llm._admission.requests, prompts, params)
         requests = await offload_admission(work_of(prompts, params), admit)
-        stream = AsyncStream(requests, self._abort)
+        stream = AsyncStream(requests, self._abort, self._future_options)
         try:
             await self.call(self._submit, stream)
         except asyncio.CancelledError:

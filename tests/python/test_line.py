@@ -121,15 +121,15 @@ def test_a_bell_rings_for_relayed_tokens_and_ends_the_wait_if_nobody_answers(dri
     (reports, tokens), bell, inbox = recorded, _core.Bell(), driver.inboxes[1]
     bell.watch(inbox)
     driver.line.attach(bell)
-    loop, event_loop = driver.relay(), SimpleNamespace(get_debug=lambda: False)
+    loop, future_options = driver.relay(), {"loop": SimpleNamespace(get_debug=lambda: False)}
     for step in range(1, 7):
-        arrival = inbox.take_all(event_loop)
+        arrival = inbox.take_all(future_options)
         assert not select.select([bell], [], [], 0)[0]
         driver.rank.send_bytes(reports[step])
         assert select.select([bell], [], [], 60)[0] and not arrival.done()
         bell.answer()
         assert arrival.done()
-        assert [piece.token_id for piece in inbox.take_all(event_loop)] == [tokens[1][step]]
+        assert [piece.token_id for piece in inbox.take_all(future_options)] == [tokens[1][step]]
     assert not loop.done()
     for report in reports[1:-1]:
         driver.rank.send_bytes(report)
