@@ -31,6 +31,9 @@ class AsyncStream:
     there by the first piece of choice 0, and a completion is whole by its last piece.
     """
 
+    # Each stream is read once a step, and is out of the cache by then. Slots save it a miss.
+    __slots__ = "__dict__", "__weakref__", "_abort", "_future_options", "_inbox", "_requests", "results"
+
     def __init__(
         self, requests: list[Request], abort: Callable[[list[Request]], None], future_options: dict[str, Any]
     ) -> None:
