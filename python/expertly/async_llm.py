@@ -32,7 +32,7 @@ class AsyncStream:
     """
 
     # Each stream is read once a step, and is out of the cache by then. Slots save it a miss.
-    __slots__ = "__dict__", "__weakref__", "_abort", "_future_options", "_inbox", "_requests", "results"
+    __slots__ = "__dict__", "__weakref__", "_abort", "_future_options", "_inbox", "_requests"
 
     def __init__(
         self, requests: list[Request], abort: Callable[[list[Request]], None], future_options: dict[str, Any]
