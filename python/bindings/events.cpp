@@ -36,39 +36,51 @@ std::optional<std::pair<Generated, std::optional<EventReader::HeldRun>>> EventRe
 }
 
 void EventReader::take_shortcuts(Report& report) {
-  Place taken;
+  Cursor taken;
   follow_shortcuts(report, taken);
   report.briefs.erase(report.briefs.begin(), report.briefs.begin() + taken.brief);
   report.events.erase(report.events.begin(), report.events.begin() + taken.event);
   for (auto& [event, run] : report.runs) event -= taken.event;  // a request with runs has no shortcut
 }
 
-void EventReader::follow_shortcuts(const Report& report, Place& place) {
-  for (; place.brief < report.briefs.size(); ++place.brief) {
-    if (place.brief % kWindow == 0) prefetch_window(std::span(report.briefs).subspan(place.brief));
-    if (const Brief& brief = report.briefs[place.brief]; brief.token != Brief::kInFull) {
-      if (!try_shortcut(brief, {})) return;
+void EventReader::follow_shortcuts(const Report& report, Cursor& cursor) {
+  for (; cursor.brief < report.briefs.size(); ++cursor.brief) {
+    if (cursor.brief % kWindow == 0) prefetch_window(report.briefs, cursor.brief);
+    if (const Brief& brief = report.briefs[cursor.brief]; brief.token != Brief::kInFull) {
+      if (!try_shortcut(cursor.brief, brief, {})) return;
       continue;
     }
-    const Generated& event = report.events[place.event];
+    const Generated& event = report.events[cursor.event];
     if (event.finish != Finish::running ||
-        !try_shortcut({event.request, event.weight_version, event.token, event.logprob}, event.experts))
+        !try_shortcut(cursor.brief, {event.request, event.weight_version, event.token, event.logprob},
+                      event.experts))
       return;
-    ++place.event;
+    ++cursor.event;
   }
+}
+
+// A step mostly has the requests of the last in the same order, which saves the hash table's chain of misses.
+const Shortcut* EventReader::find(size_t place, int64_t request) {
+  if (place >= last_found_.size()) last_found_.resize(place + 1);
+  auto& [last_request, shortcut] = last_found_[place];
+  if (shortcut && last_request == request) return shortcut;
+  const auto found = open_.find(request);
+  last_request = request;
+  return shortcut = found == open_.end() ? nullptr : &found->second;
 }
 
 // A step leaves this process's caches cold, and a token touches a dozen scattered lines. Passes over many
 // tokens let those misses overlap.
-void EventReader::prefetch_window(std::span<const Brief> rest) const {
+void EventReader::prefetch_window(std::span<const Brief> briefs, size_t first) {
   std::array<std::pair<const Shortcut*, int>, kWindow> ahead;
   size_t count = 0;
-  for (const Brief& brief : rest.first(std::min(kWindow, rest.size()))) {
-    const auto found = open_.find(brief.request);
-    if (found == open_.end()) continue;
-    ahead[count++] = {&found->second, std::max(brief.token, 0)};
-    prefetch(&found->second.inbox);
-    prefetch(&found->second + 1);
+  for (size_t place = first; place < std::min(first + kWindow, briefs.size()); ++place) {
+    const Shortcut* shortcut = find(place, briefs[place].request);
+    if (!shortcut) continue;
+    ahead[count++] = {shortcut, std::max(briefs[place].token, 0)};
+    prefetch(shortcut);
+    prefetch(&shortcut->inbox);
+    prefetch(shortcut + 1);
   }
   for (const int pass : {0, 1}) {
     for (const auto& [shortcut, token] : std::span(ahead).first(count)) {
@@ -78,11 +90,11 @@ void EventReader::prefetch_window(std::span<const Brief> rest) const {
   }
 }
 
-bool EventReader::try_shortcut(const Brief& event, Experts experts) {
-  const auto found = open_.find(event.request);
-  if (found == open_.end()) return false;
-  if (found->second.add(event, experts)) return true;
-  open_.erase(found);
+bool EventReader::try_shortcut(size_t place, const Brief& event, Experts experts) {
+  const Shortcut* shortcut = find(place, event.request);
+  if (!shortcut) return false;
+  if (shortcut->add(event, experts)) return true;
+  close_shortcut(event.request);
   return false;
 }
 

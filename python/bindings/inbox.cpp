@@ -2,8 +2,12 @@
 
 #include <structmember.h>
 
+#include <array>
+
 namespace expertly::python {
 namespace {
+
+constexpr size_t kAhead = 8;  // pieces, between a prefetch and its use
 
 // Fills in the slots of outputs.Piece directly, since its __init__ is Python code.
 class PieceMaker {
@@ -17,10 +21,10 @@ class PieceMaker {
     for (const auto& [name, offset] : offsets) absent_.push_back(offset);
   }
 
-  nb::object make(const Inbox::Token& token) {
-    nb::object piece = unused_piece();
+  nb::object make(const Inbox::Token& token, size_t place) {
+    nb::object piece = unused_piece(place);
     const auto fill = [&](Py_ssize_t offset, nb::handle value) {
-      PyObject*& slot = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece.ptr()) + offset);
+      PyObject*& slot = slot_of(piece.ptr(), offset);
       if (slot != value.ptr())
         Py_XSETREF(slot, value.inc_ref().ptr());  // one that is used again mostly has it
     };
@@ -34,19 +38,40 @@ class PieceMaker {
     return piece;
   }
 
+  // A step leaves the kept pieces out of the cache: first come their slots, and then their old values.
+  void prefetch_after(size_t place) const {
+    if (place + kAhead >= kMostKept) return;
+    if (PyObject* later = kept_[turn_][place + kAhead]) {
+      prefetch(later);
+      prefetch(&slot_of(later, given_.weight_version));
+    }
+    if (PyObject* sooner = kept_[turn_][place + kAhead / 2]) {
+      for (const Py_ssize_t offset : {given_.token_id, given_.text, given_.logprob})
+        prefetch(slot_of(sooner, offset));
+    }
+  }
+
  private:
-  // As zip() does with its tuple, this takes one back if its reader has let it go. A for loop still holds the
-  // last, so it tries the one before.
-  nb::object unused_piece() {
-    std::swap(last_, before_last_);
-    if (last_ && Py_REFCNT(last_) == 1 && Py_IS_TYPE(last_, type_)) return nb::borrow(last_);
+  static constexpr size_t kMostKept = 1024;  // a GPU's default max_sequences
+
+  static PyObject*& slot_of(PyObject* piece, Py_ssize_t offset) {
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(piece) + offset);
+  }
+
+  // As zip() does with its tuple, this takes one back if its reader has let it go. A loop still holds the
+  // last piece or list, so it tries the one before.
+  nb::object unused_piece(size_t place) {
+    if (place == 0) turn_ ^= 1;
+    PyObject*& kept = kept_[turn_][std::min(place, kMostKept - 1)];
+    if (kept && Py_REFCNT(kept) == 1 && Py_IS_TYPE(kept, type_)) return nb::borrow(kept);
     nb::object piece = nb::steal(type_->tp_alloc(type_, 0));
     if (!piece) throw nb::python_error();
-    Py_XSETREF(last_, piece.inc_ref().ptr());
+    Py_XSETREF(kept, piece.inc_ref().ptr());
     return piece;
   }
 
-  PyObject *last_ = nullptr, *before_last_ = nullptr;
+  std::array<std::array<PyObject*, kMostKept>, 2> kept_{};  // the last two lists' pieces, by place
+  size_t turn_ = 0;
   PyTypeObject* type_;
   struct {
     Py_ssize_t index, token_id, text, choice, logprob, weight_version;
@@ -55,6 +80,7 @@ class PieceMaker {
 };
 
 PieceMaker* piece_maker = nullptr;
+PyObject* future_type = nullptr;
 
 // As slots of the type, these skip nanobind's dispatch, and the exception that would end each iteration.
 PyObject* next_piece(PyObject* self) noexcept {
@@ -69,6 +95,17 @@ Py_ssize_t count_pieces(PyObject* self) noexcept {
   return static_cast<Py_ssize_t>(nb::inst_ptr<Inbox>(self)->size());
 }
 
+// Passing the limit from Python would cost a conversion for each token.
+template <size_t kMost>
+nb::object take_up_to(Inbox& inbox, const nb::dict& future_options) {
+  return inbox.take_published(future_options, kMost);
+}
+
+bool is_done(nb::handle future) {
+  static const nb::handle done = PyUnicode_InternFromString("done");
+  return future.attr(done)().is(Py_True);
+}
+
 }  // namespace
 
 void Inbox::add_piece(const nb::object& piece) {
@@ -78,15 +115,19 @@ void Inbox::add_piece(const nb::object& piece) {
   unfinished_ -= last;
 }
 
-nb::object Inbox::take() {
-  constexpr size_t kAhead = 8;  // a text's reference count is in the cache of the core that added it
+// Its reference count is in the cache of the core that added it.
+void Inbox::prefetch_text(size_t ahead) const {
+  if (const Token* token = size() > ahead ? std::get_if<Token>(&entries_[taken_ + ahead]) : nullptr)
+    prefetch(token->text.ptr());
+}
+
+nb::object Inbox::take(size_t place) {
   if (size() == 0) return {};
-  if (const Token* later = size() > kAhead ? std::get_if<Token>(&entries_[taken_ + kAhead]) : nullptr)
-    __builtin_prefetch(later->text.ptr(), 1);
+  prefetch_text(kAhead);
   // This comes first, since making a piece may collect garbage, and so let another thread in.
   auto entry = std::move(entries_[taken_++]);
   if (size() <= taken_ / 8) entries_.erase(entries_.begin(), entries_.begin() + std::exchange(taken_, 0));
-  if (Token* token = std::get_if<Token>(&entry)) return piece_maker->make(*token);
+  if (Token* token = std::get_if<Token>(&entry)) return piece_maker->make(*token, place);
   return std::get<nb::object>(std::move(entry));
 }
 
@@ -98,19 +139,40 @@ nb::object Inbox::next(nb::handle self) {
   return take();
 }
 
-std::optional<nb::list> Inbox::take_published(size_t most) {
+nb::object Inbox::take_published(const nb::dict& future_options, size_t most) {
   const size_t count = std::min(most, published_);
-  if (count == 0 && (unfinished_ > 0 || news_ > 0)) return {};
+  if (count == 0 && (unfinished_ > 0 || news_ > 0)) return add_waiter(future_options);
   published_ -= count;
   auto pieces = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(count)));
   if (!pieces.is_valid()) throw nb::python_error();
-  for (size_t place = 0; place < count; ++place) PyList_SET_ITEM(pieces.ptr(), place, take().release().ptr());
+  for (size_t place = 0; place < count; ++place) {
+    if (place + kAhead < count) piece_maker->prefetch_after(place);
+    PyList_SET_ITEM(pieces.ptr(), place, take(place).release().ptr());
+  }
   return pieces;
+}
+
+nb::object Inbox::add_waiter(const nb::dict& future_options) {
+  std::erase_if(waiters_, is_done);  // those that were cancelled
+  nb::object future = nb::steal(PyObject_Call(future_type, nb::tuple().ptr(), future_options.ptr()));
+  if (!future) throw nb::python_error();
+  return waiters_.emplace_back(std::move(future));
+}
+
+void Inbox::wake_waiters() {
+  static const nb::handle set_result = PyUnicode_InternFromString("set_result");
+  prefetch_text(0);
+  while (!waiters_.empty()) {
+    const nb::object waiter = std::move(waiters_.front());
+    waiters_.erase(waiters_.begin());
+    if (!is_done(waiter)) waiter.attr(set_result)(nb::none());
+  }
 }
 
 void bind_inbox(nb::module_& module) {
   static PieceMaker maker(nb::module_::import_("expertly.outputs").attr("Piece"));
   piece_maker = &maker;
+  future_type = nb::getattr(nb::module_::import_("asyncio"), "Future").release().ptr();
   static const PyType_Slot slots[] = {{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
                                       {Py_tp_iternext, reinterpret_cast<void*>(next_piece)},
                                       {Py_sq_length, reinterpret_cast<void*>(count_pieces)},
@@ -118,7 +180,10 @@ void bind_inbox(nb::module_& module) {
   nb::class_<Inbox>(module, "Inbox", nb::type_slots(slots))
       .def(nb::init<int>(), nb::arg("completions"))
       .def("add", &Inbox::add_piece)
-      .def("take_published", &Inbox::take_published)
+      .def("take_one", take_up_to<1>,
+           nb::sig("def take_one(self, future_options: dict, /) -> list | collections.abc.Awaitable"))
+      .def("take_all", take_up_to<SIZE_MAX>,
+           nb::sig("def take_all(self, future_options: dict, /) -> list | collections.abc.Awaitable"))
       .def_prop_ro("unfinished", &Inbox::unfinished);
 }
 

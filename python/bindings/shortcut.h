@@ -10,12 +10,6 @@ namespace expertly::python {
 
 using Experts = std::span<const uint16_t>;
 
-template <class T>
-void prefetch(const T* address) {
-  __builtin_prefetch(static_cast<const void*>(address), 1);
-  asm volatile("");  // or GCC finds that the caller has no effect, and drops the call
-}
-
 // A list's header on the first pass, and on the second the place of its next item.
 inline void prefetch_list(const nb::list& list, int pass) {
   PyObject* header = list.ptr();
@@ -94,7 +88,8 @@ struct CompletionLists {
   }
 
   void prefetch_for(int token, int pass) const {
-    prefetch(shared_int(token).ptr());
+    if (token < std::ssize(shared_ints))
+      pass == 0 ? prefetch(&shared_ints[token]) : prefetch(shared_ints[token]);
     prefetch_list(token_ids, pass);
     prefetch_list(weight_versions, pass);
     if (logprobs) prefetch_list(*logprobs, pass);

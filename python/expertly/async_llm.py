@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,7 +22,6 @@ from expertly.request import Request
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 Message = tuple[Callable[[Any], object], Any]  # for the event loop to call, and with what
-Waiters = dict[_core.Inbox, list[asyncio.Future[None]]]  # an Event takes two more coroutines for each step
 
 
 class AsyncStream:
@@ -33,14 +31,16 @@ class AsyncStream:
     there by the first piece of choice 0, and a completion is whole by its last piece.
     """
 
+    # Each stream is read once a step, and is out of the cache by then. Slots save it a miss.
+    __slots__ = "__dict__", "__weakref__", "_abort", "_future_options", "_inbox", "_requests"
+
     def __init__(
-        self, requests: list[Request], abort: Callable[[list[Request]], None], waiters: Waiters
+        self, requests: list[Request], abort: Callable[[list[Request]], None], future_options: dict[str, Any]
     ) -> None:
         self.results: list[Result] = [request.result for request in requests if request.choice == 0]
         self._requests = requests
         self._abort = abort
-        self._waiters = waiters
-        self._loop = asyncio.get_running_loop()
+        self._future_options = future_options
         self._inbox = _core.Inbox(len(requests))
 
     def cancel(self, index: int | None = None) -> None:
@@ -52,19 +52,19 @@ class AsyncStream:
 
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
-        while (pieces := self._inbox.take_published(sys.maxsize)) is None:
-            await self._arrival()
-        return pieces
+        while not isinstance(taken := self._inbox.take_all(self._future_options), list):
+            await taken
+        return taken
 
     def __aiter__(self) -> AsyncStream:
         return self
 
     async def __anext__(self) -> Piece:
-        while (pieces := self._inbox.take_published(1)) is None:
-            await self._arrival()
-        if not pieces:
+        while not isinstance(taken := self._inbox.take_one(self._future_options), list):
+            await taken
+        if not taken:
             raise StopAsyncIteration
-        piece: Piece = pieces[0]
+        piece: Piece = taken[0]
         return piece
 
     def __enter__(self) -> AsyncStream:
@@ -72,13 +72,6 @@ class AsyncStream:
 
     def __exit__(self, *_: object) -> None:
         self.cancel()
-
-    def _arrival(self) -> asyncio.Future[None]:
-        waiters = [waiter := self._loop.create_future()]
-        if self._inbox in self._waiters:  # some may have been cancelled
-            waiters[:0] = [other for other in self._waiters[self._inbox] if not other.done()]
-        self._waiters[self._inbox] = waiters
-        return waiter
 
 
 class AsyncLLM:
@@ -97,10 +90,11 @@ class AsyncLLM:
         self._outbox: deque[Message] = deque()
         self._streams: dict[_core.Inbox, AsyncStream] = {}  # until their last pieces are published
         self._bell = _core.Bell()
-        self._waiters: Waiters = {}
+        # A reader makes a future for each token: create_future would add a frame, and a keyword a dict.
+        self._future_options = {"loop": self._loop}
         self._closed = False
         self._process = os.getpid()
-        self._loop.add_reader(self._bell.fileno(), self._wake_readers)
+        self._loop.add_reader(self._bell.fileno(), self._bell.answer)
         self._post(partial(self._dispatcher.subscribe, self._send, self._bell))
 
     @property
@@ -114,7 +108,7 @@ class AsyncLLM:
         # Tokenising and compiling a schema can be slow, so they hold up neither the loop nor the engine.
         admit = partial(self.llm._admission.requests, prompts, params)
         requests = await offload_admission(work_of(prompts, params), admit)
-        stream = AsyncStream(requests, self._abort, self._waiters)
+        stream = AsyncStream(requests, self._abort, self._future_options)
         try:
             await self.call(self._submit, stream)
         except asyncio.CancelledError:
@@ -204,14 +198,8 @@ class AsyncLLM:
             self._closed = True
             self._post(self._stop)
 
-    def _wake_readers(self) -> None:
-        for inbox in self._bell.answer():
-            for waiter in self._waiters.pop(inbox, ()):
-                if not waiter.done():
-                    waiter.set_result(None)
-
     def _receive(self, messages: list[Message]) -> None:
-        self._wake_readers()  # who then run before the caller of a pause does
+        self._bell.answer()  # so readers run before the caller of a pause does
         for function, argument in messages:
             function(argument)
 
@@ -242,3 +230,5 @@ class AsyncLLM:
         self._outbox.append((self._loop.remove_reader, self._bell.fileno()))
         self._send()
         self._dispatcher.unsubscribe(self._send, self._bell)
+        if self._loop.is_closed():
+            self._bell.drop_waiters()

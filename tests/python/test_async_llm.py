@@ -1,11 +1,15 @@
 """The asyncio front: streams, cancellation and control between steps."""
 
 import asyncio
+import copy
 import functools
+import gc
 import random
+import weakref
 
 import pytest
 from engine_support import assert_idle, complete, engine, folder, sampled, text
+from server_support import until
 
 import expertly as ex
 
@@ -39,6 +43,22 @@ async def test_pieces_add_up_to_what_generate_gives(device):
 
 
 @in_a_loop
+async def test_only_pieces_that_a_reader_has_let_go_are_used_again():
+    llm, kept = engine("cpu"), []
+    async with ex.AsyncLLM(llm) as front:
+        for seed in range(4):
+            params = sampled(100, n=12, seed=seed)
+            expected = [copy.copy(piece) for piece in llm.stream([1], params)]
+            stream = await front.submit([1], params)
+            await front.generate([1], sampled(101))  # meanwhile, more pieces come than the engine keeps
+            pieces = await stream.take()
+            assert pieces == expected
+            kept += zip(pieces[seed::7], expected[seed::7], strict=True)
+            pieces[69].error = "the reader's own"
+    assert all(piece == copied for piece, copied in kept)
+
+
+@in_a_loop
 async def test_readers_may_share_a_stream_and_give_up_waiting():
     llm = engine("cpu")
     expected = list(llm.stream(PROMPT, sampled()))
@@ -64,6 +84,22 @@ async def test_an_event_loop_keeps_no_front_that_has_closed():
         await front.generate(PROMPT, sampled())
         descriptor = front._bell.fileno()
     assert not asyncio.get_running_loop().remove_reader(descriptor)
+
+
+def test_a_reader_that_is_left_in_a_closed_event_loop_does_not_keep_the_front():
+    async def leave_a_reader():
+        front = ex.AsyncLLM(llm)
+        await front.pause()
+        stream = await front.submit(PROMPT, sampled())
+        await asyncio.wait([asyncio.create_task(stream.take())], timeout=0)
+        return weakref.ref(front)
+
+    llm, loop = engine("cpu"), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)  # it would log that the task was pending
+    front = loop.run_until_complete(leave_a_reader())
+    loop.close()
+    llm.flush_cache()  # after which the engine's thread finds the loop closed
+    until(lambda: gc.collect() >= 0 and front() is None)
 
 
 @in_a_loop

@@ -7,6 +7,7 @@ import struct
 import termios
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
+from types import SimpleNamespace
 
 import pytest
 from engine_support import engine, sampled
@@ -120,12 +121,15 @@ def test_a_bell_rings_for_relayed_tokens_and_ends_the_wait_if_nobody_answers(dri
     (reports, tokens), bell, inbox = recorded, _core.Bell(), driver.inboxes[1]
     bell.watch(inbox)
     driver.line.attach(bell)
-    loop = driver.relay()
+    loop, future_options = driver.relay(), {"loop": SimpleNamespace(get_debug=lambda: False)}
     for step in range(1, 7):
-        assert inbox.take_published(9) is None and not select.select([bell], [], [], 0)[0]
+        arrival = inbox.take_all(future_options)
+        assert not select.select([bell], [], [], 0)[0]
         driver.rank.send_bytes(reports[step])
-        assert select.select([bell], [], [], 60)[0] and bell.answer() == [inbox]
-        assert [piece.token_id for piece in inbox.take_published(9)] == [tokens[1][step]]
+        assert select.select([bell], [], [], 60)[0] and not arrival.done()
+        bell.answer()
+        assert arrival.done()
+        assert [piece.token_id for piece in inbox.take_all(future_options)] == [tokens[1][step]]
     assert not loop.done()
     for report in reports[1:-1]:
         driver.rank.send_bytes(report)
