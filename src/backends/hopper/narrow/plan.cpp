@@ -2,6 +2,7 @@
 #include "backends/hopper/narrow/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cuda/card.h"
 #include "backends/hopper/gemm.h"
@@ -65,11 +66,24 @@ int token_tiles_of(const ExpertsOp& op) {
   return op.up.experts + 2 * static_cast<int>(ceil_div(op.pairs(), max_tokens(true)));
 }
 
+// A few experts make only a few waves of tasks. Expanding their weights bounds an SM, so it pays to leave a
+// warpgroup idle if that fills the last wave.
+int expanding_units(const LayerParams& params, int units) {
+  const double active = params.experts * (1 - std::pow(1 - 1.0 / params.experts, params.pairs));
+  const auto waves = [&](int each) {
+    return std::ceil(active * ceil_div(units, each) / multiprocessor_count());
+  };
+  const int most = params.ring.units, fewer = most - 1;
+  return waves(most) <= 3 && waves(fewer) * fewer <= waves(most) * most ? fewer : most;
+}
+
 void add_gemm(LayerParams& params, Phase phase, const gpu::Gemm& gemm) {
   const Weights& weights = gemm.weights;
   const Problem& problem = params.problems[phase] = problem_of(gemm, params.ring.deep);
   // A short tile would not hide the search for its rows among many pairs.
   int units = params.pairs > 1024 && problem.k_tiles < 6 ? 4 : params.ring.units;
+  if (expands(weights.format) && (phase == kUp || phase == kDown))
+    units = expanding_units(params, problem.units);
   if (takes_fp8_tokens(weights.format) && phase < kSharedDown)
     units = kScaleBlock * weights.parts / kUnitRows;
   params.task_units[phase] = units;
