@@ -30,8 +30,11 @@ class Weigher {
     const float score = score_of(op_.rule.scoring, logits_[id], top_, total_);
     float chosen_total = 0;
 #pragma unroll 1
-    for (int choice = 0; choice < op_.rule.top_k; ++choice)
-      chosen_total += __shfl_sync(gpu::kAllLanes, score, choice);
+    for (int first = 0; first < op_.rule.top_k; first += 8) {
+#pragma unroll
+      for (int choice = first; choice < first + 8; ++choice)
+        chosen_total += __shfl_sync(gpu::kAllLanes, Warp::rank() < op_.rule.top_k ? score : 0, choice);
+    }
     return final_weight(op_.rule, score, chosen_total);
   }
 
