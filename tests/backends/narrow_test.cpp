@@ -54,7 +54,6 @@ TEST_P(Narrow, MultipliesDenseMatrices) {
   }
 }
 
-// With 150 heads, there are more thread blocks than SMs.
 // Three units are two tiles, of which the second leaves a warpgroup idle.
 TEST_P(Narrow, GivesAnSmThreeUnitsOfManyFp8Tokens) {
   constexpr int kRows = 5120, kCols = 256, kTokens = 250;
@@ -69,6 +68,7 @@ TEST_P(Narrow, GivesAnSmThreeUnitsOfManyFp8Tokens) {
   });
 }
 
+// With 150 heads, there are more thread blocks than SMs.
 TEST_P(Narrow, MultipliesChosenRowsByHeads) {
   constexpr int kRows = 136, kCols = 128, kTokens = 40;
   for (const int heads : {5, 150}) {

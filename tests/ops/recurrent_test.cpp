@@ -128,7 +128,7 @@ class Recurrent : public BackendTest {
                       .eps = 1e-6F};
     if (projection_) return {project(op, gate)};
     if (!widenings_.empty()) {
-      widen_and_run(op, gate);
+      run_together(widened(op, gate));
     } else {
       gated ? run_together({op, gate}) : run(op);
     }
@@ -144,7 +144,7 @@ class Recurrent : public BackendTest {
   Vector project(const RecurrentOp& op, const GateOp& gate) {
     const size_t count = size_t{1} * op.tokens * projection_->rows;
     bf16* y = unwritten<bf16>(count);
-    std::vector<Op> ops = {op, gate};
+    std::vector<Op> ops = widened(op, gate);
     const LinearOp last = product(*projection_, op.tokens, op.y, y);
     if (together_) ops.emplace_back(last);
     run_together(ops);
@@ -153,7 +153,7 @@ class Recurrent : public BackendTest {
   }
 
   // The time steps, and with a second matrix the gates, come from the first columns of each row.
-  void widen_and_run(RecurrentOp op, GateOp gate) {
+  std::vector<Op> widened(RecurrentOp op, GateOp gate) {
     std::vector<Op> ops;
     for (size_t i = widenings_.size(); i-- > 0;) {
       const int rows = widenings_[i].rows;
@@ -163,7 +163,7 @@ class Recurrent : public BackendTest {
       together_ ? ops.push_back(product) : run(product);
     }
     ops.insert(ops.end(), {op, gate});
-    run_together(ops);
+    return ops;
   }
 
   double input(int token, int column) const {
@@ -340,7 +340,7 @@ TEST_P(Recurrent, WidensItsInputsToTheProductsBits) {
 
 TEST_P(Recurrent, GivesAnFp8ProjectionTheSameBitsTogetherAsApart) {
   constexpr int kZero = StateSlots::kZero;
-  prepare({.key_heads = 1, .heads = 3, .key_width = 128, .value_width = 128});
+  prepare({.key_heads = 3, .heads = 3, .key_width = 128, .value_width = 128, .decays_by_channel = true});
   projection_ = random_weights({.format = Format::fp8, .rows = 48, .cols = 3 * 128}).weights;
   const auto decode = [&](bool together) {
     together_ = together;
@@ -350,6 +350,8 @@ TEST_P(Recurrent, GivesAnFp8ProjectionTheSameBitsTogetherAsApart) {
     return all;
   };
   EXPECT_TRUE(decode(true) == decode(false));
+  widenings_.push_back(random_weights({.rows = 3 * 128, .cols = 128}).weights);
+  EXPECT_TRUE(decode(true) == decode(false)) << "with widened time steps";
 }
 
 EX_ON_EVERY_BACKEND(Recurrent);

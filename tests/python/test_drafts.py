@@ -71,6 +71,16 @@ def test_a_head_matches_transformers_layers(family, checkpoint, device):
     assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
 
 
+def test_padding_of_a_step_with_drafts_changes_no_bit(checkpoint, device):
+    """A graph pads 33 sequences to 34."""
+    folder, prompts = checkpoint(HYBRID)[2], [text(3, seed) for seed in range(33)]
+    options = SMALL | {"max_sequences": 36, "step_tokens": 256, "cache_tokens": 4096}
+    plain = ex.LLM(folder, device, **options)
+    drafting = ex.LLM(folder, device, **options, draft="mtp", draft_tokens=2)
+    assert drafting.generate(prompts, sampled(8)) == plain.generate(prompts, sampled(8))
+    assert drafting.stats().drafted_tokens > 0
+
+
 def test_a_head_still_has_the_page_that_the_models_window_has_left(checkpoint, device):
     """The first token after 75 sees positions 64 to 75, and the head starts one before it."""
     model, head, folder = checkpoint("deepseek_v4")

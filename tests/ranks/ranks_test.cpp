@@ -46,7 +46,7 @@ constexpr const char* kGrouped = R"({
 // A config in a folder, and random weights for it.
 class Model {
  public:
-  explicit Model(const char* config, bool with_mtp = false) {
+  explicit Model(const char* config, bool with_mtp = false, int seed = 1) {
     std::filesystem::create_directories(folder_);
     std::ofstream(folder_ / "config.json") << config;
     const FormatChooser formats({}, {});
@@ -54,7 +54,7 @@ class Model {
     const ModelSpec spec = read_model_spec(folder_, Scope::whole_model);
     std::vector<Incoming> none;
     const Decoder decoder(layout, spec, draft_to_load(spec, none, {.draft = with_mtp ? "mtp" : ""}));
-    std::mt19937 generator(1);
+    std::mt19937 generator(seed);
     for (const Slot& slot : layout.table().slots()) {
       const int rows = slot.weights.rows, cols = slot.weights.cols;
       const float spread = slot.is_vector() ? 0.1F : std::sqrt(3.0F / static_cast<float>(cols));
@@ -72,10 +72,14 @@ class Model {
     options.max_sequences = 4;
     options.step_tokens = 512;
     LLM llm(folder_, options);
+    refit(llm);
+    return llm;
+  }
+
+  void refit(LLM& llm) const {
     Refit refit = llm.refit();
     refit.load(tensors);
     refit.commit();
-    return llm;
   }
 
   std::vector<NamedTensor> tensors;
@@ -309,6 +313,18 @@ TEST_P(AttentionGroups, MatchOneRankUnderUnevenLoad) {
     EXPECT_LT(typical_error(logits, alone.logits(text(24))),
               format == Format::fp8 && device_.is_gpu() ? 0.1 : 0.02);
   }
+}
+
+TEST_P(AttentionGroups, MatchOneRankAfterARefit) {
+  const Model before(kGrouped), after(kGrouped, false, 2);
+  const auto [old_outputs, outputs] = on_groups(before, {}, [&](LLM& llm) {
+    const std::vector<Output> first = staggered(llm, {5, 130, 1, 40});
+    after.refit(llm);
+    return std::pair(first, staggered(llm, {5, 130, 1, 40}));
+  });
+  EXPECT_NE(outputs, old_outputs);
+  LLM alone = after.load({.device = device_.name()});
+  expect_scores_of(alone, outputs, Format::bf16);
 }
 
 TEST_P(AttentionGroups, NeitherDraftsNorItsGroupChangeAnInvariantRequest) {

@@ -178,12 +178,12 @@ FusedAfter rotate_and_attend(const RopeAttentionOp& op, const QuantizeOp& rounde
   if (!results.splits.apart) return {.rounded = rounds_in_cluster && rounded.rows > 0};
   if (op.projection && merge_can_project(attention, *op.projection)) {
     merge_and_project(attention, results, *op.projection, context.stream);
-    return {.next = true};
+    return {.projection_or_gate = true};
   }
   const bool rounds = rounded.rows > 0 && attention.value_width % kScaleBlock == 0;
   merge_splits(attention, results, context.stream, op.gate.value_or(GateOp{}),
                rounds ? rounded : QuantizeOp{});
-  return {.next = op.gate.has_value(), .rounded = rounds};
+  return {.projection_or_gate = op.gate.has_value(), .rounded = rounds};
 }
 
 }  // namespace expertly::gpu

@@ -64,7 +64,7 @@ __global__ void __maxnreg__(kMany ? 64 : 96) finish_experts_kernel(const __grid_
   // A few blocks land on SMs that have not seen this code. So while the experts run they rehearse it, on a
   // column past the row's end.
 #pragma unroll 1
-  for (int pass = kMany ? 1 : 0; pass < 2; ++pass) {
+  for (int pass = kMany || !op.routed_earlier ? 1 : 0; pass < 2; ++pass) {
     const int own = pass ? col : INT32_MAX / 2;
     const uint4 x = sum.store(own, [&] {
       if (pass) grid_dependency_wait();

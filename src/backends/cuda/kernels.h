@@ -24,9 +24,9 @@ void attend_prompts(const AttentionOp& op, Stream stream);
 // both.
 bool fuses(const RopeAttentionOp& op);
 
-// What else that did.
+// What rotate_and_attend() did beyond its two operations.
 struct FusedAfter {
-  bool next = false;     // the projection or the gate
+  bool projection_or_gate = false;
   bool rounded = false;  // it stored the FP8 copy, if that has rows, in place of y
 };
 FusedAfter rotate_and_attend(const RopeAttentionOp& op, const QuantizeOp& rounded, Context context);

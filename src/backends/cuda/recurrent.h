@@ -32,7 +32,7 @@ struct Widenings {
 void recur(const RecurrentOp& op, int sequences, const GateOp* gate, Stream stream,
            const Widenings& widenings = {}, const QuantizeOp& rounded = {});
 
-// Whether that can store an FP8 copy in place of y.
+// Whether recur() can store an FP8 copy in place of y.
 bool can_round(const RecurrentOp& op);
 
 // One of a run of replays, of different layers, with nothing between them in the stream.

@@ -210,7 +210,7 @@ class Launcher {
         rounding_in_place(attention->y, attention->batch.tokens, attention->heads * attention->value_width,
                           op_at<LinearOp>(list, op.gate ? 3 : 2));
     const FusedAfter after = rotate_and_attend(op, rounded, {stream_, list[1].scratch});
-    const size_t fused = after.next ? 3 : 2;
+    const size_t fused = after.projection_or_gate ? 3 : 2;
     return fused + (after.rounded ? try_products(list.subspan(fused), rounded) : 0);
   }
 
@@ -254,6 +254,7 @@ class Launcher {
   }
 
   // Before them may come the products that widen their gates and time steps, whose only readers they must be.
+  // Likewise a product after the gate must be the only reader of y.
   size_t try_recurrence_and_gate(Instructions list) const {
     size_t products = 0;
     while (products < 2 && op_at<LinearOp>(list, products)) ++products;
