@@ -25,11 +25,13 @@ class Step(NamedTuple):
 
 
 def measure(llm: LLM, batches: Sequence[int], context: int, seconds: float) -> dict[int, Step]:
-    """The largest batch reads the prompts, and the others find theirs in the prefix cache."""
+    """Each batch finds its prompts in the prefix cache. Reading them lowers a GPU's clock for a while, so
+    the small batches, which draw the least power, follow that."""
     if (needed := context + 1 + _MOST_STEPS) > llm.max_context:
         raise Error(f"a sweep needs {needed} tokens in a sequence, and the context holds {llm.max_context}")
     prompts = np.random.default_rng(0).integers(llm.info.vocab_size, size=(max(batches), context + 1))
-    return {batch: _step(llm, prompts[:batch].tolist(), seconds) for batch in sorted(batches, reverse=True)}
+    _step(llm, prompts.tolist(), 0)
+    return {batch: _step(llm, prompts[:batch].tolist(), seconds) for batch in sorted(batches)}
 
 
 def _step(llm: LLM, prompts: list[list[int]], seconds: float) -> Step:

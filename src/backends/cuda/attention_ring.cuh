@@ -34,7 +34,7 @@ class KeyRing {
         cache_(fitted(op.cache)),
         own_entries_(Shape::kFp8 ? cache_.bytes(0, kv_head)
                                  : cache_.bytes(own_key(), kv_head) + 2 * own_column()),
-        policy_(streams ? ptx::evict_first_policy() : ptx::evict_normal_policy()),
+        policy_(streams ? ptx::evict_first_policy() : ptx::default_policy()),
         keys_(keys),
         split_(first_split),
         end_split_(end_split),

@@ -30,9 +30,10 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
   return policy;
 }
 
-__device__ __forceinline__ uint64_t evict_normal_policy() {
+// What an access with no policy has. PTX's evict_normal is not that, and slows a stream by up to a tenth.
+__device__ __forceinline__ uint64_t default_policy() {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
   return policy;
 }
 
