@@ -22,6 +22,9 @@ void Bell::answer() {
   const std::vector<nb::object> inboxes = std::exchange(rung_for_, {});
   // They are in the cache of the core that rang. A pass of its own lets those misses overlap.
   for (const nb::object& inbox : inboxes) nb::inst_ptr<Inbox>(inbox)->prefetch_oldest();
+  for (const int pass : {0, 1}) {
+    for (const nb::object& inbox : inboxes) nb::inst_ptr<Inbox>(inbox)->prefetch_waiters(pass);
+  }
   for (const nb::object& inbox : inboxes) nb::inst_ptr<Inbox>(inbox)->wake_waiters();
 }
 

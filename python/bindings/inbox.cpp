@@ -159,6 +159,21 @@ nb::object Inbox::add_waiter(const nb::dict& future_options) {
   return waiters_.emplace_back(std::move(future));
 }
 
+void Inbox::prefetch_waiters(int pass) const {
+  const visitproc visit = [](PyObject* held, void*) {
+    prefetch(held);
+    return 0;
+  };
+  for (const nb::object& waiter : waiters_) {
+    if (pass == 0) {
+      prefetch(waiter.ptr());
+      prefetch(reinterpret_cast<const char*>(waiter.ptr()) + 64);  // its second cache line
+    } else {
+      Py_TYPE(waiter.ptr())->tp_traverse(waiter.ptr(), visit, nullptr);
+    }
+  }
+}
+
 void Inbox::wake_waiters() {
   static const nb::handle set_result = PyUnicode_InternFromString("set_result");
   prefetch_text(0);

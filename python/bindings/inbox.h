@@ -69,6 +69,9 @@ class Inbox {
     prefetch(waiters_.data());
   }
 
+  // Prefetches each waiting future on pass 0, and on pass 1 what it holds: its task's callback and context.
+  void prefetch_waiters(int pass) const;
+
   size_t size() const { return entries_.size() - taken_; }
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
 
