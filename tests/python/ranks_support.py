@@ -62,7 +62,7 @@ class Trainer:
 
 
 @contextmanager
-def trainer(receivers, name="weight_update_group"):
+def trainer(receivers, name="weight_update_group", must_join=True):
     thread = ThreadPoolExecutor(1)
     sender = Trainer(thread, receivers, name)
     try:
@@ -71,7 +71,8 @@ def trainer(receivers, name="weight_update_group"):
         thread.shutdown()
         if not sender._joined.exception():  # PyTorch has room for one group of each name
             dist.destroy_process_group(sender._joined.result())
-    sender._joined.result()  # a failure to join must not hide the test's own
+    if must_join:
+        sender._joined.result()  # a failure to join must not hide the test's own
 
 
 def is_alive(pid):

@@ -282,9 +282,11 @@ def test_a_broadcast_of_unknown_size_ends_with_an_error(server):
 
 
 def test_a_refused_invitation_ends_the_trainers_wait(server):
-    with trainer(1) as sender:
+    """The server joins and leaves at once, which the trainer may notice while it is still joining."""
+    with trainer(1, must_join=False) as sender:
         assert "colour" in server.refusal(JOIN, **sender.invitation, colour="red")
-        sender._joined.result(timeout=60)
+        failure = sender._joined.exception(timeout=60)
+    assert failure is None or "by peer" in str(failure)
     assert "has not joined" in server.refusal(UPDATE)
 
 
