@@ -17,8 +17,9 @@ endfunction()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 expertly_add_module(_core expertly ${binding_sources})
-# nanobind compiles for size, and these run for every token.
-set_source_files_properties(bell.cpp events.cpp inbox.cpp PROPERTIES COMPILE_OPTIONS -O2)
+# nanobind compiles for size, and these run for every step.
+set_source_files_properties(async_inbox.cpp bell.cpp events.cpp frames.cpp inbox.cpp line.cpp waking.cpp
+                            PROPERTIES COMPILE_OPTIONS -O2)
 if(Gloo_FOUND)
   expertly_add_module(_gloo expertly_gloo gloo/module.cpp)
 endif()

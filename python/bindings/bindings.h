@@ -25,6 +25,7 @@ void bind_moe(nb::module_& module);
 void bind_llm(nb::module_& module);
 void bind_reports(nb::module_& module);
 void bind_inbox(nb::module_& module);
+void bind_async_inbox(nb::module_& module);
 void bind_events(nb::module_& module);
 void bind_bell(nb::module_& module);
 void bind_line(nb::module_& module);

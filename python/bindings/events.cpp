@@ -20,6 +20,19 @@ nb::list list_of_ids(const std::vector<int>& tokens) {
 
 }  // namespace
 
+void EventReader::open_shortcut(int64_t request, const Shortcut& shortcut) {
+  close_shortcut(request);
+  Shortcut& opened = open_.emplace(request, shortcut).first->second;
+  if (opened.text) opened.text->open();
+}
+
+void EventReader::close_shortcut(int64_t request) {
+  const auto closed = open_.extract(request);
+  if (!closed) return;
+  last_found_.clear();
+  if (const auto& text = closed.mapped().text) text->close();
+}
+
 void EventReader::begin(Report& report) {
   report_ = std::exchange(report, {.stats = report.stats});
   next_ = {};
@@ -30,6 +43,7 @@ std::optional<std::pair<Generated, std::optional<EventReader::HeldRun>>> EventRe
   follow_shortcuts(report_, next_);
   if (next_.brief == report_.briefs.size()) return {};
   const Brief brief = report_.briefs[next_.brief++];
+  close_shortcut(brief.request);
   if (brief.token != Brief::kInFull) return {{brief.expanded(), std::nullopt}};
   const size_t event = next_.event++;
   return {{std::move(report_.events[event]), run_before(event)}};
@@ -60,7 +74,7 @@ void EventReader::follow_shortcuts(const Report& report, Cursor& cursor) {
 }
 
 // A step mostly has the requests of the last in the same order, which saves the hash table's chain of misses.
-const Shortcut* EventReader::find(size_t place, int64_t request) {
+Shortcut* EventReader::find(size_t place, int64_t request) {
   if (place >= last_found_.size()) last_found_.resize(place + 1);
   auto& [last_request, shortcut] = last_found_[place];
   if (shortcut && last_request == request) return shortcut;
@@ -85,13 +99,14 @@ void EventReader::prefetch_window(std::span<const Brief> briefs, size_t first) {
   for (const int pass : {0, 1}) {
     for (const auto& [shortcut, token] : std::span(ahead).first(count)) {
       if (shortcut->text) shortcut->text->prefetch_for(token, pass);
+      if (shortcut->inbox && pass == 0) shortcut->inbox->prefetch_entries();
       if (shortcut->lists) shortcut->lists->prefetch_for(token, pass);
     }
   }
 }
 
 bool EventReader::try_shortcut(size_t place, const Brief& event, Experts experts) {
-  const Shortcut* shortcut = find(place, event.request);
+  Shortcut* shortcut = find(place, event.request);
   if (!shortcut) return false;
   if (shortcut->add(event, experts)) return true;
   close_shortcut(event.request);

@@ -12,11 +12,9 @@ class EventReader {
  public:
   using HeldRun = std::tuple<nb::list, nb::bytes, std::vector<int64_t>, nb::bytes>;
 
-  // The request's tokens take this way until one cannot.
-  void open_shortcut(int64_t request, const Shortcut& shortcut) { open_.insert_or_assign(request, shortcut); }
-  void close_shortcut(int64_t request) {
-    if (open_.erase(request)) last_found_.clear();
-  }
+  // The request's tokens take this way until one cannot. Its TextStream must not be used until it closes.
+  void open_shortcut(int64_t request, const Shortcut& shortcut);
+  void close_shortcut(int64_t request);
 
   void begin(Report& report);
 
@@ -32,13 +30,13 @@ class EventReader {
   };
 
   void follow_shortcuts(const Report& report, Cursor& cursor);
-  const Shortcut* find(size_t place, int64_t request);
+  Shortcut* find(size_t place, int64_t request);
   void prefetch_window(std::span<const Brief> briefs, size_t first);
   bool try_shortcut(size_t place, const Brief& event, Experts experts);
   std::optional<HeldRun> run_before(size_t event);
 
   std::unordered_map<int64_t, Shortcut> open_;
-  std::vector<std::pair<int64_t, const Shortcut*>> last_found_;  // by place in a report
+  std::vector<std::pair<int64_t, Shortcut*>> last_found_;  // by place in a report
   Report report_;
   Cursor next_;
   size_t next_run_ = 0;

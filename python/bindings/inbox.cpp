@@ -80,7 +80,6 @@ class PieceMaker {
 };
 
 PieceMaker* piece_maker = nullptr;
-PyObject* future_type = nullptr;
 
 // As slots of the type, these skip nanobind's dispatch, and the exception that would end each iteration.
 PyObject* next_piece(PyObject* self) noexcept {
@@ -95,23 +94,11 @@ Py_ssize_t count_pieces(PyObject* self) noexcept {
   return static_cast<Py_ssize_t>(nb::inst_ptr<Inbox>(self)->size());
 }
 
-// Passing the limit from Python would cost a conversion for each token.
-template <size_t kMost>
-nb::object take_up_to(Inbox& inbox, const nb::dict& future_options) {
-  return inbox.take_published(future_options, kMost);
-}
-
-bool is_done(nb::handle future) {
-  static const nb::handle done = PyUnicode_InternFromString("done");
-  return future.attr(done)().is(Py_True);
-}
-
 }  // namespace
 
 void Inbox::add_piece(const nb::object& piece) {
   const bool last = !piece.attr("finish_reason").is_none();
   entries_.emplace_back(piece);
-  ++news_;
   unfinished_ -= last;
 }
 
@@ -139,55 +126,13 @@ nb::object Inbox::next(nb::handle self) {
   return take();
 }
 
-nb::object Inbox::take_published(const nb::dict& future_options, size_t most) {
-  const size_t count = std::min(most, published_);
-  if (count == 0 && (unfinished_ > 0 || news_ > 0)) return add_waiter(future_options);
-  published_ -= count;
-  auto pieces = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(count)));
-  if (!pieces.is_valid()) throw nb::python_error();
-  for (size_t place = 0; place < count; ++place) {
-    if (place + kAhead < count) piece_maker->prefetch_after(place);
-    PyList_SET_ITEM(pieces.ptr(), place, take(place).release().ptr());
-  }
-  return pieces;
-}
-
-nb::object Inbox::add_waiter(const nb::dict& future_options) {
-  std::erase_if(waiters_, is_done);  // those that were cancelled
-  nb::object future = nb::steal(PyObject_Call(future_type, nb::tuple().ptr(), future_options.ptr()));
-  if (!future) throw nb::python_error();
-  return waiters_.emplace_back(std::move(future));
-}
-
-void Inbox::prefetch_waiters(int pass) const {
-  const visitproc visit = [](PyObject* held, void*) {
-    prefetch(held);
-    return 0;
-  };
-  for (const nb::object& waiter : waiters_) {
-    if (pass == 0) {
-      prefetch(waiter.ptr());
-      prefetch(reinterpret_cast<const char*>(waiter.ptr()) + 64);  // its second cache line
-    } else {
-      Py_TYPE(waiter.ptr())->tp_traverse(waiter.ptr(), visit, nullptr);
-    }
-  }
-}
-
-void Inbox::wake_waiters() {
-  static const nb::handle set_result = PyUnicode_InternFromString("set_result");
-  prefetch_text(0);
-  while (!waiters_.empty()) {
-    const nb::object waiter = std::move(waiters_.front());
-    waiters_.erase(waiters_.begin());
-    if (!is_done(waiter)) waiter.attr(set_result)(nb::none());
-  }
+void Inbox::prefetch_pieces(size_t place, size_t count) {
+  if (place + kAhead < count) piece_maker->prefetch_after(place);
 }
 
 void bind_inbox(nb::module_& module) {
   static PieceMaker maker(nb::module_::import_("expertly.outputs").attr("Piece"));
   piece_maker = &maker;
-  future_type = nb::getattr(nb::module_::import_("asyncio"), "Future").release().ptr();
   static const PyType_Slot slots[] = {{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
                                       {Py_tp_iternext, reinterpret_cast<void*>(next_piece)},
                                       {Py_sq_length, reinterpret_cast<void*>(count_pieces)},
@@ -195,10 +140,6 @@ void bind_inbox(nb::module_& module) {
   nb::class_<Inbox>(module, "Inbox", nb::type_slots(slots))
       .def(nb::init<int>(), nb::arg("completions"))
       .def("add", &Inbox::add_piece)
-      .def("take_one", take_up_to<1>,
-           nb::sig("def take_one(self, future_options: dict, /) -> list | collections.abc.Awaitable"))
-      .def("take_all", take_up_to<SIZE_MAX>,
-           nb::sig("def take_all(self, future_options: dict, /) -> list | collections.abc.Awaitable"))
       .def_prop_ro("unfinished", &Inbox::unfinished);
 }
 

@@ -1,7 +1,9 @@
 // A stream's pieces, between the loop's thread and the reader's. The GIL guards it.
 #pragma once
 
+#include <array>
 #include <functional>
+#include <memory_resource>
 #include <utility>
 #include <variant>
 
@@ -36,11 +38,10 @@ class Inbox {
   };
 
   explicit Inbox(int completions) : unfinished_(completions) {}
+  Inbox(const Inbox&) = delete;
+  Inbox& operator=(const Inbox&) = delete;
 
-  void add(Token token) {
-    entries_.emplace_back(std::move(token));
-    ++news_;
-  }
+  void add(Token&& token) { entries_.emplace_back(std::move(token)); }
   void add_piece(const nb::object& piece);
 
   // The oldest piece, or a null object. `place` is where it goes in a list.
@@ -51,40 +52,30 @@ class Inbox {
   nb::object next(nb::handle self);
   void wait_with(std::function<void(nb::handle)> wait) { wait_ = std::move(wait); }
 
-  // An event loop takes only pieces that are published, which they are once their step is over and shows in
-  // the engine's stats. True if there were new ones.
-  bool publish() {
-    published_ += news_;
-    return std::exchange(news_, 0) > 0;
+  void prefetch_entries() const {
+    prefetch(&entries_);
+    prefetch(&room_.front());
+    prefetch(&room_.back());
   }
-
-  // A list of the oldest of those, up to `most`, which is empty after the last piece. While the next has yet
-  // to come, it is instead an asyncio.Future(**future_options), which `wake_waiters` completes.
-  nb::object take_published(const nb::dict& future_options, size_t most);
-  void wake_waiters();
-  void drop_waiters() { waiters_.clear(); }
-
-  void prefetch_oldest() const {
-    prefetch(entries_.data() + taken_);
-    prefetch(waiters_.data());
-  }
-
-  // Prefetches each waiting future on pass 0, and on pass 1 what it holds: its task's callback and context.
-  void prefetch_waiters(int pass) const;
 
   size_t size() const { return entries_.size() - taken_; }
   int unfinished() const { return unfinished_; }  // the completions whose last piece has yet to be added
 
- private:
-  nb::object add_waiter(const nb::dict& future_options);
+ protected:
+  static void prefetch_pieces(size_t place, size_t count);  // that a list of `count` will soon use again
   void prefetch_text(size_t ahead) const;
 
-  std::vector<std::variant<Token, nb::object>> entries_;  // unlike a deque, it keeps its memory
-  size_t taken_ = 0;
-  size_t published_ = 0, news_ = 0;  // the pieces before the last `publish` that are left, and those since
-  int unfinished_;
+  std::pmr::memory_resource* memory() { return &memory_; }
+
+ private:
   std::function<void(nb::handle)> wait_;
-  std::vector<nb::object> waiters_;
+  std::pmr::monotonic_buffer_resource memory_{&room_, sizeof room_};
+  std::pmr::vector<std::variant<Token, nb::object>> entries_{
+      &memory_};  // unlike a deque, it keeps its memory
+  size_t taken_ = 0;
+  int unfinished_;
+  // A stream of one completion mostly has one entry and one waiter. Here they cost no misses of their own.
+  alignas(void*) std::array<std::byte, 56> room_{};
 };
 
 }  // namespace expertly::python

@@ -3,7 +3,7 @@
 // One thread wakes for a message, and reads it: a stream's reader if one waits for a token, else the loop if
 // it waits, else the thread in `receive`. So a stream's step wakes one thread, and nothing ever stays unread.
 #include <fcntl.h>
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <deque>
@@ -20,6 +20,8 @@ namespace {
 
 // After so many rings an event loop may have been closed, which only its listener in Python can tell.
 constexpr int kMaxUnanswered = 4;
+
+int forks = 0;  // on the way to this process. Unlike getpid, reading it is no system call.
 
 class Line {
  public:
@@ -61,19 +63,24 @@ class Line {
     return std::exchange(unread_, {});
   }
 
-  // For a stream's reader: returns once the inbox has pieces, at the timeout, or for a signal. Unless the
+  // For a stream's reader: returns once the inbox has pieces, by the timeout, or for a signal. Unless the
   // loop waits, it returns at once, since the engine may be paused, or this may be the loop's own thread.
   void wait_for(nb::handle_t<Inbox> owner, double seconds) {
     if (!loop_waits_) return;
     const Inbox& inbox = *nb::inst_ptr<Inbox>(owner);
-    const auto deadline =
-        Clock::now() + std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
+    const auto timeout = std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
     // While reports need the loop anyway, a reader that took them first would only delay them.
-    const bool leads = relayed_ && std::ranges::none_of(readers_, &Reader::leads) && getpid() == process_;
-    const auto reader = readers_.emplace(readers_.end(), nb::borrow(owner), &inbox, leads);
-    for (bool in_time = true; in_time && inbox.size() == 0;)
-      in_time = leads ? sleep_and_read(leader_, deadline) : reader->waiter.sleep(deadline);
-    readers_.erase(reader);
+    if (relayed_ && !leading_ && forks == forks_) {
+      leader_.time_out_within(timeout);
+      leading_ = nb::borrow(owner);
+      for (bool in_time = true; in_time && inbox.size() == 0;) in_time = sleep_and_read(leader_);
+      leading_.reset();
+      return;
+    }
+    const auto deadline = Clock::now() + timeout;
+    const auto follower = followers_.emplace(followers_.end(), nb::borrow(owner));
+    for (bool in_time = true; in_time && inbox.size() == 0;) in_time = follower->waiter.sleep(deadline);
+    followers_.erase(follower);
   }
 
   // Iterating over the inbox will call `wait_for`, so that an ordinary step needs no Python but the for loop.
@@ -84,8 +91,9 @@ class Line {
   }
 
   void wake_readers() {
-    for (Reader& reader : readers_) {
-      if (reader.inbox->size() > 0) reader.leads ? leader_.wake() : reader.waiter.wake();
+    if (leading_ && has_pieces(leading_)) leader_.wake();
+    for (Follower& follower : followers_) {
+      if (has_pieces(follower.inbox)) follower.waiter.wake();
     }
   }
 
@@ -94,16 +102,16 @@ class Line {
   void detach(const std::shared_ptr<Bell>& bell) { std::erase(bells_, bell); }
 
  private:
-  struct Reader {
-    nb::object owner;  // of the inbox, since a fork has this entry without its thread
-    const Inbox* inbox;
-    bool leads;  // it sleeps in `leader_`, and not in its own waiter
+  struct Follower {
+    nb::object inbox;  // owned, since a fork has this entry without its thread
     Waiter waiter;
   };
 
+  static bool has_pieces(nb::handle inbox) { return nb::inst_ptr<Inbox>(inbox)->size() > 0; }
+
   // No Python code runs between the two, so neither Ctrl-C nor a finaliser can leave a message unread.
-  bool sleep_and_read(SocketWaiter& waiter, std::optional<Clock::time_point> deadline = {}) {
-    const bool woken = waiter.sleep(deadline);
+  bool sleep_and_read(SocketWaiter& waiter) {
+    const bool woken = waiter.sleep();
     if (!ended_) read();
     return woken;
   }
@@ -112,7 +120,8 @@ class Line {
     try {
       while (const auto message = frames_.next()) {
         if (message->ends_with(kReportMark)) {
-          pass_on(Report::unpack(*message));
+          arrived_.assign(*message);
+          pass_on(arrived_);
         } else {
           messages_.emplace_back(message->data(), message->size());
           receiver_.wake();
@@ -124,7 +133,7 @@ class Line {
     if (failure_ || frames_.closed()) end();
   }
 
-  void pass_on(Report report) {
+  void pass_on(Report& report) {
     stats_ = report.stats;
     if (report.briefs.empty()) return;
     if (relay_ && unread_.briefs.empty()) relay_->take_shortcuts(report);
@@ -151,11 +160,13 @@ class Line {
   Descriptor socket_;
   FrameReader frames_{socket_.get()};
   SocketWaiter leader_{socket_.get()}, loop_{socket_.get()}, receiver_{socket_.get()};  // woken in this order
-  pid_t process_ = getpid();
-  std::list<Reader> readers_;
+  int forks_ = forks;
+  nb::object leading_;  // the inbox of the reader that sleeps in `leader_`
+  std::list<Follower> followers_;
   std::vector<std::shared_ptr<Bell>> bells_;
   EventReader* relay_ = nullptr;  // only while the loop waits, when it has handed out all that it took
   EngineStats stats_{};
+  Report arrived_{};  // a member only to keep its memory
   Report unread_{};
   std::deque<nb::bytes> messages_;
   std::exception_ptr failure_;
@@ -166,6 +177,7 @@ class Line {
 }  // namespace
 
 void bind_line(nb::module_& module) {
+  pthread_atfork(nullptr, nullptr, [] { ++forks; });
   nb::class_<Line>(module, "Line")
       .def(nb::init<int>(), nb::arg("socket"))
       .def_prop_ro("stats", &Line::stats)

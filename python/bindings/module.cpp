@@ -27,6 +27,7 @@ NB_MODULE(_core, module) {
   bind_llm(module);
   bind_reports(module);
   bind_inbox(module);
+  bind_async_inbox(module);
   bind_events(module);
   bind_bell(module);
   bind_line(module);

@@ -37,38 +37,59 @@ inline std::string_view utf8_of(nb::handle spelling) {
 }
 
 // What a TextStream needs for a token once its text has begun, while nothing is held back for a stop string.
-struct TextShortcut {
-  nb::list spellings;  // Tokenizer._spellings
-  nb::bytearray partial;
-  std::vector<Py_UCS4> stop_starts;
+class TextShortcut {
+ public:
+  TextShortcut(nb::list spellings, nb::bytearray partial, std::vector<Py_UCS4> stop_starts)
+      : spellings_(std::move(spellings)),
+        stop_starts_(std::move(stop_starts)),
+        partial_(std::move(partial)) {}
+
+  // In between, the start of a character is here and not in the TextStream, which saves each token a miss.
+  void open() { waiting_.assign(partial_.c_str(), partial_.size()); }
+  void close() const { overwrite_from(partial_, 0, waiting_); }
 
   // As TextStream.push. A null object, with nothing changed, leaves the token to that.
-  nb::object push(int token) const {
-    if (token >= PyList_GET_SIZE(spellings.ptr())) return {};
-    nb::object text = nb::borrow(PyList_GET_ITEM(spellings.ptr(), token));
-    if (text.is_none()) return {};
-    const auto waiting = static_cast<size_t>(PyByteArray_GET_SIZE(partial.ptr()));
-    const bool whole = waiting == 0 && PyUnicode_CheckExact(text.ptr());
-    std::string bytes;
-    Py_ssize_t used = 0;
-    if (!whole) {
-      bytes.append(partial.c_str(), waiting).append(utf8_of(text));
-      text = nb::steal(PyUnicode_DecodeUTF8Stateful(bytes.data(), std::ssize(bytes), "replace", &used));
-      if (!text) throw nb::python_error();
-    }
-    for (const Py_UCS4 letter : stop_starts) {
-      if (PyUnicode_FindChar(text.ptr(), letter, 0, PyUnicode_GET_LENGTH(text.ptr()), 1) >= 0) return {};
-    }
-    if (!whole) overwrite_from(partial, 0, std::string_view(bytes).substr(used));
-    return text;
+  nb::object push(int token) {
+    if (token >= PyList_GET_SIZE(spellings_.ptr())) return {};
+    const nb::handle spelling = PyList_GET_ITEM(spellings_.ptr(), token);
+    if (!waiting_.empty() || !PyUnicode_CheckExact(spelling.ptr())) return decode(spelling);
+    return may_start_stop(spelling) ? nb::object() : nb::borrow(spelling);
   }
 
   void prefetch_for(int token, int pass) const {
-    if (token >= PyList_GET_SIZE(spellings.ptr())) return;
-    PyObject** spelling = PySequence_Fast_ITEMS(spellings.ptr()) + token;
+    if (token >= PyList_GET_SIZE(spellings_.ptr())) return;
+    PyObject** spelling = PySequence_Fast_ITEMS(spellings_.ptr()) + token;
     pass == 0 ? prefetch(spelling) : prefetch(*spelling);
-    prefetch(&reinterpret_cast<PyVarObject*>(partial.ptr())->ob_size);
   }
+
+ private:
+  bool may_start_stop(nb::handle text) const {
+    for (const Py_UCS4 letter : stop_starts_) {
+      if (PyUnicode_FindChar(text.ptr(), letter, 0, PyUnicode_GET_LENGTH(text.ptr()), 1) >= 0) return true;
+    }
+    return false;
+  }
+
+  nb::object decode(nb::handle spelling) {
+    if (spelling.is_none()) return {};
+    const size_t before = waiting_.size();
+    waiting_ += utf8_of(spelling);
+    Py_ssize_t used = 0;
+    nb::object text =
+        nb::steal(PyUnicode_DecodeUTF8Stateful(waiting_.data(), std::ssize(waiting_), "replace", &used));
+    if (!text) throw nb::python_error();
+    if (may_start_stop(text)) {
+      waiting_.resize(before);
+      return {};
+    }
+    waiting_.erase(0, used);
+    return text;
+  }
+
+  nb::list spellings_;  // Tokenizer._spellings
+  std::vector<Py_UCS4> stop_starts_;
+  std::string waiting_;
+  nb::bytearray partial_;  // TextStream._partial
 };
 
 // The lists of a completion that somebody will read.
@@ -105,7 +126,7 @@ struct Shortcut {
   std::optional<CompletionLists> lists;
 
   // As Request.add. False, with nothing changed, leaves the event to that.
-  bool add(const Brief& event, Experts experts) const {
+  bool add(const Brief& event, Experts experts) {
     nb::object added = text ? text->push(event.token) : nb::str("");
     if (!added) return false;
     if (lists) lists->add(event, experts, added);

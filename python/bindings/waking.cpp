@@ -3,9 +3,9 @@
 #include <Python.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -20,8 +20,9 @@ void watch(int epoll, int descriptor, uint32_t events) {
            std::strerror(errno));
 }
 
-int milliseconds_until(Clock::time_point deadline) {
-  return std::max<int>(0, std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count());
+timespec timespec_of(std::chrono::nanoseconds time) {
+  using namespace std::chrono_literals;
+  return {.tv_sec = time / 1s, .tv_nsec = (time % 1s).count()};
 }
 
 }  // namespace
@@ -57,21 +58,34 @@ bool SleepState::sleep_in(const Block& block) {
   return woken;
 }
 
-SocketWaiter::SocketWaiter(int socket) : socket_(socket), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+SocketWaiter::SocketWaiter(int socket)
+    : socket_(socket),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      timer_(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)) {
   watch(epoll_.get(), socket, EPOLLIN | EPOLLEXCLUSIVE);
   watch(epoll_.get(), woken_.get(), EPOLLIN);
+  watch(epoll_.get(), timer_.get(), EPOLLIN);
 }
 
-bool SocketWaiter::sleep(std::optional<Clock::time_point> deadline) {
-  const int timeout = deadline ? milliseconds_until(*deadline) : -1;
+bool SocketWaiter::sleep() {
   return state_.sleep_in([&] {
-    std::array<epoll_event, 2> events{};
-    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout);
+    std::array<epoll_event, 3> events{};
+    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), -1);
+    bool in_time = count > 0;
     for (int i = 0; i < count; ++i) {
       if (events[i].data.fd == woken_.get()) woken_.clear();
+      if (events[i].data.fd == timer_.get()) in_time = false;
     }
-    return count > 0 && timeout != 0;
+    return in_time;
   });
+}
+
+void SocketWaiter::time_out_within(Clock::duration timeout) {
+  const Clock::time_point latest = Clock::now() + timeout;
+  if (latest - timeout / 2 <= deadline_ && deadline_ <= latest) return;
+  deadline_ = latest;
+  const itimerspec once{.it_value = timespec_of(deadline_.time_since_epoch())};
+  timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &once, nullptr);
 }
 
 void SocketWaiter::wake() {
@@ -81,9 +95,8 @@ void SocketWaiter::wake() {
 void SocketWaiter::ignore_socket() const { epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, socket_, nullptr); }
 
 bool Waiter::sleep(Clock::time_point deadline) {
-  using namespace std::chrono;
-  const nanoseconds end = (system_clock::now() + (deadline - Clock::now())).time_since_epoch();
-  const timespec time{.tv_sec = end / 1s, .tv_nsec = (end % 1s).count()};
+  const auto end = std::chrono::system_clock::now() + (deadline - Clock::now());
+  const timespec time = timespec_of(end.time_since_epoch());
   return state_.sleep_in([&] { return sem_timedwait(&woken_, &time) == 0; });
 }
 

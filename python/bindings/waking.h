@@ -4,7 +4,6 @@
 #include <semaphore.h>
 
 #include <chrono>
-#include <optional>
 #include <utility>
 
 namespace expertly::python {
@@ -58,13 +57,17 @@ class SocketWaiter {
  public:
   explicit SocketWaiter(int socket);
 
-  bool sleep(std::optional<Clock::time_point> deadline);  // false at the deadline, or for a signal
-  void wake();                                            // does nothing unless the thread sleeps
+  bool sleep();  // false once it has timed out, or for a signal
+  void wake();   // does nothing unless the thread sleeps
   void ignore_socket() const;
+
+  // It may do so after half that time. Setting a timer is slow, and this way most calls keep the last one.
+  void time_out_within(Clock::duration timeout);
 
  private:
   int socket_;
-  Descriptor epoll_;
+  Descriptor epoll_, timer_;
+  Clock::time_point deadline_;  // of the timer
   EventFd woken_;
   SleepState state_;
 };

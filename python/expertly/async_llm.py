@@ -32,16 +32,15 @@ class AsyncStream:
     """
 
     # Each stream is read once a step, and is out of the cache by then. Slots save it a miss.
-    __slots__ = "__dict__", "__weakref__", "_abort", "_future_options", "_inbox", "_requests"
+    __slots__ = "__dict__", "__weakref__", "_abort", "_inbox", "_requests"
 
     def __init__(
-        self, requests: list[Request], abort: Callable[[list[Request]], None], future_options: dict[str, Any]
+        self, requests: list[Request], abort: Callable[[list[Request]], None], loop: asyncio.AbstractEventLoop
     ) -> None:
         self.results: list[Result] = [request.result for request in requests if request.choice == 0]
         self._requests = requests
         self._abort = abort
-        self._future_options = future_options
-        self._inbox = _core.Inbox(len(requests))
+        self._inbox = _core.AsyncInbox(len(requests), loop)
 
     def cancel(self, index: int | None = None) -> None:
         """Each unfinished completion, or each of one prompt, soon gets a last piece that says "abort"."""
@@ -52,17 +51,15 @@ class AsyncStream:
 
     async def take(self) -> list[Piece]:
         """Waits for a piece, and returns all that have come. It is empty once the stream is over."""
-        while not isinstance(taken := self._inbox.take_all(self._future_options), list):
-            await taken
-        return taken
+        await self._inbox
+        return self._inbox.take_all()  # type: ignore[no-any-return]  # a local would slow every token
 
     def __aiter__(self) -> AsyncStream:
         return self
 
     async def __anext__(self) -> Piece:
-        while not isinstance(taken := self._inbox.take_one(self._future_options), list):
-            await taken
-        if not taken:
+        await self._inbox
+        if not (taken := self._inbox.take_one()):
             raise StopAsyncIteration
         piece: Piece = taken[0]
         return piece
@@ -88,13 +85,13 @@ class AsyncLLM:
         self._stats = llm.stats()
         self._dispatcher = llm._dispatcher
         self._outbox: deque[Message] = deque()
-        self._streams: dict[_core.Inbox, AsyncStream] = {}  # until their last pieces are published
+        self._streams: dict[_core.AsyncInbox, AsyncStream] = {}  # until their last pieces are published
         self._bell = _core.Bell()
-        # A reader makes a future for each token: create_future would add a frame, and a keyword a dict.
-        self._future_options = {"loop": self._loop}
+        self._finished = self._loop.create_future()  # with which the bell wakes every reader
+        self._finished.set_result(None)
         self._closed = False
         self._process = os.getpid()
-        self._loop.add_reader(self._bell.fileno(), self._bell.answer)
+        self._loop.add_reader(self._bell.fileno(), self._bell.answer, self._finished)
         self._post(partial(self._dispatcher.subscribe, self._send, self._bell))
 
     @property
@@ -108,7 +105,7 @@ class AsyncLLM:
         # Tokenising and compiling a schema can be slow, so they hold up neither the loop nor the engine.
         admit = partial(self.llm._admission.requests, prompts, params)
         requests = await offload_admission(work_of(prompts, params), admit)
-        stream = AsyncStream(requests, self._abort, self._future_options)
+        stream = AsyncStream(requests, self._abort, self._loop)
         try:
             await self.call(self._submit, stream)
         except asyncio.CancelledError:
@@ -199,9 +196,9 @@ class AsyncLLM:
             self._post(self._stop)
 
     def _receive(self, messages: list[Message]) -> None:
-        self._bell.answer()  # so readers run before the caller of a pause does
         for function, argument in messages:
             function(argument)
+        self._bell.answer(self._finished)  # at once, so readers run before the caller of a pause does
 
     # The rest runs on the engine's thread.
 

@@ -20,7 +20,7 @@ from expertly.request import Request
 
 Watch = Callable[[int, int], None]  # of a batch's finished completions, and its tokens
 
-_LINE_SECONDS = 0.1  # after which a command waits on, since it also hears of a pause
+_LINE_SECONDS = 0.2  # at most, after which a command waits on, since it also hears of a pause
 
 
 class Dispatcher(LocalLoop):

@@ -2,12 +2,24 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <ranges>
+#include <utility>
 
 #include "core/check.h"
 
 namespace expertly {
 namespace {
+
+// A packed Brief is its difference from the one before, in half the bytes. One that differs by too much, or
+// in its weight version, follows in full.
+struct BriefChange {
+  static constexpr int32_t kTooFar = std::numeric_limits<int32_t>::min();
+
+  int32_t requests;
+  int token;
+  float logprob;
+};
 
 // Passes each plain value in `value` to the archive, which either reads it or writes it.
 template <class Archive, class Value>
@@ -19,7 +31,9 @@ void walk(Archive& archive, Value& value) {
     auto size = static_cast<uint32_t>(value.size());
     each(size);
     if constexpr (!std::is_const_v<Value>) value.resize(size);
-    if constexpr (std::is_trivially_copyable_v<typename Value::value_type>) {
+    if constexpr (std::is_same_v<typename Value::value_type, Brief>) {
+      archive.copy_briefs(value);
+    } else if constexpr (std::is_trivially_copyable_v<typename Value::value_type>) {
       if (size > 0) archive.copy(value.data(), size * sizeof value[0]);
     } else {
       for (auto& item : value) each(item);
@@ -44,6 +58,18 @@ struct Packer {
   std::string bytes;
 
   void copy(const void* value, size_t size) { bytes.append(static_cast<const char*>(value), size); }
+
+  void copy_briefs(const std::vector<Brief>& briefs) {
+    for (Brief last{}; const Brief& brief : briefs) {
+      const int64_t requests = brief.request - last.request;
+      const bool near = std::in_range<int32_t>(requests) && brief.weight_version == last.weight_version;
+      const BriefChange change{near ? static_cast<int32_t>(requests) : BriefChange::kTooFar, brief.token,
+                               brief.logprob};
+      copy(&change, sizeof change);
+      if (change.requests == BriefChange::kTooFar) copy(&brief, sizeof brief);
+      last = brief;
+    }
+  }
 };
 
 struct Unpacker {
@@ -53,6 +79,16 @@ struct Unpacker {
     EX_ASSERT(size <= bytes.size());
     std::memcpy(value, bytes.data(), size);
     bytes.remove_prefix(size);
+  }
+
+  void copy_briefs(std::vector<Brief>& briefs) {
+    for (Brief last{}; Brief& brief : briefs) {
+      BriefChange change{};
+      copy(&change, sizeof change);
+      brief = {last.request + change.requests, last.weight_version, change.token, change.logprob};
+      if (change.requests == BriefChange::kTooFar) copy(&brief, sizeof brief);
+      last = brief;
+    }
   }
 };
 
@@ -73,10 +109,14 @@ std::string Report::pack() const {
 }
 
 Report Report::unpack(std::string_view bytes) {
-  Unpacker unpacker{bytes};
   Report report;
-  walk(unpacker, report);
+  report.assign(bytes);
   return report;
+}
+
+void Report::assign(std::string_view bytes) {
+  Unpacker unpacker{bytes};
+  walk(unpacker, *this);
 }
 
 EngineStats with_unfinished(EngineStats stats, int unfinished) {

@@ -41,6 +41,7 @@ struct Report {
 
   std::string pack() const;
   static Report unpack(std::string_view bytes);
+  void assign(std::string_view bytes);  // as `unpack`, into the memory that it already has
 };
 
 // Another engine's last stats, brought up to the number of requests that its reader knows to be unfinished.

@@ -1,13 +1,13 @@
 """The driver's end of the first rank's connection. The tests play the rank, through multiprocessing."""
 
+import contextvars
 import fcntl
 import os
 import select
 import struct
 import termios
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing import Pipe
-from types import SimpleNamespace
 
 import pytest
 from engine_support import engine, sampled
@@ -107,6 +107,19 @@ def test_ordinary_tokens_reach_their_readers_while_the_loop_waits(driver, record
     assert driver.line.take_report().ended == [0, 1]
 
 
+def test_a_reader_that_reads_the_socket_times_out_and_can_wait_again(driver, recorded) -> None:
+    (reports, tokens), inbox, _loop = recorded, driver.inboxes[0], driver.relay()
+    for step in (1, 2, 3):  # from the second on, the reader sleeps on the socket
+        reader = driver.threads.submit(driver.line.wait_for, inbox, 600)
+        wait([reader], timeout=0.05)
+        assert step == 1 or not reader.done()
+        driver.rank.send_bytes(reports[step])
+        reader.result(60)
+        assert driver.wait_for(0) == [tokens[0][step]]
+        for seconds in (0.01, 0):
+            driver.threads.submit(driver.line.wait_for, inbox, seconds).result(20)
+
+
 def test_no_token_overtakes_one_that_needs_the_loop(driver, recorded):
     reports, tokens = recorded
     driver.events.close_shortcut(1)
@@ -118,18 +131,19 @@ def test_no_token_overtakes_one_that_needs_the_loop(driver, recorded):
 
 
 def test_a_bell_rings_for_relayed_tokens_and_ends_the_wait_if_nobody_answers(driver, recorded):
-    (reports, tokens), bell, inbox = recorded, _core.Bell(), driver.inboxes[1]
+    (reports, tokens), bell, inbox = recorded, _core.Bell(), _core.AsyncInbox(1, loop=driver)
+    driver.events.open_shortcut(1, _core.Shortcut(0, 0, None, inbox, None))
     bell.watch(inbox)
     driver.line.attach(bell)
-    loop, future_options = driver.relay(), {"loop": SimpleNamespace(get_debug=lambda: False)}
+    loop, woken = driver.relay(), []
     for step in range(1, 7):
-        arrival = inbox.take_all(future_options)
+        inbox.add_done_callback(woken.append, context=contextvars.Context())
         assert not select.select([bell], [], [], 0)[0]
         driver.rank.send_bytes(reports[step])
-        assert select.select([bell], [], [], 60)[0] and not arrival.done()
-        bell.answer()
-        assert arrival.done()
-        assert [piece.token_id for piece in inbox.take_all(future_options)] == [tokens[1][step]]
+        assert select.select([bell], [], [], 60)[0] and not woken
+        bell.answer(step)
+        assert woken.pop() == step
+        assert [piece.token_id for piece in inbox.take_all()] == [tokens[1][step]]
     assert not loop.done()
     for report in reports[1:-1]:
         driver.rank.send_bytes(report)

@@ -101,3 +101,21 @@ def test_a_piece_that_was_let_go_leaves_no_trace_and_one_that_is_kept_never_chan
             piece.error = "scribbled"
             del piece.text
     assert kept == {place: expected[place] for place in range(0, 40, 7)}
+
+
+def test_the_start_of_a_character_is_in_the_text_however_a_completion_ends() -> None:
+    async def cut_short() -> tuple[list[ex.Piece], ex.Completion]:
+        async with ex.AsyncLLM(llm) as front:
+            stream = await front.submit([1], sampled(llm.max_context - 1, logit_bias=bias))
+            pieces = [await anext(stream) for _ in range(3)]
+            stream.cancel()
+            return pieces + [piece async for piece in stream], stream.results[0].outputs[0]
+
+    llm, bias = engine("cpu"), {"€".encode()[0]: 100}
+    assert [piece.text for piece in llm.stream([1], sampled(3, logit_bias=bias))] == [
+        "",
+        "\ufffd",
+        "\ufffd" * 2,
+    ]
+    pieces, output = asyncio.run(cut_short())
+    assert "".join(piece.text for piece in pieces) == output.text == "\ufffd" * len(output.token_ids)
