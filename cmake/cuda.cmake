@@ -108,7 +108,7 @@ function(expertly_add_gpu_backends library)
   expertly_add_kernels(${library} hopper_kernels src/backends/hopper/attention.cu src/backends/hopper/select_scores.cu
                        src/backends/hopper/sparse_attention.cu src/backends/hopper/gemv/kernel.cu
                        src/backends/hopper/skinny/kernel.cu src/backends/hopper/dense/kernel.cu
-                       src/backends/hopper/chain.cu src/backends/hopper/prepare.cu)
+                       src/backends/hopper/chain.cu src/backends/hopper/prepare.cu src/backends/hopper/router.cu)
   foreach(format bf16 fp8 nvfp4 mxfp4 mxfp4_fp8 int4)
     expertly_add_kernels(${library} ${format}_kernels src/backends/hopper/gemm.cu src/backends/mega/kernel.cu
                          src/backends/hopper/narrow/dense.cu src/backends/hopper/narrow/layer.cu)

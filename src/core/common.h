@@ -12,8 +12,10 @@
 
 #ifdef __CUDA_ARCH__
 #define EX_UNROLL _Pragma("unroll")
+#define EX_ROLLED _Pragma("unroll 1")
 #else
 #define EX_UNROLL
+#define EX_ROLLED
 #endif
 
 namespace expertly {

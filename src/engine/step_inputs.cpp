@@ -35,7 +35,7 @@ StepShape StepShape::of(std::span<const Chunk> chunks, const Limits& limits) {
   if (shape.is_uniform()) {
     const int width = shape.drafts + 1;
     // Padding chooses experts too. With more of it, one more stream could make fewer tokens.
-    const int spacing = max(static_cast<int>(std::bit_floor(chunks.size())) / 16, 1);
+    const int spacing = chunks.size() < 64 ? 1 : static_cast<int>(std::bit_floor(chunks.size())) / 16;
     const int room = shape.drafts > 0 ? limits.verified_tokens() : limits.step_tokens;
     shape.pad(min(round_up(shape.sequences, spacing), min(limits.sequences, room / width)));
   }

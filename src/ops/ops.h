@@ -26,6 +26,7 @@ struct LinearOp {
   const int* x_rows = nullptr;  // if given, token t is row x_rows[t] of x
   int x_step = 0;
   int y_step = 0;
+  bool by_slices = false;  // BF16 only: asks for an order of sums that is quick for a short, wide matrix
 };
 
 // y = activation(W x), for rows with no gaps.
@@ -99,7 +100,7 @@ struct NormOp {
   EX_HD const float* stream_before() const { return earlier_residual ? earlier_residual : residual; }
 };
 
-// A whole MoE block. The router writes the experts' ids and weights, and the shared expert their `shared`.
+// A whole MoE block. The router writes the experts' ids and weights. Their `shared` may be left unwritten.
 struct MoeOp {
   std::optional<RouteOp> route;
   std::optional<MlpOp> shared;

@@ -17,7 +17,9 @@ EX_HD int route_words(const RouteOp& op) { return 2 * op.experts + max(op.rule.g
 inline LinearOp router_product(const RouteOp& op, Carver& scratch) {
   const Weights halves{.rows = 2 * op.router.rows, .cols = op.router.cols, .codes = op.router.codes};
   auto* products = scratch.take<float>(static_cast<size_t>(op.tokens) * halves.rows);
-  return {halves, op.tokens, op.x, halves.cols, products, halves.rows, DType::f32};
+  LinearOp product{halves, op.tokens, op.x, halves.cols, products, halves.rows, DType::f32};
+  product.by_slices = true;
+  return product;
 }
 
 // Zeroes the keys of the experts outside the best groups. choice(e) is expert e's biased score.
@@ -63,7 +65,7 @@ EX_HD float score_of(Routing::Scoring scoring, float logit, float top, float tot
 template <class Team, class Logit>
 EX_HD float softmax_total(Team team, int experts, const Logit& logit, float top) {
   float total = 0;
-  for (int e = team.rank(); e < experts; e += team.size()) total += expf(logit(e) - top);
+  EX_ROLLED for (int e = team.rank(); e < experts; e += team.size()) total += expf(logit(e) - top);
   return team.sum(total);
 }
 
@@ -86,7 +88,7 @@ EX_HD float mixer_weight(Team team, const RouteOp& op, const Logit& logit, const
 template <class Team>
 EX_HD int best_expert(Team team, const uint32_t* keys, int experts) {
   uint64_t best = 0;
-  for (int first = team.rank(); first < experts; first += kRouteLoads * team.size()) {
+  EX_ROLLED for (int first = team.rank(); first < experts; first += kRouteLoads * team.size()) {
     EX_UNROLL for (int i = 0; i < kRouteLoads; ++i) {
       const int e = first + i * team.size();
       best = max(best, candidate(e < experts ? keys[e] : 0, e));
@@ -95,7 +97,14 @@ EX_HD int best_expert(Team team, const uint32_t* keys, int experts) {
   return index_of(team.max(best));
 }
 
-template <class Team>
+// Whether the choice is just the experts with the highest keys.
+EX_HD bool is_plain_top_k(const RouteOp& op) {
+  return op.rule.top_groups >= op.rule.groups && op.rule.scoring != Routing::Scoring::sparse_mixer &&
+         !op.ids_given;
+}
+
+// kPlain promises is_plain_top_k(), which halves the code.
+template <bool kPlain = false, class Team>
 EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, int64_t token,
                        uint32_t* words) {
   const Routing& rule = op.rule;
@@ -135,17 +144,18 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
     // Every score rises with its logit, and logits stay apart where scores saturate.
     keys[e] = sort_key(corrected ? score + correction(e) : logit);
   }
-  if (rule.top_groups < rule.groups) {
+  if (!kPlain && rule.top_groups < rule.groups) {
     drop_weak_groups(team, op, [&](int e) { return value(e) + correction(e); }, keys, words + 2 * op.experts);
   }
   team.sync();
 
   int* ids = op.ids + token * rule.top_k;
   uint32_t* chosen = words + 2 * op.experts;
-  const bool mixer = rule.scoring == Routing::Scoring::sparse_mixer;
+  const bool mixer = !kPlain && rule.scoring == Routing::Scoring::sparse_mixer;
+  const bool ids_given = !kPlain && op.ids_given;
   float chosen_total = 0;
   for (int slot = 0; slot < rule.top_k; ++slot) {
-    const int winner = op.ids_given ? ids[slot] : best_expert(team, keys, op.experts);
+    const int winner = ids_given ? ids[slot] : best_expert(team, keys, op.experts);
     float weight = 0;
     if (winner >= 0 && winner < op.experts) {
       weight = mixer ? mixer_weight(team, op, value, keys, winner) : value(winner);
@@ -154,10 +164,10 @@ EX_HD void route_token(Team team, const RouteOp& op, const float* all_products, 
     chosen_total += weight;
     if (slot % team.size() != team.rank()) continue;
     chosen[slot] = bits_as<uint32_t>(weight);
-    if (!op.ids_given) ids[slot] = winner;
+    if (!ids_given) ids[slot] = winner;
   }
-  for (int slot = team.rank(); slot < rule.top_k; slot += team.size())
-    op.weights[token * rule.top_k + slot] = final_weight(rule, bits_as<float>(chosen[slot]), chosen_total);
+  EX_ROLLED for (int slot = team.rank(); slot < rule.top_k; slot += team.size())
+      op.weights[token * rule.top_k + slot] = final_weight(rule, bits_as<float>(chosen[slot]), chosen_total);
   if (op.router.rows > op.experts && team.rank() == 0) {
     op.shared_gate[token] = sigmoid(products[2 * op.experts] + products[2 * op.experts + 1]);
   }

@@ -3,8 +3,9 @@
 #include "support/backend_test.h"
 
 #if EX_HAS_CUDA
-#include "backends/gpu/backend.h"
+#include "backends/hopper/dense/plan.h"
 #include "backends/hopper/gemv/plan.h"
+#include "backends/same_bits_test.h"
 #include "core/cuda_api.h"
 
 namespace expertly::testing {
@@ -13,77 +14,21 @@ namespace {
 constexpr Format kFormats[] = {Format::bf16,  Format::fp8,   Format::fp8_channel,
                                Format::nvfp4, Format::mxfp4, Format::int4};
 
-class Gemv : public BackendTest {
+class Gemv : public SameBitsTest {
  protected:
-  // Each call of `make` gives a norm and the operation after it fresh outputs, and `outputs` reads them.
-  template <class Make, class Outputs>
-  void expect_the_same_bits(const Make& make, const Outputs& outputs) {
-    const gpu::GpuBackend tiled(gpu::Kernels::of_hopper(hopper::Form::streaming));
-    std::vector<Vector> results;
-    for (const Backend* used : {&backend(), static_cast<const Backend*>(&tiled)}) {
-      const auto [norm, op] = make();
-      run_together({norm, op}, used);
-      results.push_back(outputs(norm, op));
-    }
-    EXPECT_TRUE(results[0] == results[1])
-        << "they differ by " << reference::relative_error(results[0], results[1]);
+  bool is_under_test(const MoeOp& op) const override {
+    Carver scratch(scratch_.data());
+    plan_ = hopper::gemv::LayerPlan::of(scratch, op);
+    return plan_.has_value();
   }
 
-  const float* random_floats(int count) { return upload(cast_to<float>(random(count))); }
-
-  NormOp random_norm(int width) {
-    return {.weight = random_floats(width),
-            .eps = 1e-6F,
-            .tokens = 1,
-            .width = width,
-            .x = upload(cast_to<bf16>(random(width))),
-            .x_scale = 0.7F,
-            .earlier_residual = random_floats(width)};
+  // How many launches before `up` the last layer's shared expert began.
+  int launches_ahead() const {
+    return !plan_.value().ahead ? 0 : std::holds_alternative<LinearOp>(*plan_->ahead) ? 1 : 2;
   }
 
-  NormOp with_outputs(NormOp norm) {
-    norm.y = unwritten<bf16>(norm.width);
-    norm.residual = unwritten<float>(norm.width);
-    return norm;
-  }
-
-  MlpOp random_mlp(Format format, int experts, int hidden, int inner, const Activation& activation) {
-    return {random_weights({format, experts, activation.gated() ? 2 : 1, inner, hidden}, true).weights,
-            random_weights({format, experts, 1, hidden, inner}, true).weights, activation, 1};
-  }
-
-  RouteOp random_router(const Routing& rule, int experts, int hidden) {
-    return {rule,    experts, random_weights({Format::bf16_pair, 1, 1, experts + 1, hidden}).weights,
-            nullptr, nullptr, 1};
-  }
-
-  void check_layer(RouteOp route, const MlpOp& routed, std::optional<MlpOp> shared) {
-    const int hidden = routed.up.cols;
-    const int top_k = route.rule.top_k;
-    const NormOp norm = random_norm(hidden);
-    const auto make = [&] {
-      const NormOp own = with_outputs(norm);
-      route.x = own.y;
-      route.ids = unwritten<int>(top_k);
-      route.weights = unwritten<float>(top_k);
-      route.shared_gate = unwritten<float>(1);
-      if (shared) *shared = {shared->up, shared->down, shared->activation, 1, own.y, unwritten<bf16>(hidden)};
-      const MoeOp op{
-          route,
-          shared,
-          {routed.up, routed.down, routed.activation, top_k, false, 1, own.y, route.ids, route.weights,
-           unwritten<bf16>(hidden), shared ? shared->y : nullptr, route.shared_gate}};
-      Carver scratch;
-      EXPECT_TRUE(hopper::gemv::LayerPlan::of(scratch, op));
-      return std::pair(own, op);
-    };
-    expect_the_same_bits(make, [&](const NormOp& /*norm*/, const MoeOp& op) {
-      Vector all = read(op.experts.y, hidden);
-      append(all, read(op.experts.ids, top_k));
-      append(all, read(op.experts.weights, top_k));
-      return all;
-    });
-  }
+  mutable std::vector<std::byte> scratch_ = std::vector<std::byte>(1 << 20);
+  mutable std::optional<hopper::gemv::LayerPlan> plan_;
 };
 
 TEST_P(Gemv, RunsALayerInEveryFormat) {
@@ -91,19 +36,49 @@ TEST_P(Gemv, RunsALayerInEveryFormat) {
     const Activation activation =
         format == Format::fp8_channel ? Activation::relu2() : Activation::situ(4, 25);
     const MlpOp routed = random_mlp(format, 9, 256, 384, activation);
-    for (const Format shared : {format, Format::bf16}) {
-      SCOPED_TRACE(fmt::format("{} beside {}", name_of(format), name_of(shared)));
-      check_layer(random_router({shared == format ? 3 : 8}, 9, 256), routed,
-                  random_mlp(shared, 1, 256, 640, activation));
+    for (const Format other : {format, Format::bf16}) {
+      SCOPED_TRACE(fmt::format("{} beside {}", name_of(format), name_of(other)));
+      check_layer(1, random_router({other == format ? 3 : 8}, 9, 256), routed,
+                  random_mlp(other, 1, 256, 640, activation));
     }
   }
 }
 
-TEST_P(Gemv, RunsAWideLayerWithTheSharedExpertApart) {
-  if (multiprocessor_count() < 90) GTEST_SKIP() << "the layer takes 90 SMs";
+// The shared expert runs beside the others, or one launch ahead, or two where the GEMV cannot fetch it.
+TEST_P(Gemv, RunsWideLayers) {
+  if (multiprocessor_count() < 128) GTEST_SKIP() << "the layers take 128 SMs";
   const MlpOp routed = random_mlp(Format::mxfp4, 6, 2880, 96, Activation::gpt_oss(7));
-  check_layer(random_router({4}, 6, 2880), routed, {});
-  check_layer(random_router({6}, 6, 2880), routed, random_mlp(Format::bf16, 1, 2880, 64, routed.activation));
+  check_layer(1, random_router({4}, 6, 2880), routed);
+  for (const auto& [top_k, inner, ahead] : {std::tuple{4, 64, 0}, {6, 64, 1}, {4, 72, 2}}) {
+    SCOPED_TRACE(fmt::format("top {}, beside {} rows", top_k, inner));
+    check_layer(1, random_router({top_k}, 6, 2880), routed,
+                random_mlp(Format::bf16, 1, 2880, inner, routed.activation));
+    EXPECT_EQ(launches_ahead(), ahead);
+  }
+}
+
+TEST_P(Gemv, RunsTheRouterBesideASharedExpert) {
+  if (multiprocessor_count() < 128) GTEST_SKIP() << "the layer takes 128 SMs";
+  for (const Format format : {Format::fp8, Format::nvfp4}) {
+    SCOPED_TRACE(name_of(format));
+    check_layer(1, random_router({8}, 9, 2304), random_mlp(format, 9, 2304, 128, Activation::swiglu()),
+                random_mlp(format, 1, 2304, 1024, Activation::swiglu()));
+    ASSERT_EQ(launches_ahead(), 1);
+    EXPECT_TRUE(
+        hopper::dense::plan_router(plan_.value().router.value(), std::get<LinearOp>(plan_->ahead.value())));
+  }
+}
+
+// DeepSeek-V2-Lite's widths: the shared expert's strip is the longest, and the rings cannot hold all.
+TEST_P(Gemv, GivesAWideSharedExpertAScheduler) {
+  if (multiprocessor_count() < 128) GTEST_SKIP() << "the layer takes 128 SMs";
+  for (const auto& [format, shared] :
+       {std::pair{Format::nvfp4, Format::nvfp4}, {Format::int4, Format::bf16}}) {
+    SCOPED_TRACE(fmt::format("{} beside {}", name_of(format), name_of(shared)));
+    check_layer(1, random_router({6}, 6, 2048), random_mlp(format, 6, 2048, 1408, Activation::swiglu()),
+                random_mlp(shared, 1, 2048, 2816, Activation::swiglu()));
+    EXPECT_TRUE(plan_.value().down.problems[0].spares_scheduler);
+  }
 }
 
 // Kimi-Linear's shape. Two experts stand for all, so the ids repeat. Some are out of range, as other ranks'
@@ -112,46 +87,21 @@ TEST_P(Gemv, SharesAWideDownByHalfStrips) {
   if (multiprocessor_count() < 128) GTEST_SKIP() << "the layer takes 128 SMs";
   constexpr int kHidden = 2304;
   const MlpOp routed = random_mlp(Format::fp8, 2, kHidden, 1024, Activation::swiglu());
-  ExpertsOp op{routed.up,       routed.down, routed.activation, 8,
-               false,           1,           nullptr,           upload(std::vector{-1, 0, 1, 1, 0, 1, 2, 0}),
-               random_floats(8)};
-  op.shared = upload(cast_to<bf16>(random(kHidden)));
+  ExpertsOp op{
+      routed.up,       routed.down, routed.activation,       8,
+      false,           1,           random_rows(1, kHidden), upload(std::vector{-1, 0, 1, 1, 0, 1, 2, 0}),
+      random_floats(8)};
+  op.shared = random_rows(1, kHidden);
   op.shared_gate = random_floats(1);
-  const NormOp norm = random_norm(kHidden);
-  const auto make = [&] {
-    const NormOp own = with_outputs(norm);
-    op.x = own.y;
+  expect_the_same_bits([&](const Backend& used) {
     op.y = unwritten<bf16>(kHidden);
-    Carver scratch;
-    EXPECT_TRUE(hopper::gemv::LayerPlan::of(scratch, {.experts = op}));
-    return std::pair(own, op);
-  };
-  expect_the_same_bits(make,
-                       [&](const NormOp& /*norm*/, const ExpertsOp& done) { return read(done.y, kHidden); });
+    EXPECT_TRUE(is_under_test({.experts = op}));
+    run_together({op}, &used);
+    return read(op.y, kHidden);
+  });
 }
 
-TEST_P(Gemv, ChoosesAsTheRouterDoes) {
-  using Scoring = Routing::Scoring;
-  constexpr Routing kRules[] = {{.top_k = 8, .normalize = true, .soft_cap = 0.5F},
-                                {.top_k = 5, .scoring = Scoring::sigmoid, .scale = 2.5F},
-                                {.top_k = 7, .scoring = Scoring::sqrt_softplus},
-                                {.top_k = 4, .scoring = Scoring::sigmoid, .groups = 7, .top_groups = 2},
-                                {.top_k = 2, .scoring = Scoring::sparse_mixer, .jitter = 0.1F}};
-  for (const int experts : {63, 133, 259, 448}) {
-    const MlpOp routed = random_mlp(Format::bf16, experts, 64, 64, Activation::swiglu());
-    for (const Routing& rule : kRules) {
-      SCOPED_TRACE(fmt::format("top {} of {}", rule.top_k, experts));
-      RouteOp route = random_router(rule, experts, 64);
-      check_layer(route, routed, {});
-      route.logit_bias = random_floats(experts);
-      route.correction_bias = random_floats(experts);
-      check_layer(route, routed, {});
-      route.router = place(route.router);  // zeros, so that all tie
-      route.logit_bias = route.correction_bias = nullptr;
-      check_layer(route, routed, {});
-    }
-  }
-}
+TEST_P(Gemv, ChoosesAsTheRouterDoes) { check_choices(1, hopper::gemv::kMaxChoices); }
 
 INSTANTIATE_TEST_SUITE_P(, Gemv, ::testing::Values("hopper"), backend_name);
 

@@ -89,15 +89,15 @@ TEST_P(Layout, GemvGivesEveryRunToAWarp) {
 INSTANTIATE_TEST_SUITE_P(Sms, Layout, ::testing::Values(1, 2, 16, 78, 132));
 
 // Without the fusion the results are the same, so no test of them would notice its loss.
-TEST(DensePlan, TakesInTheNormBeforeARouterAndASharedExpert) {
+TEST(DensePlan, TakesInTheNormBeforeTwoProducts) {
   constexpr int kHidden = 2048;
-  std::vector<bf16> x(kHidden), normed(kHidden), logits(256), inner(512);
+  std::vector<bf16> x(kHidden), normed(kHidden), gates(256), inner(512);
   const NormOp norm{.tokens = 1, .width = kHidden, .x = x.data(), .y = normed.data(), .y_stride = kHidden};
   dense::Params params{.problems = {{.gemm = product(Format::fp8, 2, 512, kHidden, 1)},
                                     {.gemm = product(Format::bf16, 1, 256, kHidden, 1)}}};
   for (dense::Problem& problem : params.problems) problem.gemm.x.data = normed.data();
   params.problems[0].gemm.y.data = inner.data();
-  params.problems[1].gemm.y.data = logits.data();
+  params.problems[1].gemm.y.data = gates.data();
   ASSERT_TRUE(dense::lay_out(params, 132));
   EXPECT_TRUE(dense::take_in(params, norm));
 

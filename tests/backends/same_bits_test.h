@@ -96,7 +96,7 @@ class SameBitsTest : public BackendTest {
   }
 
   // Layers under many rules of routing.
-  void check_choices(int tokens) {
+  void check_choices(int tokens, int most_choices = Routing::kMaxTopK) {
     using Scoring = Routing::Scoring;
     constexpr Routing kRules[] = {{.top_k = 8, .normalize = true, .soft_cap = 0.5F},
                                   {.top_k = 5, .scoring = Scoring::sigmoid, .scale = 2.5F},
@@ -107,7 +107,8 @@ class SameBitsTest : public BackendTest {
                                   {.top_k = 2, .scoring = Scoring::sparse_mixer, .jitter = 0.1F}};
     for (const int experts : {70, 133, 448, 896}) {
       const MlpOp routed = random_mlp(Format::bf16, experts, 64, 64, Activation::swiglu());
-      for (const Routing& rule : kRules) {
+      for (Routing rule : kRules) {
+        rule.top_k = min(rule.top_k, most_choices);
         SCOPED_TRACE(fmt::format("top {} of {}, {} tokens", rule.top_k, experts, tokens));
         RouteOp route = random_router(rule, experts, 64);
         check_layer(tokens, route, routed);
@@ -117,8 +118,17 @@ class SameBitsTest : public BackendTest {
         route.router = place(route.router);  // zeros, so that all tie
         route.logit_bias = route.correction_bias = nullptr;
         check_layer(tokens, route, routed);
+        route.logit_bias = upload(near_ties(experts));
+        check_layer(tokens, route, routed);
       }
     }
+  }
+
+  // Logits of which the best differ only in their lowest bits.
+  std::vector<float> near_ties(int experts) {
+    std::vector<float> logits(experts);
+    for (float& logit : logits) logit = 1 + 0x1p-23F * static_cast<float>(random_int(0, 40 * experts));
+    return logits;
   }
 };
 

@@ -53,7 +53,7 @@ __global__ void __maxnreg__(kMany ? 64 : 96) finish_experts_kernel(const __grid_
   launch_dependents();
   if (!op.routed_earlier) grid_dependency_wait();
   if (!kMany && op.logits) {
-    if (threadIdx.x < 32) route_token(WarpTeam{}, op.route, op.logits, token, words);
+    if (threadIdx.x < 32) route_token<true>(WarpTeam{}, op.route, op.logits, token, words);
     __syncthreads();
   }
   Floats gains{}, before{};

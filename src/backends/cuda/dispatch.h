@@ -61,7 +61,7 @@ struct FinishOp {
   QuantizeOp rounded{};         // if it has rows: of the norm's result
   bool routed_earlier = false;  // the routing was complete before this launch began
   RouteOp route{};
-  const float* logits = nullptr;  // if given, it routes from them while the experts still run
+  const float* logits = nullptr;  // if given, it repeats a plain top-k while the experts still run
 };
 
 // Sorting and quantising are independent, so they share a launch.

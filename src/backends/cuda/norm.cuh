@@ -38,7 +38,7 @@ __device__ __forceinline__ float add_squares(const Floats& values, float sum) {
 
 __device__ __forceinline__ void apply_norm(const NormOp& op, float squares, const Floats& gains,
                                            Floats& values) {
-  const float inverse_rms = rsqrtf(squares / static_cast<float>(op.width) + op.eps);
+  const float inverse_rms = rsqrtf(fmaf(squares, __fdividef(1, static_cast<float>(op.width)), op.eps));
 #pragma unroll
   for (int i = 0; i < 8; ++i) values.at[i] *= inverse_rms * gains.at[i];
 }

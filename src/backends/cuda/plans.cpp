@@ -36,7 +36,8 @@ LinearPlan::LinearPlan(Carver& scratch, const LinearOp& op) {
   const Gemm::Input x = fp8 ? Gemm::Input{quantize.codes, cols, quantize.scales, nullptr, 0}
                             : Gemm::Input{op.x, op.x_stride, nullptr, op.x_rows, op.x_step};
   gemm = {
-      op.weights, op.activation, op.scale, op.tokens, x, {op.y, op.y_dtype, op.y_stride, nullptr, op.y_step}};
+      op.weights,  op.activation, op.scale, op.tokens, x, {op.y, op.y_dtype, op.y_stride, nullptr, op.y_step},
+      op.by_slices};
 }
 
 MlpPlan::MlpPlan(Carver& scratch, const MlpOp& op, int rows, const Tiling& chosen) : tiling(chosen) {

@@ -39,6 +39,7 @@ struct Gemm {
   int tokens;  // at most this many, when they are sorted
   Input x;
   Output y;
+  bool by_slices = false;  // see hopper::kSliceBlocks
   RoutedRows routed{};
   bool routed_earlier = false;  // an earlier GEMM has waited for the routing, so this one need not
   QuantizeOp quantize{};        // if it has rows, each thread block first makes the FP8 tokens for itself

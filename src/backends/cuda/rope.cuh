@@ -17,6 +17,7 @@ struct alignas(16) Rotations {
   Rotation of_pair[kMax];
 
   __device__ void fill(const Rope& rope, int position) {
+#pragma unroll 1
     for (int pair = static_cast<int>(threadIdx.x); pair < rope.width / 2;
          pair += static_cast<int>(blockDim.x))
       of_pair[pair] = rotation(rope, position, pair);

@@ -3,6 +3,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/norm.cuh"
 #include "backends/cuda/teams.cuh"
+#include "backends/ptx/memory.cuh"
 #include "ops/route.h"
 
 namespace expertly::gpu {
@@ -31,6 +32,9 @@ __global__ void __launch_bounds__(kNormThreads)
   const auto gains_of = [&](int run) { return *reinterpret_cast<const Floats*>(op.weight + column(run)); };
   Floats first_gains{};
   if (column(0) < op.width) first_gains = gains_of(0);
+  // Attention has pushed a large batch's stream out of L2.
+  if (op.residual && column(0) < op.width)
+    ptx::prefetch_l2(op.stream_before() + token * op.width + column(0));
   grid_dependency_wait();
 
   // Add the residual, and sum the squares.

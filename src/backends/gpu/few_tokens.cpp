@@ -3,6 +3,7 @@
 #include "backends/cuda/kernels.h"
 #include "backends/hopper/dense/plan.h"
 #include "backends/hopper/gemv/plan.h"
+#include "backends/hopper/router.h"
 #include "backends/hopper/skinny/plan.h"
 
 namespace expertly::gpu {
@@ -12,14 +13,14 @@ namespace dense = hopper::dense;
 namespace gemv = hopper::gemv;
 namespace skinny = hopper::skinny;
 
-bool try_launch(const std::optional<dense::Params>& planned, const NormOp* norm, Stream stream) {
+}  // namespace
+
+bool FewTokens::try_dense(const std::optional<dense::Params>& planned, const NormOp* norm) const {
   auto params = planned;
   if (!params || (norm && !take_in(*params, *norm))) return false;
-  launch(*params, stream);
+  launch(*params, last_dense_, stream_);
   return true;
 }
-
-}  // namespace
 
 size_t FewTokens::try_products(const LinearOp& first, const LinearOp* second, const NormOp* norm,
                                const QuantizeOp& rounded) const {
@@ -29,8 +30,8 @@ size_t FewTokens::try_products(const LinearOp& first, const LinearOp* second, co
       params->problems[0].gemm.x = {rounded.codes, rounded.cols, rounded.scales};
     return params;
   };
-  if (second && try_launch(with_rounded(dense::plan_products(first, second)), norm, stream_)) return 2;
-  if (try_launch(with_rounded(dense::plan_products(first)), norm, stream_)) return 1;
+  if (second && try_dense(with_rounded(dense::plan_products(first, second)), norm)) return 2;
+  if (try_dense(with_rounded(dense::plan_products(first)), norm)) return 1;
   if (norm) return 0;
 
   auto params = second ? skinny::plan_products(first, second) : std::nullopt;
@@ -43,9 +44,11 @@ size_t FewTokens::try_products(const LinearOp& first, const LinearOp* second, co
 
 bool FewTokens::try_router(const std::optional<LinearOp>& router, const NormOp* norm,
                            std::byte* memory) const {
-  if (router && try_launch(dense::plan_router(*router), norm, stream_)) return true;
-  if (router && !norm) run(*router, memory);
-  return !norm;
+  if (!router) return !norm;
+  const bool suits = kernels_.gemv && hopper::router::suits(*router);
+  if (norm && !(suits && hopper::router::takes_in(*router, *norm))) return false;
+  suits ? hopper::router::launch(*router, norm, stream_) : run(*router, memory);
+  return true;
 }
 
 bool FewTokens::try_gemv(const MoeOp& op, std::byte* memory, const NormOp* norm) const {
@@ -53,12 +56,13 @@ bool FewTokens::try_gemv(const MoeOp& op, std::byte* memory, const NormOp* norm)
   Carver scratch(memory);
   const auto plan = gemv::LayerPlan::of(scratch, op);
   if (!plan) return false;
-  const auto &router = plan->router, &shared_up = plan->shared_up;
-  if (!router || !shared_up || !try_launch(dense::plan_router(*router, &*shared_up), norm, stream_)) {
-    if (!try_router(router, norm, scratch.rest())) return false;
-    if (op.shared) shared_up ? run(*shared_up, scratch.rest()) : run(*op.shared, scratch.rest());
+  const auto* shared_up = plan->ahead ? std::get_if<LinearOp>(&*plan->ahead) : nullptr;
+  if (!plan->router || !shared_up || !try_dense(dense::plan_router(*plan->router, *shared_up), norm)) {
+    if (!try_router(plan->router, norm, scratch.rest())) return false;
+    if (plan->ahead) run(*plan->ahead, scratch.rest());
   }
-  if (router && !plan->up.logits) choose_experts(*op.route, static_cast<const float*>(router->y), stream_);
+  if (op.route && !plan->up.logits)
+    choose_experts(*op.route, static_cast<const float*>(plan->router->y), stream_);
   gemv::launch(plan->up, stream_);
   gemv::launch(plan->down, stream_);
   return true;

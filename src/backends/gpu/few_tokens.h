@@ -5,6 +5,7 @@
 
 #include "backends/gpu/backend.h"
 #include "backends/gpu/launcher.h"
+#include "backends/hopper/dense/params.h"
 
 namespace expertly::gpu {
 
@@ -23,14 +24,16 @@ class FewTokens {
   // The same for a few tokens. It ends with `finish`, to which it adds the sum.
   bool try_skinny(const MoeOp& op, std::byte* memory, const NormOp* norm, FinishOp finish) const;
 
-  // A router's product. If given, `norm` must be fused in front.
+  // A router's product, of any number of tokens. If given, `norm` must be fused in front.
   bool try_router(const std::optional<LinearOp>& router, const NormOp* norm, std::byte* memory) const;
 
  private:
+  bool try_dense(const std::optional<hopper::dense::Params>& planned, const NormOp* norm) const;
   void run(const Op& op, std::byte* memory) const;
 
   const Kernels& kernels_;
   Stream stream_;
+  mutable hopper::dense::LastVariant last_dense_;
 };
 
 }  // namespace expertly::gpu

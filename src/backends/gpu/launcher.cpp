@@ -298,7 +298,7 @@ class Launcher {
   void run(const RouteOp& op, std::byte* memory) const {
     Carver scratch(memory);
     const LinearOp product = router_product(op, scratch);
-    run(product, scratch.rest());
+    few_.try_router(product, nullptr, scratch.rest());
     choose(op, static_cast<const float*>(product.y));
   }
 
@@ -415,13 +415,10 @@ class Launcher {
     const hopper::narrow::LayerPlan plan(scratch, op, rounded);
     // Weighted inputs are rounded only once the experts are chosen.
     const bool together = op.route && !op.experts.weight_on_input;
-    // The dense kernel is the quicker for a few tokens' router, and only it can take the norm in.
-    const bool few = op.route && op.experts.tokens <= hopper::skinny::kMaxBandTokens;
-    if (norm && !few) return false;
+    if (norm && !op.route) return false;
     if (op.route) {
       const LinearOp router = router_product(*op.route, scratch);
-      if (!few) run(router, scratch.rest());
-      if (few && !few_.try_router(router, norm, scratch.rest())) return false;
+      if (!few_.try_router(router, norm, scratch.rest())) return false;
       choose(*op.route, static_cast<const float*>(router.y), together ? plan.prepare : hopper::PrepareOp{});
     }
     run_job(plan.experts.weigh, stream_);
@@ -498,7 +495,10 @@ class Launcher {
       quantize_rows(plan.quantize, stream_);
       return hopper::narrow::launch(plan.gemm, stream_);
     }
-    gemm(plan.quantize, plan.gemm, tiling({&op.weights, 1}, op.tokens, false));
+    Tiling tiles = tiling({&op.weights, 1}, op.tokens, false);
+    if (op.by_slices && kernels_.hopper && tiles.id == static_cast<int>(hopper::Form::large))
+      tiles = hopper::tiling_of({&op.weights, 1}, hopper::Form::medium);
+    gemm(plan.quantize, plan.gemm, tiles);
   }
 
   void gemms(const MlpPlan& plan) const {

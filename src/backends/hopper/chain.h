@@ -53,8 +53,9 @@ struct Divisor {
 
 // Where a thread block keeps its tokens: see tokens.cuh.
 struct TokenLayout {
-  int columns = 0;  // the tokens that there is room for. It is odd, which spreads them over the banks
-  Divisor pieces;   // of 16 bytes, in each
+  // The tokens that there is room for. An odd number spreads interleaved ones over the banks.
+  int columns = 0;
+  Divisor pieces;  // of 16 bytes, in each
   int pieces_at = 0, scales_at = 0;
 
   TokenLayout() = default;
@@ -65,6 +66,7 @@ struct TokenLayout {
   int scales_bytes() const { return static_cast<int>(sizeof(float)) * (pieces.size() / 8 * columns + 2); }
 };
 
+constexpr int kNormWarps = 12;        // at most, where each thread block repeats a norm
 constexpr int kMaxChosenAmong = 512;  // experts, whose keys a warp holds in registers
 
 }  // namespace expertly::hopper

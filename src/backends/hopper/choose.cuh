@@ -28,12 +28,8 @@ __device__ __forceinline__ float straight_sigmoid(float x) {
   return fmaf(guess, fmaf(-denominator, guess, 1), guess);
 }
 
-// What the experts are sorted by. The usual two have code of their own, as a jump over the others' would cost
-// an instruction cache miss.
-enum class SortBy : uint8_t { logits, corrected_sigmoids, any_rule };
-
-// A lane has the experts lane, lane + 32 and so on, kEach in all.
-template <int kEach>
+// A lane has the experts lane, lane + 32 and so on, of at most kExperts.
+template <int kExperts>
 class Chooser {
  public:
   // It reads only weights.
@@ -45,21 +41,17 @@ class Chooser {
       corrects |= fabsf(biases_[i]) > 0;
     }
     corrected_ = __any_sync(gpu::kAllLanes, corrects);
-    if (sorts_by() != SortBy::logits || !op.logit_bias) return;
+    sorts_by_ = sorts_by();
+    if (kHasRoom && sorts_by_ == SortBy::logits && op.logit_bias) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) biases_[i] = load_or_zero(op.logit_bias, i);
-  }
-
-  __device__ SortBy sorts_by() const {
-    if (op_.rule.soft_cap > 0 || kEach > 8) return SortBy::any_rule;  // more would spill registers
-    if (!corrected_) return SortBy::logits;
-    return op_.rule.scoring == Routing::Scoring::sigmoid && !op_.logit_bias ? SortBy::corrected_sigmoids
-                                                                            : SortBy::any_rule;
+      for (int i = 0; i < kEach; ++i) biases_[i] = load_or_zero(op.logit_bias, i);
+    }
   }
 
   // Returns the id of choice i in lane i.
-  template <SortBy kSortBy>
-  __device__ __forceinline__ int choose(const float2* halves) const {
+  __device__ __forceinline__ int choose(const float2* halves) {
+    if (!kHasRoom)
+      lane_ = gpu::opaque_lane();  // else a loop over tokens would keep each address in a register
     float values[kEach];
     // With no predicates, the loads are all in flight together.
 #pragma unroll
@@ -67,32 +59,48 @@ class Chooser {
       const float2 products = __ldcg(halves + static_cast<uint32_t>(::min(lane_ + 32 * i, op_.experts - 1)));
       values[i] = products.x + products.y;
     }
-    if constexpr (kSortBy == SortBy::any_rule) {
-      if (op_.logit_bias || op_.rule.soft_cap > 0) {
-        transform_in_turn(values, [&](float logit, int i) {
-          return own(i) ? capped(op_.rule, logit + load_or_zero(op_.logit_bias, i)) : logit;
-        });
-      }
-      if (corrected_) correct(values);
+    if (!kHasRoom || sorts_by_ == SortBy::any_rule) [[unlikely]] {
+      apply_any_rule(values);
     } else {
+      if (sorts_by_ == SortBy::corrected_sigmoids) {
 #pragma unroll
-      for (int i = 0; i < kEach; ++i)
-        values[i] = (kSortBy == SortBy::logits ? values[i] : straight_sigmoid(values[i])) + biases_[i];
+        for (float& value : values) value = straight_sigmoid(value);
+      }
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) values[i] += biases_[i];
     }
     return best_of(values);
   }
 
  private:
   using Warp = gpu::WarpTeam;
+  enum class SortBy : uint8_t { logits, corrected_sigmoids, any_rule };
+
+  static constexpr int kEach = kExperts / 32;
+  static constexpr bool kHasRoom = kEach <= 8;  // in registers, for biases and rough keys
+  static constexpr uint32_t kIdBits = kExperts - 1;
+
+  __device__ SortBy sorts_by() const {
+    if (op_.rule.soft_cap > 0) return SortBy::any_rule;
+    if (!corrected_) return SortBy::logits;
+    return op_.rule.scoring == Routing::Scoring::sigmoid && !op_.logit_bias ? SortBy::corrected_sigmoids
+                                                                            : SortBy::any_rule;
+  }
 
   __device__ bool own(int i) const { return 32 * i < op_.experts - lane_; }
   __device__ float load_or_zero(const float* values, int i) const {
     return values && own(i) ? (values + lane_)[32 * i] : 0;
   }
 
-  // From logits to scores, with their corrections.
-  __device__ __forceinline__ void correct(float (&values)[kEach]) const {
-    if (op_.rule.scoring == Routing::Scoring::sigmoid) {
+  // From the router's products to what the experts are sorted by.
+  __device__ __forceinline__ void apply_any_rule(float (&values)[kEach]) const {
+    if (op_.logit_bias || op_.rule.soft_cap > 0) {
+      transform_in_turn(values, [&](float logit, int i) {
+        return own(i) ? capped(op_.rule, logit + load_or_zero(op_.logit_bias, i)) : logit;
+      });
+    }
+    if (!corrected_) return;
+    if (!kHasRoom && op_.rule.scoring == Routing::Scoring::sigmoid) {
 #pragma unroll
       for (float& value : values) value = straight_sigmoid(value);
     } else {
@@ -109,13 +117,46 @@ class Chooser {
                         [&](float logit, int) { return score_of(op_.rule.scoring, logit, top, total); });
     }
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] += load_or_zero(op_.correction_bias, i);
+    for (int i = 0; i < kEach; ++i) values[i] += kHasRoom ? biases_[i] : load_or_zero(op_.correction_bias, i);
   }
 
   __device__ __forceinline__ int best_of(const float (&values)[kEach]) const {
     uint32_t keys[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) keys[i] = own(i) ? sort_key(values[i]) : 0;
+    if constexpr (kHasRoom) {
+      const uint32_t own_rough = roughly_best(keys);
+      const bool near = (own_rough ^ __shfl_down_sync(gpu::kAllLanes, own_rough, 1)) <= kIdBits;
+      if (!__any_sync(gpu::kAllLanes, near && lane_ < op_.rule.top_k)) [[likely]]
+        return static_cast<int>(lane_ < op_.rule.top_k ? ~own_rough & kIdBits : 0);
+    }
+    return exactly_best(keys);
+  }
+
+  // With its id in the lowest bits every key is different, so one reduction finds the next. Their order is
+  // the true one unless two neighbours differ only there. Lane i gets the i-th, as far as one past the last
+  // choice.
+  __device__ __forceinline__ uint32_t roughly_best(const uint32_t (&keys)[kEach]) const {
+    constexpr int kAtOnce = 9;  // the usual eight choices, with no branch
+    uint32_t rough[kEach], last = 0, own = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) rough[i] = (keys[i] | kIdBits) - (32 * i + lane_);
+    int first = 0;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int choice = 0; choice < kAtOnce; ++choice) {
+        uint32_t nearest = 0;  // the keys below the last one wrap round to the top
+#pragma unroll
+        for (const uint32_t key : rough) nearest = ::max(nearest, key - last);
+        last += __reduce_max_sync(gpu::kAllLanes, nearest);
+        own = lane_ - first == choice ? last : own;
+      }
+    } while ((first += kAtOnce) <= op_.rule.top_k);
+    return own;
+  }
+
+  __device__ __forceinline__ int exactly_best(uint32_t (&keys)[kEach]) const {
     int chosen = 0;
 #pragma unroll 1
     for (int choice = 0; choice < op_.rule.top_k; ++choice) {
@@ -136,33 +177,17 @@ class Chooser {
 
   const RouteOp& op_;
   int lane_ = gpu::opaque_lane();
-  float biases_[kEach];  // of what the usual rules sort by
+  float biases_[kEach];  // the corrections, or if there are none the logits' biases
   bool corrected_;
+  SortBy sorts_by_;
 };
 
-// Calls wake(), and then use(token, id) for every `step`-th token from `first` on, with the id of choice i in
-// lane i.
-template <class Wake, class Use>
-__device__ __forceinline__ void choose(const RouteOp& op, const float* logits, int first, int step,
-                                       const Wake& wake, const Use& use) {
-  const auto choose_among = [&]<int kExperts> {
-    const Chooser<kExperts / 32> chooser(op);
-    const auto choose_by = [&]<SortBy kSortBy> {
-      wake();
-#pragma unroll 1
-      for (int token = first; token < op.tokens; token += step)
-        use(token, chooser.template choose<kSortBy>(reinterpret_cast<const float2*>(logits) +
-                                                    token * op.router.rows));
-    };
-    switch (chooser.sorts_by()) {
-      case SortBy::logits: return choose_by.template operator()<SortBy::logits>();
-      case SortBy::corrected_sigmoids: return choose_by.template operator()<SortBy::corrected_sigmoids>();
-      case SortBy::any_rule: return choose_by.template operator()<SortBy::any_rule>();
-    }
-  };
-  if (op.experts <= 128) return choose_among.template operator()<128>();
-  if (op.experts <= 256) return choose_among.template operator()<256>();
-  choose_among.template operator()<kMaxChosenAmong>();
+// Calls body<kExperts>() with the smallest size of Chooser that suits.
+template <class Body>
+void with_chooser(const RouteOp& op, const Body& body) {
+  if (op.experts <= 128) return body.template operator()<128>();
+  if (op.experts <= 256) return body.template operator()<256>();
+  body.template operator()<kMaxChosenAmong>();
 }
 
 }  // namespace expertly::hopper

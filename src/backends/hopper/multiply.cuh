@@ -26,7 +26,7 @@ __device__ __forceinline__ void multiply_bf16(const Operands& operands, float* s
 // Whether all of a warpgroup's MXFP4 scales in a stage are under 2.
 template <class C>
 __device__ __forceinline__ bool has_small_scales(const uint8_t* weights) {
-  const uint32_t lane = ptx::opaque(threadIdx.x) % 32;  // else the address would keep a register
+  const uint32_t lane = gpu::opaque_lane();  // else the address would keep a register
   const uint8_t* atom = weights + (lane / 4 * C::kBlocks + lane % C::kBlocks) * Atom::bytes(C::kFormat);
   const uint4 scales = *reinterpret_cast<const uint4*>(atom + Atom::kCodeBytes);
   return gpu::WarpHasSmallScales{}((scales.x | scales.y | scales.z | scales.w) & 0x80808080);
@@ -185,6 +185,27 @@ __device__ __forceinline__ void multiply_stage(const Operands& operands, ThreadC
   }
 }
 
+// Calls add_stage(to) for each K tile, which must add the next stage to those sums.
+template <class C, int kWidth, class AddStage>
+__device__ __forceinline__ void sum_stages(const gpu::Gemm& gemm, int k_tiles, float* sums,
+                                           const AddStage& add_stage) {
+  if constexpr (C::kFormat == Format::bf16 && C::kTokens <= 128) {
+    static_assert(kSliceBlocks % C::kBlocks == 0);
+    const int each = gemm.by_slices ? kSliceBlocks / C::kBlocks : k_tiles;
+#pragma unroll 1
+    for (; k_tiles > 0; k_tiles -= each) {
+      float slice[kWidth / 2] = {};
+#pragma unroll 1
+      for (int left = ::min(each, k_tiles); left > 0; --left) add_stage(slice);
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) sums[i] += slice[i];
+    }
+  } else {
+#pragma unroll 1
+    for (; k_tiles > 0; --k_tiles) add_stage(sums);
+  }
+}
+
 // Consumes all of a tile's stages, with the narrowest instruction that holds its tokens.
 template <class C, int kWidth = C::kTokens>
 __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename C::Shared& shared,
@@ -195,12 +216,12 @@ __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename
       return multiply_tile<C, kWidth - C::kTokenMultiple>(params, shared, cursor, coords, tokens, sums);
   }
   gpu::RowExponents exponents;
-#pragma unroll 1
-  for (int k_tile = 0; k_tile < params.k_tiles; ++k_tile, cursor.advance()) {
+  sum_stages<C, kWidth>(params.gemm, params.k_tiles, sums, [&](float* to) {
     shared.full[cursor.stage].wait(cursor.parity);
-    multiply_stage<C, kWidth>(C::operands(shared, cursor.stage, coords.group), coords, exponents, sums);
+    multiply_stage<C, kWidth>(C::operands(shared, cursor.stage, coords.group), coords, exponents, to);
     shared.release(cursor.stage, coords.lane);
-  }
+    cursor.advance();
+  });
   if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);
 }
 

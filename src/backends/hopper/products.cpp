@@ -1,6 +1,7 @@
 #include "backends/hopper/products.h"
 
 #include "backends/hopper/chain.h"
+#include "ops/route.h"
 
 namespace expertly::hopper {
 namespace {
@@ -35,15 +36,16 @@ bool disturbs(const gpu::Gemm& gemm, const gpu::Gemm& other) {
 }
 
 bool is_plain(const LinearOp& op) {
-  return op.tokens > 0 && op.tokens <= kFewTokens && op.weights.experts == 1 && !op.x_rows &&
+  return op.tokens > 0 && op.tokens <= kFewTokens && op.weights.experts == 1 && !op.x_rows && !op.by_slices &&
          op.tokens * max(op.x_stride, op.y_stride) <= INT32_MAX;
 }
 
 }  // namespace
 
 gpu::Gemm gemm_of(const LinearOp& op) {
-  return {op.weights, op.activation,       op.scale,
-          op.tokens,  {op.x, op.x_stride}, {op.y, op.y_dtype, op.y_stride}};
+  return {op.weights,  op.activation,       op.scale,
+          op.tokens,   {op.x, op.x_stride}, {op.y, op.y_dtype, op.y_stride},
+          op.by_slices};
 }
 
 bool can_share_a_launch(const LinearOp& first, const LinearOp* second) {
@@ -62,13 +64,18 @@ bool fetches_by_halves(const Weights& weights) {
   return is_four_bit(weights.format) || weights.cols % block_cols(weights.format) == 0;
 }
 
-bool can_choose(const RouteOp& op) {
-  return op.rule.top_groups >= op.rule.groups && op.rule.scoring != Routing::Scoring::sparse_mixer &&
-         !op.ids_given && op.experts <= kMaxChosenAmong;
+bool can_choose(const RouteOp& op) { return is_plain_top_k(op) && op.experts <= kMaxChosenAmong; }
+
+// One block writes a token's results while others may still read its inputs, so they must not be the same.
+bool can_repeat(const NormOp& norm) {
+  const bool in_place = norm.y == norm.x || (norm.residual && !norm.earlier_residual);
+  return !in_place && !norm.token_ids && norm.width <= 8 * 32 * kNormWarps;
 }
 
-bool overwrites(const gpu::Gemm& gemm, const NormOp& norm) {
-  return outputs_of(gemm).overlaps(rows_of(norm.x, norm.tokens, norm.width, norm.x_stride));
+bool makes_inputs(const NormOp& norm, const gpu::Gemm& gemm) {
+  return gemm.tokens == norm.tokens && gemm.x.data == norm.y && gemm.x.stride == norm.y_stride &&
+         gemm.weights.cols == norm.width && gemm.y.expert_stride == 0 &&
+         !outputs_of(gemm).overlaps(rows_of(norm.x, norm.tokens, norm.width, norm.x_stride));
 }
 
 }  // namespace expertly::hopper

@@ -9,8 +9,8 @@ constexpr int kFewTokens = 64;
 
 gpu::Gemm gemm_of(const LinearOp& op);
 
-// Whether each is one matrix times a few tokens in their order, and neither touches what the other writes.
-// `second` may be null.
+// Whether each is one matrix times a few tokens in their order, with the usual sums, and neither touches what
+// the other writes. `second` may be null.
 bool can_share_a_launch(const LinearOp& first, const LinearOp* second);
 
 // Two products that widen a low-rank projection are all latency, so they start beside the launch that makes
@@ -23,7 +23,10 @@ bool fetches_by_halves(const Weights& weights);
 // Whether choose.cuh knows the rule.
 bool can_choose(const RouteOp& op);
 
-// Whether the product writes where the norm reads.
-bool overwrites(const gpu::Gemm& gemm, const NormOp& norm);
+// Whether norm.cuh suits it.
+bool can_repeat(const NormOp& norm);
+
+// Whether the norm's results are the product's x, and the product writes nothing that the norm reads.
+bool makes_inputs(const NormOp& norm, const gpu::Gemm& gemm);
 
 }  // namespace expertly::hopper

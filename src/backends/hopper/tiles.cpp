@@ -20,8 +20,7 @@ double estimate_cycles(const Weights& weights, TileChoice choice, int tokens, bo
                        int multiprocessors) {
   TileShape shape = tile_shape(weights.format, choice.form);
   shape.tokens = min(shape.tokens, choice.tokens);
-  const double experts = weights.experts;
-  const double active = routed ? experts * (1 - std::pow(1 - 1 / experts, tokens)) : experts;
+  const double active = routed ? expected_experts(weights.experts, tokens) : weights.experts;
   const double each = routed ? tokens / active : tokens;
   // Routed counts scatter by about their square root, which rounds the steps of the ceiling off.
   const double scatter = routed ? std::sqrt(each) : 0;
@@ -53,6 +52,10 @@ double estimate_cycles(const Weights& weights, TileChoice choice, int tokens, bo
 
 std::string_view name_of(Form form) {
   return std::array{"streaming", "medium", "large"}.at(static_cast<size_t>(form));
+}
+
+double expected_experts(int experts, int64_t pairs) {
+  return experts * (1 - std::pow(1 - 1.0 / experts, pairs));
 }
 
 TileChoice choose_tiles(std::span<const Weights> matrices, int tokens, bool routed, int multiprocessors) {

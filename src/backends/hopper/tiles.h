@@ -24,6 +24,11 @@ std::string_view name_of(Form form);
 constexpr int kBlockBytes = 128;
 EX_HD constexpr int block_cols(Format format) { return takes_fp8_tokens(format) ? 128 : 64; }
 
+// A BF16 sum is one chain of instructions along the row, and for a router's few rows that chain is most of
+// the time. So a product `by_slices` sums each run of so many blocks apart, and then adds the slices in
+// order. The large form has no registers for that.
+constexpr int kSliceBlocks = 4;
+
 struct TileShape {
   int groups;          // consumer warpgroups
   int rows;            // weight rows
@@ -84,6 +89,9 @@ constexpr TileShape tile_shape(Format format, Form form) {
 // The blocks of columns in a stage of the GEMV or the skinny GEMM.
 EX_HD constexpr int stage_blocks(Format format) { return is_four_bit(format) ? 4 : 2; }
 EX_HD constexpr int stage_cols(Format format) { return stage_blocks(format) * block_cols(format); }
+
+// The experts that so many pairs are expected to touch, if they choose at random.
+double expected_experts(int experts, int64_t pairs);
 
 struct TileChoice {
   Form form;

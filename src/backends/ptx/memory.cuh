@@ -77,6 +77,13 @@ __device__ __forceinline__ void load_past_l1_if(bool wanted, const uint4* global
                : "memory");
 }
 
+__device__ __forceinline__ void load_past_l1_if(bool wanted, const uint2* global, uint2& value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.cg.v2.b32 {%0, %1}, [%2]; }"
+               : "+r"(value.x), "+r"(value.y)
+               : "l"(global), "r"(uint32_t{wanted})
+               : "memory");
+}
+
 __device__ __forceinline__ void load_past_l1_if(bool wanted, const float* global, float& value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.f32 %0, [%1]; }"
                : "+f"(value)

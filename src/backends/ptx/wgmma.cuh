@@ -21,16 +21,16 @@ struct SharedTile {
 };
 
 // `count` rows with no swizzle, interleaved in pieces of 16 bytes. An instruction takes runs of 8 of them,
-// each `pitch` pieces after the one before.
+// each 8 pieces after the one before.
 struct InterleavedRows {
-  uint32_t address, count, pitch;
+  uint32_t address, count;
 
-  __device__ InterleavedRows(const void* first, int rows, int run_pitch = 8)
-      : address((shared_address(first) & 0x3FFFF) / 16), count(rows), pitch(run_pitch) {}
+  __device__ InterleavedRows(const void* first, int rows)
+      : address((shared_address(first) & 0x3FFFF) / 16), count(rows) {}
 
   // The descriptor for one instruction, which takes this piece of each row and the next.
   __device__ uint64_t at(int piece) const {
-    return uint64_t{pitch} << 32 | ((count << 16) + address + piece * count);
+    return uint64_t{8} << 32 | ((count << 16) + address + piece * count);
   }
 };
 

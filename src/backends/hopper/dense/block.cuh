@@ -59,9 +59,11 @@ struct Block : SharedBytes {
   __device__ uint8_t* weights_at(int place) const { return at<uint8_t>(place * share.stage_bytes); }
   __device__ uint8_t* weights_in(int stage) const { return weights_at(share.stages.remainder(stage)); }
   __device__ void acquire(int stage) const { full(stage).wait(parity(stage)); }
-  __device__ void release(int stage) const { empty(stage).arrive_as_warp(lane()); }
 
-  __device__ StagedTokens staged() const { return {*this, problem.tokens}; }
+  template <bool kFp8 = false>
+  __device__ StagedTokens<kFp8> staged() const {
+    return {*this, problem.tokens};
+  }
 
   // The FP8 scales of a K tile's four blocks.
   __device__ float4* weight_scales(int strip, int k_tile, int half) const {

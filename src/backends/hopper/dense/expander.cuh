@@ -3,25 +3,33 @@
 #pragma once
 
 #include "backends/cuda/expand.cuh"
-#include "backends/hopper/dense/inputs.cuh"
+#include "backends/hopper/dense/consumer.cuh"
 #include "backends/ptx/evict.cuh"
 
 namespace expertly::hopper::dense {
 
-// The warps take turns with the tiles: a tile is one strip of one stage.
-class Expander {
+// The warps take turns with the tiles: a tile is one strip of one stage. It serves BF16 weights too.
+template <Format kFormat>
+class ExpandingConsumer {
  public:
-  __device__ explicit Expander(const Block& block) : block_(block) {}
+  static constexpr bool kExpands = true;
+  EX_HD static bool serves(const Problem& problem) {
+    return problem.ring_format == Format::bf16 &&
+           (problem.gemm.weights.format == kFormat || !problem.expands());
+  }
 
-  // All the consumers fill the ring. The first warpgroup then returns true, and must multiply. The others
-  // help with the tokens, and keep the ring full. The loop spares a copy of the code.
-  __device__ __forceinline__ bool run(const NormOp& norm) const {
+  __device__ explicit ExpandingConsumer(const Block& block) : block_(block) {}
+
+  // All the consumers fill the ring. The first warpgroup then multiplies. The others help with the tokens,
+  // and keep the ring full. The loop spares a copy of the code.
+  __device__ __forceinline__ void run(const NormOp& norm) const {
 #pragma unroll 1
     for (int first = 0;; first = block_.share.stages.size()) {
       const int end = first > 0 ? block_.problem.k_tiles.size() : block_.share.stages.size();
-      expand_stages(first, end, first > 0 ? 4 : 0);
-      if (first > 0 || block_.warp < 4) return first == 0;
-      stage_inputs<false>(block_, norm);
+      if (block_.problem.expands()) expand_stages(first, end, first > 0 ? 4 : 0);
+      if (first > 0) return;
+      ChainConsumer<Format::bf16>(block_).run(norm);
+      if (block_.warp < 4 || !block_.problem.expands()) return;
     }
   }
 
@@ -32,20 +40,15 @@ class Expander {
     for (int tile = first * strips + block_.warp - first_warp; tile < end * strips;
          tile += kWarps - first_warp) {
       const int stage = small_quotient(tile, strips), strip = tile - stage * strips;
-      const auto await_place = [&] {
+      expand(stage, strip, [&] {
         if (stage >= places) block_.empty(stage - places).wait(Block::parity(stage - places));
-      };
-      switch (block_.weights().format) {
-        case Format::nvfp4: expand<Format::nvfp4>(stage, strip, await_place); break;
-        case Format::mxfp4: expand<Format::mxfp4>(stage, strip, await_place); break;
-        default: expand<Format::int4>(stage, strip, await_place);
-      }
+      });
       cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads it
       block_.full(stage).arrive_as_warp(lane());
     }
   }
 
-  template <Format kFormat, class AwaitPlace>
+  template <class AwaitPlace>
   __device__ __forceinline__ void expand(int stage, int strip, const AwaitPlace& await_place) const {
     const int lane = gpu::opaque_lane();
     const int blocks = block_.problem.line_bytes / Atom::bytes(kFormat) - stage * kTileBlocks;

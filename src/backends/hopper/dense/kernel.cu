@@ -1,9 +1,14 @@
-// Each format has its own path, with few branches: one that is taken costs as much as thirty instructions.
-// params.h has the idea.
+// Each consumer has its own path, with few branches: one that is taken costs as much as thirty instructions.
+// A kernel has only the consumers that its launch needs, for the reason in variants.cuh. params.h has the
+// idea.
+#include <algorithm>
+#include <array>
+
 #include "backends/hopper/dense/consumer.cuh"
 #include "backends/hopper/dense/expander.cuh"
 #include "backends/hopper/dense/producer.cuh"
 #include "backends/hopper/tensor_maps.h"
+#include "expertly/error.h"
 
 namespace expertly::hopper::dense {
 namespace {
@@ -23,6 +28,16 @@ __device__ __forceinline__ void set_up(const Block& block) {
   __syncthreads();
 }
 
+// The last consumer needs no test.
+template <class First, class... Rest>
+__device__ __forceinline__ void consume(const Block& block, const NormOp& norm) {
+  if constexpr (sizeof...(Rest) > 0) {
+    if (!First::serves(block.problem)) return consume<Rest...>(block, norm);
+  }
+  First(block).run(norm);
+}
+
+template <class... Consumers>
 __global__ void __maxnreg__(64) dense_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   gpu::launch_dependents();
@@ -35,32 +50,61 @@ __global__ void __maxnreg__(64) dense_kernel(const __grid_constant__ Params para
 
   const Block block(bytes, problem, index);
   set_up(block);
-  if (block.warp == kWarps) {
-    if (params.leads) await_turn(params.turn, block.progress());
-    problem.expands() ? prefetch_lines(block) : Producer(block).run();
-    if (params.leads) pass_turn(params.turn);
-    return;
+  if (block.warp != kWarps) return consume<Consumers...>(block, params.norm);
+  if (params.leads) await_turn(params.turn, block.progress());
+  (Consumers::kExpands || ...) && problem.expands() ? prefetch_lines(block) : Producer(block).run();
+  if (params.leads) pass_turn(params.turn);
+}
+
+struct Variant {
+  bool (*serves)(const Problem&);
+  void (*kernel)(Params);
+
+  template <class... Consumers>
+  static Variant of() {
+    return {[](const Problem& problem) { return (Consumers::serves(problem) || ...); },
+            dense_kernel<Consumers...>};
   }
-  if (problem.expands() && !Expander(block).run(params.norm)) return;
-  switch (problem.ring_format) {
-    case Format::bf16: return ChainConsumer<Format::bf16>(block).run(params.norm);
-    case Format::nvfp4: return ChainConsumer<Format::nvfp4>(block).run(params.norm);
-    case Format::mxfp4: return ChainConsumer<Format::mxfp4>(block).run(params.norm);
-    case Format::int4: return ChainConsumer<Format::int4>(block).run(params.norm);
-    default: return Fp8Consumer(block).run(params.norm);
-  }
+};
+
+// The smallest come first. A product's neighbour is usually like it, or in BF16.
+template <class... Direct>
+auto variants_with() {
+  using Bf16 = ChainConsumer<Format::bf16>;
+  using Nvfp4 = ExpandingConsumer<Format::nvfp4>;
+  using Mxfp4 = ExpandingConsumer<Format::mxfp4>;
+  using Int4 = ExpandingConsumer<Format::int4>;
+  return std::array{Variant::of<Bf16>(),
+                    Variant::of<Direct>()...,
+                    Variant::of<Nvfp4>(),
+                    Variant::of<Mxfp4>(),
+                    Variant::of<Int4>(),
+                    Variant::of<Direct, Bf16>()...,
+                    Variant::of<Direct..., Nvfp4, Mxfp4, Int4>()};
 }
 
 }  // namespace
 
-void launch(const Params& planned, Stream stream) {
+void launch(const Params& planned, LastVariant& last, Stream stream) {
   Params params = planned;
   if (params.leads) params.turn = Turn::next();
   for (Problem& problem : params.problems) {
     if (problem.blocks > 0) problem.map = map_half_strips(problem.gemm.weights, kTileBlocks);
   }
+  static const auto variants =
+      variants_with<Fp8Consumer<2>, Fp8Consumer<4>, Fp8Consumer<kMaxTokens>, ChainConsumer<Format::nvfp4>,
+                    ChainConsumer<Format::mxfp4>, ChainConsumer<Format::int4>>();
+  const auto suits = [&](const Variant& variant) {
+    return std::ranges::all_of(params.problems,
+                               [&](const Problem& own) { return own.blocks == 0 || variant.serves(own); });
+  };
+  // The variant that has every consumer is too large to be worth keeping.
+  if (last.index + 1 == variants.size() || !suits(variants[last.index]))
+    last.index = std::ranges::find_if(variants, suits) - variants.begin();
+  if (last.index == variants.size()) throw Error("no dense kernel has these weight formats");
   const size_t shared_bytes = params.leads ? kLeadingBytes : kFollowingBytes;
-  gpu::launch(dense_kernel, {dim3(params.blocks), kThreads, shared_bytes, 1, true}, stream, params);
+  gpu::launch(variants[last.index].kernel, {dim3(params.blocks), kThreads, shared_bytes, 1, true}, stream,
+              params);
 }
 
 }  // namespace expertly::hopper::dense

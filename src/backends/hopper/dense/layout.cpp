@@ -1,6 +1,7 @@
 #include "backends/hopper/dense/layout.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/hopper/products.h"
 
@@ -41,6 +42,7 @@ bool size_ring(const Problem& problem, Share& share, int room) {
   const int stages = std::min({room / share.stage_bytes, all_stages, kMaxStages});
   if (stages < min(kMinStages, all_stages)) return false;
   share.stages = Divisor(stages);
+  share.is_resident = stages == all_stages;
   share.early_stages = early_stages(share.stage_bytes);
   return true;
 }
@@ -52,15 +54,20 @@ bool assign_memory(Problem& problem, Format ring_format) {
   int start = kHeaderAt;
   const auto take = [&](int bytes) { return start = (start - bytes) / 16 * 16; };
   const int k_tiles = problem.k_tiles.size(), strips = problem.shares[0].strips;
-  problem.tokens.pieces_at = take(problem.tokens.pieces_bytes());
-  if (is_fp8(problem.gemm.weights.format)) {
+  if (!is_fp8(ring_format)) {
+    problem.tokens.pieces_at = take(problem.tokens.pieces_bytes());
+  } else {
+    const int tokens = problem.tokens.columns =
+        static_cast<int>(std::bit_ceil(max<uint32_t>(problem.block_tokens, 2)));
     problem.tokens.scales_at = take(problem.tokens.scales_bytes());
     problem.weight_scales = take(32 * k_tiles * strips);
+    problem.tokens.pieces_at = start =
+        (start - 16 * problem.tokens.pieces.size() * tokens) / 1024 * 1024;  // for the swizzle
     // If the ring holds all the weights, each stage's sums take its place.
-    const int most = kConsumers / (8 * problem.even_tokens.size());
+    const int most = kConsumers / (8 * tokens);
     const bool in_place = block_bytes(problem) <= start && strips <= most;
-    problem.partials_pitch = in_place ? strip_bytes(problem) : 4 * 8 * 8 * problem.even_tokens.size();
-    const int each = k_tiles * problem.partials_pitch;
+    problem.partials_pitch = in_place ? strip_bytes(problem) / 4 : 8 * 8 * tokens;
+    const int each = 4 * k_tiles * problem.partials_pitch;
     const int round_strips =
         in_place ? strips : even_part(strips, std::clamp(kPartialsBytes / each, 1, most));
     problem.partials = in_place ? 0 : take(round_strips * each);
@@ -93,7 +100,6 @@ bool lay_out(Problem& problem, int blocks) {
   problem.strip_lines = 16 / weights.parts / line_rows;
   problem.second_half = (weights.parts > 1 ? weights.rows : 8) / line_rows;
   problem.tokens = TokenLayout(problem.block_tokens, problem.k_tiles.size() * kTileBlocks);
-  problem.even_tokens = Divisor(round_up(problem.block_tokens, 2));
   problem.line_bytes = static_cast<int>(weights.bytes_of_rows(1));
   problem.last_line = ceil_div(weights.rows, line_rows) * weights.parts - 1;
   const bool has_spare_warps = is_four_bit(weights.format) && problem.shares[0].strips <= 4;

@@ -1,6 +1,8 @@
 // The end of a product: scale, bias, activation and store.
 #pragma once
 
+#include <cuda/std/utility>
+
 #include "backends/cuda/expand.cuh"
 #include "backends/hopper/dense/block.cuh"
 #include "backends/hopper/staging.cuh"
@@ -35,10 +37,16 @@ class Outputs {
 #pragma unroll
     for (int i = 0; i < 2 * kTokens; ++i) affines_[i / kTokens].times(factor).apply(sums[i]);
     if (gemm.activation.kind != Activation::Kind::identity) [[unlikely]] {
-      with_activation(gemm.activation, [&](const auto& activate) {
-#pragma unroll
-        for (int i = 0; i < kTokens; ++i) activate_pair(activate, sums[i], sums[kTokens + i]);
-      });
+#pragma unroll 1
+      for (int token = 0; token < kTokens;
+           ++token) {  // they take turns in the first place, with one copy of the code
+        with_activation(gemm.activation,
+                        [&](const auto& activate) { activate_pair(activate, sums[0], sums[kTokens]); });
+        if constexpr (kTokens == 2) {
+          cuda::std::swap(sums[0], sums[1]);
+          cuda::std::swap(sums[2], sums[3]);
+        }
+      }
     }
     const bool wide = gemm.y.dtype == DType::f32;
 #pragma unroll

@@ -18,7 +18,7 @@ constexpr int kConsumers = 32 * kWarps;
 constexpr int kThreads = kConsumers + 32;
 constexpr int kMaxTokens = 8;      // of a thread block: the instruction's columns
 constexpr int kMaxNormTokens = 4;  // likewise
-constexpr int kMaxNormWidth = 8 * kConsumers;
+static_assert(kWarps == kNormWarps);
 
 // A stage holds one K tile of some strips. A strip is two halves: 8 rows each, or 8 of gate and 8 of up.
 constexpr int kTileBlocks = 4;
@@ -37,7 +37,8 @@ struct Share {
   int round_strips = 0;  // whose sums are made together
   int stage_strips = 0, stage_bytes = 0;
   Divisor stages;
-  int early_stages = 0;  // so many are in flight at once, until the tokens have come
+  int early_stages = 0;      // so many are in flight at once, until the tokens have come
+  bool is_resident = false;  // the ring holds all of them
 };
 
 // One product of a launch, with thread blocks of its own. x is BF16 unless it has scales.
@@ -56,8 +57,7 @@ struct Problem {
   int half_bytes = 0, half_pitch = 0;    // of a strip in a stage
   int strip_lines = 0, second_half = 0;  // on the map: from one strip to the next, and to its second half
   TokenLayout tokens;
-  Divisor even_tokens;                  // block_tokens, rounded up
-  int partials_pitch = 0;               // FP8: from the sums of one stage to the next one's
+  int partials_pitch = 0;               // FP8: from one warp's sums to the next one's
   int weight_scales = 0, partials = 0;  // offsets in shared memory
 
   EX_HD bool expands() const { return ring_format != gemm.weights.format; }
@@ -80,6 +80,11 @@ struct Params {
   Problem problems[2];  // the second, if it has tokens, is a neighbour
 };
 
-void launch(const Params& planned, Stream stream);
+// A launch keeps the variant of the kernel that the last one had, if that serves: its code is in the cache.
+struct LastVariant {
+  size_t index = 0;
+};
+
+void launch(const Params& planned, LastVariant& last, Stream stream);
 
 }  // namespace expertly::hopper::dense

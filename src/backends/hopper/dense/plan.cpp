@@ -35,31 +35,24 @@ std::optional<Params> plan_products(const LinearOp& first, const LinearOp* secon
   return params;
 }
 
-std::optional<Params> plan_router(const LinearOp& router, const LinearOp* beside) {
-  if (!can_share_a_launch(router, beside)) return {};
-  Params params{.leads = false, .problems = {{.gemm = gemm_of(beside ? *beside : router)}}};
-  if (beside) params.problems[1].gemm = gemm_of(router);
+std::optional<Params> plan_router(const LinearOp& router, const LinearOp& beside) {
+  LinearOp plain = router;
+  plain.by_slices = false;
+  if (!can_share_a_launch(plain, &beside)) return {};
+  Params params{.leads = false, .problems = {{.gemm = gemm_of(beside)}, {.gemm = gemm_of(router)}}};
   if (!lay_out(params, multiprocessor_count())) return {};
   auto& [first, second] = params.problems;
-  if (beside) {  // the router is the more urgent, and low blocks start first
-    std::swap(first, second);
-    first.first_block = 0;
-    second.first_block = first.blocks;
-  }
+  std::swap(first, second);  // the router is the more urgent, and low blocks start first
+  first.first_block = 0;
+  second.first_block = first.blocks;
   params.blocks = first.blocks + second.blocks;  // the experts start on the other SMs
   return params;
 }
 
-// One block writes a token's results while others may still read its inputs, so they must not be the same.
 bool take_in(Params& params, const NormOp& norm) {
-  const bool in_place = norm.y == norm.x || (norm.residual && !norm.earlier_residual);
-  if (in_place || norm.token_ids || norm.width > kMaxNormWidth) return false;
+  if (!can_repeat(norm)) return false;
   for (const Problem& problem : params.problems) {
-    const gpu::Gemm& gemm = problem.gemm;
-    if (problem.blocks == 0) continue;
-    if (problem.block_tokens > kMaxNormTokens || gemm.tokens != norm.tokens || gemm.x.data != norm.y ||
-        gemm.y.expert_stride != 0 || gemm.x.stride != norm.y_stride || gemm.weights.cols != norm.width ||
-        overwrites(gemm, norm))
+    if (problem.blocks > 0 && (problem.block_tokens > kMaxNormTokens || !makes_inputs(norm, problem.gemm)))
       return false;
   }
   params.norm = norm;

@@ -21,13 +21,15 @@ struct SharedMemory : SharedBytes {
 };
 
 // The ids of the kernel's named barriers.
-enum class GemvBarrier : uint8_t { consumers = 1 };
+enum class GemvBarrier : uint8_t { consumers = 1, routed_tokens, shared_tokens };
 
 __device__ __forceinline__ void sync_consumers() {
   ptx::named_barrier_sync<kConsumers>(GemvBarrier::consumers);
 }
 
 __device__ __forceinline__ int lane() { return gpu::WarpTeam::rank(); }
+
+constexpr int kNowhere = -1;  // the place of a result that nobody wants
 
 // Which run one half of a consumer warp's strip belongs to.
 struct Run {
@@ -37,7 +39,7 @@ struct Run {
 
   __device__ Run(const Problem& problem, int warp, int half) {
     const bool gated = problem.gemm.weights.parts > 1;
-    const int index = gated ? warp - problem.first_warp : 2 * (warp - problem.first_warp) + half;
+    const int index = gated ? problem.strip_of(warp) : 2 * problem.strip_of(warp) + half;
     const int number = static_cast<int>(blockIdx.x) * problem.runs + ::max(index, 0);
     choice = problem.choices.remainder(number);
     first_output = 8 * problem.choices.quotient(number);

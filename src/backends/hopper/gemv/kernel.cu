@@ -1,5 +1,4 @@
-// One kernel for both launches and every format, so that its code stays in the instruction cache from one
-// launch to the next. params.h has the idea.
+// One kernel serves both launches, so that they share their code. params.h has the idea.
 #include "backends/hopper/gemv/producer.cuh"
 #include "backends/hopper/gemv/strip.cuh"
 #include "backends/hopper/gemv/sum.cuh"
@@ -23,75 +22,76 @@ __device__ __forceinline__ void set_up(SharedMemory memory, int warp) {
   __syncthreads();
 }
 
-__device__ __forceinline__ void fetch_tokens(const Problem& problem, SharedMemory memory, int warp) {
-  using Kind = StagedTokens::Kind;
-  const StagedTokens tokens{memory, problem.tokens};
+// Each problem's warpgroups stage its tokens, and wait for no others.
+template <class Formats>
+__device__ __forceinline__ void stage_tokens(const Problem& problem, bool routed, SharedMemory memory,
+                                             int warp) {
+  const StagedTokens<> tokens{memory, problem.tokens};
+  const int own = routed ? warp : kWarps - 1 - warp;
   const auto wake = [] { gpu::grid_dependency_wait(); };
-  if (is_fp8(problem.gemm.weights.format)) {
-    tokens.fetch<Kind::bf16_to_fp8, kConsumers>(problem.gemm, 0, problem.input_rows, warp, wake);
+  if (Formats::is_fp8(problem.gemm.weights.format)) {
+    tokens.fetch<Staged::bf16_to_fp8>(problem.gemm, 0, problem.input_rows, own, problem.group_threads, wake);
   } else {
-    tokens.fetch<Kind::bf16, kConsumers>(problem.gemm, 0, problem.input_rows, warp, wake);
+    tokens.fetch<Staged::bf16>(problem.gemm, 0, problem.input_rows, own, problem.group_threads, wake);
   }
-}
-
-__device__ __forceinline__ void share_tokens(SharedMemory memory) {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads them
-  sync_consumers();
+  // With an id that is known only at run time, ptxas would reserve all 16 barriers.
+  if (routed) ptx::named_barrier_sync_among(GemvBarrier::routed_tokens, problem.group_threads);
+  if (!routed) ptx::named_barrier_sync_among(GemvBarrier::shared_tokens, problem.group_threads);
   memory.progress() = Progress::staged;
 }
 
-__device__ __forceinline__ void store_activated(const Problem& problem, const Strip& strip, int warp,
+// Where `up` stores this thread's result of a run.
+__device__ __forceinline__ int place_in_y(const Problem& problem, const Run& run) {
+  return run.part == 0 ? run.choice * static_cast<int>(problem.gemm.y.stride) + run.output() : kNowhere;
+}
+
+__device__ __forceinline__ void store_activated(const gpu::Gemm& gemm, const int (&places)[2],
                                                 float (&results)[2]) {
-  const gpu::Gemm& gemm = problem.gemm;
   with_activation(gemm.activation,
                   [&](const auto& activate) { activate_pair(activate, results[0], results[1]); });
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Run run(problem, warp, half);
-    const uint32_t at = run.choice * static_cast<uint32_t>(gemm.y.stride) + run.output();
-    ptx::store_if(strip.has_output(run) && run.part == 0, static_cast<uint16_t*>(gemm.y.data) + at,
+    ptx::store_if(places[half] != kNowhere, static_cast<uint16_t*>(gemm.y.data) + places[half],
                   __bfloat16_as_ushort(__float2bfloat16(results[half])));
   }
 }
 
-// `up` has its token before it knows the experts, and `down` the other way round.
+template <class Formats>
 __device__ __forceinline__ void consume(const Params& params, const Problem& problem, SharedMemory memory,
                                         int warp) {
-  const bool down = params.kind == Params::Kind::down;
-  Strip strip(problem, memory, warp);
+  const bool down = params.kind == Params::Kind::down, routed = &problem == params.problems;
+  Strip<Formats> strip(problem, memory, warp);
   ChoiceSum sum(params, memory);
+  if (down) sum.prepare(params, warp);
   int places[2] = {};
-  if (down) {
-    sum.prepare(params, warp);
+  const auto prepare = [&] {
+    if (routed) memory.chosen().wait(0);
     strip.fetch_scales();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Run run(problem, warp, half);
-      places[half] = strip.has_output(run) ? sum.place_of(run) : ChoiceSum::kNowhere;
+      places[half] = !strip.has_output(run) ? kNowhere
+                     : down                 ? sum.place_of(run, routed)
+                                            : place_in_y(problem, run);
     }
-  }
-  // The last warps have the least of the first problem's token, so they begin the second's.
-#pragma unroll 1
-  for (int i = 0; i < 2 && params.problems[i].runs > 0; ++i)
-    fetch_tokens(params.problems[i], memory, i ? kWarps - 1 - warp : warp);
-  share_tokens(memory);
-  if (down) {
-    sum.fetch_shared();
-  } else {
-    if (!strip.group_works()) return;
-    if (&problem == params.problems) memory.chosen().wait(0);
-    strip.fetch_scales();
-  }
+  };
+  // Only the routed `up` has its token before it knows its weights.
+  if (down || !routed) prepare();
+  stage_tokens<Formats>(problem, routed, memory, warp);
+  if (!down && routed) prepare();
+  if (down && params.problems[1].runs == 0) sum.fetch_shared();
 
   float results[2] = {};
   if (strip.group_works()) strip.multiply(results);
-  if (!down) return store_activated(problem, strip, warp, results);
+  if (!down) return store_activated(problem.gemm, places, results);
 #pragma unroll
   for (int half = 0; half < 2; ++half) sum.leave(places[half], results[half]);
   sync_consumers();
-  sum.store();
+  sum.store(params.problems[1].runs > 0);
 }
 
+template <class Formats, int kExperts>
 __global__ void __maxnreg__(64) gemv_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   const SharedMemory memory(bytes);
@@ -103,8 +103,8 @@ __global__ void __maxnreg__(64) gemv_kernel(const __grid_constant__ Params param
   const bool second = other.runs > 0 && group >= other.first_warp / 4;
   const Problem& problem = params.problems[second];
   set_up(memory, warp);
-  if (warp >= kWarps) return produce(params, problem, memory, group);
-  consume(params, problem, memory, warp);
+  if (warp >= kWarps) return produce<kExperts>(params, problem, memory, group);
+  consume<Formats>(params, problem, memory, warp);
 }
 
 }  // namespace
@@ -116,7 +116,12 @@ void launch(const Params& planned, Stream stream) {
     if (problem.runs > 0) problem.map = map_half_strips(problem.gemm.weights, problem.column_blocks);
   }
   const size_t shared_bytes = params.kind == Params::Kind::up ? kLeadingBytes : kFollowingBytes;
-  gpu::launch(gemv_kernel, {dim3(params.blocks), kThreads, shared_bytes, 1, true}, stream, params);
+  const auto& [first, second] = params.problems;
+  const Format other = (second.runs > 0 ? second : first).gemm.weights.format;
+  with_variant(first.gemm.weights.format, other, params.route, [&]<class Formats, int kExperts> {
+    gpu::launch(gemv_kernel<Formats, kExperts>, {dim3(params.blocks), kThreads, shared_bytes, 1, true},
+                stream, params);
+  });
 }
 
 }  // namespace expertly::hopper::gemv

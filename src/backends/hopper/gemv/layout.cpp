@@ -46,7 +46,8 @@ bool assign_offsets(Params& params, std::span<Problem> problems) {
     problem.weight_scales = take(4 * sizeof(float) * problem.k_tiles * problem.warps);
   }
   if (params.kind == Params::Kind::down) {
-    params.outputs = take(sizeof(float) * kMaxChoices * 8 * (problems[0].runs / problems[0].choices.size()));
+    params.outputs =
+        take(sizeof(float) * (kMaxChoices + 1) * 8 * (problems[0].runs / problems[0].choices.size()));
     params.scratch = take(params.logits ? sizeof(float) * params.route.experts : 0);
   }
   return max(used, reach) <= kFollowingBytes;
@@ -89,6 +90,13 @@ bool lay_out(Params& params, int blocks) {
     problem.first_warp = groups == 0 ? 0 : kWarps - problem.warps;
     groups += ceil_div(problem.warps, 4);
   }
+  auto& [routed, shared] = params.problems;
+  shared.group_threads = problems.size() > 1 ? 32 * round_up(shared.warps, 4) : 0;
+  routed.group_threads = kConsumers - shared.group_threads;
+  // A four-bit strip is bound by its warp's instructions, and a wide shared expert's is the longest.
+  routed.spares_scheduler = problems.size() > 1 && is_four_bit(routed.gemm.weights.format) &&
+                            shared.warps == 1 && shared.k_tiles > routed.k_tiles &&
+                            routed.warps <= 3 * (kGroups - 1);
   // Blocks with no runs hold their SM's place. Else the launch after the next could settle beside another
   // kernel's block, and leave shared memory in two halves that are both too small.
   params.blocks = blocks;

@@ -11,6 +11,7 @@
 
 #include "backends/cuda/plans.h"
 #include "backends/hopper/chain.h"
+#include "backends/hopper/head_start.h"
 
 namespace expertly::hopper::gemv {
 
@@ -34,12 +35,21 @@ struct Problem {
   Divisor choices;
   int runs = 0;                   // of each thread block
   int first_warp = 0, warps = 0;  // that have them
+  int group_threads = 0;          // of the warpgroups that are its own, and stage its tokens
   int input_rows = 0;             // one for each choice, or one for all
   TokenLayout tokens;
   int k_tiles = 0, stages = 0, stage_bytes = 0;
   int early_stages = 0;  // so many are in flight at once, until the token has come
   int column_blocks = 0, half_bytes = 0, half_pitch = 0;  // of a stage
   int ring = 0, weight_scales = 0;                        // offsets in shared memory
+  bool prefetches_rest = false;                           // what the ring cannot hold waits in L2
+  bool spares_scheduler = false;                          // the last warp of each warpgroup has no strip
+
+  // Negative if the warp has none.
+  EX_HD int strip_of(int warp) const {
+    if (!spares_scheduler) return warp - first_warp;
+    return warp % 4 == 3 ? -1 : warp - warp / 4;
+  }
 };
 
 // The start of shared memory.
@@ -60,8 +70,9 @@ struct Params {
   int blocks = 0;
   bool takes_turns = false;  // else `down` fetches its weights as soon as it can
   Turn turn;
-  Problem problems[2];  // the second, if it has runs, is the shared expert's `down`, beside the others' `up`
+  Problem problems[2];  // the second, if it has runs, is the shared expert's
   RouteOp route{};
+  HeadStart shared_down;          // only in `up`
   const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given
   ExpertsOp experts{};
   int outputs = 0, scratch = 0;  // down: offsets in shared memory, of the choices' outputs and of the logits

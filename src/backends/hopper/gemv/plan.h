@@ -4,14 +4,14 @@
 #include <optional>
 
 #include "backends/hopper/gemv/params.h"
+#include "ops/program.h"
 
 namespace expertly::hopper::gemv {
 
-// The shared expert needs no routing, so it runs one launch ahead of the others, while memory would idle.
 struct LayerPlan {
   std::optional<LinearOp> router;
-  std::optional<LinearOp> shared_up;  // with none, the whole shared expert must have run before `up`
-  Params up, down;                    // unless they have the logits, a kernel must choose the experts first
+  std::optional<Op> ahead;  // what of the shared expert must run before `up`, for lack of warps
+  Params up, down;          // unless they have the logits, a kernel must choose the experts first
 
   LayerPlan(Carver& scratch, const MoeOp& op);
 

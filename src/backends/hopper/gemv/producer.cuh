@@ -3,29 +3,31 @@
 
 #include "backends/hopper/choose.cuh"
 #include "backends/hopper/gemv/block.cuh"
+#include "backends/hopper/head_start.cuh"
 #include "backends/ptx/tma.cuh"
 
 namespace expertly::hopper::gemv {
 
 // Returns the id of choice i in lane i. `up` lets `down` launch only when the router has finished, so `down`
 // chooses without waiting.
+template <int kExperts>
 __device__ __forceinline__ int choose_ids(const Params& params) {
   const auto await_router = [&] {
     if (params.kind == Params::Kind::down) return;
     gpu::grid_dependency_wait();
     gpu::launch_dependents();
   };
-  int id = 0;
   if (params.logits) {
-    choose(params.route, params.logits, 0, 1, await_router, [&](int /*token*/, int own) { id = own; });
-  } else {
+    Chooser<kExperts> chooser(params.route);
     await_router();
-    if (lane() < params.experts.top_k) id = ptx::load_past_l1(params.experts.ids + lane());
+    return chooser.choose(reinterpret_cast<const float2*>(params.logits));
   }
-  return id;
+  await_router();
+  return lane() < params.experts.top_k ? ptx::load_past_l1(params.experts.ids + lane()) : 0;
 }
 
 // Two lanes take each strip, one for each half.
+template <int kExperts>
 __device__ __forceinline__ void produce(const Params& params, const Problem& problem, SharedMemory memory,
                                         int group) {
   const int warp = 4 * group + lane() / 2;
@@ -33,6 +35,7 @@ __device__ __forceinline__ void produce(const Params& params, const Problem& pro
   const bool fetches = lane() < 8 && run.exists;
   const int bytes = __popc(__ballot_sync(gpu::kAllLanes, fetches)) * problem.half_bytes;
   const bool down = params.kind == Params::Kind::down;
+  if (group == kGroups - 1 && lane() == 0) prefetch(params.shared_down, 0);
   if (bytes == 0 && group > 0) return;
   ptx::prefetch_tensor_map(problem.map);
 
@@ -41,9 +44,9 @@ __device__ __forceinline__ void produce(const Params& params, const Problem& pro
   const int lines = (weights.rows + (1 << shift) - 1) >> shift;
   int line = (run.first_output >> shift) + run.part * lines;
   const uint32_t first_stage = ptx::shared_address(
-      memory.at<uint8_t>(problem.ring + (2 * (warp - problem.first_warp) + lane() % 2) * problem.half_pitch));
+      memory.at<uint8_t>(problem.ring + (2 * problem.strip_of(warp) + lane() % 2) * problem.half_pitch));
   if (&problem == params.problems) {
-    const int id = choose_ids(params);
+    const int id = choose_ids<kExperts>(params);
     line += nearest_expert(problem, __shfl_sync(gpu::kAllLanes, id, run.choice)) * weights.parts * lines;
     if (group == 0) {
       if (lane() < kMaxChoices) memory.header().ids[lane()] = id;
@@ -66,7 +69,7 @@ __device__ __forceinline__ void produce(const Params& params, const Problem& pro
       ptx::tma_load_3d(first_stage + cursor.stage * problem.stage_bytes, problem.map, 0, line,
                        k_tile * problem.column_blocks, ptx::shared_address(&full), ptx::kEvictFirst);
     __syncwarp();
-    if (down && params.takes_turns && k_tile + 1 == problem.stages) {
+    if (problem.prefetches_rest && k_tile + 1 == problem.stages) {
 #pragma unroll 1
       for (int later = k_tile + 1; later < problem.k_tiles && fetches; ++later)
         ptx::tma_prefetch_3d(problem.map, 0, line, later * problem.column_blocks);

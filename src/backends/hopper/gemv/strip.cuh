@@ -1,14 +1,16 @@
 // A consumer warp's GEMV of one strip of weights.
 #pragma once
 
-#include "backends/cuda/expand.cuh"
 #include "backends/cuda/row_affine.cuh"
+#include "backends/hopper/four_bit.cuh"
 #include "backends/hopper/gemv/block.cuh"
 #include "backends/hopper/tokens.cuh"
+#include "backends/hopper/variants.cuh"
 #include "backends/ptx/wgmma.cuh"
 
 namespace expertly::hopper::gemv {
 
+template <class Formats>
 class Strip {
  public:
   __device__ Strip(const Problem& problem, SharedMemory memory, int warp)
@@ -24,7 +26,7 @@ class Strip {
   __device__ __forceinline__ void fetch_scales() {
     if (!works()) return;
     const Weights& weights = problem_.gemm.weights;
-    if (is_fp8(weights.format)) fetch_block_scales(weights, Run(problem_, warp_, lane() % 2));
+    if (Formats::is_fp8(weights.format)) fetch_block_scales(weights, Run(problem_, warp_, lane() % 2));
     if (!problem_.gemm.has_affines()) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -42,17 +44,15 @@ class Strip {
   __device__ __forceinline__ void multiply(float (&results)[2]) const {
     float sums[4] = {};
     const Format format = problem_.gemm.weights.format;
-    if (is_fp8(format)) {
-      multiply_fp8(sums);
-    } else if (format == Format::bf16) {
-      multiply_bf16(sums);
-    } else if (format == Format::nvfp4) {
-      multiply_four_bit<Format::nvfp4>(sums);
-    } else if (format == Format::mxfp4) {
-      multiply_four_bit<Format::mxfp4>(sums);
-    } else {
-      multiply_four_bit<Format::int4>(sums);
-    }
+    Formats::visit(format, [&]<Format kFormat> {
+      if constexpr (kFormat == Format::fp8) {
+        multiply_fp8(sums);
+      } else if constexpr (kFormat == Format::bf16) {
+        multiply_bf16(sums);
+      } else {
+        multiply_four_bit<kFormat>(sums);
+      }
+    });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       results[half] = columns_[half] % 2 ? sums[2 * half + 1] : sums[2 * half];
@@ -63,7 +63,7 @@ class Strip {
  private:
   __device__ bool works() const { return working_ >> warp_ % 4 & 1; }
   __device__ int column_of(const Run& run) const { return problem_.input_rows == 1 ? 0 : run.choice; }
-  __device__ StagedTokens tokens() const { return {memory_, problem_.tokens}; }
+  __device__ StagedTokens<> tokens() const { return {memory_, problem_.tokens}; }
   // The shared expert's warps do not wait for the ids.
   __device__ int expert_of(const Run& run) const {
     return problem_.gemm.weights.experts > 1 ? nearest_expert(problem_, memory_.header().ids[run.choice]) : 0;
@@ -75,7 +75,7 @@ class Strip {
   __device__ void release(int stage) const { memory_.empty(warp_ / 4, stage).arrive_as_warp(lane()); }
   __device__ const uint8_t* weights_in(int stage, int warp) const {
     return memory_.at<uint8_t>(problem_.ring + stage * problem_.stage_bytes +
-                               (warp - problem_.first_warp) * 2 * problem_.half_pitch);
+                               problem_.strip_of(warp) * 2 * problem_.half_pitch);
   }
 
   // For each stage, the FP8 scales of its first block's two halves, and then of its second block's. An idle
@@ -162,26 +162,32 @@ class Strip {
     }
   }
 
-  // mma.sync gives wgmma's bits, and needs no wait before the next fragments are expanded.
+  struct Stage {
+    const Strip& strip;
+    RingCursor cursor;
+    const uint8_t* atoms = strip.weights_in(0, strip.warp_);
+
+    __device__ Barrier& full() const { return strip.memory_.full(strip.warp_ / 4, cursor.stage); }
+    __device__ Barrier& empty() const { return strip.memory_.empty(strip.warp_ / 4, cursor.stage); }
+    __device__ uint32_t parity() const { return cursor.parity; }
+    __device__ void advance() {
+      cursor.advance(strip.problem_.stages);
+      atoms = strip.weights_in(cursor.stage, strip.warp_);
+    }
+  };
+
   template <Format kFormat>
   __device__ __forceinline__ void multiply_four_bit(float (&sums)[4]) const {
-    constexpr int kBlocks = stage_blocks(kFormat);
-    const int columns = problem_.tokens.columns;
-    const uint4* inputs = tokens().piece(lane() % 8, lane() / 8);
+    if (works()) {
+      return hopper::multiply_four_bit<kFormat>(Stage{*this}, problem_.k_tiles, half_pitch(kFormat),
+                                                tokens().piece(lane() % 8, lane() / 8),
+                                                problem_.tokens.columns, sums);
+    }
     RingCursor cursor;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < problem_.k_tiles; ++k_tile, cursor.advance(problem_.stages)) {
+    for (int k_tile = problem_.stages; k_tile < problem_.k_tiles; ++k_tile, cursor.advance(problem_.stages)) {
       acquire(cursor);
-      if (works()) {
-        gpu::expand_blocks<kFormat, kBlocks>(weights_in(cursor.stage, warp_), half_pitch(kFormat), lane(),
-                                             [&](int block, const auto& fragments) {
-                                               gpu::multiply_block(sums, fragments, [&](int half) {
-                                                 return inputs + (2 * block + half) * 4 * columns;
-                                               });
-                                             });
-      }
       release(cursor.stage);
-      inputs += kBlocks * 8 * columns;
     }
   }
 

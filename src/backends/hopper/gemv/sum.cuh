@@ -39,59 +39,65 @@ class ChoiceSum {
         count_(8 * params.problems[0].choices.quotient(params.problems[0].runs)),
         first_output_(static_cast<int>(blockIdx.x) * count_) {}
 
-  // It returns once the experts are chosen. The consumers must then sync, before any leaves a result.
+  // All the consumers must call.
   __device__ __forceinline__ void prepare(const Params& params, int warp) const {
 #pragma unroll 1
     for (int i = thread(); i < count_ * kMaxChoices; i += kConsumers) results_[i] = 0;
-    if (warp != kWarps - 1) return memory_.chosen().wait(0);
+    sync_consumers();
+    if (warp != kWarps - 1) return;
     const int choice = ::min(lane(), op_.top_k - 1);
     Header& header = memory_.header();
     const bool gate_in_logits = params.logits && params.route.router.rows > params.route.experts;
     if (lane() == 0) header.shared_gate = op_.shared_gate && !gate_in_logits ? __ldcg(op_.shared_gate) : 1;
-    const float weight = params.logits ? weigh(params, memory_, choice) : __ldcg(op_.weights + choice);
-    memory_.chosen().wait(0);
+    const float weight = params.logits ? weigh(params, memory_, choice) : given_weight(choice);
     if (lane() < kMaxChoices) header.weights[lane()] = lane() < op_.top_k && counts(choice) ? weight : 0;
   }
 
-  // Once `up` has finished.
+  // Once `up` has finished, if this launch does not run the shared expert.
   __device__ __forceinline__ void fetch_shared() {
     if (op_.shared && has_output())
       shared_ = __ldcg(reinterpret_cast<const uint16_t*>(op_.shared) + first_output_ + thread());
   }
 
   // Where this thread's result of a run goes.
-  static constexpr int kNowhere = -1;
-  __device__ int place_of(const Run& run) const {
+  __device__ int place_of(const Run& run, bool routed) const {
+    if (!routed) return count_ * kMaxChoices + run.output() - first_output_;
     return counts(run.choice) ? (run.output() - first_output_) * kMaxChoices + run.choice : kNowhere;
   }
 
   __device__ void leave(int place, float result) const {
-    if (place != kNowhere) results_[place] = __bfloat162float(__float2bfloat16(result));
+    if (place != kNowhere) results_[place] = gpu::nearest_bf16(result);
   }
 
-  __device__ __forceinline__ void store() const {
+  __device__ __forceinline__ void store(bool ran_shared) const {
     if (!has_output()) return;
     const auto results = reinterpret_cast<const gpu::Floats*>(results_)[thread()];
     const auto weights = *reinterpret_cast<const gpu::Floats*>(memory_.header().weights);
+    const float shared =
+        ran_shared ? results_[count_ * kMaxChoices + thread()] : __uint_as_float(shared_ << 16);
     float sum = 0;
 #pragma unroll
     for (int choice = 0; choice < kMaxChoices; ++choice)
       sum = fmaf(weights.at[choice], results.at[choice], sum);
-    if (op_.shared)
-      sum = fmaf(op_.shared_gate ? memory_.header().shared_gate : 1, __uint_as_float(shared_ << 16), sum);
+    if (op_.shared) sum = fmaf(op_.shared_gate ? memory_.header().shared_gate : 1, shared, sum);
     reinterpret_cast<__nv_bfloat16*>(op_.y)[first_output_ + thread()] = __float2bfloat16(sum);
   }
 
  private:
   __device__ static int thread() { return gpu::BlockTeam::rank(); }
   __device__ bool has_output() const { return thread() < count_ && first_output_ + thread() < op_.down.rows; }
+  __device__ float given_weight(int choice) const {
+    const float weight = __ldcg(op_.weights + choice);
+    memory_.chosen().wait(0);
+    return weight;
+  }
   __device__ bool counts(int choice) const {
     return static_cast<unsigned>(memory_.header().ids[choice]) < static_cast<unsigned>(op_.up.experts);
   }
 
   const ExpertsOp& op_;
   SharedMemory memory_;
-  float* results_;  // for each output, of each choice
+  float* results_;  // for each output, of each choice; and then the shared expert's
   int count_, first_output_;
   uint32_t shared_ = 0;  // the bits of the shared expert's output
 };

@@ -115,8 +115,11 @@ class Consumer {
   // y_row(token) is asked only of the tile's own tokens.
   template <class Row>
   __device__ __forceinline__ void run(const Tile& tile, const Row& y_row) {
-    if (coords_.group >= tile.units) [[unlikely]]
-      return for_each_stage(tile, [](int /*stage*/) {});
+    if (coords_.group >= tile.units) [[unlikely]] {
+#pragma unroll 1
+      for (int left = tile.problem.k_tiles; left > 0; --left) with_next_stage([](int /*stage*/) {});
+      return;
+    }
     Sums<C::kTokens> sums(tile, coords_);
     multiply(tile, sums);
     sums.store(y_row);
@@ -124,13 +127,11 @@ class Consumer {
 
  private:
   template <class Body>
-  __device__ __forceinline__ void for_each_stage(const Tile& tile, const Body& body) {
-#pragma unroll 1
-    for (int left = tile.problem.k_tiles; left > 0; --left, cursor_.advance(ring_.shape.stages)) {
-      ring_.full(cursor_.stage).wait(cursor_.parity);
-      body(cursor_.stage);
-      ring_.empty(cursor_.stage).arrive_as_warp(coords_.lane);
-    }
+  __device__ __forceinline__ void with_next_stage(const Body& body) {
+    ring_.full(cursor_.stage).wait(cursor_.parity);
+    body(cursor_.stage);
+    ring_.empty(cursor_.stage).arrive_as_warp(coords_.lane);
+    cursor_.advance(ring_.shape.stages);
   }
 
   // It takes the narrowest instruction that holds the tokens.
@@ -141,11 +142,13 @@ class Consumer {
     }
     float sums[kWidth / 2] = {};
     gpu::RowExponents exponents;
-    for_each_stage(tile, [&](int stage) {
-      const Operands operands{ring_.tokens(stage), ring_.weights(stage) + coords_.group * C::kUnitBytes,
-                              ring_.scales(stage).of_tokens[0],
-                              ring_.scales(stage).of_weights[0] + coords_.group};
-      multiply_stage<C, kWidth>(operands, coords_, exponents, sums);
+    sum_stages<C, kWidth>(tile.problem.gemm, tile.problem.k_tiles, sums, [&](float* to) {
+      with_next_stage([&](int stage) {
+        const Operands operands{ring_.tokens(stage), ring_.weights(stage) + coords_.group * C::kUnitBytes,
+                                ring_.scales(stage).of_tokens[0],
+                                ring_.scales(stage).of_weights[0] + coords_.group};
+        multiply_stage<C, kWidth>(operands, coords_, exponents, to);
+      });
     });
     if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);
     results.take(sums, gpu::expansion_factor(C::kFormat));

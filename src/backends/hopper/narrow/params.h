@@ -10,6 +10,7 @@
 #include <cuda.h>
 
 #include "backends/cuda/plans.h"
+#include "backends/hopper/head_start.h"
 #include "backends/hopper/tiles.h"
 
 namespace expertly::hopper::narrow {
@@ -18,9 +19,10 @@ constexpr int kUnitRows = 64;
 constexpr int kMaxTokens = 64;  // of a tile
 constexpr int kMaxStages = 32;
 constexpr int kMaxPairs = 8192;
-constexpr int kScannedPairs = 128;  // at once; the list of ids is padded to a multiple
-constexpr int kRingAt = 1024;       // in shared memory, after its barriers
-constexpr int kScalesBytes = 1024;  // of a stage with FP8 tokens
+constexpr int kScannedPairs = 128;   // at once; the list of ids is padded to a multiple
+constexpr int kHeadStartPairs = 16;  // a few large pieces are quicker to ask for than many small ones
+constexpr int kRingAt = 1024;        // in shared memory, after its barriers
+constexpr int kScalesBytes = 1024;   // of a stage with FP8 tokens
 
 // Consumer warpgroups. Expanding four-bit weights to BF16 takes many warps, and FP8's sums many registers.
 constexpr bool expands(Format format) { return is_four_bit(format) && !takes_fp8_tokens(format); }
@@ -99,6 +101,7 @@ struct LayerParams {
   int counts_at = 0, token_tiles_at = 0, ids_at = 0, end = 0;  // in shared memory
   gpu::QuantizeOp requantize[2]{};                             // after kSharedUp and kUp
   Problem problems[kPhases];
+  HeadStart head_start;
 };
 
 constexpr int kFirstSignal = 32;  // among the counters; the queue has a line to itself

@@ -69,7 +69,7 @@ int token_tiles_of(const ExpertsOp& op) {
 // A few experts make only a few waves of tasks. Expanding their weights bounds an SM, so it pays to leave a
 // warpgroup idle if that fills the last wave.
 int expanding_units(const LayerParams& params, int units) {
-  const double active = params.experts * (1 - std::pow(1 - 1.0 / params.experts, params.pairs));
+  const double active = expected_experts(params.experts, params.pairs);
   const auto waves = [&](int each) {
     return std::ceil(active * ceil_div(units, each) / multiprocessor_count());
   };
@@ -145,13 +145,17 @@ LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op, const gpu::QuantizeOp& ro
 void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
   const ExpertsOp& op = plan.experts.combine.experts;
   const Format format = op.up.format;
-  const bool deep = expands(format) && mean_tokens(op) <= 14;
+  // Deep stages hold half as many tokens, and a second tile would expand the shared expert again.
+  const bool splits_shared = plan.shared && op.tokens > max_tokens(true) && op.tokens <= max_tokens(false);
+  const bool deep = expands(format) && mean_tokens(op) <= 14 && !splits_shared;
+  const int grid = blocks.value_or(multiprocessor_count());
   LayerParams params{.ring = {.units = max_groups(format), .tokens = max_tokens(deep), .deep = deep},
                      .ids = op.ids,
                      .counters = plan.prepare.counters,
                      .pairs = static_cast<int>(op.pairs()),
                      .experts = op.up.experts,
                      .pairs_per_row = op.weight_on_input ? 1 : op.top_k};
+  params.head_start = {op.up, grid, min(params.pairs, kHeadStartPairs)};
   const auto add_mlp = [&](Phase up, Phase down, const gpu::MlpPlan& mlp) {
     add_gemm(params, up, mlp.up);
     add_gemm(params, down, mlp.down);
@@ -172,9 +176,7 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
   };
   size_ring(params.ring, format, gpu::kMaxSharedBytes - lay_out_lists(0));
   params.end = lay_out_lists(params.ring.end());
-  with_kernel_format(format, [&]<Format kFormat> {
-    launch_layer<kFormat>(params, blocks.value_or(multiprocessor_count()), stream);
-  });
+  with_kernel_format(format, [&]<Format kFormat> { launch_layer<kFormat>(params, grid, stream); });
 }
 
 }  // namespace expertly::hopper::narrow

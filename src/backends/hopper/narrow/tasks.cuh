@@ -5,6 +5,7 @@
 // Every block counts the pairs for itself, which is quicker than a launch that sorts them.
 #pragma once
 
+#include "backends/hopper/head_start.cuh"
 #include "backends/hopper/narrow/ring.cuh"
 
 namespace expertly::hopper::narrow {
@@ -24,6 +25,11 @@ class TaskList {
   __device__ __forceinline__ void count_pairs() const {
     constexpr int kLoads = 2;  // in flight at once
     const int step = gpu::BlockTeam::size();
+    // A warp issues one prefetch at a time, so they share them out. The first two have pairs to count.
+    const int helpers = step / 32 - 2, helper = (step - 1 - gpu::BlockTeam::rank()) / 32;
+    if (const int pair = lane() * helpers + helper;
+        helper < helpers && pair < ::min(params_.pairs, kHeadStartPairs))
+      prefetch(params_.head_start, ptx::load_past_l1(params_.ids + pair));
 #pragma unroll 1
     for (int first = gpu::BlockTeam::rank(); first < round_up(params_.pairs, kScannedPairs);
          first += kLoads * step) {

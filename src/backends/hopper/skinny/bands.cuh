@@ -4,6 +4,7 @@
 
 #include "backends/cuda/launch.cuh"
 #include "backends/hopper/choose.cuh"
+#include "backends/hopper/head_start.cuh"
 #include "backends/hopper/skinny/block.cuh"
 #include "backends/ptx/memory.cuh"
 
@@ -31,6 +32,7 @@ __device__ __forceinline__ void list_dense_band(const Problem& problem, SharedMe
 // A counting sort of the pairs by expert, which every block repeats. The chosen experts' tiles form one list,
 // and each block takes an equal run of it. A block has all of an expert's tokens for its rows, so it may put
 // them in any order.
+template <int kExperts>
 class PairSort {
  public:
   // It syncs the block.
@@ -114,9 +116,17 @@ class PairSort {
       if (in_range) atomicAdd(counts() + id, 1);
     };
     if (params_.logits) {
-      choose(route, params_.logits, uniform(thread() / 32), kThreads / 32, wake, [&](int token, int id) {
-        if (lane() < route.rule.top_k) count(token * route.rule.top_k + lane(), id);
-      });
+      Chooser<kExperts> chooser(route);
+      wake();
+#pragma unroll 1
+      for (int token = uniform(thread() / 32); token < route.tokens; token += kThreads / 32) {
+        const int id =
+            chooser.choose(reinterpret_cast<const float2*>(params_.logits) + token * route.router.rows);
+        if (lane() < route.rule.top_k) {
+          prefetch(params_.head_start, id);
+          count(token * route.rule.top_k + lane(), id);
+        }
+      }
     } else {
       wake();
 #pragma unroll 1

@@ -6,6 +6,7 @@
 
 namespace expertly::hopper::skinny {
 
+template <class Formats>
 class Consumer {
  public:
   __device__ Consumer(const Problem& problem, SharedMemory memory, int warp)
@@ -88,7 +89,7 @@ class Consumer {
   }
 
   const Problem& problem_;
-  Mainloop mainloop_;
+  Mainloop<Formats> mainloop_;
   int round_stage_ = 0;  // where this round begins in the ring
   gpu::RowAffine affines_[2] = {{1, -0.0F}, {1, -0.0F}};
 };

@@ -10,6 +10,7 @@
 
 namespace expertly::hopper::skinny {
 
+template <class Formats>
 class Inputs {
  public:
   __device__ Inputs(const Problem& problem, SharedMemory memory, const Segment& segment)
@@ -19,11 +20,10 @@ class Inputs {
     first_index_ = ptx::opaque(thread() - team * problem.team);
   }
 
-  __device__ __forceinline__ void fetch() const {
-    problem_.fp8 && !problem_.gemm.x.scales ? quantize() : copy();
-  }
+  __device__ __forceinline__ void fetch() const { is_fp8() && !problem_.gemm.x.scales ? quantize() : copy(); }
 
  private:
+  __device__ bool is_fp8() const { return Formats::is_fp8(problem_.gemm.weights.format); }
   __device__ static int thread() { return static_cast<int>(ptx::opaque(threadIdx.x)); }
   __device__ uint4& piece(int column, int index) const {
     return memory_.at<uint4>(problem_.inputs)[index * problem_.columns + column];
@@ -50,7 +50,7 @@ class Inputs {
   // cp.async would ask L2 for each piece by itself, as their places in shared memory are not adjacent.
   __device__ __forceinline__ void copy() const {
     const gpu::Gemm::Input& x = problem_.gemm.x;
-    const uint32_t shift = problem_.fp8 ? 4 : 3;  // from pieces to elements
+    const uint32_t shift = is_fp8() ? 4 : 3;  // from pieces to elements
     const uint32_t stride = static_cast<uint32_t>(x.stride) >> shift;
     const uint32_t cols = problem_.gemm.weights.cols;
     constexpr int kAtOnce = 4;  // pieces whose loads are in flight
@@ -64,15 +64,14 @@ class Inputs {
         const uint32_t row = segment_.x_row(::min(column, columns_ - 1));
         if (column >= columns_ || index << shift >= cols) continue;
         pieces[i] = __ldcg(static_cast<const uint4*>(x.data) + (row * stride + index));
-        if (problem_.fp8)
-          scales[i] = __ldcg(x.scales + (row * ceil_div(cols, uint32_t{kScaleBlock}) + block));
+        if (is_fp8()) scales[i] = __ldcg(x.scales + (row * ceil_div(cols, uint32_t{kScaleBlock}) + block));
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int column = first + i * problem_.teams;
         if (column >= columns_ || index >= problem_.pieces) continue;
         piece(column, index) = pieces[i];
-        if (problem_.fp8 && index % gpu::kQuantizeLanes == 0) scale(column, block) = scales[i];
+        if (is_fp8() && index % gpu::kQuantizeLanes == 0) scale(column, block) = scales[i];
       }
     });
   }

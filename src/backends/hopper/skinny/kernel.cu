@@ -1,6 +1,4 @@
-// One kernel, with one path through it, for every kind of launch and every format. Most of a launch's
-// instructions run only once, so a whole layer's code must stay in the 128 KiB instruction cache. params.h
-// has the idea.
+// One path serves every kind of launch, so that a layer's launches share their code. params.h has the idea.
 #include "backends/hopper/skinny/bands.cuh"
 #include "backends/hopper/skinny/consumer.cuh"
 #include "backends/hopper/skinny/inputs.cuh"
@@ -26,11 +24,12 @@ __device__ __forceinline__ void wake(SharedMemory memory) {
   memory.progress() = Progress::woken;
 }
 
+template <class Formats>
 __device__ __forceinline__ void consume(const Problem& problem, SharedMemory memory, int warp) {
-  Consumer consumer(problem, memory, warp);
+  Consumer<Formats> consumer(problem, memory, warp);
   for_each_segment(problem, memory, [&](const Segment& segment) {
     consumer.prepare(segment);
-    const Inputs inputs(problem, memory, segment);
+    const Inputs<Formats> inputs(problem, memory, segment);
     segment.is_first() ? wake(memory) : sync_consumers();
     inputs.fetch();
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);  // wgmma reads the tokens
@@ -44,6 +43,7 @@ __device__ __forceinline__ void consume(const Problem& problem, SharedMemory mem
 
 // `up` lets `down` launch only after the router has finished, so `down` reads the routing without waiting. It
 // first stages its tokens, as the start of `down` would slow that.
+template <class Formats, int kExperts>
 __global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   const SharedMemory memory(bytes);
@@ -54,7 +54,7 @@ __global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params par
   set_up_ring(problem, memory);
 
   if (problem.routed) {
-    const PairSort sort(params, memory);
+    const PairSort<kExperts> sort(params, memory);
     sort.list_bands([&] {
       if (awaits_routing) wake(memory);
     });
@@ -62,7 +62,7 @@ __global__ void __maxnreg__(64) skinny_kernel(const __grid_constant__ Params par
   } else {
     list_dense_band(problem, memory);
   }
-  if (warp != kProducerWarp) return consume(problem, memory, warp);
+  if (warp != kProducerWarp) return consume<Formats>(problem, memory, warp);
 
   if (!awaits_routing) await_turn(params.turn, memory.progress());
   Producer producer(problem, memory);
@@ -81,7 +81,12 @@ void launch(const Params& planned, Stream stream) {
       problem.map = map_weights(weights, kStripRows * problem.tile_strips, stage_blocks(weights.format));
   }
   const size_t shared_bytes = params.leads ? kLeadingBytes : kFollowingBytes;
-  gpu::launch(skinny_kernel, {dim3(params.blocks), kThreads, shared_bytes, 1, true}, stream, params);
+  const auto& [first, second] = params.problems;
+  const Format other = (second.blocks > 0 ? second : first).gemm.weights.format;
+  with_variant(first.gemm.weights.format, other, params.route, [&]<class Formats, int kExperts> {
+    gpu::launch(skinny_kernel<Formats, kExperts>, {dim3(params.blocks), kThreads, shared_bytes, 1, true},
+                stream, params);
+  });
 }
 
 }  // namespace expertly::hopper::skinny

@@ -1,7 +1,6 @@
 #include "backends/hopper/skinny/layout.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "backends/hopper/tensor_maps.h"
 
@@ -20,8 +19,7 @@ double matrix_bytes(const Weights& weights) {
 // The bytes that a problem's blocks read together, if its tokens choose their experts at random.
 double expected_bytes(const Problem& problem) {
   const gpu::Gemm& gemm = problem.gemm;
-  const double experts = gemm.weights.experts;
-  return matrix_bytes(gemm.weights) * (problem.routed ? experts * (1 - std::pow(1 - 1 / experts, gemm.tokens))
+  return matrix_bytes(gemm.weights) * (problem.routed ? expected_experts(gemm.weights.experts, gemm.tokens)
                                                       : ceil_div(gemm.tokens, kMaxBandTokens));
 }
 
@@ -36,7 +34,6 @@ void cut_tiles(Problem& problem, int strips) {
   const bool four_bit = is_four_bit(weights.format);
   problem.box_step = mapped_block_size(weights.format) * (four_bit ? stage_blocks(weights.format) : 1);
   problem.second_box = four_bit ? 0 : problem.stage_bytes / 2;
-  problem.fp8 = is_fp8(weights.format);
   problem.has_affines = problem.gemm.has_affines();
   problem.pieces = problem.padded_cols / (is_fp8(weights.format) ? 16 : 8);
   problem.team = min(round_up(problem.pieces, 32), kConsumers);
@@ -56,7 +53,9 @@ bool assign_memory(Problem& problem, int block_tiles) {
   problem.ids = take(sizeof(int16_t) * pairs);
   problem.counts = take(sizeof(int) * gemm.weights.experts);
   const int groups = min(block_tiles, kGroups);
-  const int scaled_strips = problem.fp8 ? (block_tiles > kGroups ? 2 : 1) * kGroups * problem.tile_strips : 0;
+  const int scaled_strips = is_fp8(problem.gemm.weights.format)
+                                ? (block_tiles > kGroups ? 2 : 1) * kGroups * problem.tile_strips
+                                : 0;
   problem.weight_scales = take(4 * sizeof(float) * scaled_strips * problem.k_tiles);
   problem.input_scales = take(sizeof(float) * problem.columns * (problem.padded_cols / kScaleBlock));
   problem.inputs = take(int64_t{problem.columns} * column_bytes(problem) + kSpareBytes);

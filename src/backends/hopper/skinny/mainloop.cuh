@@ -4,11 +4,13 @@
 
 #include "backends/cuda/expand.cuh"
 #include "backends/hopper/skinny/block.cuh"
+#include "backends/hopper/variants.cuh"
 #include "backends/ptx/memory.cuh"
 #include "backends/ptx/wgmma.cuh"
 
 namespace expertly::hopper::skinny {
 
+template <class Formats>
 class Mainloop {
  public:
   __device__ Mainloop(const Problem& problem, SharedMemory memory, int warp)
@@ -19,7 +21,7 @@ class Mainloop {
 
   // Starts one group of copies, which is empty if there is no such tile.
   __device__ __forceinline__ void fetch_block_scales(const Segment& segment, int index) const {
-    if (problem_.fp8 && index < segment.tiles && strip_ < problem_.tile_strips) {
+    if (Formats::is_fp8(weights().format) && index < segment.tiles && strip_ < problem_.tile_strips) {
       const Tile tile = segment.tile(index);
       const uint32_t blocks =
           has_block_scales(weights().format) ? ceil_div<uint32_t>(weights().cols, kScaleBlock) : 0;
@@ -85,13 +87,15 @@ class Mainloop {
 
   template <int kWidth>
   __device__ __forceinline__ void multiply_as(int index, float* sums) {
-    const Format format = weights().format;
-    if (problem_.fp8) return multiply_fp8<kWidth>(index, sums);
-    if (format == Format::bf16)
-      return problem_.overlaps ? multiply_bf16<kWidth, 1>(sums) : multiply_bf16<kWidth, 0>(sums);
-    if (format == Format::nvfp4) return multiply_four_bit<Format::nvfp4, kWidth>(sums);
-    if (format == Format::mxfp4) return multiply_four_bit<Format::mxfp4, kWidth>(sums);
-    if (format == Format::int4) multiply_four_bit<Format::int4, kWidth>(sums);
+    Formats::visit(weights().format, [&]<Format kFormat> {
+      if constexpr (kFormat == Format::fp8) {
+        multiply_fp8<kWidth>(index, sums);
+      } else if constexpr (kFormat == Format::bf16) {
+        problem_.overlaps ? multiply_bf16<kWidth, 1>(sums) : multiply_bf16<kWidth, 0>(sums);
+      } else {
+        multiply_four_bit<kFormat, kWidth>(sums);
+      }
+    });
   }
 
   // wgmma's descriptors for a stage, whose instruction i takes the next 32 bytes of every row.

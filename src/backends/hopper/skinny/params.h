@@ -12,6 +12,7 @@
 
 #include "backends/cuda/plans.h"
 #include "backends/hopper/chain.h"
+#include "backends/hopper/head_start.h"
 
 namespace expertly::hopper::skinny {
 
@@ -35,7 +36,7 @@ struct Problem {
   gpu::Gemm gemm;
   bool routed = false;    // its tokens are the pairs of Params::route
   int pairs_per_row = 1;  // of x
-  bool fp8 = false, has_affines = false;
+  bool has_affines = false;
 
   // The thread blocks' shares
   int first_block = 0, blocks = 0;
@@ -96,6 +97,7 @@ struct Params {
   RouteOp route{};                // up and down
   const float* logits = nullptr;  // the router's raw output; with none, the ids are given
   Turn turn;
+  HeadStart head_start;  // only in `up`, with the logits
 };
 
 void launch(const Params& planned, Stream stream);

@@ -83,7 +83,9 @@ std::optional<LayerPlan> LayerPlan::of(Carver& scratch, const MoeOp& op) {
     LayerPlan plan = blank;
     plan.holds_shared = holds_shared;
     if (!holds_shared) plan.up.problems[1] = plan.down.problems[1] = {};
-    if (lay_out(plan.up, multiprocessor_count()) && lay_out(plan.down, multiprocessor_count())) return plan;
+    if (!lay_out(plan.up, multiprocessor_count()) || !lay_out(plan.down, multiprocessor_count())) continue;
+    plan.up.head_start = {experts.up, plan.up.problems[0].blocks, static_cast<int>(experts.pairs())};
+    return plan;
   }
   return {};
 }
