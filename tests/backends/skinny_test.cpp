@@ -75,6 +75,34 @@ TEST_P(Skinny, MultipliesWideMatrices) {
   }
 }
 
+// A stage that is released too soon shows only now and then, most of all when its refill comes from L2.
+TEST_P(Skinny, RefillsFourBitStages) {
+  constexpr size_t kLaunches = 16;
+  constexpr Weights kShapes[] = {{Format::nvfp4, 1, 2, 10944, 2048},  // DeepSeek-V2-Lite's dense MLP
+                                 {Format::nvfp4, 1, 1, 12288, 2560},
+                                 {Format::mxfp4, 1, 1, 12288, 2560},
+                                 {Format::int4, 1, 1, 12288, 2560}};
+  for (const Weights& shape : kShapes) {
+    const Weights weights = random_weights(shape).weights;
+    const Activation activation = shape.parts > 1 ? Activation::swiglu() : Activation{};
+    for (const int tokens : {1, 8}) {
+      SCOPED_TRACE(
+          fmt::format("{}, {} x {}, {} tokens", name_of(shape.format), shape.rows, shape.cols, tokens));
+      const bf16* x = random_rows(tokens, shape.cols);
+      const dense::Problem problem =
+          dense::plan_products(product(weights, tokens, x, nullptr, activation)).value().problems[0];
+      EXPECT_FALSE(problem.expands() || problem.shares[0].is_resident);
+      expect_the_same_bits([&](const Backend& used) {
+        const size_t size = size_t{1} * tokens * shape.rows;
+        bf16* y = unwritten<bf16>(kLaunches * size);
+        for (size_t i = 0; i < kLaunches; ++i)
+          run_together({product(weights, tokens, x, y + i * size, activation)}, &used);
+        return read(y, kLaunches * size);
+      });
+    }
+  }
+}
+
 // MLA's keys and values; a head for each block; and heads that do not divide the SMs.
 TEST_P(Skinny, MultipliesByHeads) {
   for (const auto& [heads, rows, cols] :

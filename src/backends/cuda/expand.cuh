@@ -199,6 +199,11 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* upper, int strip_by
   expand_all.template operator()<false>();
 }
 
+// It cannot be known until all of the block's codes and scales have been loaded.
+__device__ __forceinline__ uint32_t word_of_each_strip(const uint32_t (&fragments)[4][4]) {
+  return fragments[0][0] | fragments[0][1];
+}
+
 // Multiplies one expanded block of 64 columns by 8 tokens, and adds that to `sums`. own_piece(half) is this
 // lane's row for ldmatrix, in that half of the columns.
 template <class OwnPiece>

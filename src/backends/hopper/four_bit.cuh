@@ -7,7 +7,7 @@
 
 namespace expertly::hopper {
 
-// `stage` is a place in a ring, with the warp's `atoms`, full(), empty(), parity() and advance(). `inputs` is
+// `stage` is a place in a ring, with the warp's atoms(), full(), empty(), parity() and advance(). `inputs` is
 // this lane's first piece of the tokens, which are interleaved in so many columns.
 template <Format kFormat, class Stage>
 __device__ __forceinline__ void multiply_four_bit(Stage stage, int k_tiles, int half_pitch,
@@ -16,14 +16,16 @@ __device__ __forceinline__ void multiply_four_bit(Stage stage, int k_tiles, int 
   const int lane = gpu::WarpTeam::rank();
 #pragma unroll 1
   for (int left = k_tiles; left > 0; --left, inputs += 8 * kBlocks * columns, stage.advance()) {
+    const uint8_t* atoms = stage.atoms();
     stage.full().wait(stage.parity());
+    uint32_t loaded = 0;  // the sums would do too, but a lone warp would then wait for the tensor cores
     gpu::expand_blocks<kFormat, kBlocks, true>(
-        stage.atoms, half_pitch, lane, [&](int block, const auto& fragments) {
+        atoms, half_pitch, lane, [&](int block, const auto& fragments) {
+          loaded |= gpu::word_of_each_strip(fragments);
           gpu::multiply_block(sums, fragments,
                               [&](int half) { return inputs + (2 * block + half) * 4 * columns; });
         });
-    // Only now: an arrival does not wait for loads in flight, so TMA could refill the stage under them.
-    stage.empty().arrive_as_warp(lane);
+    stage.empty().arrive_after(loaded, lane);
   }
 }
 

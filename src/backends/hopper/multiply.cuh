@@ -170,18 +170,31 @@ __device__ __forceinline__ void multiply_mxfp4_fp8(const Operands& operands, Thr
 }
 
 template <class C, int kWidth>
+constexpr bool kStreamsFourBit = C::kFourBit && !C::kFp8Tokens && (C::kGroups == 1 || kWidth == 8);
+
+template <class C, int kWidth>
 __device__ __forceinline__ void multiply_stage(const Operands& operands, ThreadCoords coords,
                                                gpu::RowExponents& exponents, float* sums) {
   if constexpr (C::kFormat == Format::mxfp4_fp8) {
     multiply_mxfp4_fp8<C, kWidth>(operands, coords, exponents, sums);
   } else if constexpr (C::kFp8Tokens) {
     multiply_fp8<C, kWidth>(operands, coords, sums);
-  } else if constexpr (C::kFourBit && (C::kGroups == 1 || kWidth == 8)) {
+  } else if constexpr (kStreamsFourBit<C, kWidth>) {
     stream_four_bit<C, kWidth>(operands, coords, sums);
   } else if constexpr (C::kFourBit) {
     multiply_four_bit<C, kWidth>(operands, coords, sums);
   } else {
     multiply_bf16<C, kWidth>(operands, sums);
+  }
+}
+
+// Follows multiply_stage. wgmma has been waited for by then, but mma.sync's loads may be in flight.
+template <class C, int kWidth>
+__device__ __forceinline__ void release_stage(Barrier& empty, const float* sums, int lane) {
+  if constexpr (kStreamsFourBit<C, kWidth>) {
+    empty.arrive_after_sums<kWidth>(sums, lane);
+  } else {
+    empty.arrive_as_warp(lane);
   }
 }
 
@@ -219,7 +232,7 @@ __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename
   sum_stages<C, kWidth>(params.gemm, params.k_tiles, sums, [&](float* to) {
     shared.full[cursor.stage].wait(cursor.parity);
     multiply_stage<C, kWidth>(C::operands(shared, cursor.stage, coords.group), coords, exponents, to);
-    shared.release(cursor.stage, coords.lane);
+    release_stage<C, kWidth>(shared.empty[cursor.stage], to, coords.lane);
     cursor.advance();
   });
   if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);

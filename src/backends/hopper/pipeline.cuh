@@ -51,6 +51,23 @@ class Barrier {
 
   __device__ void arrive_if(bool wanted) { ptx::mbarrier_arrive_if(wanted, ptx::shared_address(this)); }
 
+  // An arrival does not wait for the warp's loads from shared memory, and ptxas moves it ahead of their uses,
+  // so TMA could refill a stage under them. This one waits for `loaded`, which must be made from them.
+  __device__ void arrive_after(uint32_t loaded, int lane) {
+    const uint32_t never_zero = cuda::ptx::get_sreg_dynamic_smem_size();  // which the compiler cannot know
+    __syncwarp();
+    arrive_if((lane == 0) & ((loaded | never_zero) != 0));
+  }
+
+  // The same, for the loads behind mma.sync's sums of so many tokens.
+  template <int kTokens>
+  __device__ void arrive_after_sums(const float* sums, int lane) {
+    uint32_t loaded = 0;
+#pragma unroll
+    for (int first = 0; first < kTokens; first += 8) loaded |= __float_as_uint(sums[first / 2]);
+    arrive_after(loaded, lane);
+  }
+
   // Arrives as a warp, here and in each other block of the cluster.
   __device__ void arrive_in_cluster(int blocks, int lane) {
     __syncwarp();

@@ -100,18 +100,14 @@ class ChainConsumer {
   struct Stage {
     const Block& block;
     int number;
-    const uint8_t* atoms = find_atoms();
 
-    __device__ const uint8_t* find_atoms() const {
+    __device__ const uint8_t* atoms() const {
       return block.weights_in(number) + block.warp * 2 * half_pitch(kFormat);
     }
     __device__ Barrier& full() const { return block.full(number); }
     __device__ Barrier& empty() const { return block.empty(number); }
     __device__ uint32_t parity() const { return Block::parity(number); }
-    __device__ void advance() {
-      ++number;
-      atoms = find_atoms();
-    }
+    __device__ void advance() { ++number; }
   };
 
   const Block& block_;

@@ -37,9 +37,9 @@ class Outputs {
 #pragma unroll
     for (int i = 0; i < 2 * kTokens; ++i) affines_[i / kTokens].times(factor).apply(sums[i]);
     if (gemm.activation.kind != Activation::Kind::identity) [[unlikely]] {
+      // The tokens take turns in the first place, so that there is one copy of the code.
 #pragma unroll 1
-      for (int token = 0; token < kTokens;
-           ++token) {  // they take turns in the first place, with one copy of the code
+      for (int token = 0; token < kTokens; ++token) {
         with_activation(gemm.activation,
                         [&](const auto& activate) { activate_pair(activate, sums[0], sums[kTokens]); });
         if constexpr (kTokens == 2) {

@@ -165,15 +165,12 @@ class Strip {
   struct Stage {
     const Strip& strip;
     RingCursor cursor;
-    const uint8_t* atoms = strip.weights_in(0, strip.warp_);
 
+    __device__ const uint8_t* atoms() const { return strip.weights_in(cursor.stage, strip.warp_); }
     __device__ Barrier& full() const { return strip.memory_.full(strip.warp_ / 4, cursor.stage); }
     __device__ Barrier& empty() const { return strip.memory_.empty(strip.warp_ / 4, cursor.stage); }
     __device__ uint32_t parity() const { return cursor.parity; }
-    __device__ void advance() {
-      cursor.advance(strip.problem_.stages);
-      atoms = strip.weights_in(cursor.stage, strip.warp_);
-    }
+    __device__ void advance() { cursor.advance(strip.problem_.stages); }
   };
 
   template <Format kFormat>

@@ -117,7 +117,9 @@ class Consumer {
   __device__ __forceinline__ void run(const Tile& tile, const Row& y_row) {
     if (coords_.group >= tile.units) [[unlikely]] {
 #pragma unroll 1
-      for (int left = tile.problem.k_tiles; left > 0; --left) with_next_stage([](int /*stage*/) {});
+      for (int left = tile.problem.k_tiles; left > 0; --left) {
+        with_next_stage([&](int stage) { ring_.empty(stage).arrive_as_warp(coords_.lane); });
+      }
       return;
     }
     Sums<C::kTokens> sums(tile, coords_);
@@ -126,11 +128,11 @@ class Consumer {
   }
 
  private:
+  // The body must release it.
   template <class Body>
   __device__ __forceinline__ void with_next_stage(const Body& body) {
     ring_.full(cursor_.stage).wait(cursor_.parity);
     body(cursor_.stage);
-    ring_.empty(cursor_.stage).arrive_as_warp(coords_.lane);
     cursor_.advance(ring_.shape.stages);
   }
 
@@ -148,6 +150,7 @@ class Consumer {
                                 ring_.scales(stage).of_tokens[0],
                                 ring_.scales(stage).of_weights[0] + coords_.group};
         multiply_stage<C, kWidth>(operands, coords_, exponents, to);
+        release_stage<C, kWidth>(ring_.empty(stage), to, coords_.lane);
       });
     });
     if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);

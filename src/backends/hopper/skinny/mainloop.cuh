@@ -181,7 +181,9 @@ class Mainloop {
     const int columns = problem_.columns;
     const uint4* inputs =
         memory_.at<uint4>(problem_.inputs) + (lane() >> 3) * columns + column_ + (lane() & 7);
+    uint32_t loaded = 0;
     const auto multiply = [&](int block, const auto& fragments) {
+      loaded |= gpu::word_of_each_strip(fragments);
 #pragma unroll
       for (int first = 0; first < kWidth; first += 8) {
         gpu::multiply_block(reinterpret_cast<float (&)[4]>(sums[first / 2]), fragments,
@@ -199,7 +201,7 @@ class Mainloop {
         gpu::expand_blocks<kFormat, kBlocks>(atoms, strip_bytes(kFormat) / 2, own, multiply);
         inputs += kBlocks * 8 * columns;
       }
-      release(stage);
+      memory_.empty(stage).arrive_after(loaded, lane());
     }
   }
 
