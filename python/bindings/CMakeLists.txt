@@ -20,6 +20,8 @@ expertly_add_module(_core expertly ${binding_sources})
 # nanobind compiles for size, and these run for every step.
 set_source_files_properties(async_inbox.cpp bell.cpp events.cpp frames.cpp inbox.cpp line.cpp waking.cpp
                             PROPERTIES COMPILE_OPTIONS -O2)
+# At -O2, GCC 12 takes the unused half of a variant or an optional for an uninitialised value.
+target_compile_options(_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 if(Gloo_FOUND)
   expertly_add_module(_gloo expertly_gloo gloo/module.cpp)
 endif()

@@ -1,8 +1,11 @@
 #include "engine/request.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
-#include <random>
+#include <cstring>
 #include <set>
 #include <utility>
 
@@ -54,9 +57,11 @@ void require_a_first_token(const Sequence& sequence, const std::vector<int>& all
 
 }  // namespace
 
+// A fork would copy a generator, and making a std::random_device runs CPUID, which virtual machines trap.
 uint64_t random_seed() {
-  std::random_device device;  // no generator is kept, because a fork would copy it
-  return uint64_t{device()} << 32 | device();
+  uint64_t seed = 0;
+  EX_CHECK(getentropy(&seed, sizeof seed) == 0, "cannot draw a random seed: {}", std::strerror(errno));
+  return seed;
 }
 
 void SamplingParams::validate() const {

@@ -42,6 +42,24 @@ def test_a_forked_child_generates_on_threads_of_its_own():
     assert ended.returncode == 0, ended.stderr
 
 
+FORKED_SEEDS = """
+import os, sys, expertly as ex
+def sample():
+    params = ex.SamplingParams(32, temperature=100.0, ignore_eos=True)
+    print(llm.generate([[1, 2, 3]], params)[0].outputs[0].token_ids, flush=True)
+llm = ex.LLM(sys.argv[1], "cpu", max_context=64)
+sample()
+if child := os.fork():
+    os.waitpid(child, 0)
+sample()
+"""
+
+
+def test_a_forked_child_draws_seeds_of_its_own():
+    ended = python(FORKED_SEEDS, folder())
+    assert len(set(ended.stdout.splitlines())) == 3, ended.stdout + ended.stderr
+
+
 EXPORT = """
 import os, sys
 from expertly.quantize import quantize_checkpoint
