@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import socket
+from urllib.parse import urlsplit
 
 import pytest
 from engine_support import assert_idle, complete, engine, sampled, text
@@ -38,6 +40,24 @@ def server(device):
 def samples(text):
     families = text_string_to_metric_families(text)
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",  # how sglang-router looks for gRPC
+        b"GET /health HTTP/1.1\r\nHost: a\r\nno colon\r\n\r\n",
+        b"GET /" + b"a" * 10_000 + b" HTTP/1.1\r\n\r\n",
+    ],
+    ids=["HTTP/2", "a bad header", "a long line"],
+)
+def test_what_is_not_http_1_is_refused_and_not_logged_as_a_failure(server, sent, caplog):
+    address = urlsplit(server.url)
+    with socket.create_connection((address.hostname, address.port), timeout=30) as connection:
+        connection.sendall(sent)
+        assert connection.makefile("rb").readline().split()[1] == b"400"
+    assert not caplog.records
+    assert server.ask(COMPLETE, VALID[COMPLETE])[0] == 200
 
 
 def test_the_key_guards_every_route_but_health(device):

@@ -25,7 +25,7 @@ from expertly.server import rollouts, tokens
 from expertly.server.body import Body, refuse
 from expertly.server.chat import ChatCompletions
 from expertly.server.completions import Completions
-from expertly.server.guard import Guard
+from expertly.server.guard import Guard, protocol_log
 from expertly.server.messages import Messages, count_tokens
 from expertly.server.responses import Responses
 from expertly.server.service import Service
@@ -147,7 +147,12 @@ async def listening(llm: LLM, settings: Settings) -> AsyncIterator[Server]:
             await asyncio.to_thread(llm.tokenizer.prepare)
         server = Server(service)
         runner = web.AppRunner(
-            server.app, handler_cancellation=True, auto_decompress=False, access_log=None, shutdown_timeout=2
+            server.app,
+            handler_cancellation=True,
+            auto_decompress=False,
+            logger=protocol_log,
+            access_log=None,
+            shutdown_timeout=2,
         )
         await runner.setup()
         try:

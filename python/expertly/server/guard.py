@@ -5,6 +5,7 @@ import logging
 import time
 
 from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from expertly.errors import Error
@@ -14,6 +15,15 @@ from expertly.server.wire import Refusal, error_body, refusal_response
 
 _OPEN_ROUTES = ("/health", "/ping", "/")  # The page is the same for all, and asks for the key itself.
 _CLIENT_LEFT = 499  # as in nginx's logs
+
+
+def _is_servers_failure(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+# For aiohttp, which logs a traceback for what it cannot parse, such as a router's probe for HTTP/2.
+protocol_log = logging.getLogger("expertly.http")
+protocol_log.addFilter(_is_servers_failure)
 
 
 class Guard:
