@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 
 import numpy as np
@@ -110,14 +109,17 @@ class Dispatcher(LocalLoop):
             if watch and earlier:
                 watch(len(endings), self.call(self._engine.stats).generated_tokens - earlier[0])
 
-        with self._aborting(requests):
+        try:
             self._begin_and_step(begin, lambda: not endings.unfinished, tick)
             tick()
+        except BaseException as error:
+            self._abandon(requests, error)
+            raise
 
     def stream(self, requests: list[Request], owner: object) -> Generator[Piece, None, None]:
         """It may be left open, or passed to another thread. Until it ends, it keeps `owner` alive."""
         inbox = _core.Inbox(len(requests))
-        with self._aborting(requests):
+        try:
             begin = partial(self.submit, requests, inbox, results=False)
             self._begin_and_step(begin, lambda: inbox or not requests)
             if self._ranks:  # waiting on their line costs less than a command
@@ -131,6 +133,9 @@ class Dispatcher(LocalLoop):
                     raise DeviceError(self._ranks.failure)
                 if not inbox:
                     self._step_until(inbox.__len__)
+        except BaseException as error:
+            self._abandon(requests, error)
+            raise
         if self._ranks and any(request.completion.error for request in requests):
             self._ranks.require_running()  # one may have died while nobody was waiting
 
@@ -183,19 +188,14 @@ class Dispatcher(LocalLoop):
         else:
             self._hand_out(self._engine.step)
 
-    @contextmanager
-    def _aborting(self, requests: list[Request]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            if self.inside:
-                self.abort(requests)
-            else:
-                self._abandoned.append(requests)
-                self.post(self._abort_abandoned)
-                if not isinstance(error, GeneratorExit):  # which may come from the garbage collector
-                    self.call(lambda: None)  # the process must not exit in the middle of a step
-            raise
+    def _abandon(self, requests: list[Request], error: BaseException) -> None:
+        """Not a contextmanager: in Python 3.10, its traceback would keep the engine alive in a cycle."""
+        if self.inside:
+            return self.abort(requests)
+        self._abandoned.append(requests)
+        self.post(self._abort_abandoned)
+        if not isinstance(error, GeneratorExit):  # which may come from the garbage collector
+            self.call(lambda: None)  # the process must not exit in the middle of a step
 
     def _abort_abandoned(self) -> None:
         while self._abandoned:
