@@ -165,6 +165,7 @@ class AsyncLLM:
         """Aborts what is unfinished. The LLM stays usable."""
         self._close_soon()
         await asyncio.to_thread(self.llm._call, lambda: None)  # commands run in order
+        await asyncio.sleep(0)  # for their replies, since Python 3.14 may not have yielded to the loop above
 
     async def __aenter__(self) -> AsyncLLM:
         return self
