@@ -62,10 +62,11 @@ def driver():
 def test_messages_of_any_size_arrive_in_order_and_before_the_end(driver):
     sizes = [0, 1, (1 << 16) - 5, (1 << 16) - 4, 1 << 16, 5, 3_000_000, 7]
     messages = [os.urandom(size - 1) + b"." if size else b"" for size in sizes]
-    driver.threads.submit(lambda: [*map(driver.rank.send_bytes, messages), driver.rank.close()])
+    sender = driver.threads.submit(lambda: [*map(driver.rank.send_bytes, messages), driver.rank.close()])
     assert [driver.line.receive() for _ in messages] == messages
     with pytest.raises(EOFError):
         driver.line.receive()
+    sender.result(60)  # or the fixture might close the connection too
 
 
 @pytest.mark.parametrize("header", [struct.pack("!i", 3), struct.pack("!iQ", -1, 3)], ids=["short", "long"])
