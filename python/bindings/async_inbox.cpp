@@ -7,18 +7,6 @@ namespace {
 
 constexpr unsigned kWaitsForTrail = 8;  // a task mostly waits where it did before, and in the same memory
 
-template <class Make>
-PyObject* to_python(const Make& make) noexcept {
-  try {
-    return make().release().ptr();
-  } catch (nb::python_error& error) {
-    error.restore();
-    return nullptr;
-  } catch (const std::exception&) {
-    return PyErr_NoMemory();
-  }
-}
-
 // The slots and methods below run for each token, so they skip nanobind's dispatch.
 
 // A step of `await`, which has no state of its own: it yields the inbox to the task until the wait is over.

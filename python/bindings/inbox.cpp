@@ -83,11 +83,7 @@ PieceMaker* piece_maker = nullptr;
 
 // As slots of the type, these skip nanobind's dispatch, and the exception that would end each iteration.
 PyObject* next_piece(PyObject* self) noexcept {
-  try {
-    return nb::inst_ptr<Inbox>(self)->next(self).release().ptr();
-  } catch (const std::exception&) {
-    return PyErr_NoMemory();
-  }
+  return to_python([&] { return nb::inst_ptr<Inbox>(self)->next(self); });
 }
 
 Py_ssize_t count_pieces(PyObject* self) noexcept {

@@ -17,6 +17,19 @@ void prefetch(const T* address) {
   asm volatile("");  // or GCC finds that the caller has no effect, and drops the call
 }
 
+// For a type's slots and methods that skip nanobind's dispatch, and so must not throw.
+template <class Make>
+PyObject* to_python(const Make& make) noexcept {
+  try {
+    return make().release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+    return nullptr;
+  } catch (const std::exception&) {
+    return PyErr_NoMemory();
+  }
+}
+
 // Each id has one int for good, so that a token takes no memory but its place in a list.
 inline std::vector<PyObject*> shared_ints;
 
