@@ -192,7 +192,10 @@ __device__ __forceinline__ void multiply_stage(const Operands& operands, ThreadC
 template <class C, int kWidth>
 __device__ __forceinline__ void release_stage(Barrier& empty, const float* sums, int lane) {
   if constexpr (kStreamsFourBit<C, kWidth>) {
-    empty.arrive_after_sums<kWidth>(sums, lane);
+    uint32_t loaded = 0;
+#pragma unroll
+    for (int first = 0; first < kWidth; first += 8) loaded |= __float_as_uint(sums[first / 2]);
+    empty.arrive_after(loaded, lane);
   } else {
     empty.arrive_as_warp(lane);
   }

@@ -59,15 +59,6 @@ class Barrier {
     arrive_if((lane == 0) & ((loaded | never_zero) != 0));
   }
 
-  // The same, for the loads behind mma.sync's sums of so many tokens.
-  template <int kTokens>
-  __device__ void arrive_after_sums(const float* sums, int lane) {
-    uint32_t loaded = 0;
-#pragma unroll
-    for (int first = 0; first < kTokens; first += 8) loaded |= __float_as_uint(sums[first / 2]);
-    arrive_after(loaded, lane);
-  }
-
   // Arrives as a warp, here and in each other block of the cluster.
   __device__ void arrive_in_cluster(int blocks, int lane) {
     __syncwarp();
