@@ -5,6 +5,7 @@ import contextvars
 import copy
 import functools
 import gc
+import importlib
 import inspect
 import sys
 import weakref
@@ -34,7 +35,7 @@ def loop(
 ) -> Iterator[asyncio.AbstractEventLoop]:
     if request.param == "eager tasks" and sys.version_info < (3, 12):
         pytest.skip("they are new in Python 3.12")
-    library, errors = pytest.importorskip("uvloop") if request.param == "uvloop" else asyncio, []
+    library, errors = importlib.import_module("uvloop") if request.param == "uvloop" else asyncio, []
     with closing(library.new_event_loop()) as loop:
         loop.set_debug(request.param == "debug")
         loop.set_exception_handler(lambda _, context: errors.append(context))
