@@ -417,8 +417,9 @@ TEST_P(Attention, ProjectsLatentValues) {
   const int64_t heads = kLatent.query;
   const int64_t rank = kLatent.value_width;
   const TestWeights up = random_weights({Format::bf16, kLatent.query, 1, kWidth, kLatent.value_width});
+  // The longest has more splits than the fused merge loads at once.
   const std::vector<Span> batches[] = {
-      {{1, 1}}, {{1600, 1}}, {{40, 1}, {700, 1}}, std::vector<Span>(9, {50, 1})};
+      {{1, 1}}, {{1600, 1}}, {{12000, 1}}, {{40, 1}, {700, 1}}, std::vector<Span>(9, {50, 1})};
   for (const std::vector<Span>& spans : batches) {
     AttentionOp op = prepare(kLatent, spans);
     op.batch.has_long_context = spans.size() == 1;

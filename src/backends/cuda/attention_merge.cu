@@ -30,6 +30,8 @@ class RowSplits {
   }
 
  private:
+  friend class ColumnMerge;
+
   const SoftmaxState* states_;
   const float* values_;
   int width_, count_;
@@ -76,6 +78,59 @@ struct Projecting {
   static constexpr int kRuns = kColumns / (8 * kOutputLanes);  // a thread holds this many runs of 8 weights
 };
 
+// Merges the splits of a warp's columns. The layer waits for every instruction here, so the addresses are
+// ready before attention has finished, and the lanes divide the splits' weights among them.
+class ColumnMerge {
+ public:
+  __device__ ColumnMerge(const RowSplits<1>& splits, int column_lane)
+      : states_(ptx::opaque(reinterpret_cast<const float2*>(splits.states_ + WarpTeam::rank()))),
+        values_(ptx::opaque(splits.values_ + column_lane * Projecting::kColumns)),
+        count_(ptx::opaque(splits.count())),
+        column_lane_(column_lane) {}
+
+  __device__ __forceinline__ float result() const {
+    SoftmaxState total = SoftmaxState::none();
+    float value = 0;
+    int first = 0;
+#pragma unroll 1
+    do {
+      add_batch(first, total, value);
+    } while ((first += kBatch) < count_);
+    return __fdividef(sum_of_lanes<kLanes>(value), WarpTeam::sum(total.sum));
+  }
+
+ private:
+  static constexpr int kBatch = 64;
+  static constexpr int kLanes = Projecting::kColumnLanes;
+
+  __device__ __forceinline__ void add_batch(int first, SoftmaxState& total, float& value) const {
+    float2 states[kBatch / 32];  // top and sum
+    float values[kBatch / kLanes] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch / 32; ++i) {
+      states[i] = {SoftmaxState::none().top, 0};
+      ptx::load_if(32 * i < count_ - first - WarpTeam::rank(), states_ + first + 32 * i, states[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch / kLanes; ++i) {
+      ptx::load_past_l1_if(kLanes * i < count_ - first - column_lane_,
+                           values_ + first * Projecting::kColumns + kLanes * i * Projecting::kColumns,
+                           values[i]);
+    }
+    const float keep = total.raise(WarpTeam::max(fmaxf(states[0].x, states[1].x)));
+    const float weights[] = {total.weight(states[0].x), total.weight(states[1].x)};
+    total.sum = keep * total.sum + weights[0] * states[0].y + weights[1] * states[1].y;
+    value *= keep;
+#pragma unroll
+    for (int i = 0; i < kBatch / kLanes; ++i)
+      value += __shfl_sync(kAllLanes, weights[kLanes * i / 32], kLanes * i % 32 + column_lane_) * values[i];
+  }
+
+  const float2* states_;
+  const float* values_;
+  int count_, column_lane_;
+};
+
 // Two blocks take half of an SM's registers, which lets the output projection start beside them.
 __global__ void __launch_bounds__(Projecting::kThreads, 4)
     project_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ SplitResults results,
@@ -99,18 +154,12 @@ __global__ void __launch_bounds__(Projecting::kThreads, 4)
   }
   const int column = thread / P::kColumnLanes;
   const int lane = thread % P::kColumnLanes;
-  const RowSplits<1> splits(op, results, row, column);
+  const ColumnMerge merge(RowSplits<1>(op, results, row, column), lane);
   merged.await_opening();
   grid_dependency_wait();
 
   // Merge one column, and send it to every block of the cluster.
-  Partial<1> total{SoftmaxState::none()};
-  total.add<16>(ceil_div(splits.count() - lane, P::kColumnLanes),
-                [&](int i) { return splits(i * P::kColumnLanes + lane); });
-  const SoftmaxState all{max_of_lanes<P::kColumnLanes>(total.state.top)};
-  const float weight = all.weight(total.state.top);
-  const float value = __fdividef(sum_of_lanes<P::kColumnLanes>(weight * total.values.at[0]),
-                                 sum_of_lanes<P::kColumnLanes>(weight * total.state.sum));
+  const float value = merge.result();
 #pragma unroll
   for (int first = 0; first < P::kBlocks; first += P::kColumnLanes)
     merged.send(first + lane, &merged.contents[column], value);

@@ -62,6 +62,14 @@ __device__ __forceinline__ void store_if(bool wanted, uint16_t* global, uint16_t
                : "memory");
 }
 
+// A load that needs no branch. Unless `wanted`, the value stays as it is.
+__device__ __forceinline__ void load_if(bool wanted, const float2* global, float2& value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2]; }"
+               : "+f"(value.x), "+f"(value.y)
+               : "l"(global), "r"(uint32_t{wanted})
+               : "memory");
+}
+
 // Loads from L2, never from L1. The compiler keeps it in order with the waits around it.
 __device__ __forceinline__ int load_past_l1(const int* global) {
   int value;
@@ -69,7 +77,7 @@ __device__ __forceinline__ int load_past_l1(const int* global) {
   return value;
 }
 
-// The same with no branch. Unless `wanted`, the value stays as it is.
+// The same with no branch, as load_if().
 __device__ __forceinline__ void load_past_l1_if(bool wanted, const uint4* global, uint4& value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
