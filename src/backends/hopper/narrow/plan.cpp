@@ -145,9 +145,7 @@ LayerPlan::LayerPlan(Carver& scratch, const MoeOp& op, const gpu::QuantizeOp& ro
 void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
   const ExpertsOp& op = plan.experts.combine.experts;
   const Format format = op.up.format;
-  // Deep stages hold half as many tokens, and a second tile would expand the shared expert again.
-  const bool splits_shared = plan.shared && op.tokens > max_tokens(true) && op.tokens <= max_tokens(false);
-  const bool deep = expands(format) && mean_tokens(op) <= 14 && !splits_shared;
+  const bool deep = expands(format) && mean_tokens(op) <= 14;  // deep stages hold half as many tokens
   const int grid = blocks.value_or(multiprocessor_count());
   LayerParams params{.ring = {.units = max_groups(format), .tokens = max_tokens(deep), .deep = deep},
                      .ids = op.ids,
