@@ -115,8 +115,10 @@ class SameBitsTest : public BackendTest {
         route.logit_bias = random_floats(experts);
         route.correction_bias = random_floats(experts);
         check_layer(tokens, route, routed);
+        route.logit_bias = nullptr;
+        check_layer(tokens, route, routed);
         route.router = place(route.router);  // zeros, so that all tie
-        route.logit_bias = route.correction_bias = nullptr;
+        route.correction_bias = nullptr;
         check_layer(tokens, route, routed);
         route.logit_bias = upload(near_ties(experts));
         check_layer(tokens, route, routed);

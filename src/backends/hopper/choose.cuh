@@ -4,6 +4,7 @@
 
 #include "backends/cuda/teams.cuh"
 #include "backends/hopper/chain.h"
+#include "backends/hopper/rules.cuh"
 #include "backends/ptx/registers.cuh"
 #include "ops/route.h"
 
@@ -29,7 +30,7 @@ __device__ __forceinline__ float straight_sigmoid(float x) {
 }
 
 // A lane has the experts lane, lane + 32 and so on, of at most kExperts.
-template <int kExperts>
+template <int kExperts, class Rules = AnyRules>
 class Chooser {
  public:
   // It reads only weights.
@@ -80,11 +81,13 @@ class Chooser {
   static constexpr bool kHasRoom = kEach <= 8;  // in registers, for biases and rough keys
   static constexpr uint32_t kIdBits = kExperts - 1;
 
+  __device__ decltype(auto) rule() const { return Rules::of(op_.rule); }
+
   __device__ SortBy sorts_by() const {
-    if (op_.rule.soft_cap > 0) return SortBy::any_rule;
+    if (rule().soft_cap > 0) return SortBy::any_rule;
     if (!corrected_) return SortBy::logits;
-    return op_.rule.scoring == Routing::Scoring::sigmoid && !op_.logit_bias ? SortBy::corrected_sigmoids
-                                                                            : SortBy::any_rule;
+    return rule().scoring == Routing::Scoring::sigmoid && !op_.logit_bias ? SortBy::corrected_sigmoids
+                                                                          : SortBy::any_rule;
   }
 
   __device__ bool own(int i) const { return 32 * i < op_.experts - lane_; }
@@ -94,13 +97,13 @@ class Chooser {
 
   // From the router's products to what the experts are sorted by.
   __device__ __forceinline__ void apply_any_rule(float (&values)[kEach]) const {
-    if (op_.logit_bias || op_.rule.soft_cap > 0) {
+    if (op_.logit_bias || rule().soft_cap > 0) {
       transform_in_turn(values, [&](float logit, int i) {
-        return own(i) ? capped(op_.rule, logit + load_or_zero(op_.logit_bias, i)) : logit;
+        return own(i) ? capped(rule(), logit + load_or_zero(op_.logit_bias, i)) : logit;
       });
     }
     if (!corrected_) return;
-    if (!kHasRoom && op_.rule.scoring == Routing::Scoring::sigmoid) {
+    if (!kHasRoom && rule().scoring == Routing::Scoring::sigmoid) {
 #pragma unroll
       for (float& value : values) value = straight_sigmoid(value);
     } else {
@@ -114,7 +117,7 @@ class Chooser {
       });
       total = Warp::sum(total);
       transform_in_turn(values,
-                        [&](float logit, int) { return score_of(op_.rule.scoring, logit, top, total); });
+                        [&](float logit, int) { return score_of(rule().scoring, logit, top, total); });
     }
 #pragma unroll
     for (int i = 0; i < kEach; ++i) values[i] += kHasRoom ? biases_[i] : load_or_zero(op_.correction_bias, i);

@@ -1,7 +1,7 @@
 // The kernels for a few tokens run most instructions once, and a layer's launches share an instruction cache
 // of 128 KiB. A launch fetches the first 64 KiB of its kernel there, used or not, and the rest only on a
 // miss. So each kernel has a variant for each set of formats that models use together, and no code for the
-// others.
+// others. rules.cuh does the same for routing and activations.
 #pragma once
 
 #include "backends/hopper/choose.cuh"
@@ -12,7 +12,7 @@ namespace expertly::hopper {
 // Format::fp8 stands for all of its kinds.
 template <Format... kFormats>
 struct FormatSet {
-  static bool has(Format format) { return (matches(kFormats, format) || ...); }
+  EX_HD static constexpr bool has(Format format) { return (matches(kFormats, format) || ...); }
 
   // With no test, if the formats agree.
   __device__ static bool is_fp8(Format format) {
@@ -29,14 +29,14 @@ struct FormatSet {
   }
 
  private:
-  EX_HD static bool matches(Format own, Format format) {
+  EX_HD static constexpr bool matches(Format own, Format format) {
     return own == Format::fp8 ? expertly::is_fp8(format) : own == format;
   }
 };
 
 // Calls body<Formats, kExperts>() with the smallest variant that has both formats, and a Chooser for the
-// route. Four-bit checkpoints often keep some layers in BF16.
-template <class Body>
+// route. Four-bit checkpoints often keep some layers in BF16. A kernel may have `Smaller` sets too.
+template <class... Smaller, class Body>
 void with_variant(Format first, Format second, const RouteOp& route, const Body& body) {
   using enum Format;
   const auto try_with = [&]<class Formats>(Formats) {
@@ -47,7 +47,7 @@ void with_variant(Format first, Format second, const RouteOp& route, const Body&
   const auto offer = [&](auto... variants) {
     if (!(try_with(variants) || ...)) throw Error("no kernel for a few tokens has these weight formats");
   };
-  offer(FormatSet<bf16>{}, FormatSet<fp8>{}, FormatSet<nvfp4, bf16>{}, FormatSet<mxfp4, bf16>{},
+  offer(Smaller{}..., FormatSet<bf16>{}, FormatSet<fp8>{}, FormatSet<nvfp4, bf16>{}, FormatSet<mxfp4, bf16>{},
         FormatSet<int4, bf16>{}, FormatSet<fp8, bf16, nvfp4, mxfp4, int4>{});
 }
 

@@ -2,10 +2,12 @@
 #pragma once
 
 #include "backends/cuda/teams.cuh"
+#include "backends/hopper/rules.cuh"
 #include "ops/route.h"
 
 namespace expertly::hopper {
 
+template <class Rules = AnyRules>
 class Weigher {
  public:
   // It does all that does not depend on the choice. `logits` is working memory, with room for each expert's.
@@ -18,16 +20,16 @@ class Weigher {
     }
 #pragma unroll 1
     for (int e = Warp::rank(); e < op.experts; e += 32)
-      top_ = fmaxf(top_, logits[e] = capped(op.rule, logits[e]));
+      top_ = fmaxf(top_, logits[e] = capped(rule(), logits[e]));
     __syncwarp();
-    if (op.rule.scoring != Routing::Scoring::softmax) return;
+    if (rule().scoring != Routing::Scoring::softmax) return;
     top_ = Warp::max(top_);
     total_ = softmax_total(Warp{}, op.experts, [&](int e) { return logits[e]; }, top_);
   }
 
   // Lane i gives the id of choice i, and gets its weight.
   __device__ __forceinline__ float operator()(int id) const {
-    const float score = score_of(op_.rule.scoring, logits_[id], top_, total_);
+    const float score = score_of(rule().scoring, logits_[id], top_, total_);
     float chosen_total = 0;
 #pragma unroll 1
     for (int first = 0; first < op_.rule.top_k; first += 8) {
@@ -40,6 +42,8 @@ class Weigher {
 
  private:
   using Warp = gpu::WarpTeam;
+
+  __device__ decltype(auto) rule() const { return Rules::of(op_.rule); }
 
   const RouteOp& op_;
   const float* logits_;

@@ -31,15 +31,15 @@ __device__ __forceinline__ int lane() { return gpu::WarpTeam::rank(); }
 
 constexpr int kNowhere = -1;  // the place of a result that nobody wants
 
-// Which run one half of a consumer warp's strip belongs to.
+// Which run one half of a strip belongs to.
 struct Run {
   int choice, first_output;
   int part;  // 1 for the up rows of a gated expert
   bool exists;
 
-  __device__ Run(const Problem& problem, int warp, int half) {
+  __device__ Run(const Problem& problem, int strip, int half) {
     const bool gated = problem.gemm.weights.parts > 1;
-    const int index = gated ? problem.strip_of(warp) : 2 * problem.strip_of(warp) + half;
+    const int index = gated ? strip : 2 * strip + half;
     const int number = static_cast<int>(blockIdx.x) * problem.runs + ::max(index, 0);
     choice = problem.choices.remainder(number);
     first_output = 8 * problem.choices.quotient(number);

@@ -46,9 +46,10 @@ __device__ __forceinline__ int place_in_y(const Problem& problem, const Run& run
   return run.part == 0 ? run.choice * static_cast<int>(problem.gemm.y.stride) + run.output() : kNowhere;
 }
 
+template <class Rules>
 __device__ __forceinline__ void store_activated(const gpu::Gemm& gemm, const int (&places)[2],
                                                 float (&results)[2]) {
-  with_activation(gemm.activation,
+  with_activation(Rules::of(gemm.activation),
                   [&](const auto& activate) { activate_pair(activate, results[0], results[1]); });
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -57,41 +58,46 @@ __device__ __forceinline__ void store_activated(const gpu::Gemm& gemm, const int
   }
 }
 
-template <class Formats>
+template <class Formats, class Rules>
 __device__ __forceinline__ void consume(const Params& params, const Problem& problem, SharedMemory memory,
                                         int warp) {
   const bool down = params.kind == Params::Kind::down, routed = &problem == params.problems;
   Strip<Formats> strip(problem, memory, warp);
-  ChoiceSum sum(params, memory);
-  if (down) sum.prepare(params, warp);
-  int places[2] = {};
-  const auto prepare = [&] {
-    if (routed) memory.chosen().wait(0);
-    strip.fetch_scales();
+  const ChoiceSum sum(params, memory);
+  if (down) sum.prepare<Rules>(params, warp);
+  const bool works = strip.group_works();
+  if (down && routed) memory.chosen().wait(0);
+  int places[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Run run(problem, warp, half);
-      places[half] = !strip.has_output(run) ? kNowhere
-                     : down                 ? sum.place_of(run, routed)
-                                            : place_in_y(problem, run);
+  for (int half = 0; half < 2; ++half) {
+    const Run& run = strip.run(half);
+    places[half] = ptx::opaque(!strip.has_output(run) ? kNowhere
+                               : down                 ? sum.place_of(run, routed)
+                                                      : place_in_y(problem, run));
+  }
+  // Only the routed `up` has its token before it knows its weights. The loop spares a copy of the code, and
+  // takes registers that MXFP4 does not have.
+  const bool token_first = !down && routed;
+#pragma unroll Formats::has(Format::mxfp4) ? 2 : 1
+  for (int step = 0; step < 2; ++step) {
+    if (step == token_first) {
+      if (token_first) memory.chosen().wait(0);
+      strip.fetch_scales();
     }
-  };
-  // Only the routed `up` has its token before it knows its weights.
-  if (down || !routed) prepare();
-  stage_tokens<Formats>(problem, routed, memory, warp);
-  if (!down && routed) prepare();
+    if (step == 0) stage_tokens<Formats>(problem, routed, memory, warp);
+  }
   if (down && params.problems[1].runs == 0) sum.fetch_shared();
 
   float results[2] = {};
-  if (strip.group_works()) strip.multiply(results);
-  if (!down) return store_activated(problem.gemm, places, results);
+  if (works) strip.multiply(results);
+  if (!down) return store_activated<Rules>(problem.gemm, places, results);
 #pragma unroll
   for (int half = 0; half < 2; ++half) sum.leave(places[half], results[half]);
   sync_consumers();
-  sum.store(params.problems[1].runs > 0);
+  sum.store();
 }
 
-template <class Formats, int kExperts>
+template <class Formats, int kExperts, class Rules>
 __global__ void __maxnreg__(64) gemv_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   const SharedMemory memory(bytes);
@@ -103,8 +109,8 @@ __global__ void __maxnreg__(64) gemv_kernel(const __grid_constant__ Params param
   const bool second = other.runs > 0 && group >= other.first_warp / 4;
   const Problem& problem = params.problems[second];
   set_up(memory, warp);
-  if (warp >= kWarps) return produce<kExperts>(params, problem, memory, group);
-  consume<Formats>(params, problem, memory, warp);
+  if (warp >= kWarps) return produce<kExperts, Rules>(params, problem, memory, group);
+  consume<Formats, Rules>(params, problem, memory, warp);
 }
 
 }  // namespace
@@ -118,10 +124,15 @@ void launch(const Params& planned, Stream stream) {
   const size_t shared_bytes = params.kind == Params::Kind::up ? kLeadingBytes : kFollowingBytes;
   const auto& [first, second] = params.problems;
   const Format other = (second.runs > 0 ? second : first).gemm.weights.format;
-  with_variant(first.gemm.weights.format, other, params.route, [&]<class Formats, int kExperts> {
-    gpu::launch(gemv_kernel<Formats, kExperts>, {dim3(params.blocks), kThreads, shared_bytes, 1, true},
-                stream, params);
-  });
+  with_variant<FormatSet<Format::nvfp4>>(
+      first.gemm.weights.format, other, params.route, [&]<class Formats, int kExperts> {
+        const auto launch_with = [&]<class Rules> {
+          gpu::launch(gemv_kernel<Formats, kExperts, Rules>,
+                      {dim3(params.blocks), kThreads, shared_bytes, 1, true}, stream, params);
+        };
+        // `down` has no activation, and takes the variant that `up` has, whose code is in the cache.
+        with_rules(launch_with, params.route.rule, params.experts.activation, second.gemm.activation);
+      });
 }
 
 }  // namespace expertly::hopper::gemv

@@ -46,8 +46,8 @@ bool assign_offsets(Params& params, std::span<Problem> problems) {
     problem.weight_scales = take(4 * sizeof(float) * problem.k_tiles * problem.warps);
   }
   if (params.kind == Params::Kind::down) {
-    params.outputs =
-        take(sizeof(float) * (kMaxChoices + 1) * 8 * (problems[0].runs / problems[0].choices.size()));
+    params.block_outputs = 8 * (problems[0].runs / problems[0].choices.size());
+    params.outputs = take(sizeof(float) * (kMaxChoices + 1) * params.block_outputs);
     params.scratch = take(params.logits ? sizeof(float) * params.route.experts : 0);
   }
   return max(used, reach) <= kFollowingBytes;

@@ -75,6 +75,7 @@ struct Params {
   HeadStart shared_down;          // only in `up`
   const float* logits = nullptr;  // the router's raw output; with none, ids and weights are given
   ExpertsOp experts{};
+  int block_outputs = 0;         // down: of each thread block
   int outputs = 0, scratch = 0;  // down: offsets in shared memory, of the choices' outputs and of the logits
 };
 

@@ -10,7 +10,7 @@ namespace expertly::hopper::gemv {
 
 // Returns the id of choice i in lane i. `up` lets `down` launch only when the router has finished, so `down`
 // chooses without waiting.
-template <int kExperts>
+template <int kExperts, class Rules>
 __device__ __forceinline__ int choose_ids(const Params& params) {
   const auto await_router = [&] {
     if (params.kind == Params::Kind::down) return;
@@ -18,7 +18,7 @@ __device__ __forceinline__ int choose_ids(const Params& params) {
     gpu::launch_dependents();
   };
   if (params.logits) {
-    Chooser<kExperts> chooser(params.route);
+    Chooser<kExperts, Rules> chooser(params.route);
     await_router();
     return chooser.choose(reinterpret_cast<const float2*>(params.logits));
   }
@@ -27,11 +27,11 @@ __device__ __forceinline__ int choose_ids(const Params& params) {
 }
 
 // Two lanes take each strip, one for each half.
-template <int kExperts>
+template <int kExperts, class Rules>
 __device__ __forceinline__ void produce(const Params& params, const Problem& problem, SharedMemory memory,
                                         int group) {
-  const int warp = 4 * group + lane() / 2;
-  const Run run(problem, warp, lane() % 2);
+  const int strip = problem.strip_of(4 * group + lane() / 2);
+  const Run run(problem, strip, lane() % 2);
   const bool fetches = lane() < 8 && run.exists;
   const int bytes = __popc(__ballot_sync(gpu::kAllLanes, fetches)) * problem.half_bytes;
   const bool down = params.kind == Params::Kind::down;
@@ -43,10 +43,10 @@ __device__ __forceinline__ void produce(const Params& params, const Problem& pro
   const int shift = is_four_bit(weights.format) ? 3 : 0;  // from rows to the map's lines
   const int lines = (weights.rows + (1 << shift) - 1) >> shift;
   int line = (run.first_output >> shift) + run.part * lines;
-  const uint32_t first_stage = ptx::shared_address(
-      memory.at<uint8_t>(problem.ring + (2 * problem.strip_of(warp) + lane() % 2) * problem.half_pitch));
+  const uint32_t first_stage =
+      ptx::shared_address(memory.at<uint8_t>(problem.ring + (2 * strip + lane() % 2) * problem.half_pitch));
   if (&problem == params.problems) {
-    const int id = choose_ids<kExperts>(params);
+    const int id = choose_ids<kExperts, Rules>(params);
     line += nearest_expert(problem, __shfl_sync(gpu::kAllLanes, id, run.choice)) * weights.parts * lines;
     if (group == 0) {
       if (lane() < kMaxChoices) memory.header().ids[lane()] = id;

@@ -17,20 +17,25 @@ class Strip {
       : problem_(problem),
         memory_(memory),
         warp_(warp),
-        working_(__ballot_sync(gpu::kAllLanes, Run(problem, warp / 4 * 4 + lane() % 4, 0).exists)),
-        columns_{column_of(Run(problem, warp, 0)), column_of(Run(problem, warp, 1))} {}
+        strip_(problem.strip_of(warp)),
+        runs_{{problem, strip_, 0}, {problem, strip_, 1}} {}
 
-  __device__ bool group_works() const { return working_ != 0; }
+  __device__ const Run& run(int half) const { return runs_[half]; }
+
+  __device__ bool group_works() const {
+    // The shared expert's strips may start within a warpgroup.
+    return Run(problem_, ::max(problem_.strip_of(warp_ / 4 * 4), 0), 0).exists;
+  }
 
   // Starts to fetch the strip's scales and bias, once the experts are chosen.
   __device__ __forceinline__ void fetch_scales() {
     if (!works()) return;
     const Weights& weights = problem_.gemm.weights;
-    if (Formats::is_fp8(weights.format)) fetch_block_scales(weights, Run(problem_, warp_, lane() % 2));
+    if (Formats::is_fp8(weights.format)) fetch_block_scales(weights, Run(problem_, strip_, lane() % 2));
     if (!problem_.gemm.has_affines()) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Run run(problem_, warp_, half);
+      const Run& run = runs_[half];
       affines_[half] = gpu::RowAffine::stored(weights, expert_of(run), run.part, run.output());
     }
   }
@@ -55,13 +60,13 @@ class Strip {
     });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      results[half] = columns_[half] % 2 ? sums[2 * half + 1] : sums[2 * half];
+      results[half] = column_of(runs_[half]) % 2 ? sums[2 * half + 1] : sums[2 * half];
       affines_[half].times(problem_.gemm.scale * gpu::expansion_factor(format)).apply(results[half]);
     }
   }
 
  private:
-  __device__ bool works() const { return working_ >> warp_ % 4 & 1; }
+  __device__ bool works() const { return runs_[0].exists; }
   __device__ int column_of(const Run& run) const { return problem_.input_rows == 1 ? 0 : run.choice; }
   __device__ StagedTokens<> tokens() const { return {memory_, problem_.tokens}; }
   // The shared expert's warps do not wait for the ids.
@@ -73,9 +78,9 @@ class Strip {
     memory_.full(warp_ / 4, cursor.stage).wait(cursor.parity);
   }
   __device__ void release(int stage) const { memory_.empty(warp_ / 4, stage).arrive_as_warp(lane()); }
-  __device__ const uint8_t* weights_in(int stage, int warp) const {
+  __device__ const uint8_t* weights_in(int stage, int strip) const {
     return memory_.at<uint8_t>(problem_.ring + stage * problem_.stage_bytes +
-                               problem_.strip_of(warp) * 2 * problem_.half_pitch);
+                               strip * 2 * problem_.half_pitch);
   }
 
   // For each stage, the FP8 scales of its first block's two halves, and then of its second block's. An idle
@@ -112,7 +117,7 @@ class Strip {
   };
 
   __device__ Operands operands(int k_tile, int stage) const {
-    return {ptx::SharedTile(weights_in(stage, warp_ / 4 * 4), half_pitch(Format::bf16)),
+    return {ptx::SharedTile(weights_in(stage, strip_ - warp_ % 4), half_pitch(Format::bf16)),
             ptx::InterleavedRows(tokens().piece(0, 16 * k_tile), problem_.tokens.columns)};
   }
 
@@ -150,7 +155,7 @@ class Strip {
         const float4 of_rows = block_scales()[k_tile];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const float2 of_token = *tokens().scales(columns_[half], k_tile);
+          const float2 of_token = *tokens().scales(column_of(runs_[half]), k_tile);
           scales[0][half] = (half ? of_rows.y : of_rows.x) * of_token.x;
           scales[1][half] = (half ? of_rows.w : of_rows.z) * of_token.y;
         }
@@ -166,7 +171,7 @@ class Strip {
     const Strip& strip;
     RingCursor cursor;
 
-    __device__ const uint8_t* atoms() const { return strip.weights_in(cursor.stage, strip.warp_); }
+    __device__ const uint8_t* atoms() const { return strip.weights_in(cursor.stage, strip.strip_); }
     __device__ Barrier& full() const { return strip.memory_.full(strip.warp_ / 4, cursor.stage); }
     __device__ Barrier& empty() const { return strip.memory_.empty(strip.warp_ / 4, cursor.stage); }
     __device__ uint32_t parity() const { return cursor.parity; }
@@ -191,8 +196,8 @@ class Strip {
   const Problem& problem_;
   SharedMemory memory_;
   int warp_;
-  uint32_t working_;  // a bit for each warp of the group
-  int columns_[2];    // of each half
+  int strip_;
+  Run runs_[2];
   gpu::RowAffine affines_[2] = {{1, -0.0F}, {1, -0.0F}};
 };
 

@@ -9,12 +9,13 @@ namespace expertly::hopper::gemv {
 
 // Returns the weight of choice i in lane i, once the experts are chosen. One block also publishes the
 // router's results.
+template <class Rules>
 __device__ __forceinline__ float weigh(const Params& params, SharedMemory memory, int choice) {
   const RouteOp& op = params.route;
   const auto* halves = reinterpret_cast<const float2*>(params.logits);
   const bool has_gate = op.router.rows > op.experts && lane() == 0;
   const float gate = has_gate ? shared_gate_of(op, halves) : 0;
-  const Weigher weigher(op, halves, memory.at<float>(params.scratch));
+  const Weigher<Rules> weigher(op, halves, memory.at<float>(params.scratch));
   memory.chosen().wait(0);
   const int id = memory.header().ids[choice];
   const float weight = weigher(id);
@@ -36,10 +37,11 @@ class ChoiceSum {
       : op_(params.experts),
         memory_(memory),
         results_(memory.at<float>(params.outputs)),
-        count_(8 * params.problems[0].choices.quotient(params.problems[0].runs)),
+        count_(params.block_outputs),
         first_output_(static_cast<int>(blockIdx.x) * count_) {}
 
   // All the consumers must call.
+  template <class Rules>
   __device__ __forceinline__ void prepare(const Params& params, int warp) const {
 #pragma unroll 1
     for (int i = thread(); i < count_ * kMaxChoices; i += kConsumers) results_[i] = 0;
@@ -49,14 +51,15 @@ class ChoiceSum {
     Header& header = memory_.header();
     const bool gate_in_logits = params.logits && params.route.router.rows > params.route.experts;
     if (lane() == 0) header.shared_gate = op_.shared_gate && !gate_in_logits ? __ldcg(op_.shared_gate) : 1;
-    const float weight = params.logits ? weigh(params, memory_, choice) : given_weight(choice);
+    const float weight = params.logits ? weigh<Rules>(params, memory_, choice) : given_weight(choice);
     if (lane() < kMaxChoices) header.weights[lane()] = lane() < op_.top_k && counts(choice) ? weight : 0;
   }
 
   // Once `up` has finished, if this launch does not run the shared expert.
-  __device__ __forceinline__ void fetch_shared() {
-    if (op_.shared && has_output())
-      shared_ = __ldcg(reinterpret_cast<const uint16_t*>(op_.shared) + first_output_ + thread());
+  __device__ __forceinline__ void fetch_shared() const {
+    if (!op_.shared || !has_output()) return;
+    const uint32_t bits = __ldcg(reinterpret_cast<const uint16_t*>(op_.shared) + first_output_ + thread());
+    results_[count_ * kMaxChoices + thread()] = __uint_as_float(bits << 16);
   }
 
   // Where this thread's result of a run goes.
@@ -69,12 +72,11 @@ class ChoiceSum {
     if (place != kNowhere) results_[place] = gpu::nearest_bf16(result);
   }
 
-  __device__ __forceinline__ void store(bool ran_shared) const {
+  __device__ __forceinline__ void store() const {
     if (!has_output()) return;
     const auto results = reinterpret_cast<const gpu::Floats*>(results_)[thread()];
     const auto weights = *reinterpret_cast<const gpu::Floats*>(memory_.header().weights);
-    const float shared =
-        ran_shared ? results_[count_ * kMaxChoices + thread()] : __uint_as_float(shared_ << 16);
+    const float shared = results_[count_ * kMaxChoices + thread()];
     float sum = 0;
 #pragma unroll
     for (int choice = 0; choice < kMaxChoices; ++choice)
@@ -99,7 +101,6 @@ class ChoiceSum {
   SharedMemory memory_;
   float* results_;  // for each output, of each choice; and then the shared expert's
   int count_, first_output_;
-  uint32_t shared_ = 0;  // the bits of the shared expert's output
 };
 
 }  // namespace expertly::hopper::gemv
