@@ -44,6 +44,22 @@ TEST_P(Gemv, RunsALayerInEveryFormat) {
   }
 }
 
+// Softmax and sigmoid routers have variants of their own, if all the activations are SwiGLU.
+TEST_P(Gemv, TakesAVariantThatHasTheLayersRules) {
+  const Activation usual = Activation::swiglu(), other = Activation::relu2();
+  for (const Format format : kFormats) {
+    for (const auto& [routed, shared] : {std::pair{usual, usual}, {usual, other}, {other, usual}}) {
+      const MlpOp experts = random_mlp(format, 5, 256, 128, routed);
+      for (const Format beside : {format, Format::bf16}) {
+        SCOPED_TRACE(fmt::format("{} beside {}", name_of(format), name_of(beside)));
+        const MlpOp neighbour = random_mlp(beside, 1, 256, 256, shared);
+        for (const auto scoring : {Routing::Scoring::softmax, Routing::Scoring::sigmoid})
+          check_layer(1, random_router({.top_k = 3, .scoring = scoring}, 5, 256), experts, neighbour);
+      }
+    }
+  }
+}
+
 // The shared expert runs beside the others, or one launch ahead, or two where the GEMV cannot fetch it.
 TEST_P(Gemv, RunsWideLayers) {
   if (multiprocessor_count() < 128) GTEST_SKIP() << "the layers take 128 SMs";

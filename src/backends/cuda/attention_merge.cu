@@ -100,14 +100,14 @@ class ColumnMerge {
   }
 
  private:
-  static constexpr int kBatch = 64;
+  static constexpr int kBatch = 2 * 32;  // a lane has the states of two
   static constexpr int kLanes = Projecting::kColumnLanes;
 
   __device__ __forceinline__ void add_batch(int first, SoftmaxState& total, float& value) const {
-    float2 states[kBatch / 32];  // top and sum
+    float2 states[2];  // top and sum
     float values[kBatch / kLanes] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch / 32; ++i) {
+    for (int i = 0; i < 2; ++i) {
       states[i] = {SoftmaxState::none().top, 0};
       ptx::load_if(32 * i < count_ - first - WarpTeam::rank(), states_ + first + 32 * i, states[i]);
     }

@@ -81,7 +81,7 @@ class Chooser {
   static constexpr bool kHasRoom = kEach <= 8;  // in registers, for biases and rough keys
   static constexpr uint32_t kIdBits = kExperts - 1;
 
-  __device__ decltype(auto) rule() const { return Rules::of(op_.rule); }
+  __device__ Routing rule() const { return Rules::of(op_.rule); }
 
   __device__ SortBy sorts_by() const {
     if (rule().soft_cap > 0) return SortBy::any_rule;

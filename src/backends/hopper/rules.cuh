@@ -9,7 +9,7 @@ namespace expertly::hopper {
 
 struct AnyRules {
   template <class Rule>
-  __device__ static const Rule& of(const Rule& rule) {
+  __device__ static Rule of(const Rule& rule) {
     return rule;
   }
 };

@@ -43,7 +43,7 @@ class Weigher {
  private:
   using Warp = gpu::WarpTeam;
 
-  __device__ decltype(auto) rule() const { return Rules::of(op_.rule); }
+  __device__ Routing rule() const { return Rules::of(op_.rule); }
 
   const RouteOp& op_;
   const float* logits_;

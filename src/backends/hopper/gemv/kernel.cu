@@ -75,12 +75,12 @@ __device__ __forceinline__ void consume(const Params& params, const Problem& pro
                                : down                 ? sum.place_of(run, routed)
                                                       : place_in_y(problem, run));
   }
-  // Only the routed `up` has its token before it knows its weights. The loop spares a copy of the code, and
-  // takes registers that MXFP4 does not have.
+  // Only the routed `up` has its token before it knows its weights. The loop spares a copy of the code, but
+  // MXFP4 has no registers for it.
   const bool token_first = !down && routed;
 #pragma unroll Formats::has(Format::mxfp4) ? 2 : 1
   for (int step = 0; step < 2; ++step) {
-    if (step == token_first) {
+    if (step == (token_first ? 1 : 0)) {
       if (token_first) memory.chosen().wait(0);
       strip.fetch_scales();
     }
@@ -130,7 +130,7 @@ void launch(const Params& planned, Stream stream) {
           gpu::launch(gemv_kernel<Formats, kExperts, Rules>,
                       {dim3(params.blocks), kThreads, shared_bytes, 1, true}, stream, params);
         };
-        // `down` has no activation, and takes the variant that `up` has, whose code is in the cache.
+        // `down` has no activation. It names that of `up`, so that both usually have one variant's code.
         with_rules(launch_with, params.route.rule, params.experts.activation, second.gemm.activation);
       });
 }

@@ -116,6 +116,7 @@ class Strip {
     __device__ uint64_t b(int i) const { return inputs.at(2 * i); }
   };
 
+  // A group's strips are consecutive, as only four-bit problems spare a scheduler.
   __device__ Operands operands(int k_tile, int stage) const {
     return {ptx::SharedTile(weights_in(stage, strip_ - warp_ % 4), half_pitch(Format::bf16)),
             ptx::InterleavedRows(tokens().piece(0, 16 * k_tile), problem_.tokens.columns)};
