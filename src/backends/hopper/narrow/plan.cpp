@@ -74,6 +74,8 @@ int expanding_units(const LayerParams& params, int units) {
     return std::ceil(active * ceil_div(units, each) / multiprocessor_count());
   };
   const int most = params.ring.units, fewer = most - 1;
+  if (params.shared_token_tiles > 0 && waves(most) == 1)
+    return fewer;  // the shared expert's tasks add a wave
   return waves(most) <= 3 && waves(fewer) * fewer <= waves(most) * most ? fewer : most;
 }
 
@@ -153,6 +155,7 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
                      .pairs = static_cast<int>(op.pairs()),
                      .experts = op.up.experts,
                      .pairs_per_row = op.weight_on_input ? 1 : op.top_k};
+  if (plan.shared) params.shared_token_tiles = ceil_div(op.tokens, params.ring.tokens);
   params.head_start = {op.up, grid, min(params.pairs, kHeadStartPairs)};
   const auto add_mlp = [&](Phase up, Phase down, const gpu::MlpPlan& mlp) {
     add_gemm(params, up, mlp.up);
@@ -160,10 +163,7 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
     params.requantize[up] = mlp.requantize;
   };
   add_mlp(kUp, kDown, plan.experts.mlp);
-  if (plan.shared) {
-    add_mlp(kSharedUp, kSharedDown, *plan.shared);
-    params.shared_token_tiles = ceil_div(op.tokens, params.ring.tokens);
-  }
+  if (plan.shared) add_mlp(kSharedUp, kSharedDown, *plan.shared);
 
   // The lists follow the ring, which takes what they leave.
   const auto lay_out_lists = [&](int start) {

@@ -31,7 +31,7 @@ bool is_quick(const ExpertsOp& op) {
   const int64_t expert_bytes =
       op.up.parts * op.up.bytes_of_rows(op.up.rows) + op.down.bytes_of_rows(op.down.rows);
   const int64_t bytes = min<int64_t>(op.pairs(), op.up.experts) * expert_bytes;
-  const bool small = bytes <= (four_bit ? 70 : 100) << 20 && mean_tokens <= (four_bit ? 1.5 : 8);
+  const bool small = bytes <= (four_bit ? 55 : 100) << 20 && mean_tokens <= (four_bit ? 1.5 : 8);
   return (op.tokens == 1 || small) && (!four_bit || op.up.cols <= 3072);
 }
 
