@@ -158,7 +158,7 @@ TEST_P(Experts, TakeTheMostExpertsAndTheLongestQueues) {
 TEST_P(Experts, TakeMoreTilesThanThereAreThreadBlocks) {
   for (const Format format : {Format::bf16, Format::fp8, Format::mxfp4})
     check(random_layer(format, 300, 32, 32), 300, 8);
-  check(random_layer(Format::fp8, 60, 32, 208), 1100, 8);  // full tiles, of which the last go out in halves
+  check(random_layer(Format::fp8, 60, 144, 208), 1100, 8);  // full tiles, of which the last go out in halves
 }
 
 TEST_P(Experts, TakeExpertsSoWideThatTheirTokensAreCopiedFirst) {

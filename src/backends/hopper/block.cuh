@@ -63,7 +63,8 @@ GemmParams describe_gemm(const gpu::Gemm& gemm, int tile_tokens) {
           read_once ? ptx::kEvictFirst : ptx::kEvictNormally,
           false,
           !gemm.routed.given() &&
-              weights.bytes_of_rows(weights.rows) * weights.parts * weights.experts <= kCacheBytes};
+              weights.bytes_of_rows(weights.rows) * weights.parts * weights.experts <= kCacheBytes,
+          gemm.activation == Activation::swiglu()};
 }
 
 }  // namespace expertly::hopper

@@ -19,15 +19,16 @@ struct TileRing : Shared {
 template <class Shared>
 using GemmMemory = std::conditional_t<Shared::kWide, WideMemory<TileRing<Shared>>, TileRing<Shared>>;
 
-// Takes the next tile's number from the queue. `turn` alternates, so a slow warp can still read the last one.
+// Tells all producers the first one's number. `turn` alternates, so a slow warp can still read the last one.
 template <class Shared>
-__device__ __forceinline__ int claim(TileRing<Shared>& memory, int* queue, int turn) {
-  if (producer_thread() == 0) memory.claims[turn] = atomicAdd(queue, 1);
+__device__ __forceinline__ int share(TileRing<Shared>& memory, int number, int turn) {
+  if (producer_thread() == 0) memory.claims[turn] = number;
   Producer<Shared>::sync();
   return uniform(memory.claims[turn]);
 }
 
-// Calls body(tile) for this thread block's share of the tiles.
+// Calls body(tile, near_end) for this thread block's share of the tiles. The body calls near_end() once, to
+// ask for the next.
 //
 // Large routed tiles differ in cost, so blocks with fixed shares would drift apart until those that read the
 // same weights no longer met in L2. They take each next tile from a queue instead. On an H100, DeepSeek-V3's
@@ -61,9 +62,11 @@ __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
       task += busy;
       band = schedule.band_of(tile_of(task));  // a tile ahead, so that nobody waits for it
     }
-    if (!C::kWide || tile.tokens > 0) body(tile);
+    int drawn = 0;
+    const auto draw = [&] { ptx::draw_if(queued && producer_thread() == 0, schedule.routed.claimed, drawn); };
+    !C::kWide || tile.tokens > 0 ? body(tile, draw) : draw();
     if (queued) {
-      task = busy + claim(memory, schedule.routed.claimed, turn);
+      task = busy + share(memory, drawn, turn);
       band = schedule.band_of(tile_of(task));
     }
   }
@@ -85,9 +88,10 @@ __device__ __forceinline__ void make_own_tokens(const gpu::QuantizeOp& op, bool 
   }
 }
 
-template <class C>
+// Only the wide tile has a variant for a gate.
+template <class C, bool kGated>
 __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
-    gemm_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ OutputMap output) {
+    gemm_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ CUtensorMap output) {
   using Shared = typename C::Shared;
   auto& memory = block_memory<GemmMemory<Shared>>();
   if (threadIdx.x == 0) ptx::prefetch_tensor_map(params.map);
@@ -104,9 +108,9 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
       gpu::grid_dependency_wait();
       make_own_tokens<C>(params.gemm.quantize, true);
     };
-    for_own_tiles<C>(params.schedule, memory, [&](const gpu::Tile& tile) {
+    for_own_tiles<C>(params.schedule, memory, [&](const gpu::Tile& tile, const auto& near_end) {
       producer.template load<C>(
-          params, tile, ready, [&](int stage) { memory.tiles[stage] = tile; }, await_tokens);
+          params, tile, ready, [&](int stage) { memory.tiles[stage] = tile; }, await_tokens, near_end);
       ready = true;
     });
     if (!ready) await_tokens();  // else this grid could finish before those ahead of it
@@ -114,18 +118,23 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
   };
   const auto consume = [&](ThreadCoords coords) {
     make_own_tokens<C>(params.gemm.quantize, false);
-    for (Cursor<C::kStages> cursor;;) {
+    const auto next_tile = [&](Cursor<C::kStages> cursor) {
       memory.full[cursor.stage].wait(cursor.parity);
       gpu::Tile tile = memory.tiles[cursor.stage];
       tile.tokens = uniform(tile.tokens);
-      if (tile.tokens == 0) break;
-      if constexpr (C::kWide) {
-        run_wide_tile<C>(params, output, memory, cursor, coords, tile);
-      } else {
+      return tile;
+    };
+    if constexpr (C::kWide) {
+      using Memory = GemmMemory<Shared>;
+      using Epilogue = std::conditional_t<kGated, GatedEpilogue<Memory>, PlainEpilogue<Memory>>;
+      WideConsumer<C, Memory, Epilogue>(params, output, memory, coords).run(next_tile);
+    } else {
+      for (Cursor<C::kStages> cursor;;) {
+        const gpu::Tile tile = next_tile(cursor);
+        if (tile.tokens == 0) break;
         run_tile<C>(params, memory, cursor, coords, tile);
       }
     }
-    if constexpr (C::kWide) ptx::tma_store_wait_read<0>();
   };
   take_roles<Shared>(memory, produce, consume);
 }
@@ -146,17 +155,26 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
     constexpr int kSize = C::kFp8Tokens ? 1 : 2;
     params.token_map = map_tokens(gemm.x.data, gemm.tokens, gemm.weights.cols * kSize, gemm.x.stride * kSize);
   }
-  const OutputMap output =
-      C::kWide && gemm.y.dtype == DType::bf16 && gemm.y.expert_stride == 0
+  const CUtensorMap output =
+      C::kWide && gemm.y.dtype == DType::bf16
           ? map_outputs(static_cast<const bf16*>(gemm.y.data), gemm.weights.rows, gemm.tokens, gemm.y.stride)
-          : OutputMap{};
+          : CUtensorMap{};
   const int64_t max_tiles = token_tiles * params.schedule.row_tiles;
   const dim3 blocks(min<int64_t>(max_tiles, multiprocessor_count() * Shared::kBlocksPerSm));
   // An SM reads only about twice its share of HBM. A few long tiles claim over half its shared memory, so
   // that each gets an SM to itself.
   const bool spread = max_tiles <= multiprocessor_count() && params.k_tiles >= kLongKTiles;
   const size_t shared_bytes = max<size_t>(sizeof(GemmMemory<Shared>), spread ? 115 << 10 : 0);
-  gpu::launch(gemm_kernel<C>, {blocks, Shared::kThreads, shared_bytes, 1, spread}, stream, params, output);
+  gpu::launch(gemm.weights.parts > 1 ? gemm_kernel<C, C::kWide> : gemm_kernel<C, false>,
+              {blocks, Shared::kThreads, shared_bytes, 1, spread}, stream, params, output);
+}
+
+// The wide tile writes FP8 if it has a gate, and else BF16 by TMA.
+bool suits_wide_tiles(const gpu::Gemm& gemm) {
+  const gpu::Gemm::Output& y = gemm.y;
+  if (gemm.weights.parts > 1) return y.dtype == DType::e4m3;
+  return y.dtype == DType::bf16 && y.expert_stride == 0 && fills_wide_tiles(gemm.weights) &&
+         can_map_outputs(static_cast<const bf16*>(y.data), gemm.weights.rows, y.stride);
 }
 
 }  // namespace
@@ -164,7 +182,8 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
 template <Format kFormat>
 void launch_gemm(const gpu::Gemm& gemm, const gpu::Tiling& tiling, Stream stream) {
   constexpr Form kLargest = kFormat == Format::mxfp4_fp8 ? Form::medium : Form::large;  // its two are alike
-  with_form(static_cast<Form>(tiling.id), [&]<Form kForm> {
+  const Form largest = is_fp8(kFormat) && !suits_wide_tiles(gemm) ? Form::medium : Form::large;
+  with_form(min(static_cast<Form>(tiling.id), largest), [&]<Form kForm> {
     launch_as<Config<kFormat, min(kForm, kLargest)>>(gemm, tiling.tile_tokens, stream);
   });
 }

@@ -49,6 +49,9 @@ class Barrier {
     if (lane == 0) cuda::ptx::mbarrier_arrive(&word_);
   }
 
+  // One thread stands in for several.
+  __device__ void arrive_for(uint32_t arrivals) { cuda::ptx::mbarrier_arrive(&word_, arrivals); }
+
   __device__ void arrive_if(bool wanted) { ptx::mbarrier_arrive_if(wanted, ptx::shared_address(this)); }
 
   // An arrival does not wait for the warp's loads from shared memory, and ptxas moves it ahead of their uses,
@@ -124,6 +127,7 @@ struct GemmParams {
   uint64_t cache_policy;
   bool maps_tokens = false;  // the tokens need no gathering, so TMA fetches them too
   bool fits_in_cache;        // weights that the ring has no room for yet may be prefetched into L2
+  bool plain_swiglu;         // with no limit, offset or alpha
 };
 
 constexpr int block_token_bytes(const TileShape& shape) { return shape.tokens * kBlockBytes; }

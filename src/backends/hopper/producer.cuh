@@ -18,9 +18,11 @@ class Producer {
 
   // Loads all of a tile's K tiles. Weights depend on no earlier work, so unless the tokens are `ready`,
   // weights fill the ring first, and only then does it wait for the tokens, in await_tokens().
-  template <class C, class Announce, class Await>
+  // It calls near_end() ahead of the last.
+  template <class C, class Announce, class Await, class NearEnd>
   __device__ __forceinline__ void load(const GemmParams& params, const gpu::Tile& tile, bool ready,
-                                       const Announce& announce, const Await& await_tokens) {
+                                       const Announce& announce, const Await& await_tokens,
+                                       const NearEnd& near_end) {
     const uint32_t start = ptx::shared_address(&shared_);
     const WeightFetch<C> weights(params, tile);
     const auto fetch_weights = [&](int k_tile, int stage) {
@@ -47,6 +49,7 @@ class Producer {
     const auto fill_stages = [&](const auto& fetch_scales) {
 #pragma unroll 1
       for (int k_tile = 0; k_tile < params.k_tiles; ++k_tile, cursor_.advance()) {
+        if (k_tile == params.k_tiles - 1) near_end();
         await_empty(cursor_);
         if (k_tile >= early) fetch_weights(k_tile, cursor_.stage);
         if (C::kGroups == 1 || !params.maps_tokens) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/quantize.cuh"
+#include "backends/ptx/memory.cuh"
 
 namespace expertly::hopper {
 
@@ -14,8 +15,12 @@ struct QuadRow {
 
   __device__ __forceinline__ float amax() const { return gpu::amax_of<4, kPairs>(pairs); }
 
-  // Stores the first `count` codes, a multiple of 8. The lanes trade them, so that each writes 8 neighbours.
-  __device__ __forceinline__ void store(const gpu::Fp8Scale& scale, uint8_t* row, int lane, int count) const {
+  // Stores the codes from `begin`, a multiple of 32, to `end`, a multiple of 8. The lanes trade them, so that
+  // each writes 8 neighbours.
+  __device__ __forceinline__ void store(const gpu::Fp8Scale& scale, uint8_t* row, int lane, int end,
+                                        int begin = 0) const {
+    uint2* to = ptx::opaque(reinterpret_cast<uint2*>(row) + (lane & 3));
+    const int own_end = end - 8 * (lane & 3);
     const bool upper = lane & 2;
     const bool odd = lane & 1;
 #pragma unroll
@@ -27,11 +32,9 @@ struct QuadRow {
       const uint32_t high = upper ? second : far;
       const uint32_t own = __byte_perm(low, high, odd ? 0x7632 : 0x5410);
       const uint32_t near = __shfl_xor_sync(gpu::kAllLanes, __byte_perm(low, high, odd ? 0x5410 : 0x7632), 1);
-      const int column = 8 * (i + lane % 4);
-      if (column < count) {
-        *reinterpret_cast<uint2*>(row + column) = {__byte_perm(own, near, odd ? 0x1054 : 0x5410),
-                                                   __byte_perm(own, near, odd ? 0x3276 : 0x7632)};
-      }
+      ptx::store_if(
+          8 * i >= begin && 8 * i < own_end, to + i,
+          {__byte_perm(own, near, odd ? 0x1054 : 0x5410), __byte_perm(own, near, odd ? 0x3276 : 0x7632)});
     }
   }
 

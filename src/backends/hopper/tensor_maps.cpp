@@ -72,12 +72,13 @@ CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_
                    {kBlockBytes, kBoxTokens});
 }
 
-OutputMap map_outputs(const bf16* data, int64_t columns, int64_t tokens, int64_t stride) {
-  if ((reinterpret_cast<uintptr_t>(data) | sizeof(bf16) * (columns | stride)) % 16 != 0 || stride <= 0)
-    return {};
-  return {map_rows(data - kWarpTokens * stride, columns, {kWarpTokens, stride, kWarpTokens},
-                   {tokens + 1, stride, 1}),
-          true};
+CUtensorMap map_outputs(const bf16* data, int64_t columns, int64_t tokens, int64_t stride) {
+  return map_rows(data - kWarpTokens * stride, columns, {kWarpTokens, stride, kWarpTokens},
+                  {tokens + 1, stride, 1});
+}
+
+bool can_map_outputs(const bf16* data, int64_t columns, int64_t stride) {
+  return (reinterpret_cast<uintptr_t>(data) | sizeof(bf16) * (columns | stride)) % 16 == 0 && stride > 0;
 }
 
 CUtensorMap map_rows(const bf16* data, int64_t columns, Axis inner, Axis outer) {

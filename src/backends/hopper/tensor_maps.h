@@ -25,13 +25,10 @@ constexpr int kWarpTokens = 16;
 
 // A GEMM's BF16 outputs, in boxes of 64 columns and kWarpTokens rows. A box at (column, kWarpTokens - n,
 // first + n) stores only its first n rows, from row `first` on: the others fall off the second axis.
-struct OutputMap {
-  CUtensorMap map;
-  bool given = false;
-};
+CUtensorMap map_outputs(const bf16* data, int64_t columns, int64_t tokens, int64_t stride);
 
-// It is not given if the rows are not aligned for TMA.
-OutputMap map_outputs(const bf16* data, int64_t columns, int64_t tokens, int64_t stride);
+// Whether their rows are aligned for TMA.
+bool can_map_outputs(const bf16* data, int64_t columns, int64_t stride);
 
 struct Axis {
   int64_t size, stride;  // in elements

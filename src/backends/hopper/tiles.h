@@ -86,6 +86,9 @@ constexpr TileShape tile_shape(Format format, Form form) {
           .blocks_per_sm = 1};
 }
 
+// FP8's large tile needs a first stage and a last one.
+inline bool fills_wide_tiles(const Weights& weights) { return weights.cols > block_cols(weights.format); }
+
 // The blocks of columns in a stage of the GEMV or the skinny GEMM.
 EX_HD constexpr int stage_blocks(Format format) { return is_four_bit(format) ? 4 : 2; }
 EX_HD constexpr int stage_cols(Format format) { return stage_blocks(format) * block_cols(format); }

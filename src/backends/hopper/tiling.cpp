@@ -9,9 +9,10 @@ gpu::Tiling tiling_of(std::span<const Weights> products, Form form) {
   int tile_tokens = tile_shape(first.format, form).tokens;
   for (const Weights& weights : products)
     tile_tokens = min(tile_tokens, tile_shape(weights.format, form).tokens);
-  return {static_cast<int>(form), tile_tokens,
-          tile_shape(first.format, form).rows == 2 * kScaleBlock && first.parts == 2,
-          form == Form::streaming ? 64 : 0};
+  return {
+      static_cast<int>(form), tile_tokens,
+      tile_shape(first.format, form).rows == 2 * kScaleBlock && first.parts == 2 && fills_wide_tiles(first),
+      form == Form::streaming ? 64 : 0};
 }
 
 gpu::Tiling choose_tiling(std::span<const Weights> products, int tokens, bool routed,

@@ -34,33 +34,69 @@ struct WideScales {
   }
 };
 
-// Consumes all of a tile's stages.
-//
-// The other warpgroup's batch only just covers this one's additions, and shared memory answers slowly while a
-// batch runs. So whatever is asked of it is used a batch later.
-template <class C, int kHalves>
-__device__ __forceinline__ void multiply_wide(const GemmParams& params, typename C::Shared& shared,
-                                              Cursor<C::kStages>& cursor, ThreadCoords coords,
-                                              WideSums& sums) {
-  const int first_token = kHalves == 2 ? 64 * coords.group : 0;
-  const int first_half = kHalves == 2 ? 0 : coords.group;
-  const auto load_scales = [&] {
-    return WideScales<kHalves>::template load<C>(
-        shared, cursor.stage, first_token + 16 * coords.warp + coords.lane / 4, first_half);
-  };
-  cursor.stage = uniform(cursor.stage);  // so that the descriptors are made in uniform registers
-  WideScales<kHalves> scales = load_scales();
+// A consumer warpgroup. A tile's epilogue runs beside its last product and the next tile's first two, so a
+// tile needs at least two stages.
+template <class C, class Memory, class Epilogue>
+class WideConsumer {
+ public:
+  __device__ WideConsumer(const GemmParams& params, const CUtensorMap& output, Memory& shared,
+                          ThreadCoords coords)
+      : params_(params), shared_(shared), coords_(coords), epilogue_(params, output, shared, coords) {}
 
-  const auto multiply_stage = [&](bool is_last) {
-    const int stage = cursor.stage;
-    const ptx::SharedTile tokens(C::tokens(shared, stage) + first_token * kBlockBytes);
-    const ptx::SharedTile weights(C::weights(shared, stage) + 128 * first_half * kBlockBytes);
-    cursor.advance();
+  // next_tile(cursor) waits for a tile's first stage.
+  template <class NextTile>
+  __device__ __forceinline__ void run(const NextTile& next_tile) {
+    // Tiles of few tokens are bound by their loads, so their epilogues do not wait for the next tile's. An
+    // extra turn of the loop spares a second copy of that code.
+    for (int after_split = false;;) {
+      const gpu::Tile tile = after_split ? gpu::Tile{} : next_tile(cursor_);
+      if (!splits_rows(tile)) [[likely]] {
+        multiply<2>(tile);
+        continue;
+      }
+      epilogue_.take_second(sums_[1]);
+      epilogue_.finish(sums_[1]);
+      if (tile.tokens == 0 && !after_split) break;
+      after_split = tile.tokens > 0;
+      after_split ? multiply<1>(tile) : epilogue_.begin(tile);
+    }
+    ptx::tma_store_wait_read<0>();
+  }
+
+ private:
+  enum class Place : uint8_t { first, middle, last };
+
+  // Consumes all of a tile's stages.
+  template <int kHalves>
+  __device__ __forceinline__ void multiply(const gpu::Tile& tile) {
+    cursor_.stage = uniform(cursor_.stage);  // so that the descriptors are made in uniform registers
+    WideScales<kHalves> scales = load_scales<kHalves>();
+    multiply_stage<Place::first>(scales, [&](int half) {
+      if (kHalves == 2) half == 0 ? epilogue_.take_second(sums_[1]) : epilogue_.finish(sums_[1]);
+    });
+    epilogue_.begin(tile);
+#pragma unroll 1
+    for (int left = params_.k_tiles - 2; left > 0; --left) multiply_stage<Place::middle>(scales, [](int) {});
+    multiply_stage<Place::last>(scales, [&](int half) {
+      if (half == 1) epilogue_.take_first(sums_[0]);
+    });
+  }
+
+  // It calls meanwhile(half) while that half's product is in flight.
+  //
+  // The other warpgroup's batch only just covers this one's additions, and shared memory answers slowly while
+  // a batch runs. So whatever is asked of it is used a batch later.
+  template <Place kPlace, int kHalves, class Meanwhile>
+  __device__ __forceinline__ void multiply_stage(WideScales<kHalves>& scales, const Meanwhile& meanwhile) {
+    const int stage = cursor_.stage;
+    const ptx::SharedTile tokens(C::tokens(shared_, stage) + first_token<kHalves>() * kBlockBytes);
+    const ptx::SharedTile weights(C::weights(shared_, stage) + 128 * first_half<kHalves>() * kBlockBytes);
+    cursor_.advance();
     bool next_is_full = false;
     const auto begin_next = [&] {
-      if (is_last) return;
-      if (!next_is_full) shared.full[cursor.stage].wait(cursor.parity);
-      scales = load_scales();
+      if (kPlace == Place::last) return;
+      if (!next_is_full) shared_.full[cursor_.stage].wait(cursor_.parity);
+      scales = load_scales<kHalves>();
     };
     float partial[64];
     float products[kHalves][4];
@@ -74,36 +110,44 @@ __device__ __forceinline__ void multiply_wide(const GemmParams& params, typename
                                  k > 0);
         });
         if (half == 0) scales.multiply(products);
-        if (half < kHalves - 1) next_is_full = shared.full[cursor.stage].has_ended(cursor.parity);
+        if (half < kHalves - 1 && kPlace != Place::last)
+          next_is_full = shared_.full[cursor_.stage].has_ended(cursor_.parity);
+        meanwhile(half);
         if (half == 1) begin_next();
       });
-      if (half == kHalves - 1) shared.release(stage, coords.lane);
+      if (half == kHalves - 1) shared_.empty[stage].arrive_if(ptx::elect_one());
+      HalfSums& sums = sums_[half + 2 - kHalves];
 #pragma unroll
       for (int i = 0; i < 64; ++i)
-        sums[64 * half + i] = fmaf(partial[i], products[half][i / 2 % 4], sums[64 * half + i]);
-      ptx::pin<64>(sums + 64 * half);
+        sums[i] = fmaf(partial[i], products[half][i / 2 % 4], kPlace == Place::first ? 0 : sums[i]);
+      ptx::pin<64>(sums);
     }
     // A tile of few tokens is bound by its loads, so it gives a stage back before it waits for the next.
     if (kHalves == 1) begin_next();
-  };
-  multiply_stage(params.k_tiles == 1);  // apart, so that no sum has to be cleared first
-#pragma unroll 1
-  for (int k_tile = 1; k_tile < params.k_tiles; ++k_tile) multiply_stage(k_tile == params.k_tiles - 1);
-}
-
-// The tile's first stage must be full.
-template <class C, class Memory>
-__device__ __forceinline__ void run_wide_tile(const GemmParams& params, const OutputMap& output,
-                                              Memory& shared, Cursor<C::kStages>& cursor, ThreadCoords coords,
-                                              const gpu::Tile& tile) {
-  WideSums sums = {};
-  if (splits_rows(tile)) {
-    multiply_wide<C, 1>(params, shared, cursor, coords, sums);
-  } else {
-    multiply_wide<C, 2>(params, shared, cursor, coords, sums);
   }
-  coords.lane = ptx::opaque(coords.lane);  // else addresses for the outputs would take registers all along
-  WideEpilogue<C, Memory>(params.gemm, tile, coords, shared).run(output, sums);
-}
+
+  template <int kHalves>
+  __device__ int first_token() const {
+    return kHalves == 2 ? 64 * coords_.group : 0;
+  }
+
+  template <int kHalves>
+  __device__ int first_half() const {
+    return kHalves == 2 ? 0 : coords_.group;
+  }
+
+  template <int kHalves>
+  __device__ __forceinline__ WideScales<kHalves> load_scales() const {
+    const int token = first_token<kHalves>() + 16 * coords_.warp + coords_.lane / 4;
+    return WideScales<kHalves>::template load<C>(shared_, cursor_.stage, token, first_half<kHalves>());
+  }
+
+  const GemmParams& params_;
+  Memory& shared_;
+  ThreadCoords coords_;
+  Epilogue epilogue_;
+  Cursor<C::kStages> cursor_;
+  HalfSums sums_[2] = {};
+};
 
 }  // namespace expertly::hopper

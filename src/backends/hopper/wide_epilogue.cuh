@@ -1,5 +1,9 @@
-// The epilogue of the large FP8 tile: row scales, bias, activation, and outputs in BF16 or FP8. A warp has 16
-// tokens to itself.
+// The epilogues of the large FP8 tile. A warp has 16 tokens to itself, and its sums come in two halves of 128
+// weight rows. Each epilogue has three steps, which wide.cuh runs while a product is in flight:
+//
+//   1. take_first(), once the first half is complete;
+//   2. take_second(), before the next tile's sums replace the first half;
+//   3. finish(), before they replace the second.
 #pragma once
 
 #include "backends/hopper/quad_row.cuh"
@@ -11,100 +15,147 @@ namespace expertly::hopper {
 
 // A thread has two tokens, 8 apart. Sums 4j and 4j + 1 are the first one's, for two of the j-th 8 weight
 // rows, and the next two are the other's. With a gate, runs of 8 rows are gate and up by turns.
-using WideSums = float[128];
+using HalfSums = float[64];
 
-// A warpgroup has 64 tokens and all 256 rows. Where that would leave one idle, each has half of the rows.
+// A warpgroup has 64 tokens and both halves. Where that would leave one idle, each has only a second half.
 __device__ __forceinline__ bool splits_rows(const gpu::Tile& tile) { return tile.tokens <= 64; }
 
-// What the epilogue adds to the block's shared memory.
+// What the epilogues add to the block's shared memory.
 template <class Base>
 struct WideMemory : Base {
-  static constexpr int kBoxes = 2;  // of each warp
-
-  float2 amax[8][8];
-  alignas(1024) bf16 boxes[8][kBoxes][kWarpTokens][64];  // under the 128-byte swizzle
+  int experts[8];  // of each warp's tile; only affines need it, and no register is free
+  union alignas(1024) {
+    bf16 boxes[8][2][kWarpTokens][64];  // a half for each warp, under the 128-byte swizzle
+    struct {
+      uint4 parked[8][4][32];
+      float2 amax[8][8];
+    } gated;
+  };
 };
 
-template <class C, class Memory>
-class WideEpilogue {
- public:
-  __device__ WideEpilogue(const gpu::Gemm& gemm, const gpu::Tile& tile, ThreadCoords coords, Memory& shared)
-      : gemm_(gemm), tile_(tile), coords_(coords), shared_(shared), gated_(gemm.weights.parts > 1) {
-    const bool split = splits_rows(tile);
-    const int share = split ? C::outputs(gemm) / 2 : C::outputs(gemm);
-    const int token = (split ? 0 : 64 * coords.group) + 16 * coords.warp;
-    first_token_ = tile.first_token + token;
-    tokens_ = ::min(tile.tokens - token, kWarpTokens);
-    first_output_ = C::first_output(gemm, tile) + (split ? coords.group * share : 0);
-    outputs_ = ::min(gemm.weights.rows - first_output_, share);
+// A warp's share of a tile.
+template <bool kGated>
+struct WideShare {
+  static constexpr int kHalfOutputs = kGated ? 64 : 128;
+
+  int first_token = 0, tokens = 0;  // it may have none
+  int first_output = 0;             // of its first half, even if it lacks that
+  bool split = false;
+
+  WideShare() = default;
+
+  __device__ WideShare(const gpu::Tile& tile, ThreadCoords coords) : split(splits_rows(tile)) {
+    const int token = (split ? 0 : 64 * coords.group) + kWarpTokens * coords.warp;
+    first_token = tile.first_token + token;
+    tokens = ::min(tile.tokens - token, kWarpTokens);
+    first_output = (2 * tile.row_tile + (split ? coords.group - 1 : 0)) * kHalfOutputs;
   }
 
-  __device__ __forceinline__ void run(const OutputMap& output, WideSums& sums) const {
-    if (tokens_ <= 0) return;
-    if (gemm_.has_affines()) apply_affines(sums);
-    with_activation(gemm_.activation, [&](const auto& activate) {
+  // Outputs past the matrix stay 0.
+  __device__ __forceinline__ void apply_affines(const gpu::Gemm& gemm, int expert, int half,
+                                                HalfSums& sums) const {
+    const int first = first_output + half * kHalfOutputs + gpu::opaque_lane() % 4 * 2;
 #pragma unroll
-      for (int i = 0; i < 64; ++i) {
-        if (i == 32 && outputs_ <= 64) break;
-        activate_pair(activate, sums[i / 4 * 8 + i % 4], sums[i / 4 * 8 + i % 4 + 4]);
-      }
-    });
-    if (gemm_.y.dtype == DType::e4m3) return store_fp8(sums);
-    if (!output.given) return store_one_by_one(sums);
-    if (gated_) return store_bf16<8>(output.map, sums);
-    store_bf16<4>(output.map, sums);
-  }
-
- private:
-  // Sum i's output, counted from this warp's first.
-  __device__ int output_of(int i) const {
-    return (gated_ ? i / 8 : i / 4) * 8 + coords_.lane % 4 * 2 + i % 2;
-  }
-
-  __device__ __forceinline__ void apply_affines(WideSums& sums) const {
-#pragma unroll
-    for (int column = 0; column < 64; ++column) {
-      if (column % 16 == 0 && (gated_ ? 2 : 4) * column >= outputs_) break;
-      const int i = column / 2 * 4 + column % 2;
-      const auto row =
-          gpu::RowAffine::of(gemm_, tile_.expert, gated_ ? i / 4 % 2 : 0, first_output_ + output_of(i));
+    for (int i = 0; i < 64; i += i % 2 ? 3 : 1) {
+      const int output = first + (kGated ? i / 8 : i / 4) * 8 + i % 2;
+      auto row = gpu::RowAffine::of(gemm, expert, kGated ? i / 4 % 2 : 0, output);
+      if (output >= gemm.weights.rows) row.bias = 0;
       row.apply(sums[i]);
       row.apply(sums[i + 2]);
     }
   }
+};
 
-  // Rounds gated outputs for the next GEMM. A tile's 128 are exactly one scale's worth.
-  __device__ __forceinline__ void store_fp8(const WideSums& sums) const {
+// Activates gate and up, and rounds the results for the next GEMM. A tile's 128 share a scale.
+template <class Memory>
+class GatedEpilogue {
+ public:
+  __device__ GatedEpilogue(const GemmParams& params, const CUtensorMap& /*output*/, Memory& shared,
+                           ThreadCoords coords)
+      : params_(params), gemm_(params.gemm), shared_(shared), coords_(coords) {}
+
+  __device__ __forceinline__ void begin(const gpu::Tile& tile) {
+    share_ = {tile, coords_};
+    shared_.experts[4 * coords_.group + coords_.warp] = tile.expert;
+  }
+
+  // No registers are free yet, so the results wait in shared memory.
+  __device__ __forceinline__ void take_first(HalfSums& sums) const {
+    uint4* parked = own_parked();
+    activate(0, sums, [&](int i, uint4 results) { parked[32 * i] = results; });
+  }
+
+  __device__ __forceinline__ void take_second(HalfSums& sums) {
+#pragma unroll
+    for (uint4& results : second_) results = {};  // else the last tile's would keep their registers
+    activate(1, sums, [&](int i, uint4 results) { second_[i] = results; });
+  }
+
+  __device__ __forceinline__ void finish(HalfSums& /*sums*/) const {
+    if (share_.tokens <= 0) return;
+    const int lane = gpu::opaque_lane();
     uint32_t pairs[2][QuadRow::kPairs];
-    float amax[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < QuadRow::kPairs; ++i)
-        pairs[half][i] =
-            8 * i < outputs_ ? gpu::pack_bf16(sums[8 * i + 2 * half], sums[8 * i + 2 * half + 1]) : 0;
-      amax[half] = QuadRow{pairs[half]}.amax();
+    for (int i = 0; i < 8; ++i) {
+      const uint4 results = i >= 4 ? second_[i - 4] : share_.split ? uint4{} : own_parked()[32 * i];
+      pairs[0][2 * i] = results.x, pairs[1][2 * i] = results.y;
+      pairs[0][2 * i + 1] = results.z, pairs[1][2 * i + 1] = results.w;
     }
-    if (splits_rows(tile_)) share_amax(amax);
+    float amax[2] = {QuadRow{pairs[0]}.amax(), QuadRow{pairs[1]}.amax()};
+    if (share_.split) share_amax(amax, lane);
+    const int outputs = gemm_.weights.rows;
+    const uint32_t groups = ceil_div<uint32_t>(outputs, kScaleBlock);
+    const uint32_t group = static_cast<uint32_t>(share_.first_output + Share::kHalfOutputs) / kScaleBlock;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int own = 8 * half + coords_.lane / 4;
-      const int64_t token = first_token_ + own;
-      const gpu::Fp8Scale scale(amax[half]);
-      QuadRow{pairs[half]}.store(scale,
-                                 static_cast<uint8_t*>(gemm_.y.data) + token * gemm_.y.stride + first_output_,
-                                 coords_.lane, own < tokens_ ? outputs_ : 0);
-      if (own < tokens_ && coords_.lane % 4 == 0 && first_output_ % kScaleBlock == 0)
-        gemm_.y.scales[token * ceil_div(gemm_.weights.rows, kScaleBlock) + tile_.row_tile] = scale.value;
+    for (int i = 0; i < 2; ++i) {
+      const int own = 8 * i + lane / 4;
+      const int64_t token = share_.first_token + own;
+      const gpu::Fp8Scale scale(amax[i]);
+      uint8_t* codes = static_cast<uint8_t*>(gemm_.y.data) + token * gemm_.y.stride + share_.first_output;
+      QuadRow{pairs[i]}.store(scale, codes, lane, own < share_.tokens ? outputs - share_.first_output : 0,
+                              share_.split ? Share::kHalfOutputs : 0);
+      ptx::store_if(own < share_.tokens && lane % 4 == 0, gemm_.y.scales + token * groups + group,
+                    scale.value);
     }
   }
 
-  // The two warps that have the same tokens tell each other their largest outputs.
-  __device__ __forceinline__ void share_amax(float (&amax)[2]) const {
-    const auto slot_of = [&](int group) -> float2& {
-      return shared_.amax[4 * group + coords_.warp][coords_.lane / 4];
+ private:
+  using Share = WideShare<true>;
+
+  __device__ uint4* own_parked() const {
+    return shared_.gated.parked[4 * coords_.group + coords_.warp][0] + gpu::opaque_lane();
+  }
+
+  // Calls keep(i, results) for each 16 outputs: in each 8, a BF16 pair of either token.
+  template <class Keep>
+  __device__ __forceinline__ void activate(int half, HalfSums& sums, const Keep& keep) const {
+    if (share_.tokens <= 0) return;
+    if (gemm_.has_affines()) [[unlikely]]
+      share_.apply_affines(gemm_, shared_.experts[4 * coords_.group + coords_.warp], half, sums);
+    const auto apply = [&](const auto& activation, int outputs) {
+      if constexpr (kTakesGate<decltype(activation)>) {
+        const auto pair = [&](int i) {
+          return gpu::pack_bf16(activation(sums[i], sums[i + 4]), activation(sums[i + 1], sums[i + 5]));
+        };
+#pragma unroll
+        for (int i = 0; i < 64; i += 16)
+          keep(i / 16, i < outputs ? uint4{pair(i), pair(i + 2), pair(i + 8), pair(i + 10)} : uint4{});
+      }
     };
-    if (coords_.lane % 4 == 0) slot_of(coords_.group) = {amax[0], amax[1]};
+    // With constants, the usual one takes half the instructions.
+    if (params_.plain_swiglu) [[likely]]
+      return apply([](float gate, float up) { return gate * quick_sigmoid(gate) * up; }, Share::kHalfOutputs);
+    // The branches keep ptxas from starting more activations than it has registers for.
+    const int outputs = gemm_.weights.rows - share_.first_output - half * Share::kHalfOutputs;
+    with_activation(gemm_.activation, [&](const auto& activation) { apply(activation, outputs); });
+  }
+
+  // The two warps that have the same tokens tell each other their largest outputs.
+  __device__ __forceinline__ void share_amax(float (&amax)[2], int lane) const {
+    const auto slot_of = [&](int group) -> float2& {
+      return shared_.gated.amax[4 * group + coords_.warp][lane / 4];
+    };
+    slot_of(coords_.group) = {amax[0], amax[1]};
     ptx::named_barrier_sync<64>(GemmBarrier::warp_pair, coords_.warp);
     const float2 other = slot_of(1 - coords_.group);
     ptx::named_barrier_sync<64>(GemmBarrier::warp_pair, coords_.warp);
@@ -112,51 +163,70 @@ class WideEpilogue {
     amax[1] = fmaxf(amax[1], other.y);
   }
 
-  // TMA takes the outputs from shared memory, 64 at a time, while the warp goes on to its next tile. Runs of
-  // 8 outputs are kApart sums from each other.
-  template <int kApart>
-  __device__ __forceinline__ void store_bf16(const CUtensorMap& map, const WideSums& sums) const {
-    auto& boxes = shared_.boxes[4 * coords_.group + coords_.warp];
-#pragma unroll
-    for (int part = 0; part < 16 / kApart; ++part) {
-      if (64 * part >= outputs_) break;
-      auto& box = boxes[part % Memory::kBoxes];
-      if (part == 0) ptx::tma_store_wait_read<0>();
-      if (part >= Memory::kBoxes) ptx::tma_store_wait_read<Memory::kBoxes - 1>();
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int run = (i / 2 * 4 + coords_.lane / 8) ^ coords_.lane % 8;
-        store_matrices<false>(&box[i % 2 * 8 + coords_.lane % 8][8 * run],
-                              sums + (8 * part + i / 2 * 4) * kApart + i % 2 * 2, kApart);
-      }
-      cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-      __syncwarp();
-      if (ptx::elect_one()) {
-        ptx::tma_store_3d(map, first_output_ + 64 * part, kWarpTokens - tokens_, first_token_ + tokens_,
-                          ptx::shared_address(box));
-      }
-    }
-  }
+  const GemmParams& params_;
+  const gpu::Gemm& gemm_;
+  Memory& shared_;
+  ThreadCoords coords_;
+  Share share_;
+  uint4 second_[4];
+};
 
-  __device__ __forceinline__ void store_one_by_one(const WideSums& sums) const {
-    const Staging<C> staging(gemm_, tile_, coords_, shared_);
+// Stores BF16 outputs, which TMA takes from shared memory a half at a time.
+template <class Memory>
+class PlainEpilogue {
+ public:
+  __device__ PlainEpilogue(const GemmParams& params, const CUtensorMap& output, Memory& shared,
+                           ThreadCoords coords)
+      : gemm_(params.gemm), output_(output), shared_(shared), coords_(coords) {}
+
+  __device__ __forceinline__ void begin(const gpu::Tile& tile) {
+    share_ = {tile, coords_};
+    shared_.experts[4 * coords_.group + coords_.warp] = tile.expert;
+  }
+  __device__ __forceinline__ void take_first(HalfSums& sums) const { store(0, sums); }
+  __device__ __forceinline__ void take_second(HalfSums& /*sums*/) const {}  // TMA is reading the boxes
+  __device__ __forceinline__ void finish(HalfSums& sums) const { store(1, sums); }
+
+ private:
+  using Share = WideShare<false>;
+
+  __device__ __forceinline__ void store(int half, HalfSums& sums) const {
+    if (share_.tokens <= 0) return;
+    if (gemm_.has_affines()) [[unlikely]]
+      share_.apply_affines(gemm_, shared_.experts[4 * coords_.group + coords_.warp], half, sums);
+    if (gemm_.activation.kind != Activation::Kind::identity) [[unlikely]] {
+      with_activation(gemm_.activation, [&](const auto& activation) {
+        if constexpr (!kTakesGate<decltype(activation)>) {
 #pragma unroll
-    for (int i = 0; i < 128; ++i) {
-      const int own = coords_.lane / 4 + i / 2 % 2 * 8;
-      if (own < tokens_ && output_of(i) < outputs_ && !(gated_ && i / 4 % 2))
-        staging.store_one(
-            staging.index_of(first_token_ - tile_.first_token + own, first_output_ + output_of(i)), sums[i]);
+          for (float& sum : sums) sum = activation(sum);
+        }
+      });
+    }
+    auto& boxes = shared_.boxes[4 * coords_.group + coords_.warp];
+    const int lane = gpu::opaque_lane();
+    ptx::tma_store_wait_read<0>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int run = (i / 2 % 2 * 4 + lane / 8) ^ lane % 8;
+      store_matrices<false>(&boxes[i / 4][i % 2 * 8 + lane % 8][8 * run], sums + i / 2 * 16 + i % 2 * 2, 4);
+    }
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    __syncwarp();
+    if (!ptx::elect_one()) return;
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+      ptx::tma_store_3d(output_, share_.first_output + half * Share::kHalfOutputs + 64 * box,
+                        kWarpTokens - share_.tokens, share_.first_token + share_.tokens,
+                        ptx::shared_address(boxes[box]));
     }
   }
 
   const gpu::Gemm& gemm_;
-  gpu::Tile tile_;
-  ThreadCoords coords_;
+  const CUtensorMap& output_;
   Memory& shared_;
-  bool gated_;
-  int first_token_, tokens_;    // of this warp; it may have none
-  int first_output_, outputs_;  // likewise
+  ThreadCoords coords_;
+  Share share_;
 };
 
 }  // namespace expertly::hopper

@@ -104,7 +104,7 @@ __device__ __forceinline__ void produce_tasks(const LayerParams& params, typenam
     }
     const hopper::GemmParams& gemm_params = params.gemms[gemm_of(phase)];
     L::with_config(gemm_params.gemm, [&]<class C> {
-      producer.template load<C>(gemm_params, claim.task.tile, ready, announce, await_inputs);
+      producer.template load<C>(gemm_params, claim.task.tile, ready, announce, await_inputs, [] {});
     });
   }
 }

@@ -62,6 +62,20 @@ __device__ __forceinline__ void store_if(bool wanted, uint16_t* global, uint16_t
                : "memory");
 }
 
+__device__ __forceinline__ void store_if(bool wanted, uint2* global, uint2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(global),
+               "r"(value.x), "r"(value.y), "r"(uint32_t{wanted})
+               : "memory");
+}
+
+// Adds 1 to a counter with no branch, and gives what it held before. ptxas would wait for atom.add at once.
+__device__ __forceinline__ void draw_if(bool wanted, int* counter, int& before) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p atom.global.inc.u32 %0, [%1], 0x7FFFFFFF; }"
+               : "+r"(before)
+               : "l"(counter), "r"(uint32_t{wanted})
+               : "memory");
+}
+
 // A load that needs no branch. Unless `wanted`, the value stays as it is.
 __device__ __forceinline__ void load_if(bool wanted, const float2* global, float2& value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2]; }"
