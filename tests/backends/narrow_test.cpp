@@ -54,18 +54,21 @@ TEST_P(Narrow, MultipliesDenseMatrices) {
   }
 }
 
-// Three units are two tiles, of which the second leaves a warpgroup idle.
+// Three units are one transposed tile. With an activation they are two, of which the second leaves a
+// warpgroup idle.
 TEST_P(Narrow, GivesAnSmThreeUnitsOfManyFp8Tokens) {
-  constexpr int kRows = 5120, kCols = 256, kTokens = 250;
-  const LinearOp blank = product(random_weights({Format::fp8, 1, 1, kRows, kCols}).weights, kTokens,
-                                 random_rows(kTokens, kCols), nullptr);
-  EXPECT_TRUE(narrow::suits(blank));
-  expect_the_same_bits([&](const Backend& used) {
-    LinearOp op = blank;
-    op.y = unwritten<bf16>(size_t{kTokens} * kRows);
-    run_together({op}, &used);
-    return read(static_cast<bf16*>(op.y), size_t{kTokens} * kRows);
-  });
+  constexpr int kRows = 5112, kCols = 1168, kTokens = 250;
+  for (const auto& [with_bias, activation] :
+       {std::pair{false, Activation{}}, {true, Activation{}}, {false, Activation::relu2()}}) {
+    LinearOp op = product(random_weights({Format::fp8, 1, 1, kRows, kCols}, with_bias).weights, kTokens,
+                          random_rows(kTokens, kCols), nullptr, activation);
+    EXPECT_TRUE(narrow::suits(op));
+    expect_the_same_bits([&](const Backend& used) {
+      op.y = unwritten<bf16>(size_t{kTokens} * kRows);
+      run_together({op}, &used);
+      return read(static_cast<bf16*>(op.y), size_t{kTokens} * kRows);
+    });
+  }
 }
 
 // With 150 heads, there are more thread blocks than SMs.
@@ -124,10 +127,20 @@ TEST_P(Narrow, RunsALayerInEveryFormat) {
   }
 }
 
-// With over 1,024 pairs and few columns, a task has several tiles of rows.
-TEST_P(Narrow, RunsTasksOfSeveralTiles) {
-  for (const Format format : {Format::bf16, Format::fp8})
-    check_layer(160, random_router({8}, 64, 384), random_mlp(format, 64, 384, 128, Activation::swiglu()));
+// SwiGLU has variants of its own. With the fewest pairs, only the shared expert's tasks are guessed. With
+// more, half of the guesses are wrong, and the most are not searched at once. A guess has several stages.
+TEST_P(Narrow, GuessesFirstTasks) {
+  constexpr int kExperts = 200, kHidden = 1088;
+  for (const Format format : {Format::bf16, Format::fp8, Format::nvfp4, Format::mxfp4_fp8}) {
+    const MlpOp routed = random_mlp(format, kExperts, kHidden, 32, Activation::swiglu());
+    const MlpOp shared = random_mlp(format, 1, kHidden, 320, Activation::swiglu());
+    for (const auto& [tokens, top_k] : {std::pair{65, 1}, {70, 2}, {200, 6}}) {
+      SCOPED_TRACE(fmt::format("{}, {} tokens, top {}", name_of(format), tokens, top_k));
+      const RouteOp route = random_router({top_k}, kExperts, kHidden);
+      check_layer(tokens, route, routed);
+      check_layer(tokens, route, routed, shared);
+    }
+  }
 }
 
 // The ids crowd on a few experts, which then have several token tiles, or spread over so many that a thread
@@ -169,11 +182,12 @@ TEST_P(Narrow, RunsLayersWithAnyIds) {
   }
 }
 
-// One block must take every task after those that it needs. Of very many, most start when the work is done.
+// One block must take every task after those that it needs. Of very many, most start when the work is done,
+// so others must take over their guesses.
 TEST_P(Narrow, FinishesOnAnyNumberOfBlocks) {
-  constexpr int kTokens = 70, kTopK = 3, kExperts = 12, kHidden = 256;
+  constexpr int kTokens = 70, kTopK = 3, kExperts = 170, kHidden = 544;
   for (const Format format : {Format::nvfp4, Format::fp8}) {
-    const MlpOp routed = random_mlp(format, kExperts, kHidden, 256, Activation::swiglu());
+    const MlpOp routed = random_mlp(format, kExperts, kHidden, 128, Activation::swiglu());
     std::vector<int> ids(size_t{kTokens} * kTopK);
     for (int& id : ids) id = random_int(0, kExperts - 1);
     ExpertsOp op{routed.up,

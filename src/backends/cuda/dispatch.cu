@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // The norm's arithmetic is norm_kernel's, for a row that one run of its threads covers. Many tokens do
 // without what only hides latency: with fewer registers, an SM has more loads in flight.
-template <bool kMany>
+template <bool kMany, bool kRoutes>
 __global__ void __maxnreg__(kMany ? 64 : 96) finish_experts_kernel(const __grid_constant__ FinishOp op) {
   extern __shared__ uint32_t words[];
   const NormOp& norm = op.norm;
@@ -52,7 +52,7 @@ __global__ void __maxnreg__(kMany ? 64 : 96) finish_experts_kernel(const __grid_
   const bool normed = col < norm.width;
   launch_dependents();
   if (!op.routed_earlier) grid_dependency_wait();
-  if (!kMany && op.logits) {
+  if (kRoutes) {
     if (threadIdx.x < 32) route_token<true>(WarpTeam{}, op.route, op.logits, token, words);
     __syncthreads();
   }
@@ -106,8 +106,10 @@ void finish_experts(const FinishOp& op, Stream stream) {
   const Grid grid{dim3(experts.tokens, ceil_div(width, FinishOp::kBlockColumns)),
                   round_up(ceil_div(min(width, FinishOp::kBlockColumns), 8), 32),
                   op.logits ? sizeof(uint32_t) * route_words(op.route) : 0};
-  const bool many = experts.tokens >= kManyTokens && !op.logits;
-  launch(many ? finish_experts_kernel<true> : finish_experts_kernel<false>, grid, stream, op);
+  if (op.logits) return launch(finish_experts_kernel<false, true>, grid, stream, op);
+  launch(experts.tokens >= kManyTokens ? finish_experts_kernel<true, false>
+                                       : finish_experts_kernel<false, false>,
+         grid, stream, op);
 }
 
 }  // namespace expertly::gpu

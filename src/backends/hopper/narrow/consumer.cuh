@@ -32,10 +32,13 @@ class Sums {
       affines_[i / 2 % 2].times(gemm_.scale * factor).apply(sums_[i] = sums[i]);
   }
 
-  template <class Row>
+  template <Outputs kOutputs, class Row>
   __device__ __forceinline__ void store(const Row& y_row) {
-    if (gemm_.activation.kind != Activation::Kind::identity) {
-      with_activation(gemm_.activation, [&](const auto& activate) {
+    Activation activation = gemm_.activation;
+    if (kOutputs == Outputs::swiglu) activation.kind = Activation::Kind::swiglu;
+    if ((kOutputs == Outputs::swiglu || kOutputs == Outputs::any) &&
+        gemm_.activation.kind != Activation::Kind::identity) {
+      with_activation(activation, [&](const auto& activate) {
         for_each_run([&](int /*first*/, float* sums) {
           activate_pair(activate, sums[0], sums[2]);
           activate_pair(activate, sums[1], sums[3]);
@@ -45,9 +48,10 @@ class Sums {
     const auto start_of = [&](int token) {
       return y_row(::min(token, tile_.tokens - 1)) * gemm_.y.stride + tile_.expert * gemm_.y.expert_stride;
     };
-    if (tile_.problem.stores_runs) [[likely]]
+    if (kOutputs == Outputs::any ? tile_.problem.stores_runs : kOutputs != Outputs::floats) [[likely]]
       return store_runs(start_of);
-    if (gemm_.y.dtype == DType::f32) return store_one_by_one<float>(start_of, [](float sum) { return sum; });
+    if (kOutputs == Outputs::floats || gemm_.y.dtype == DType::f32)
+      return store_one_by_one<float>(start_of, [](float sum) { return sum; });
     store_one_by_one<uint16_t>(start_of,
                                [](float sum) { return __bfloat16_as_ushort(__float2bfloat16(sum)); });
   }
@@ -112,19 +116,20 @@ class Consumer {
  public:
   __device__ Consumer(const Ring<C>& ring, int warp) : ring_(ring), coords_{warp / 4 - 1, warp % 4, lane()} {}
 
-  // y_row(token) is asked only of the tile's own tokens.
+  // y_row(token) is asked only of the tile's own tokens. A tile with none takes no stages, and is a
+  // rehearsal.
   template <class Row>
   __device__ __forceinline__ void run(const Tile& tile, const Row& y_row) {
     if (coords_.group >= tile.units) [[unlikely]] {
 #pragma unroll 1
-      for (int left = tile.problem.k_tiles; left > 0; --left) {
+      for (int left = tile.tokens > 0 ? tile.problem.k_tiles : 0; left > 0; --left) {
         with_next_stage([&](int stage) { ring_.empty(stage).arrive_as_warp(coords_.lane); });
       }
       return;
     }
     Sums<C::kTokens> sums(tile, coords_);
-    multiply(tile, sums);
-    sums.store(y_row);
+    if (tile.tokens > 0) multiply(tile, sums);
+    sums.template store<C::kOutputs>(y_row);
   }
 
  private:

@@ -1,13 +1,18 @@
-// Both GEMMs of a layer's experts in one launch, so that the weights never stop streaming. tasks.cuh has the
-// order of the work. A task passes through a block's warps in four steps:
+// Both GEMMs of a layer's experts in one launch, so that the weights never stop streaming. They start before
+// the routing is known, with a guess at each block's first task. tasks.cuh has the order of the work, and
+// queue.cuh hands it out. A task passes through a block's warps in four steps:
 //
 //   1. The weight warp claims it, and starts to fetch its weights.
 //   2. One token warp finds its rows, while the other waits for the tasks that make them. Both fetch them.
 //   3. The consumers multiply and store.
 //   4. The signal warp tells other blocks, which spares the consumers a fence. It first rounds FP8 outputs.
+#include <algorithm>
+#include <utility>
+
 #include "backends/cuda/dispatch.cuh"
 #include "backends/hopper/narrow/consumer.cuh"
 #include "backends/hopper/narrow/producers.cuh"
+#include "backends/hopper/narrow/queue.cuh"
 #include "backends/hopper/narrow/tasks.cuh"
 
 namespace expertly::hopper::narrow {
@@ -53,11 +58,20 @@ class TaskCursor {
   Cursor<TaskRing::kSlots> cursor_;
 };
 
+template <class C>
+__device__ __forceinline__ Tile first_tile_of(const LayerParams& params, const Task& task) {
+  return {params.problems[uniform(task.phase)],
+          uniform(task.expert),
+          uniform(task.tokens),
+          uniform(task.first_unit),
+          ::min(uniform(task.units), C::kGroups),
+          uniform<int>(task.rereads) != 0};
+}
+
 template <class C, class Body>
 __device__ __forceinline__ void for_each_tile(const LayerParams& params, const Task& task, const Body& body) {
-  const int first = uniform(task.first_unit), end = first + uniform(task.units);
-  Tile tile{params.problems[uniform(task.phase)], uniform(task.expert), uniform(task.tokens), first, 0,
-            uniform<int>(task.rereads) != 0};
+  Tile tile = first_tile_of<C>(params, task);
+  const int end = tile.first_unit + uniform(task.units);
 #pragma unroll 1
   do {
     tile.units = ::min(end - tile.first_unit, C::kGroups);
@@ -66,26 +80,43 @@ __device__ __forceinline__ void for_each_tile(const LayerParams& params, const T
   } while (C::kGroups < 4 && tile.first_unit < end);
 }
 
-// Gives the first lane the next task's number. The compiler would wait for an atomicAdd at once.
-__device__ __forceinline__ void draw(const LayerParams& params, int& number) {
-  if (lane() == 0)
-    number = static_cast<int>(atomicInc(reinterpret_cast<uint32_t*>(params.counters), INT32_MAX));
+// Fetches the start of the block's guess while the routing runs, and returns how many stages.
+template <class C>
+__device__ __forceinline__ int fetch_guess(const LayerParams& params, const TaskList<C>& list,
+                                           TaskRing& tasks, WeightProducer<C>& weights) {
+  if (blockIdx.x >= params.guessed_tasks) return 0;
+  list.describe(static_cast<int>(blockIdx.x), tasks.tasks[0]);
+  const Tile tile = first_tile_of<C>(params, tasks.tasks[0]);
+  const int most = ::min(params.ring.stages, tile.problem.k_tiles - 1);
+  return weights.fetch(tile, 0,
+                       [&](int k_tile) { return k_tile < most && (k_tile == 0 || weights.pause()); });
 }
 
+// The first task is the block's guess, with `fetched` stages in the ring, unless that has no tokens.
 template <class C>
-__device__ __forceinline__ void claim_tasks(const LayerParams& params, const TaskList<C::kTokens>& list,
-                                            TaskCursor cursor, WeightProducer<C>& weights, int number) {
+__device__ __forceinline__ void claim_tasks(const LayerParams& params, TaskList<C>& list, TaskCursor cursor,
+                                            WeightProducer<C>& weights, Queue& queue, int fetched) {
+  int guessing = queue.has_guess() && list.count_tokens(cursor.task());
+  if (!guessing) queue.draw();
+  int listed = false;  // a bool could not be in a uniform register
 #pragma unroll 1
   for (;; cursor.advance()) {
-    cursor.await_slot();
     Task& task = cursor.task();
-    list.describe(uniform(number), task);
+    if (!std::exchange(guessing, false)) {
+      if (!std::exchange(listed, true)) list.await_token_tiles();
+      cursor.await_slot();
+#pragma unroll 1
+      while (list.describe(queue.take(list.first_gemm_tasks()), task) && !list.count_tokens(task))
+        queue.draw();
+      if (fetched > 0) weights.take_back(std::exchange(fetched, 0));
+    }
     cursor.finish(kClaimed);
     if (uniform(task.tokens) == 0) break;
     for_each_tile<C>(params, task, [&](const Tile& tile, bool is_last) {
       // The next number is drawn one stage ahead: late, so that tasks go to the blocks that are free first.
-      weights.fetch(tile, [&](int k_tile) {
-        if (is_last && k_tile == tile.problem.k_tiles - 1) draw(params, number);
+      weights.fetch(tile, std::exchange(fetched, 0), [&](int k_tile) {
+        if (is_last && k_tile == tile.problem.k_tiles - 1) queue.draw();
+        return true;
       });
     });
   }
@@ -103,8 +134,7 @@ __device__ __forceinline__ void await_inputs(const LayerParams& params, const Ta
 
 template <class C>
 __device__ __forceinline__ void fetch_tokens(const LayerParams& params, const Ring<C>& ring,
-                                             const TaskList<C::kTokens>& list, TaskCursor cursor,
-                                             bool finds_rows) {
+                                             const TaskList<C>& list, TaskCursor cursor, bool finds_rows) {
   TokenProducer<C> tokens(ring);
   cursor.for_each(kClaimed, [&](Task& task) {
     finds_rows ? list.find_rows(task) : await_inputs(params, task);
@@ -139,8 +169,8 @@ __global__ void __launch_bounds__(C::kThreads, 1) experts_kernel(const __grid_co
   extern __shared__ __align__(1024) uint8_t bytes[];
   const Ring<C> ring{SharedBytes(bytes), params.ring};
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
-  TaskRing& tasks = *ring.template at<TaskRing>(ring.shape.end());
-  TaskList<C::kTokens> list(params, ring);
+  TaskRing& tasks = *ring.template at<TaskRing>(kTasksAt);
+  TaskList<C> list(params, ring);
   WeightProducer<C> weights(ring);
   if (warp < kPhases && params.row_tiles[warp] > 0 && ptx::elect_one())
     ptx::prefetch_tensor_map(params.problems[warp].map);
@@ -150,22 +180,23 @@ __global__ void __launch_bounds__(C::kThreads, 1) experts_kernel(const __grid_co
   list.clear();
   __syncthreads();
 
+  const int fetched = warp == kWeightWarp ? fetch_guess(params, list, tasks, weights) : 0;
+
   // The next launch reads the routing without waiting.
   gpu::grid_dependency_wait();
   gpu::launch_dependents();
-  int number = 0;
-  if (warp == kWeightWarp) draw(params, number);
+  ring.woken() = true;
+  Queue queue(params);
+  if (warp == kWeightWarp) queue.begin();
   list.count_pairs();
   __syncthreads();
-  list.list_token_tiles();
-  __syncthreads();
 
+  if (warp >= 4) list.list_token_tiles(warp);
+
+  // ptxas lays the branches out from the last to the first. The consumers' code is long, and only a kernel's
+  // first 64 KiB are fetched ahead.
   TaskCursor cursor(tasks);
-  if (warp == kWeightWarp) {
-    claim_tasks<C>(params, list, cursor, weights, number);
-  } else if (warp <= kTokenWarps) {
-    fetch_tokens<C>(params, ring, list, cursor, warp == 1);
-  } else if (warp >= 4) {
+  if (warp >= 4) {
     Consumer<C> consumer(ring, warp);
     cursor.for_each(kReady, [&](const Task& task) {
       for_each_tile<C>(params, task, [&](const Tile& tile, bool /*is_last*/) {
@@ -173,6 +204,10 @@ __global__ void __launch_bounds__(C::kThreads, 1) experts_kernel(const __grid_co
       });
       cursor.finish(kStored);
     });
+  } else if (warp == kWeightWarp) {
+    claim_tasks<C>(params, list, cursor, weights, queue, fetched);
+  } else if (warp <= kTokenWarps) {
+    fetch_tokens<C>(params, ring, list, cursor, warp == 1);
   } else {
     cursor.for_each(kReady, [&](const Task& task) {
       cursor.await(kStored);
@@ -182,13 +217,23 @@ __global__ void __launch_bounds__(C::kThreads, 1) experts_kernel(const __grid_co
   }
 }
 
+template <Format kFormat, bool kDeep>
+auto* kernel_for(const LayerParams& params) {
+  const bool usual = std::ranges::all_of(params.problems, [](const Problem& problem) {
+    return problem.outputs == Outputs::plain || problem.outputs == Outputs::swiglu;
+  });
+  return usual ? experts_kernel<Config<kFormat, kDeep, Outputs::swiglu>>
+               : experts_kernel<Config<kFormat, kDeep, Outputs::any>>;
+}
+
 }  // namespace
 
 template <Format kFormat>
 void launch_layer(const LayerParams& params, int blocks, Stream stream) {
-  using Deepest = Config<kFormat, expands(kFormat)>;
-  gpu::launch(params.ring.deep ? experts_kernel<Deepest> : experts_kernel<Config<kFormat, false>>,
-              {dim3(blocks), Deepest::kThreads, static_cast<size_t>(params.end), 1, true}, stream, params);
+  gpu::launch(
+      params.ring.deep ? kernel_for<kFormat, expands(kFormat)>(params) : kernel_for<kFormat, false>(params),
+      {dim3(blocks), (1 + max_groups(kFormat)) * kGroupThreads, static_cast<size_t>(params.end), 1, true},
+      stream, params);
 }
 
 template void launch_layer<Format::EX_KERNEL_FORMAT>(const LayerParams&, int, Stream);

@@ -35,14 +35,27 @@ Division divide(const Weights& weights, int tokens) {
   return std::ranges::min({with_tiles_of(16), with_tiles_of(32), with_tiles_of(64)}, {}, &Division::sm_units);
 }
 
+bool stores_runs(const gpu::Gemm& gemm) {
+  const int64_t steps = gemm.weights.rows | gemm.y.stride | gemm.y.expert_stride;
+  return gemm.y.dtype == DType::bf16 && steps % 4 == 0 && reinterpret_cast<uintptr_t>(gemm.y.data) % 8 == 0;
+}
+
+Outputs outputs_of(const gpu::Gemm& gemm) {
+  using Kind = Activation::Kind;
+  const Kind kind = gemm.activation.kind;
+  if (kind == Kind::identity && gemm.y.dtype == DType::f32) return Outputs::floats;
+  if (!stores_runs(gemm)) return Outputs::any;
+  return kind == Kind::identity ? Outputs::plain : kind == Kind::swiglu ? Outputs::swiglu : Outputs::any;
+}
+
 Problem problem_of(const gpu::Gemm& gemm, bool deep) {
   const Weights& weights = gemm.weights;
-  const int64_t steps = weights.rows | gemm.y.stride | gemm.y.expert_stride;
   return {map_weights(weights, kUnitRows, stage_blocks(deep)),
           units_of(weights),
           column_blocks_of(weights),
           ceil_div(column_blocks_of(weights), stage_blocks(deep)),
-          gemm.y.dtype == DType::bf16 && steps % 4 == 0 && reinterpret_cast<uintptr_t>(gemm.y.data) % 8 == 0,
+          stores_runs(gemm),
+          outputs_of(gemm),
           gemm};
 }
 
@@ -53,6 +66,13 @@ void size_ring(RingShape& ring, Format format, int room, int most_stages = kMaxS
   ring.scales_at = ring.weights_at + ring.units * blocks * unit_bytes(format);
   ring.stage_bytes = round_up(ring.scales_at + (takes_fp8_tokens(format) ? kScalesBytes : 0), 1024);
   ring.stages = std::min({(room - kRingAt) / ring.stage_bytes, most_stages, kMaxStages});
+}
+
+// Cycles in which so many thread blocks may each ask for a stage of weights, and leave memory some room.
+int pause_of(const RingShape& ring, Format format, int blocks) {
+  constexpr int kBytesPerCycle = 1700;
+  return ring.units * stage_blocks(ring.deep) * unit_bytes(format) * min(blocks, multiprocessor_count()) /
+         kBytesPerCycle;
 }
 
 // Whether one kernel, and one FP8 copy of the tokens, can serve the shared expert too.
@@ -82,14 +102,22 @@ int expanding_units(const LayerParams& params, int units) {
 void add_gemm(LayerParams& params, Phase phase, const gpu::Gemm& gemm) {
   const Weights& weights = gemm.weights;
   const Problem& problem = params.problems[phase] = problem_of(gemm, params.ring.deep);
-  // A short tile would not hide the search for its rows among many pairs.
-  int units = params.pairs > 1024 && problem.k_tiles < 6 ? 4 : params.ring.units;
+  int units = params.ring.units;
   if (expands(weights.format) && (phase == kUp || phase == kDown))
     units = expanding_units(params, problem.units);
   if (takes_fp8_tokens(weights.format) && phase < kSharedDown)
     units = kScaleBlock * weights.parts / kUnitRows;
   params.task_units[phase] = units;
   params.row_tiles[phase] = ceil_div(problem.units, units);
+}
+
+// The first tasks are the shared expert's, which are certain, and then those of the first routed experts.
+void guess_tasks(LayerParams& params, int blocks) {
+  const bool likely = 3 * expected_experts(params.experts, params.pairs) >= params.experts;
+  const int shared = params.row_tiles[kSharedUp] * params.shared_token_tiles;
+  const int routed = likely ? params.row_tiles[kUp] * params.experts : 0;
+  params.guessed_tasks = std::min({blocks, kMaxGuesses, shared + routed});
+  params.guessed_experts = ceil_div(max(params.guessed_tasks - shared, 0), params.row_tiles[kUp]);
 }
 
 }  // namespace
@@ -117,15 +145,20 @@ void launch(const gpu::Gemm& dense, Stream stream) {
   const Weights& weights = dense.weights;
   const Format format = weights.format;
   const Division division = divide(weights, dense.tokens);
-  const int rounds = ceil_div(division.block_units, max_groups(format));
-  RingShape ring{.units = ceil_div(division.block_units, rounds), .tokens = division.tile_tokens};
+  const bool transposed = is_fp8(format) && division.tile_tokens == kMaxTokens && weights.experts == 1 &&
+                          outputs_of(dense) == Outputs::plain;
+  const int rounds = ceil_div(division.block_units, transposed ? kTransposedGroups : max_groups(format));
+  RingShape ring{.units = ceil_div(division.block_units, rounds),
+                 .tokens = division.tile_tokens,
+                 .transposed = transposed};
   ring.deep = ring.tokens <= max_tokens(true) && column_blocks_of(weights) >= 8 &&
               format != Format::mxfp4_fp8 && (expands(format) || ring.units == 1);
   const Problem problem = problem_of(dense, ring.deep);
   size_ring(ring, format, gpu::kMaxSharedBytes, rounds * problem.k_tiles);
+  const int row_blocks = ceil_div(problem.units, division.block_units);
+  ring.pause = pause_of(ring, format, row_blocks * weights.experts);  // tiles of tokens share their weights
   with_kernel_format(format, [&]<Format kFormat> {
-    launch_dense<kFormat>({ring, division.block_units, problem},
-                          ceil_div(problem.units, division.block_units), stream);
+    launch_dense<kFormat>({ring, division.block_units, problem}, row_blocks, stream);
   });
 }
 
@@ -156,7 +189,8 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
                      .experts = op.up.experts,
                      .pairs_per_row = op.weight_on_input ? 1 : op.top_k};
   if (plan.shared) params.shared_token_tiles = ceil_div(op.tokens, params.ring.tokens);
-  params.head_start = {op.up, grid, min(params.pairs, kHeadStartPairs)};
+  // With more tokens, hardly a guess is wrong.
+  if (mean_tokens(op) < 4) params.head_start = {op.up, grid, min(params.pairs, kHeadStartPairs)};
   const auto add_mlp = [&](Phase up, Phase down, const gpu::MlpPlan& mlp) {
     add_gemm(params, up, mlp.up);
     add_gemm(params, down, mlp.down);
@@ -164,12 +198,15 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
   };
   add_mlp(kUp, kDown, plan.experts.mlp);
   if (plan.shared) add_mlp(kSharedUp, kSharedDown, *plan.shared);
+  guess_tasks(params, grid);
+  params.ring.pause = pause_of(params.ring, format, grid);
 
   // The lists follow the ring, which takes what they leave.
   const auto lay_out_lists = [&](int start) {
-    params.counts_at = start + static_cast<int>(sizeof(TaskRing));
+    params.counts_at = start;
     params.token_tiles_at = params.counts_at + static_cast<int>(sizeof(int)) * params.experts;
-    params.ids_at = params.token_tiles_at + static_cast<int>(sizeof(TokenTile)) * token_tiles_of(op);
+    params.ids_at =
+        round_up(params.token_tiles_at + static_cast<int>(sizeof(TokenTile)) * token_tiles_of(op), 16);
     return params.ids_at + static_cast<int>(sizeof(int16_t)) * round_up(params.pairs, kScannedPairs);
   };
   size_ring(params.ring, format, gpu::kMaxSharedBytes - lay_out_lists(0));

@@ -12,13 +12,12 @@ class WeightProducer {
  public:
   __device__ explicit WeightProducer(const Ring<C>& ring) : ring_(ring) {}
 
-  // Calls before(k_tile) ahead of each stage.
-  template <class Before>
-  __device__ __forceinline__ void fetch(const Tile& tile, const Before& before) {
+  // Fetches the tile's stages from `k_tile` on, as long as wanted(k_tile). Returns where it stopped.
+  template <class Wanted>
+  __device__ __forceinline__ int fetch(const Tile& tile, int k_tile, const Wanted& wanted) {
     const float* scales = own_scales(tile);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < tile.problem.k_tiles; ++k_tile, cursor_.advance(ring_.shape.stages)) {
-      before(k_tile);
+    for (; k_tile < tile.problem.k_tiles && wanted(k_tile); ++k_tile, cursor_.advance(ring_.shape.stages)) {
       await_release(ring_.empty(cursor_.stage), cursor_.parity ^ 1);
       Barrier& full = ring_.full(cursor_.stage);
       if (ptx::elect_one()) load(tile, k_tile, full);
@@ -30,6 +29,29 @@ class WeightProducer {
         full.arrive_after_copies();
       }
     }
+    return k_tile;
+  }
+
+  // Loads of the kernels before would wait behind a full ring of requests, so early stages go one at a time.
+  // Returns false, at once, if those kernels have finished.
+  __device__ __forceinline__ bool pause() const {
+    for (const uint32_t start = clock(); !uniform(ring_.woken());) {
+      if (uniform(static_cast<uint32_t>(clock()) - start) >= ring_.shape.pause) return true;
+    }
+    return false;
+  }
+
+  // Starts the ring afresh, once its first stages have landed. No other warp may have used it.
+  __device__ __forceinline__ void take_back(int stages) {
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage) {
+      Barrier& full = ring_.full(stage);
+      full.arrive_for(kTokenWarps);  // each lane for a thread of each
+      full.wait_or_trap(0);
+      __syncwarp();
+      if (ptx::elect_one()) full.arrive_for(Ring<C>::kFillers);  // a second phase restores the parity
+    }
+    cursor_ = {};
   }
 
   // Scales of 1 stay in place for the FP8 formats that have no block scales. The block must then sync.

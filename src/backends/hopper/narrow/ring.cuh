@@ -11,10 +11,12 @@ constexpr int kWeightWarp = 0;
 constexpr int kTokenWarps = 2;  // the next ones
 
 // The layout of a stage, as multiply.cuh takes it. Each run of 8 tokens has its blocks together.
-template <Format kWeightFormat, bool kDeep>
+template <Format kWeightFormat, bool kDeep, Outputs kStored, bool kTransposes = false>
 struct Config {
   static constexpr Format kFormat = kWeightFormat;
-  static constexpr int kGroups = max_groups(kFormat);
+  static constexpr Outputs kOutputs = kStored;
+  static constexpr bool kTransposed = kTransposes;
+  static constexpr int kGroups = kTransposed ? kTransposedGroups : max_groups(kFormat);
   static constexpr int kThreads = (1 + kGroups) * kGroupThreads;
   static constexpr int kTokens = max_tokens(kDeep);
   static constexpr int kBlocks = stage_blocks(kDeep);
@@ -44,10 +46,14 @@ __device__ __forceinline__ int lane() { return gpu::opaque_lane(); }
 
 template <class C>
 struct Ring : SharedBytes {
+  // A stage is filled by TMA, and by each thread that uses cp.async.
+  static constexpr int kFillers = 1 + 32 * kTokenWarps + (is_fp8(C::kFormat) ? 32 : 0);
+
   const RingShape& shape;
 
   __device__ Barrier& full(int stage) const { return at<Barrier>(0)[stage]; }
   __device__ Barrier& empty(int stage) const { return at<Barrier>(0)[kMaxStages + stage]; }
+  __device__ volatile int& woken() const { return *at<int>(kWokenAt); }  // the kernels before have finished
   __device__ uint8_t* tokens(int stage) const { return at<uint8_t>(kRingAt + stage * shape.stage_bytes); }
   __device__ uint8_t* weights(int stage) const { return tokens(stage) + shape.weights_at; }
   __device__ C::Scales& scales(int stage) const {
@@ -56,10 +62,9 @@ struct Ring : SharedBytes {
 
   // A warp sets its barriers up one after another, so eight warps share them. The block must then sync.
   __device__ __forceinline__ void set_up(int warp) const {
-    // A stage is filled by TMA, and by each thread that uses cp.async.
-    constexpr int kFillers = 1 + 32 * kTokenWarps + (is_fp8(C::kFormat) ? 32 : 0);
     if (const int stage = 4 * lane() + warp % 4; warp < 8 && stage < shape.stages)
       (warp < 4 ? full(stage) : empty(stage)).init(warp < 4 ? kFillers : 4 * shape.units);
+    woken() = false;
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
 };
