@@ -63,8 +63,7 @@ GemmParams describe_gemm(const gpu::Gemm& gemm, int tile_tokens) {
           read_once ? ptx::kEvictFirst : ptx::kEvictNormally,
           false,
           !gemm.routed.given() &&
-              weights.bytes_of_rows(weights.rows) * weights.parts * weights.experts <= kCacheBytes,
-          gemm.activation == Activation::swiglu()};
+              weights.bytes_of_rows(weights.rows) * weights.parts * weights.experts <= kCacheBytes};
 }
 
 }  // namespace expertly::hopper

@@ -88,8 +88,8 @@ __device__ __forceinline__ void make_own_tokens(const gpu::QuantizeOp& op, bool 
   }
 }
 
-// Only the wide tile has a variant for a gate.
-template <class C, bool kGated>
+// Only the wide tile has variants.
+template <class C, bool kGated = false, bool kUsual = false>
 __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ CUtensorMap output) {
   using Shared = typename C::Shared;
@@ -126,7 +126,8 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
     };
     if constexpr (C::kWide) {
       using Memory = GemmMemory<Shared>;
-      using Epilogue = std::conditional_t<kGated, GatedEpilogue<Memory>, PlainEpilogue<Memory>>;
+      using Epilogue =
+          std::conditional_t<kGated, GatedEpilogue<Memory, kUsual>, PlainEpilogue<Memory, kUsual>>;
       WideConsumer<C, Memory, Epilogue>(params, output, memory, coords).run(next_tile);
     } else {
       for (Cursor<C::kStages> cursor;;) {
@@ -137,6 +138,15 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
     }
   };
   take_roles<Shared>(memory, produce, consume);
+}
+
+template <class C>
+auto* kernel_for(const gpu::Gemm& gemm) {
+  if constexpr (C::kWide) {
+    if (gemm.weights.parts > 1) return is_usual(gemm) ? gemm_kernel<C, true, true> : gemm_kernel<C, true>;
+    if (is_usual(gemm)) return gemm_kernel<C, false, true>;
+  }
+  return gemm_kernel<C>;
 }
 
 // A tile with this many K tiles counts as long: a judgement, which bench/tile_forms.cpp can time.
@@ -165,8 +175,8 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
   // that each gets an SM to itself.
   const bool spread = max_tiles <= multiprocessor_count() && params.k_tiles >= kLongKTiles;
   const size_t shared_bytes = max<size_t>(sizeof(GemmMemory<Shared>), spread ? 115 << 10 : 0);
-  gpu::launch(gemm.weights.parts > 1 ? gemm_kernel<C, C::kWide> : gemm_kernel<C, false>,
-              {blocks, Shared::kThreads, shared_bytes, 1, spread}, stream, params, output);
+  gpu::launch(kernel_for<C>(gemm), {blocks, Shared::kThreads, shared_bytes, 1, spread}, stream, params,
+              output);
 }
 
 // The wide tile writes FP8 if it has a gate, and else BF16 by TMA.

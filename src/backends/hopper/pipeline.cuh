@@ -127,7 +127,6 @@ struct GemmParams {
   uint64_t cache_policy;
   bool maps_tokens = false;  // the tokens need no gathering, so TMA fetches them too
   bool fits_in_cache;        // weights that the ring has no room for yet may be prefetched into L2
-  bool plain_swiglu;         // with no limit, offset or alpha
 };
 
 constexpr int block_token_bytes(const TileShape& shape) { return shape.tokens * kBlockBytes; }

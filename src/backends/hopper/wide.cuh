@@ -41,7 +41,7 @@ class WideConsumer {
  public:
   __device__ WideConsumer(const GemmParams& params, const CUtensorMap& output, Memory& shared,
                           ThreadCoords coords)
-      : params_(params), shared_(shared), coords_(coords), epilogue_(params, output, shared, coords) {}
+      : params_(params), shared_(shared), coords_(coords), epilogue_(params.gemm, output, shared, coords) {}
 
   // next_tile(cursor) waits for a tile's first stage.
   template <class NextTile>

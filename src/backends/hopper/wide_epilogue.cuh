@@ -33,6 +33,12 @@ struct WideMemory : Base {
   };
 };
 
+// Each epilogue has a variant for the usual GEMMs, with half the code or less.
+inline bool is_usual(const gpu::Gemm& gemm) {
+  return !gemm.has_affines() &&
+         (gemm.activation.kind == Activation::Kind::identity || gemm.activation == Activation::swiglu());
+}
+
 // A warp's share of a tile.
 template <bool kGated>
 struct WideShare {
@@ -67,16 +73,16 @@ struct WideShare {
 };
 
 // Activates gate and up, and rounds the results for the next GEMM. A tile's 128 share a scale.
-template <class Memory>
+template <class Memory, bool kUsual>
 class GatedEpilogue {
  public:
-  __device__ GatedEpilogue(const GemmParams& params, const CUtensorMap& /*output*/, Memory& shared,
+  __device__ GatedEpilogue(const gpu::Gemm& gemm, const CUtensorMap& /*output*/, Memory& shared,
                            ThreadCoords coords)
-      : params_(params), gemm_(params.gemm), shared_(shared), coords_(coords) {}
+      : gemm_(gemm), shared_(shared), coords_(coords) {}
 
   __device__ __forceinline__ void begin(const gpu::Tile& tile) {
     share_ = {tile, coords_};
-    shared_.experts[4 * coords_.group + coords_.warp] = tile.expert;
+    if (!kUsual) shared_.experts[4 * coords_.group + coords_.warp] = tile.expert;
   }
 
   // No registers are free yet, so the results wait in shared memory.
@@ -130,7 +136,7 @@ class GatedEpilogue {
   template <class Keep>
   __device__ __forceinline__ void activate(int half, HalfSums& sums, const Keep& keep) const {
     if (share_.tokens <= 0) return;
-    if (gemm_.has_affines()) [[unlikely]]
+    if (!kUsual && gemm_.has_affines())
       share_.apply_affines(gemm_, shared_.experts[4 * coords_.group + coords_.warp], half, sums);
     const auto apply = [&](const auto& activation, int outputs) {
       if constexpr (kTakesGate<decltype(activation)>) {
@@ -142,8 +148,7 @@ class GatedEpilogue {
           keep(i / 16, i < outputs ? uint4{pair(i), pair(i + 2), pair(i + 8), pair(i + 10)} : uint4{});
       }
     };
-    // With constants, the usual one takes half the instructions.
-    if (params_.plain_swiglu) [[likely]]
+    if (kUsual)
       return apply([](float gate, float up) { return gate * quick_sigmoid(gate) * up; }, Share::kHalfOutputs);
     // The branches keep ptxas from starting more activations than it has registers for.
     const int outputs = gemm_.weights.rows - share_.first_output - half * Share::kHalfOutputs;
@@ -163,7 +168,6 @@ class GatedEpilogue {
     amax[1] = fmaxf(amax[1], other.y);
   }
 
-  const GemmParams& params_;
   const gpu::Gemm& gemm_;
   Memory& shared_;
   ThreadCoords coords_;
@@ -172,16 +176,16 @@ class GatedEpilogue {
 };
 
 // Stores BF16 outputs, which TMA takes from shared memory a half at a time.
-template <class Memory>
+template <class Memory, bool kUsual>
 class PlainEpilogue {
  public:
-  __device__ PlainEpilogue(const GemmParams& params, const CUtensorMap& output, Memory& shared,
+  __device__ PlainEpilogue(const gpu::Gemm& gemm, const CUtensorMap& output, Memory& shared,
                            ThreadCoords coords)
-      : gemm_(params.gemm), output_(output), shared_(shared), coords_(coords) {}
+      : gemm_(gemm), output_(output), shared_(shared), coords_(coords) {}
 
   __device__ __forceinline__ void begin(const gpu::Tile& tile) {
     share_ = {tile, coords_};
-    shared_.experts[4 * coords_.group + coords_.warp] = tile.expert;
+    if (!kUsual) shared_.experts[4 * coords_.group + coords_.warp] = tile.expert;
   }
   __device__ __forceinline__ void take_first(HalfSums& sums) const { store(0, sums); }
   __device__ __forceinline__ void take_second(HalfSums& /*sums*/) const {}  // TMA is reading the boxes
@@ -192,9 +196,9 @@ class PlainEpilogue {
 
   __device__ __forceinline__ void store(int half, HalfSums& sums) const {
     if (share_.tokens <= 0) return;
-    if (gemm_.has_affines()) [[unlikely]]
+    if (!kUsual && gemm_.has_affines())
       share_.apply_affines(gemm_, shared_.experts[4 * coords_.group + coords_.warp], half, sums);
-    if (gemm_.activation.kind != Activation::Kind::identity) [[unlikely]] {
+    if (!kUsual && gemm_.activation.kind != Activation::Kind::identity) {
       with_activation(gemm_.activation, [&](const auto& activation) {
         if constexpr (!kTakesGate<decltype(activation)>) {
 #pragma unroll
