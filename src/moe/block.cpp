@@ -143,8 +143,10 @@ RouteOp MoeBlock::route_op(int tokens, const bf16* x, Choices choices, float* sh
 }
 
 ExpertsOp MoeBlock::experts_op(int tokens, const bf16* x, Choices choices, bf16* y) const {
-  return {up_,    down_, spec_.activation, spec_.routing.top_k, spec_.routing.weight_on_input,
-          tokens, x,     choices.ids,      choices.weights,     y};
+  ExpertsOp op{up_,    down_, spec_.activation, spec_.routing.top_k, spec_.routing.weight_on_input,
+               tokens, x,     choices.ids,      choices.weights,     y};
+  op.chosen_among = spec_.num_experts;
+  return op;
 }
 
 MoeOp MoeBlock::with_shared(ExpertsOp experts, const Buffers& buffers) const {

@@ -73,6 +73,7 @@ struct ExpertsOp {
   bf16* y = nullptr;
   const bf16* shared = nullptr;
   const float* shared_gate = nullptr;
+  int chosen_among = 0;  // all ranks' experts, if known; only estimates of the work use it
 
   int64_t pairs() const { return int64_t{tokens} * top_k; }
 };

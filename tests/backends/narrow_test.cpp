@@ -17,6 +17,8 @@ constexpr Format kFormats[] = {Format::bf16,  Format::fp8,       Format::fp8_cha
 
 class Narrow : public SameBitsTest {
  protected:
+  Narrow() { uses_graphs_ = true; }
+
   bool is_under_test(const MoeOp& op) const override {
     Carver scratch;
     return narrow::suits(op.experts) && !hopper::skinny::LayerPlan::of(scratch, op);
@@ -127,8 +129,8 @@ TEST_P(Narrow, RunsALayerInEveryFormat) {
   }
 }
 
-// SwiGLU has variants of its own. With the fewest pairs, only the shared expert's tasks are guessed. With
-// more, half of the guesses are wrong, and the most are not searched at once. A guess has several stages.
+// With the fewest pairs, only the shared expert's tasks are guessed, and with 140, half of the guesses are
+// wrong. 1,200 take two passes of the search for rows. SwiGLU has variants of its own.
 TEST_P(Narrow, GuessesFirstTasks) {
   constexpr int kExperts = 200, kHidden = 1088;
   for (const Format format : {Format::bf16, Format::fp8, Format::nvfp4, Format::mxfp4_fp8}) {
@@ -141,6 +143,12 @@ TEST_P(Narrow, GuessesFirstTasks) {
       check_layer(tokens, route, routed, shared);
     }
   }
+}
+
+TEST_P(Narrow, TakesTheMostPairs) {
+  constexpr int kExperts = 400, kTopK = 16;
+  check_layer(narrow::kMaxPairs / kTopK, random_router({kTopK}, kExperts, 288),
+              random_mlp(Format::fp8, kExperts, 288, 32, Activation::swiglu()));
 }
 
 // The ids crowd on a few experts, which then have several token tiles, or spread over so many that a thread

@@ -61,7 +61,7 @@ TEST_P(Wide, HonoursEveryActivation) {
   }
 }
 
-// Those with a gate or with float32 outputs fall to the medium tiles.
+// One with a gate has BF16 outputs, and so falls to the medium tiles.
 TEST_P(Wide, MultipliesDenseMatrices) {
   constexpr int kRows = 9000, kCols = 272;
   for (const auto& [parts, dtype] : {std::pair{1, DType::bf16}, {2, DType::bf16}, {1, DType::f32}}) {
@@ -71,6 +71,7 @@ TEST_P(Wide, MultipliesDenseMatrices) {
       LinearOp op = product(weights, tokens, random_rows(tokens, kCols), nullptr,
                             parts > 1 ? Activation::swiglu() : Activation{});
       op.y_dtype = dtype;
+      op.scale = tokens == 65 ? 0.3F : 1;
       const size_t size = size_t{1} * tokens * kRows;
       expect_the_same_bits([&](const Backend& used) {
         op.y = allocate(size * size_of(op.y_dtype));
@@ -79,6 +80,22 @@ TEST_P(Wide, MultipliesDenseMatrices) {
                                         : read(static_cast<bf16*>(op.y), size);
       });
     }
+  }
+}
+
+// Here TMA fetches the gated tile's tokens.
+TEST_P(Wide, RunsADenseMlp) {
+  constexpr int kHidden = 272, kTokens = 700;
+  MlpOp op = random_mlp(Format::fp8, 1, kHidden, 4112, Activation::swiglu());
+  op.tokens = kTokens;
+  op.x = random_rows(kTokens, kHidden);
+  for (const bool with_bias : {true, false}) {
+    if (!with_bias) op.up.bias = op.down.bias = nullptr;
+    expect_the_same_bits([&](const Backend& used) {
+      op.y = unwritten<bf16>(size_t{kTokens} * kHidden);
+      run_together({op}, &used);
+      return read(op.y, size_t{kTokens} * kHidden);
+    });
   }
 }
 

@@ -131,7 +131,7 @@ TEST_P(Experts, HonourBiasesActivationsAndWeightsOnTheInput) {
   for (const Format format : kStoredFormats) {
     for (const Activation& activation :
          {Activation::gpt_oss(1), Activation::relu2(), Activation::situ(4, 25)}) {
-      Layer layer = random_layer(format, 3, 96, 160, activation, true);
+      Layer layer = random_layer(format, 3, 160, 160, activation, true);
       layer.weight_on_input = activation.kind == Activation::Kind::situ;
       check(layer, 40, 2);
     }
@@ -139,8 +139,8 @@ TEST_P(Experts, HonourBiasesActivationsAndWeightsOnTheInput) {
 }
 
 TEST_P(Experts, TakeADifferentFormatForEachProduct) {
-  Layer layer = random_layer(Format::fp8, 2, 64, 128);
-  Layer other = random_layer(Format::bf16, 2, 64, 128);
+  Layer layer = random_layer(Format::fp8, 2, 160, 160);
+  Layer other = random_layer(Format::bf16, 2, 160, 160);
   std::swap(layer.down, other.down);
   if (backend().name() == "mega") {
     EXPECT_THROW(check(layer, 300, 2), Error);
@@ -152,7 +152,7 @@ TEST_P(Experts, TakeADifferentFormatForEachProduct) {
 
 TEST_P(Experts, TakeTheMostExpertsAndTheLongestQueues) {
   check(random_layer(Format::bf16, Routing::kMaxExperts, 16, 8), 200, Routing::kMaxTopK);
-  check(random_layer(Format::fp8, 2, 32, 32), 2500, 2);
+  check(random_layer(Format::fp8, 2, 144, 144), 2500, 2);
 }
 
 TEST_P(Experts, TakeMoreTilesThanThereAreThreadBlocks) {
@@ -162,7 +162,7 @@ TEST_P(Experts, TakeMoreTilesThanThereAreThreadBlocks) {
 }
 
 TEST_P(Experts, TakeExpertsSoWideThatTheirTokensAreCopiedFirst) {
-  for (const Format format : {Format::bf16, Format::fp8}) check(random_layer(format, 2, 32, 8192), 70, 2);
+  for (const Format format : {Format::bf16, Format::fp8}) check(random_layer(format, 2, 144, 8192), 70, 2);
 }
 
 TEST_P(Experts, AddTheSharedExpertOnceAndUnscaled) {
@@ -193,7 +193,7 @@ TEST_P(Experts, SkipIdsOutOfRange) {
   }
 }
 
-TEST_P(Experts, NeverReadUnusedExperts) {
+TEST_P(Experts, IgnoreUnusedExperts) {
   const Layer layer = probe({1, 2, 3, 4, 5, 6, 7, 8});
   const std::vector<uint8_t> nans(layer.up.weights.matrix(7).codes - layer.up.weights.codes, 0xFF);
   copy(layer.up.weights.codes, nans.data(), nans.size());

@@ -100,7 +100,13 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
     for (const Op& op : ops) bytes = max(bytes, used.scratch_bytes(op));
     Program program(allocate(bytes));
     for (const Op& op : ops) program.add(op);
-    used.run(program, nullptr);
+    if (!uses_graphs_) return used.run(program, nullptr);
+    const Runtime& runtime = Runtime::of(device_);
+    const Handle stream = runtime.create_stream();
+    runtime.synchronize_all();
+    const auto graph = runtime.capture(stream.get(), [&] { used.run(program, stream.get()); });
+    graph();
+    runtime.synchronize_all();
   }
   void run_job(const Job& job) { backend().run(job, nullptr); }
 
@@ -108,6 +114,7 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
 
   Device device_;
   std::mt19937 generator_{20261225};
+  bool uses_graphs_ = false;  // only in a graph are launches sure to overlap
 
  private:
   const Backend* backend_ = nullptr;

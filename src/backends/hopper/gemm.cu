@@ -19,7 +19,8 @@ struct TileRing : Shared {
 template <class Shared>
 using GemmMemory = std::conditional_t<Shared::kWide, WideMemory<TileRing<Shared>>, TileRing<Shared>>;
 
-// Tells all producers the first one's number. `turn` alternates, so a slow warp can still read the last one.
+// Passes the number that the first producer thread drew to all the others. `turn` alternates, so a slow warp
+// can still read the last one.
 template <class Shared>
 __device__ __forceinline__ int share(TileRing<Shared>& memory, int number, int turn) {
   if (producer_thread() == 0) memory.claims[turn] = number;
@@ -179,12 +180,14 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
               output);
 }
 
-// The wide tile writes FP8 if it has a gate, and else BF16 by TMA.
+// The wide tile writes FP8 if it has a gate, and else pairs of float32, or BF16 by TMA.
 bool suits_wide_tiles(const gpu::Gemm& gemm) {
   const gpu::Gemm::Output& y = gemm.y;
   if (gemm.weights.parts > 1) return y.dtype == DType::e4m3;
-  return y.dtype == DType::bf16 && y.expert_stride == 0 && fills_wide_tiles(gemm.weights) &&
-         can_map_outputs(static_cast<const bf16*>(y.data), gemm.weights.rows, y.stride);
+  if (y.expert_stride != 0 || !fills_wide_tiles(gemm.weights)) return false;
+  if (y.dtype == DType::f32)
+    return (reinterpret_cast<uintptr_t>(y.data) / sizeof(float) | gemm.weights.rows | y.stride) % 2 == 0;
+  return can_map_outputs(static_cast<const bf16*>(y.data), gemm.weights.rows, y.stride);
 }
 
 }  // namespace

@@ -36,10 +36,11 @@ __device__ __forceinline__ void route(const RouteOp& op, const float* all_logits
   op.weights[token * op.rule.top_k + lane] = weight;
 }
 
-// The blocks route a token each, then quantise, and the last one clears. They fit in the registers that a
-// block of the experts leaves, so that it can start beside them.
+// The blocks route a token each, then quantise, and the last one clears. Where they need only 32
+// registers, a block of the experts can start beside them.
 template <int kExperts, class Rules>
-__global__ void __maxnreg__(min(kExperts / 8 + 16, 64)) prepare_kernel(const __grid_constant__ PrepareOp op) {
+__global__ void __maxnreg__(kExperts <= (std::is_same_v<Rules, AnyRules> ? 128 : 256) ? 32 : 64)
+    prepare_kernel(const __grid_constant__ PrepareOp op) {
   gpu::launch_dependents();
   const int block = static_cast<int>(blockIdx.x);
   if (block < op.route.tokens) return route<kExperts, Rules>(op.route, op.logits, block);

@@ -18,7 +18,7 @@ class Producer {
 
   // Loads all of a tile's K tiles. Weights depend on no earlier work, so unless the tokens are `ready`,
   // weights fill the ring first, and only then does it wait for the tokens, in await_tokens().
-  // It calls near_end() ahead of the last.
+  // It calls near_end() before the last K tile.
   template <class C, class Announce, class Await, class NearEnd>
   __device__ __forceinline__ void load(const GemmParams& params, const gpu::Tile& tile, bool ready,
                                        const Announce& announce, const Await& await_tokens,

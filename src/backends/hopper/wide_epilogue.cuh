@@ -35,7 +35,7 @@ struct WideMemory : Base {
 
 // Each epilogue has a variant for the usual GEMMs, with half the code or less.
 inline bool is_usual(const gpu::Gemm& gemm) {
-  return !gemm.has_affines() &&
+  return !gemm.has_affines() && gemm.y.dtype != DType::f32 &&
          (gemm.activation.kind == Activation::Kind::identity || gemm.activation == Activation::swiglu());
 }
 
@@ -175,7 +175,7 @@ class GatedEpilogue {
   uint4 second_[4];
 };
 
-// Stores BF16 outputs, which TMA takes from shared memory a half at a time.
+// Stores the outputs of a GEMM with no gate. TMA takes BF16 from shared memory, a half at a time.
 template <class Memory, bool kUsual>
 class PlainEpilogue {
  public:
@@ -206,6 +206,27 @@ class PlainEpilogue {
         }
       });
     }
+    !kUsual&& gemm_.y.dtype == DType::f32 ? store_floats(half, sums) : store_bf16(half, sums);
+  }
+
+  __device__ __forceinline__ void store_floats(int half, const HalfSums& sums) const {
+    const int lane = gpu::opaque_lane();
+    const int first = share_.first_output + half * Share::kHalfOutputs + lane % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int own = 8 * i + lane / 4;
+      float* y = static_cast<float*>(gemm_.y.data) + (share_.first_token + own) * gemm_.y.stride + first;
+      const int wanted = own < share_.tokens ? gemm_.weights.rows - first : 0;
+#pragma unroll
+      for (int output = 0; output < Share::kHalfOutputs; output += 8) {
+        const float* pair = sums + output / 2 + 2 * i;
+        ptx::store_if(output < wanted, reinterpret_cast<uint2*>(y + output),
+                      {__float_as_uint(pair[0]), __float_as_uint(pair[1])});
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_bf16(int half, const HalfSums& sums) const {
     auto& boxes = shared_.boxes[4 * coords_.group + coords_.warp];
     const int lane = gpu::opaque_lane();
     ptx::tma_store_wait_read<0>();

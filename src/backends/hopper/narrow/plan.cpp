@@ -17,6 +17,12 @@ int units_of(const Weights& weights) { return ceil_div(weights.rows * weights.pa
 int column_blocks_of(const Weights& weights) { return ceil_div(weights.cols, block_cols(weights.format)); }
 double mean_tokens(const ExpertsOp& op) { return static_cast<double>(op.pairs()) / op.up.experts; }
 
+// The chance that an expert gets any token.
+double share_touched(const ExpertsOp& op) {
+  const int experts = max(op.chosen_among, op.up.experts);
+  return expected_experts(experts, op.pairs()) / experts;
+}
+
 // How a dense product's thread blocks share it.
 struct Division {
   int tile_tokens;
@@ -112,10 +118,9 @@ void add_gemm(LayerParams& params, Phase phase, const gpu::Gemm& gemm) {
 }
 
 // The first tasks are the shared expert's, which are certain, and then those of the first routed experts.
-void guess_tasks(LayerParams& params, int blocks) {
-  const bool likely = 3 * expected_experts(params.experts, params.pairs) >= params.experts;
+void guess_tasks(LayerParams& params, const ExpertsOp& op, int blocks) {
   const int shared = params.row_tiles[kSharedUp] * params.shared_token_tiles;
-  const int routed = likely ? params.row_tiles[kUp] * params.experts : 0;
+  const int routed = share_touched(op) >= 1.0 / 3 ? params.row_tiles[kUp] * params.experts : 0;
   params.guessed_tasks = std::min({blocks, kMaxGuesses, shared + routed});
   params.guessed_experts = ceil_div(max(params.guessed_tasks - shared, 0), params.row_tiles[kUp]);
 }
@@ -189,8 +194,8 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
                      .experts = op.up.experts,
                      .pairs_per_row = op.weight_on_input ? 1 : op.top_k};
   if (plan.shared) params.shared_token_tiles = ceil_div(op.tokens, params.ring.tokens);
-  // With more tokens, hardly a guess is wrong.
-  if (mean_tokens(op) < 4) params.head_start = {op.up, grid, min(params.pairs, kHeadStartPairs)};
+  // Where nearly all the guesses are right, they already keep memory busy.
+  if (share_touched(op) < 0.98) params.head_start = {op.up, grid, min(params.pairs, kHeadStartPairs)};
   const auto add_mlp = [&](Phase up, Phase down, const gpu::MlpPlan& mlp) {
     add_gemm(params, up, mlp.up);
     add_gemm(params, down, mlp.down);
@@ -198,7 +203,7 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
   };
   add_mlp(kUp, kDown, plan.experts.mlp);
   if (plan.shared) add_mlp(kSharedUp, kSharedDown, *plan.shared);
-  guess_tasks(params, grid);
+  guess_tasks(params, op, grid);
   params.ring.pause = pause_of(params.ring, format, grid);
 
   // The lists follow the ring, which takes what they leave.
