@@ -65,7 +65,11 @@ __device__ __forceinline__ void for_own_tiles(const gpu::Schedule& schedule,
     }
     int drawn = 0;
     const auto draw = [&] { ptx::draw_if(queued && producer_thread() == 0, schedule.routed.claimed, drawn); };
-    !C::kWide || tile.tokens > 0 ? body(tile, draw) : draw();
+    if (!C::kWide || tile.tokens > 0) {
+      body(tile, draw);
+    } else {
+      draw();  // the second half of a short tile is empty
+    }
     if (queued) {
       task = busy + share(memory, drawn, turn);
       band = schedule.band_of(tile_of(task));

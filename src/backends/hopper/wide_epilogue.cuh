@@ -206,7 +206,8 @@ class PlainEpilogue {
         }
       });
     }
-    !kUsual&& gemm_.y.dtype == DType::f32 ? store_floats(half, sums) : store_bf16(half, sums);
+    if (!kUsual && gemm_.y.dtype == DType::f32) return store_floats(half, sums);
+    store_bf16(half, sums);
   }
 
   __device__ __forceinline__ void store_floats(int half, const HalfSums& sums) const {

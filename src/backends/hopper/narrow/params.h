@@ -31,7 +31,7 @@ constexpr int kRingAt = 2048;
 // Consumer warpgroups. Expanding four-bit weights to BF16 takes many warps, and FP8's sums many registers.
 constexpr bool expands(Format format) { return is_four_bit(format) && !takes_fp8_tokens(format); }
 constexpr int max_groups(Format format) { return expands(format) ? 4 : 2; }
-constexpr int kTransposedGroups = 3;  // see transposed.cuh
+constexpr int kTransposedGroups = 3;  // with fewer scales to hold, their registers allow one more
 
 // A stage has two blocks of columns, or four if it is deep. Deep stages spend less on waiting and signalling.
 constexpr int stage_blocks(bool deep) { return deep ? 4 : 2; }

@@ -38,7 +38,7 @@ class TaskList {
     const int helpers = C::kThreads / 32 - 2, helper = (C::kThreads - 1 - gpu::BlockTeam::rank()) / 32;
     const int started = lane() * helpers + helper;
     const bool starts = helper < helpers && started < ::min(params_.pairs, kHeadStartPairs);
-    int needed = starts ? ptx::load_past_l1(params_.ids + started) : -1;
+    const int needed = starts ? ptx::load_past_l1(params_.ids + started) : -1;
 #pragma unroll 1
     for (int first = 0; first < params_.pairs; first += kLoads * C::kThreads) {
       const auto pair_of = [&](int i) { return first + i * C::kThreads + gpu::BlockTeam::rank(); };

@@ -1,5 +1,5 @@
 // A consumer warpgroup for dense FP8 tiles of 64 tokens, which are its A operand. A thread then has two token
-// scales for a block rather than 16. Reading those would take shared memory half as long as the products do.
+// scales for a block rather than 16. Reading so many would take shared memory's time from the products.
 #pragma once
 
 #include "backends/cuda/row_affine.cuh"
