@@ -44,13 +44,7 @@ TEST_P(Narrow, MultipliesDenseMatrices) {
                               parts > 1 ? Activation::swiglu() : Activation{});
         op.y_dtype = dtype;
         EXPECT_TRUE(narrow::suits(op));
-        const size_t size = size_t{1} * tokens * rows;
-        expect_the_same_bits([&](const Backend& used) {
-          op.y = allocate(size * size_of(op.y_dtype));
-          run_together({op}, &used);
-          return op.y_dtype == DType::f32 ? read(static_cast<float*>(op.y), size)
-                                          : read(static_cast<bf16*>(op.y), size);
-        });
+        check_product(op, size_t{1} * tokens * rows);
       }
     }
   }
@@ -65,11 +59,7 @@ TEST_P(Narrow, GivesAnSmThreeUnitsOfManyFp8Tokens) {
     LinearOp op = product(random_weights({Format::fp8, 1, 1, kRows, kCols}, with_bias).weights, kTokens,
                           random_rows(kTokens, kCols), nullptr, activation);
     EXPECT_TRUE(narrow::suits(op));
-    expect_the_same_bits([&](const Backend& used) {
-      op.y = unwritten<bf16>(size_t{kTokens} * kRows);
-      run_together({op}, &used);
-      return read(static_cast<bf16*>(op.y), size_t{kTokens} * kRows);
-    });
+    check_product(op, size_t{kTokens} * kRows);
   }
 }
 
@@ -88,12 +78,7 @@ TEST_P(Narrow, MultipliesChosenRowsByHeads) {
                 .x_step = kCols,
                 .y_step = kRows};
     EXPECT_TRUE(narrow::suits(op));
-    const size_t size = size_t{kTokens} * heads * kRows;
-    expect_the_same_bits([&](const Backend& used) {
-      op.y = unwritten<bf16>(size);
-      run_together({op}, &used);
-      return read(static_cast<bf16*>(op.y), size);
-    });
+    check_product(op, size_t{kTokens} * heads * kRows);
   }
 }
 
@@ -102,15 +87,10 @@ TEST_P(Narrow, ExpandsLargeScalesBesideSmallOnes) {
   constexpr int kRows = 128, kCols = 1024, kTokens = 40;
   Vector values = random(size_t{kRows} * kCols);
   for (int i = 0; i < 200; ++i) values[19 * kCols + 300 + i] *= 64;
-  const LinearOp blank = product(encode({Format::mxfp4, 1, 1, kRows, kCols}, values).weights, kTokens,
-                                 random_rows(kTokens, kCols), nullptr);
-  EXPECT_TRUE(narrow::suits(blank));
-  expect_the_same_bits([&](const Backend& used) {
-    LinearOp op = blank;
-    op.y = unwritten<bf16>(size_t{kTokens} * kRows);
-    run_together({op}, &used);
-    return read(static_cast<bf16*>(op.y), size_t{kTokens} * kRows);
-  });
+  const LinearOp op = product(encode({Format::mxfp4, 1, 1, kRows, kCols}, values).weights, kTokens,
+                              random_rows(kTokens, kCols), nullptr);
+  EXPECT_TRUE(narrow::suits(op));
+  check_product(op, size_t{kTokens} * kRows);
 }
 
 TEST_P(Narrow, RunsALayerInEveryFormat) {
@@ -120,7 +100,7 @@ TEST_P(Narrow, RunsALayerInEveryFormat) {
     const MlpOp routed = random_mlp(format, 40, 128, 192, activation);
     const MlpOp alike = random_mlp(format, 1, 128, 640, activation);
     const MlpOp unlike = random_mlp(Format::int4, 1, 128, 64, activation);
-    for (const auto& [tokens, top_k] : {std::pair{12, 30}, {60, 6}, {70, 1}, {130, 6}}) {
+    for (const auto& [tokens, top_k] : {std::pair{12, 30}, {44, 8}, {60, 6}, {70, 1}, {130, 6}}) {
       SCOPED_TRACE(fmt::format("{}, {} tokens, top {}", name_of(format), tokens, top_k));
       const RouteOp route = random_router({top_k}, 40, 128);
       check_layer(tokens, route, routed);

@@ -20,6 +20,16 @@ class SameBitsTest : public BackendTest {
     EXPECT_TRUE(own == expected) << "they differ by " << reference::relative_error(own, expected);
   }
 
+  // It makes the product's y, which has `size` values.
+  void check_product(LinearOp op, size_t size) {
+    expect_the_same_bits([&](const Backend& used) {
+      op.y = op.y_dtype == DType::f32 ? static_cast<void*>(unwritten<float>(size)) : unwritten<bf16>(size);
+      run_together({op}, &used);
+      return op.y_dtype == DType::f32 ? read(static_cast<float*>(op.y), size)
+                                      : read(static_cast<bf16*>(op.y), size);
+    });
+  }
+
   const float* random_floats(size_t count) { return upload(cast_to<float>(random(count))); }
   const bf16* random_rows(size_t tokens, int width) { return upload(cast_to<bf16>(random(tokens * width))); }
 

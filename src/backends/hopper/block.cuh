@@ -38,7 +38,7 @@ __device__ __forceinline__ void run_tile(const GemmParams& params, typename C::S
                                          Cursor<C::kStages>& cursor, ThreadCoords coords,
                                          const gpu::Tile& tile) {
   float sums[C::kTokens / 2] = {};
-  multiply_tile<C>(params, shared, cursor, coords, tile.tokens, sums);
+  multiply_tile<C>(params, shared, cursor, coords, tile.tokens, sums, [] {});
   finish_tile<C>(params.gemm, tile, coords, shared, sums);
 }
 

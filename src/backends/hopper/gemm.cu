@@ -3,6 +3,7 @@
 
 #include "backends/cuda/dispatch.cuh"
 #include "backends/hopper/block.cuh"
+#include "backends/hopper/large.cuh"
 #include "backends/hopper/wide.cuh"
 #include "backends/ptx/sync.cuh"
 #include "backends/ptx/tma.cuh"
@@ -17,7 +18,9 @@ struct TileRing : Shared {
 };
 
 template <class Shared>
-using GemmMemory = std::conditional_t<Shared::kWide, WideMemory<TileRing<Shared>>, TileRing<Shared>>;
+using GemmMemory =
+    std::conditional_t<Shared::kWide, WideMemory<TileRing<Shared>>,
+                       std::conditional_t<Shared::kLarge, LargeMemory<TileRing<Shared>>, TileRing<Shared>>>;
 
 // Passes the number that the first producer thread drew to all the others. `turn` alternates, so a slow warp
 // can still read the last one.
@@ -93,7 +96,7 @@ __device__ __forceinline__ void make_own_tokens(const gpu::QuantizeOp& op, bool 
   }
 }
 
-// Only the wide tile has variants.
+// Only the large tiles have variants. Outside FP8, the usual outputs are those that TMA can store.
 template <class C, bool kGated = false, bool kUsual = false>
 __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ GemmParams params, const __grid_constant__ CUtensorMap output) {
@@ -134,6 +137,8 @@ __global__ void __launch_bounds__(C::Shared::kThreads, C::Shared::kBlocksPerSm)
       using Epilogue =
           std::conditional_t<kGated, GatedEpilogue<Memory, kUsual>, PlainEpilogue<Memory, kUsual>>;
       WideConsumer<C, Memory, Epilogue>(params, output, memory, coords).run(next_tile);
+    } else if constexpr (kUsual) {
+      LargeConsumer<C, GemmMemory<Shared>, kGated>(params, output, memory, coords).run(next_tile);
     } else {
       for (Cursor<C::kStages> cursor;;) {
         const gpu::Tile tile = next_tile(cursor);
@@ -150,6 +155,9 @@ auto* kernel_for(const gpu::Gemm& gemm) {
   if constexpr (C::kWide) {
     if (gemm.weights.parts > 1) return is_usual(gemm) ? gemm_kernel<C, true, true> : gemm_kernel<C, true>;
     if (is_usual(gemm)) return gemm_kernel<C, false, true>;
+  } else if constexpr (C::Shared::kLarge) {
+    if (can_map_outputs(gemm))
+      return gemm.weights.parts > 1 ? gemm_kernel<C, true, true> : gemm_kernel<C, false, true>;
   }
   return gemm_kernel<C>;
 }
@@ -171,8 +179,8 @@ void launch_as(const gpu::Gemm& gemm, int tile_tokens, Stream stream) {
     params.token_map = map_tokens(gemm.x.data, gemm.tokens, gemm.weights.cols * kSize, gemm.x.stride * kSize);
   }
   const CUtensorMap output =
-      C::kWide && gemm.y.dtype == DType::bf16
-          ? map_outputs(static_cast<const bf16*>(gemm.y.data), gemm.weights.rows, gemm.tokens, gemm.y.stride)
+      Shared::kLarge && can_map_outputs(gemm)
+          ? map_outputs(gemm, C::kWide ? kWarpTokens : large_box_tokens(gemm.weights.parts > 1))
           : CUtensorMap{};
   const int64_t max_tiles = token_tiles * params.schedule.row_tiles;
   const dim3 blocks(min<int64_t>(max_tiles, multiprocessor_count() * Shared::kBlocksPerSm));
@@ -191,7 +199,7 @@ bool suits_wide_tiles(const gpu::Gemm& gemm) {
   if (y.expert_stride != 0 || !fills_wide_tiles(gemm.weights)) return false;
   if (y.dtype == DType::f32)
     return (reinterpret_cast<uintptr_t>(y.data) / sizeof(float) | gemm.weights.rows | y.stride) % 2 == 0;
-  return can_map_outputs(static_cast<const bf16*>(y.data), gemm.weights.rows, y.stride);
+  return can_map_outputs(gemm);
 }
 
 }  // namespace

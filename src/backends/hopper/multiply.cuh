@@ -223,13 +223,14 @@ __device__ __forceinline__ void sum_stages(const gpu::Gemm& gemm, int k_tiles, f
 }
 
 // Consumes all of a tile's stages, with the narrowest instruction that holds its tokens.
-template <class C, int kWidth = C::kTokens>
+template <class C, int kWidth = C::kTokens, class AfterStage>
 __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename C::Shared& shared,
                                               Cursor<C::kStages>& cursor, ThreadCoords coords, int tokens,
-                                              float* sums) {
+                                              float* sums, const AfterStage& after_stage) {
   if constexpr (kWidth > C::kTokenMultiple) {
     if (tokens <= kWidth - C::kTokenMultiple)
-      return multiply_tile<C, kWidth - C::kTokenMultiple>(params, shared, cursor, coords, tokens, sums);
+      return multiply_tile<C, kWidth - C::kTokenMultiple>(params, shared, cursor, coords, tokens, sums,
+                                                          after_stage);
   }
   gpu::RowExponents exponents;
   sum_stages<C, kWidth>(params.gemm, params.k_tiles, sums, [&](float* to) {
@@ -237,6 +238,7 @@ __device__ __forceinline__ void multiply_tile(const GemmParams& params, typename
     multiply_stage<C, kWidth>(C::operands(shared, cursor.stage, coords.group), coords, exponents, to);
     release_stage<C, kWidth>(shared.empty[cursor.stage], to, coords.lane);
     cursor.advance();
+    after_stage();
   });
   if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);
 }

@@ -152,7 +152,8 @@ struct Ring {
       max(kShape.blocks * block_bytes(kFormat, kForm), block_bytes(Format::bf16, min(kForm, Form::medium))),
       1024);
   static constexpr bool kWide = kShape.rows > 64 * kGroups;
-  static constexpr bool kStaged = kForm != Form::streaming && !kWide;
+  static constexpr bool kLarge = kForm == Form::large;
+  static constexpr bool kStaged = kForm == Form::medium;
 
   // Where registers are short, the producer hands some of its own to the consumers. An SM has 512 for each
   // thread of a warpgroup.

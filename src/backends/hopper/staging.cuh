@@ -11,6 +11,11 @@
 
 namespace expertly::hopper {
 
+__device__ __forceinline__ int64_t index_of(const gpu::Gemm::Output& y, const gpu::Tile& tile, int token,
+                                            int output) {
+  return (tile.first_token + token) * y.stride + tile.expert * y.expert_stride + output;
+}
+
 template <class C>
 class Staging {
  public:
@@ -21,19 +26,6 @@ class Staging {
   __device__ bool possible() const {
     return C::Shared::kStaged && gemm_.y.dtype != DType::f32 &&
            (gemm_.weights.rows | gemm_.y.stride | gemm_.y.expert_stride) % 8 == 0;
-  }
-
-  __device__ int64_t index_of(int token, int output) const {
-    return (tile_.first_token + token) * gemm_.y.stride + tile_.expert * gemm_.y.expert_stride + output;
-  }
-
-  // Stores one output directly, where staging is not possible.
-  __device__ __forceinline__ void store_one(int64_t index, float value) const {
-    if (gemm_.y.dtype == DType::f32) {
-      static_cast<float*>(gemm_.y.data)[index] = value;
-    } else {
-      static_cast<__nv_bfloat16*>(gemm_.y.data)[index] = __float2bfloat16(value);
-    }
   }
 
   // fill(rows) writes rows[token][output] for this warpgroup's `outputs` outputs, 32 or 64.
@@ -66,7 +58,8 @@ class Staging {
       pieces[i] = *reinterpret_cast<const uint4*>(
           &shared_.outputs[coords_.group][(token + i * apart) % kStagedTokens][offset]);
     }
-    bf16* to = static_cast<bf16*>(gemm_.y.data) + index_of(first_token + token, first_output + offset);
+    bf16* to = static_cast<bf16*>(gemm_.y.data) +
+               index_of(gemm_.y, tile_, first_token + token, first_output + offset);
 #pragma unroll
     for (int i = 0; i < 4; ++i, to += apart * gemm_.y.stride)
       ptx::store16(to, pieces[i], token + i * apart < tokens);

@@ -13,13 +13,14 @@ constexpr auto kAtomWords = CU_TENSOR_MAP_DATA_TYPE_UINT64;  // the only type he
 
 template <size_t kAxes>
 CUtensorMap encode(const void* data, CUtensorMapDataType type, const std::array<uint64_t, kAxes>& sizes,
-                   const std::array<uint64_t, kAxes - 1>& strides, const std::array<uint32_t, kAxes>& box) {
+                   const std::array<uint64_t, kAxes - 1>& strides, const std::array<uint32_t, kAxes>& box,
+                   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) {
   constexpr std::array<uint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
   CUtensorMap map{};
   check_cuda(EX_DRIVER(cuTensorMapEncodeTiled)(
                  &map, type, kAxes, const_cast<void*>(data), sizes.data(), strides.data(), box.data(),
                  kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 type == kAtomWords ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+                 type == kAtomWords ? CU_TENSOR_MAP_SWIZZLE_NONE : swizzle,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
              "cuTensorMapEncodeTiled");
   return map;
@@ -72,13 +73,23 @@ CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_
                    {kBlockBytes, kBoxTokens});
 }
 
-CUtensorMap map_outputs(const bf16* data, int64_t columns, int64_t tokens, int64_t stride) {
-  return map_rows(data - kWarpTokens * stride, columns, {kWarpTokens, stride, kWarpTokens},
-                  {tokens + 1, stride, 1});
+CUtensorMap map_outputs(const gpu::Gemm& gemm, int box_tokens) {
+  const gpu::Gemm::Output& y = gemm.y;
+  const bool gated = gemm.weights.parts > 1;
+  const uint64_t row_bytes = sizeof(bf16) * y.stride;
+  const auto size = [](int value) { return static_cast<uint32_t>(value); };
+  return encode<4>(
+      static_cast<const bf16*>(y.data) - box_tokens * y.stride, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+      {size(gemm.weights.rows), size(box_tokens), size(gemm.tokens + 1), size(gemm.weights.experts)},
+      {row_bytes, row_bytes, sizeof(bf16) * y.expert_stride}, {gated ? 32U : 64U, size(box_tokens), 1, 1},
+      gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-bool can_map_outputs(const bf16* data, int64_t columns, int64_t stride) {
-  return (reinterpret_cast<uintptr_t>(data) | sizeof(bf16) * (columns | stride)) % 16 == 0 && stride > 0;
+bool can_map_outputs(const gpu::Gemm& gemm) {
+  const gpu::Gemm::Output& y = gemm.y;
+  const uint64_t steps = sizeof(bf16) * (gemm.weights.rows | y.stride | y.expert_stride);
+  return y.dtype == DType::bf16 && (reinterpret_cast<uintptr_t>(y.data) | steps) % 16 == 0 && y.stride > 0 &&
+         y.expert_stride >= 0;
 }
 
 CUtensorMap map_rows(const bf16* data, int64_t columns, Axis inner, Axis outer) {

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "backends/cuda/plans.h"
 #include "backends/hopper/tiles.h"
 
 namespace expertly::hopper {
@@ -21,14 +22,13 @@ constexpr int kBoxTokens = 64;
 // Rows of tokens, in boxes of one block. Sizes are in bytes.
 CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_t stride);
 
-constexpr int kWarpTokens = 16;
+// A GEMM's BF16 outputs, in boxes of 64 columns, or 32 if it has a gate, under a swizzle of that width. A box
+// at (column, box_tokens - n, first + n, matrix) stores only its first n rows, from row `first` on: the
+// others fall off the second axis.
+CUtensorMap map_outputs(const gpu::Gemm& gemm, int box_tokens);
 
-// A GEMM's BF16 outputs, in boxes of 64 columns and kWarpTokens rows. A box at (column, kWarpTokens - n,
-// first + n) stores only its first n rows, from row `first` on: the others fall off the second axis.
-CUtensorMap map_outputs(const bf16* data, int64_t columns, int64_t tokens, int64_t stride);
-
-// Whether their rows are aligned for TMA.
-bool can_map_outputs(const bf16* data, int64_t columns, int64_t stride);
+// Whether they are BF16, and their rows are aligned for TMA.
+bool can_map_outputs(const gpu::Gemm& gemm);
 
 struct Axis {
   int64_t size, stride;  // in elements

@@ -13,6 +13,8 @@
 
 namespace expertly::hopper {
 
+constexpr int kWarpTokens = 16;
+
 // A thread has two tokens, 8 apart. Sums 4j and 4j + 1 are the first one's, for two of the j-th 8 weight
 // rows, and the next two are the other's. With a gate, runs of 8 rows are gate and up by turns.
 using HalfSums = float[64];
@@ -242,8 +244,8 @@ class PlainEpilogue {
     if (!ptx::elect_one()) return;
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
-      ptx::tma_store_3d(output_, share_.first_output + half * Share::kHalfOutputs + 64 * box,
-                        kWarpTokens - share_.tokens, share_.first_token + share_.tokens,
+      ptx::tma_store_4d(output_, share_.first_output + half * Share::kHalfOutputs + 64 * box,
+                        kWarpTokens - share_.tokens, share_.first_token + share_.tokens, 0,
                         ptx::shared_address(boxes[box]));
     }
   }

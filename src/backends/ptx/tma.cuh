@@ -62,11 +62,12 @@ __device__ __forceinline__ void mbarrier_arrive_in_cluster(uint32_t barrier) {
 }
 
 // Starts to store a box, as a group of its own. What lies outside the tensor is left out.
-__device__ __forceinline__ void tma_store_3d(const CUtensorMap& map, int x, int y, int z, uint32_t from) {
+__device__ __forceinline__ void tma_store_4d(const CUtensorMap& map, int x, int y, int z, int w,
+                                             uint32_t from) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
       "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(x), "r"(y), "r"(z), "r"(from)
+      "r"(x), "r"(y), "r"(z), "r"(w), "r"(from)
       : "memory");
 }
 

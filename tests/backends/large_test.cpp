@@ -1,4 +1,4 @@
-// The large FP8 tile against the streaming tiles. A tile's epilogue runs inside the next tile, so each thread
+// The large tiles against the streaming tiles. A tile's epilogue runs inside the next tile, so each thread
 // block gets several, of every size.
 #include "core/check.h"
 #include "support/backend_test.h"
@@ -9,11 +9,12 @@
 namespace expertly::testing {
 namespace {
 
-class Wide : public SameBitsTest {
+class Large : public SameBitsTest {
  protected:
-  // The tile needs two stages, and takes the second product only if TMA can store its rows.
+  // FP8's tile needs two stages, and takes the second product only if TMA can store its rows.
   bool is_under_test(const MoeOp& op) const override {
     const ExpertsOp& experts = op.experts;
+    if (!is_fp8(experts.up.format)) return true;
     return hopper::fills_wide_tiles(experts.up) && hopper::fills_wide_tiles(experts.down) &&
            experts.down.rows % 8 == 0;
   }
@@ -45,46 +46,70 @@ class Wide : public SameBitsTest {
 };
 
 // The last tile of rows ends in its first half, in its second, or with it.
-TEST_P(Wide, RunsExpertsOfRaggedShapes) {
+TEST_P(Large, RunsFp8ExpertsOfRaggedShapes) {
   for (const auto& [hidden, inner] : {std::pair{272, 144}, {400, 208}, {256, 384}}) {
     for (const bool with_bias : {false, true})
       check_experts(Format::fp8, hidden, inner, Activation::swiglu(), with_bias);
   }
 }
 
-TEST_P(Wide, HonoursEveryActivation) {
+// With 32 columns, a tile's first stage is also its last.
+TEST_P(Large, RunsExpertsInTheOtherFormats) {
+  for (const Format format : {Format::bf16, Format::nvfp4, Format::mxfp4, Format::int4}) {
+    check_experts(format, 288, 160, Activation::swiglu(), false);
+    check_experts(format, 160, 32, Activation::swiglu(), true);
+  }
+}
+
+TEST_P(Large, HonoursEveryActivation) {
   for (const Activation& activation :
        {Activation::swiglu(0.5F), Activation::gpt_oss(1), Activation::geglu(), Activation::geglu_tanh(),
         Activation::relu2(), Activation::situ(4, 25)}) {
     check_experts(Format::fp8, 144, 208, activation, false);
     check_experts(Format::fp8_channel, 144, 144, activation, true);
+    check_experts(Format::bf16, 144, 80, activation, true);
   }
 }
 
-// One with a gate has BF16 outputs, and so falls to the medium tiles.
-TEST_P(Wide, MultipliesDenseMatrices) {
-  constexpr int kRows = 9000, kCols = 272;
-  for (const auto& [parts, dtype] : {std::pair{1, DType::bf16}, {2, DType::bf16}, {1, DType::f32}}) {
-    const Weights weights = random_weights({Format::fp8, 1, parts, kRows, kCols}).weights;
-    for (const int tokens : {40, 65, 520}) {
-      SCOPED_TRACE(fmt::format("{} parts, {} tokens", parts, tokens));
-      LinearOp op = product(weights, tokens, random_rows(tokens, kCols), nullptr,
-                            parts > 1 ? Activation::swiglu() : Activation{});
-      op.y_dtype = dtype;
-      op.scale = tokens == 65 ? 0.3F : 1;
-      const size_t size = size_t{1} * tokens * kRows;
-      expect_the_same_bits([&](const Backend& used) {
-        op.y = allocate(size * size_of(op.y_dtype));
-        run_together({op}, &used);
-        return op.y_dtype == DType::f32 ? read(static_cast<float*>(op.y), size)
-                                        : read(static_cast<bf16*>(op.y), size);
-      });
+// In FP8, one with a gate falls to the medium tiles. TMA can store neither float32 nor 9,004 outputs.
+TEST_P(Large, MultipliesDenseMatrices) {
+  struct Shape {
+    int parts, rows;
+    DType dtype;
+  };
+  constexpr Shape kShapes[] = {
+      {1, 9000, DType::bf16}, {2, 9000, DType::bf16}, {1, 9004, DType::bf16}, {1, 9000, DType::f32}};
+  constexpr int kCols = 272;
+  for (const Format format : {Format::fp8, Format::bf16}) {
+    for (const auto& [parts, rows, dtype] : kShapes) {
+      const Weights weights = random_weights({format, 1, parts, rows, kCols}).weights;
+      for (const int tokens : {40, 65, 129, 520}) {
+        SCOPED_TRACE(fmt::format("{}, {} x {} rows, {} tokens", name_of(format), parts, rows, tokens));
+        LinearOp op = product(weights, tokens, random_rows(tokens, kCols), nullptr,
+                              parts > 1 ? Activation::swiglu() : Activation{});
+        op.y_dtype = dtype;
+        op.scale = tokens == 65 ? 0.3F : 1;
+        check_product(op, size_t{1} * tokens * rows);
+      }
     }
   }
 }
 
+// The heads' outputs lie side by side, and none may spill into the next one's.
+TEST_P(Large, MultipliesByHeads) {
+  constexpr int kHeads = 50, kRows = 136, kCols = 128, kTokens = 300;
+  check_product({.weights = random_weights({Format::bf16, kHeads, 1, kRows, kCols}).weights,
+                 .tokens = kTokens,
+                 .x = random_rows(kTokens, kHeads * kCols),
+                 .x_stride = kHeads * kCols,
+                 .y_stride = kHeads * kRows,
+                 .x_step = kCols,
+                 .y_step = kRows},
+                size_t{kTokens} * kHeads * kRows);
+}
+
 // Here TMA fetches the gated tile's tokens.
-TEST_P(Wide, RunsADenseMlp) {
+TEST_P(Large, RunsADenseMlp) {
   constexpr int kHidden = 272, kTokens = 700;
   MlpOp op = random_mlp(Format::fp8, 1, kHidden, 4112, Activation::swiglu());
   op.tokens = kTokens;
@@ -99,7 +124,7 @@ TEST_P(Wide, RunsADenseMlp) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Wide, ::testing::Values("hopper_large"), backend_name);
+INSTANTIATE_TEST_SUITE_P(, Large, ::testing::Values("hopper_large"), backend_name);
 
 }  // namespace
 }  // namespace expertly::testing
