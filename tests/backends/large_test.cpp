@@ -20,13 +20,13 @@ class Large : public SameBitsTest {
   }
 
   // Low ids are common, so experts have from no tokens to several tiles.
-  void check_experts(Format format, int hidden, int inner, const Activation& activation, bool with_bias) {
+  void check_skewed(Format format, int hidden, int inner, const Activation& activation, bool with_bias) {
     constexpr int kExperts = 90, kTokens = 1500, kTopK = 8;
     SCOPED_TRACE(fmt::format("{}, {} x {}, activation {}", name_of(format), hidden, inner,
                              static_cast<int>(activation.kind)));
     std::vector<int> ids(size_t{kTokens} * kTopK);
     for (int& id : ids) id = random_int(0, random_int(0, kExperts - 1));
-    ExpertsOp op{
+    const ExpertsOp op{
         random_weights({format, kExperts, activation.gated() ? 2 : 1, inner, hidden}, with_bias).weights,
         random_weights({format, kExperts, 1, hidden, inner}, with_bias).weights,
         activation,
@@ -36,12 +36,7 @@ class Large : public SameBitsTest {
         random_rows(kTokens, hidden),
         upload(ids),
         random_floats(ids.size())};
-    EXPECT_TRUE(is_under_test({.experts = op}));
-    expect_the_same_bits([&](const Backend& used) {
-      op.y = unwritten<bf16>(size_t{kTokens} * hidden);
-      run_together({op}, &used);
-      return read(op.y, size_t{kTokens} * hidden);
-    });
+    check_experts(op);
   }
 };
 
@@ -49,15 +44,15 @@ class Large : public SameBitsTest {
 TEST_P(Large, RunsFp8ExpertsOfRaggedShapes) {
   for (const auto& [hidden, inner] : {std::pair{272, 144}, {400, 208}, {256, 384}}) {
     for (const bool with_bias : {false, true})
-      check_experts(Format::fp8, hidden, inner, Activation::swiglu(), with_bias);
+      check_skewed(Format::fp8, hidden, inner, Activation::swiglu(), with_bias);
   }
 }
 
 // With 32 columns, a tile's first stage is also its last.
 TEST_P(Large, RunsExpertsInTheOtherFormats) {
   for (const Format format : {Format::bf16, Format::nvfp4, Format::mxfp4, Format::int4}) {
-    check_experts(format, 288, 160, Activation::swiglu(), false);
-    check_experts(format, 160, 32, Activation::swiglu(), true);
+    check_skewed(format, 288, 160, Activation::swiglu(), false);
+    check_skewed(format, 160, 32, Activation::swiglu(), true);
   }
 }
 
@@ -65,9 +60,9 @@ TEST_P(Large, HonoursEveryActivation) {
   for (const Activation& activation :
        {Activation::swiglu(0.5F), Activation::gpt_oss(1), Activation::geglu(), Activation::geglu_tanh(),
         Activation::relu2(), Activation::situ(4, 25)}) {
-    check_experts(Format::fp8, 144, 208, activation, false);
-    check_experts(Format::fp8_channel, 144, 144, activation, true);
-    check_experts(Format::bf16, 144, 80, activation, true);
+    check_skewed(Format::fp8, 144, 208, activation, false);
+    check_skewed(Format::fp8_channel, 144, 144, activation, true);
+    check_skewed(Format::bf16, 144, 80, activation, true);
   }
 }
 

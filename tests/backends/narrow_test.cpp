@@ -93,6 +93,7 @@ TEST_P(Narrow, ExpandsLargeScalesBesideSmallOnes) {
   check_product(op, size_t{kTokens} * kRows);
 }
 
+// Four-bit layers of 37 and 60 tokens mix deep and shallow stages, as GuessesFirstTasks's do.
 TEST_P(Narrow, RunsALayerInEveryFormat) {
   for (const Format format : kFormats) {
     const Activation activation =
@@ -100,7 +101,7 @@ TEST_P(Narrow, RunsALayerInEveryFormat) {
     const MlpOp routed = random_mlp(format, 40, 128, 192, activation);
     const MlpOp alike = random_mlp(format, 1, 128, 640, activation);
     const MlpOp unlike = random_mlp(Format::int4, 1, 128, 64, activation);
-    for (const auto& [tokens, top_k] : {std::pair{12, 30}, {44, 8}, {60, 6}, {70, 1}, {130, 6}}) {
+    for (const auto& [tokens, top_k] : {std::pair{12, 30}, {37, 12}, {60, 6}, {70, 1}, {130, 6}}) {
       SCOPED_TRACE(fmt::format("{}, {} tokens, top {}", name_of(format), tokens, top_k));
       const RouteOp route = random_router({top_k}, 40, 128);
       check_layer(tokens, route, routed);
@@ -150,22 +151,16 @@ TEST_P(Narrow, RunsLayersWithAnyIds) {
       SCOPED_TRACE(fmt::format("{}, ids from {} to {}", name_of(format), least, most));
       std::vector<int> ids(size_t{kTokens} * kTopK);
       for (int& id : ids) id = random_int(least, most);
-      ExpertsOp op{routed.up,
-                   routed.down,
-                   routed.activation,
-                   kTopK,
-                   weight_on_input,
-                   kTokens,
-                   random_rows(kTokens, hidden),
-                   upload(ids),
-                   random_floats(ids.size())};
-      EXPECT_TRUE(is_under_test({.experts = op}));
-      const size_t size = size_t{kTokens} * hidden;
-      expect_the_same_bits([&](const Backend& used) {
-        op.y = unwritten<bf16>(size);
-        run_together({op}, &used);
-        return read(op.y, size);
-      });
+      const ExpertsOp op{routed.up,
+                         routed.down,
+                         routed.activation,
+                         kTopK,
+                         weight_on_input,
+                         kTokens,
+                         random_rows(kTokens, hidden),
+                         upload(ids),
+                         random_floats(ids.size())};
+      check_experts(op);
     }
   }
 }
@@ -178,26 +173,21 @@ TEST_P(Narrow, FinishesOnAnyNumberOfBlocks) {
     const MlpOp routed = random_mlp(format, kExperts, kHidden, 128, Activation::swiglu());
     std::vector<int> ids(size_t{kTokens} * kTopK);
     for (int& id : ids) id = random_int(0, kExperts - 1);
-    ExpertsOp op{routed.up,
-                 routed.down,
-                 routed.activation,
-                 kTopK,
-                 false,
-                 kTokens,
-                 random_rows(kTokens, kHidden),
-                 upload(ids),
-                 random_floats(ids.size())};
-    EXPECT_TRUE(is_under_test({.experts = op}));
+    const ExpertsOp op{routed.up,
+                       routed.down,
+                       routed.activation,
+                       kTopK,
+                       false,
+                       kTokens,
+                       random_rows(kTokens, kHidden),
+                       upload(ids),
+                       random_floats(ids.size())};
     for (const int blocks : {1, 3, 1000}) {
       SCOPED_TRACE(fmt::format("{}, {} blocks", name_of(format), blocks));
       gpu::Kernels kernels = gpu::Kernels::of_hopper();
       kernels.narrow_blocks = blocks;
       const gpu::GpuBackend fixed(kernels);
-      expect_the_same_bits([&](const Backend& used) {
-        op.y = unwritten<bf16>(size_t{kTokens} * kHidden);
-        run_together({op}, &used == &backend() ? &fixed : &used);
-        return read(op.y, size_t{kTokens} * kHidden);
-      });
+      check_experts(op, &fixed);
     }
   }
 }

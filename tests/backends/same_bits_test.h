@@ -30,6 +30,17 @@ class SameBitsTest : public BackendTest {
     });
   }
 
+  // It makes the experts' y too. `own` may stand in for the backend under test.
+  void check_experts(ExpertsOp op, const Backend* own = nullptr) {
+    const size_t size = size_t{1} * op.tokens * op.down.rows;
+    EXPECT_TRUE(is_under_test({.experts = op}));
+    expect_the_same_bits([&](const Backend& used) {
+      op.y = unwritten<bf16>(size);
+      run_together({op}, own && &used == &backend() ? own : &used);
+      return read(op.y, size);
+    });
+  }
+
   const float* random_floats(size_t count) { return upload(cast_to<float>(random(count))); }
   const bf16* random_rows(size_t tokens, int width) { return upload(cast_to<bf16>(random(tokens * width))); }
 

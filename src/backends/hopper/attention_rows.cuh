@@ -248,15 +248,12 @@ class PrefillConsumer {
     }
   }
 
-  // Neighbouring lanes trade pairs, so that a row's four write whole sectors.
   __device__ void store_bf16(const uint32_t* pairs, int64_t index, bool wanted) const {
-    const bool odd = coords_.lane % 2 != 0;
-    bf16* y = params_.op.y + index + (odd ? 8 : 0) + coords_.lane % 4 / 2 * 4;
+    bf16* y = params_.op.y + index + QuadSector::offset(coords_.lane);
 #pragma unroll
     for (int j = 0; j < kValueWidth / 8; j += 2) {
-      const uint32_t got = __shfl_xor_sync(gpu::kAllLanes, odd ? pairs[j] : pairs[j + 1], 1);
-      if (wanted)
-        *reinterpret_cast<uint2*>(y + 8 * j) = odd ? uint2{got, pairs[j + 1]} : uint2{pairs[j], got};
+      const uint2 four = QuadSector::trade(pairs[j], pairs[j + 1], coords_.lane);
+      if (wanted) *reinterpret_cast<uint2*>(y + 8 * j) = four;
     }
   }
 

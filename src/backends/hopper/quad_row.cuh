@@ -1,4 +1,4 @@
-// Rounds a row of a wgmma's outputs to FP8, straight from the registers of the four lanes that hold it.
+// Stores a row of a wgmma's outputs, straight from the registers of the four lanes that hold it.
 #pragma once
 
 #include "backends/cuda/quantize.cuh"
@@ -6,8 +6,8 @@
 
 namespace expertly::hopper {
 
-// 128 BF16 values, which share a scale. Each lane has two neighbours out of every eight. The whole warp must
-// call.
+// Rounds 128 BF16 values to FP8, with one scale. Each lane has two neighbours out of every eight. The whole
+// warp must call.
 struct QuadRow {
   static constexpr int kPairs = kScaleBlock / 8;
 
@@ -43,6 +43,18 @@ struct QuadRow {
     const float values[] = {__uint_as_float(pairs[i] << 16), __uint_as_float(pairs[i] & 0xFFFF0000),
                             __uint_as_float(pairs[i + 1] << 16), __uint_as_float(pairs[i + 1] & 0xFFFF0000)};
     return scale.round_four(values);
+  }
+};
+
+// A lane has a BF16 pair from each of two runs of 8 outputs. Neighbouring lanes trade one, so that each
+// stores four adjacent outputs, and a quad a whole sector.
+struct QuadSector {
+  __device__ static int offset(uint32_t lane) { return (lane % 2 ? 8 : 0) + (lane & 2) * 2; }
+
+  __device__ __forceinline__ static uint2 trade(uint32_t low, uint32_t high, uint32_t lane) {
+    const bool odd = lane % 2;
+    const uint32_t other = __shfl_xor_sync(gpu::kAllLanes, odd ? low : high, 1);
+    return {odd ? other : low, odd ? high : other};
   }
 };
 

@@ -151,7 +151,8 @@ int row_blocks(const LinearOp& product) { return ceil_div(product.weights.rows, 
 }  // namespace
 
 bool suits(const LinearOp& product) {
-  const bool fits = row_blocks(product) * ceil_div(product.tokens, kMaxTokens) <= multiprocessor_count();
+  // The experts' blocks start early on the SMs that the router leaves free.
+  const bool fits = row_blocks(product) * ceil_div(product.tokens, kMaxTokens) <= multiprocessor_count() / 2;
   return product.tokens > 0 && product.tokens <= (fits ? kFewTokens : kLatentTokens) &&
          product.weights.cols <= kMaxSlices * kSliceCols;
 }

@@ -76,7 +76,8 @@ struct Wgmma;
 #define EX_NAMES8 EX_NAMES4 ", %4, %5, %6, %7"
 #define EX_NAMES12 EX_NAMES8 ", %8, %9, %10, %11"
 #define EX_NAMES16 EX_NAMES12 ", %12, %13, %14, %15"
-#define EX_NAMES24 EX_NAMES16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define EX_NAMES20 EX_NAMES16 ", %16, %17, %18, %19"
+#define EX_NAMES24 EX_NAMES20 ", %20, %21, %22, %23"
 #define EX_NAMES32 EX_NAMES24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define EX_NAMES40 EX_NAMES32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define EX_NAMES48 EX_NAMES40 ", %40, %41, %42, %43, %44, %45, %46, %47"
@@ -90,7 +91,8 @@ struct Wgmma;
 #define EX_SUMS8 EX_SUMS4, EX_D4(4)
 #define EX_SUMS12 EX_SUMS8, EX_D4(8)
 #define EX_SUMS16 EX_SUMS12, EX_D4(12)
-#define EX_SUMS24 EX_SUMS16, EX_D4(16), EX_D4(20)
+#define EX_SUMS20 EX_SUMS16, EX_D4(16)
+#define EX_SUMS24 EX_SUMS20, EX_D4(20)
 #define EX_SUMS32 EX_SUMS24, EX_D4(24), EX_D4(28)
 #define EX_SUMS40 EX_SUMS32, EX_D4(32), EX_D4(36)
 #define EX_SUMS48 EX_SUMS40, EX_D4(40), EX_D4(44)
@@ -129,6 +131,7 @@ struct Wgmma;
 EX_WGMMA(8, 4, 4, 5, 6, 7, 8, 9);
 EX_WGMMA(16, 8, 8, 9, 10, 11, 12, 13);
 EX_WGMMA(32, 16, 16, 17, 18, 19, 20, 21);
+EX_WGMMA(40, 20, 20, 21, 22, 23, 24, 25);
 EX_WGMMA(64, 32, 32, 33, 34, 35, 36, 37);
 EX_WGMMA(96, 48, 48, 49, 50, 51, 52, 53);
 EX_WGMMA(128, 64, 64, 65, 66, 67, 68, 69);

@@ -3,9 +3,16 @@
 
 #include "backends/hopper/multiply.cuh"
 #include "backends/hopper/narrow/ring.cuh"
+#include "backends/hopper/quad_row.cuh"
 #include "backends/hopper/staging.cuh"
 
 namespace expertly::hopper::narrow {
+
+// Instructions' widths are powers of two, and this one for the shared expert of a MixedConfig.
+constexpr int kLeastSharedWidth = max_tokens(true) + 8;
+constexpr bool is_width(int tokens) {
+  return (tokens > 0 && (tokens & (tokens - 1)) == 0) || tokens == kLeastSharedWidth;
+}
 
 // A warp's sums for a tile. A thread has two neighbouring tokens of each eight, in two rows that are 8 apart:
 // two outputs, or a gate and an up row, whose result replaces the first.
@@ -64,7 +71,7 @@ class Sums {
   __device__ __forceinline__ void for_each_run(const Body& body) {
 #pragma unroll
     for (int first = 0; first < kTokens; first += 8) {
-      if (first > 0 && (first & (first - 1)) == 0 && first >= tile_.tokens) break;
+      if (is_width(first) && first >= tile_.tokens) break;
       body(first, sums_ + first / 2);
     }
   }
@@ -72,18 +79,17 @@ class Sums {
   // Transposes the sums, so that four lanes store all of a token's at once.
   template <class Start>
   __device__ __forceinline__ void store_runs(const Start& start_of) {
-    const bool odd = lane() % 2;
-    const int first_output = first_output_ + (odd ? 8 : 0) + (lane() & 2) * 2;
-    const int wanted = first_output < gemm_.weights.rows && !(odd && gated_) ? tile_.tokens : 0;
+    const int first_output = first_output_ + QuadSector::offset(lane());
+    const int wanted = first_output < gemm_.weights.rows && !(lane() % 2 && gated_) ? tile_.tokens : 0;
     bf16* y = static_cast<bf16*>(gemm_.y.data) + first_output;
     for_each_run([&](int first, const float* sums) {
       const uint32_t upper = ptx::movmatrix(gpu::pack_bf16(sums[0], sums[1]));
       const uint32_t lower = ptx::movmatrix(gpu::pack_bf16(sums[2], sums[3]));
-      const uint32_t other = __shfl_xor_sync(gpu::kAllLanes, odd ? upper : lower, 1);
+      const uint2 four = QuadSector::trade(upper, lower, lane());
       const int token = first + lane() / 4;
       auto* to =
           reinterpret_cast<uint2*>(y + ptx::opaque(start_of(token)));  // opaque spares the store a branch
-      if (token < wanted) *to = {odd ? other : upper, odd ? lower : other};
+      if (token < wanted) *to = four;
     });
   }
 
@@ -127,12 +133,14 @@ class Consumer {
       }
       return;
     }
-    Sums<C::kTokens> sums(tile, coords_);
-    if (tile.tokens > 0) multiply(tile, sums);
-    sums.template store<C::kOutputs>(y_row);
+    Results results(tile, coords_);
+    if (tile.tokens > 0) with_layout<C>(tile, [&]<class L> { multiply<L>(tile, results); });
+    results.template store<C::kOutputs>(y_row);
   }
 
  private:
+  using Results = Sums<C::OfShared::kTokens>;
+
   // The body must release it.
   template <class Body>
   __device__ __forceinline__ void with_next_stage(const Body& body) {
@@ -142,24 +150,24 @@ class Consumer {
   }
 
   // It takes the narrowest instruction that holds the tokens.
-  template <int kWidth = 8>
-  __device__ __forceinline__ void multiply(const Tile& tile, Sums<C::kTokens>& results) {
-    if constexpr (kWidth < C::kTokens) {
-      if (tile.tokens > kWidth) return multiply<2 * kWidth>(tile, results);
+  template <class L, int kWidth = L::kTokens == C::kTokens ? 8 : kLeastSharedWidth>
+  __device__ __forceinline__ void multiply(const Tile& tile, Results& results) {
+    if constexpr (kWidth < L::kTokens) {
+      if (tile.tokens > kWidth) return multiply<L, min(2 * kWidth, L::kTokens)>(tile, results);
     }
     float sums[kWidth / 2] = {};
     gpu::RowExponents exponents;
-    sum_stages<C, kWidth>(tile.problem.gemm, tile.problem.k_tiles, sums, [&](float* to) {
+    sum_stages<L, kWidth>(tile.problem.gemm, tile.problem.k_tiles, sums, [&](float* to) {
       with_next_stage([&](int stage) {
-        const Operands operands{ring_.tokens(stage), ring_.weights(stage) + coords_.group * C::kUnitBytes,
+        const Operands operands{ring_.tokens(stage), ring_.weights(stage) + coords_.group * L::kUnitBytes,
                                 ring_.scales(stage).of_tokens[0],
                                 ring_.scales(stage).of_weights[0] + coords_.group};
-        multiply_stage<C, kWidth>(operands, coords_, exponents, to);
-        release_stage<C, kWidth>(ring_.empty(stage), to, coords_.lane);
+        multiply_stage<L, kWidth>(operands, coords_, exponents, to);
+        release_stage<L, kWidth>(ring_.empty(stage), to, coords_.lane);
       });
     });
-    if constexpr (C::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);
-    results.take(sums, gpu::expansion_factor(C::kFormat));
+    if constexpr (L::kFormat == Format::mxfp4_fp8) exponents.restore<kWidth / 2>(sums);
+    results.take(sums, gpu::expansion_factor(L::kFormat));
   }
 
   const Ring<C>& ring_;

@@ -141,7 +141,9 @@ __device__ __forceinline__ void fetch_tokens(const LayerParams& params, const Ri
     cursor.finish(kReady);
     cursor.await(kReady);
     for_each_tile<C>(params, task, [&](const Tile& tile, bool /*is_last*/) {
-      tokens.fetch(tile, [&](int token) { return task.x_rows[token]; }, [] {});
+      with_layout<C>(tile, [&]<class L> {
+        tokens.template fetch<L>(tile, [&](int token) { return task.x_rows[token]; }, [] {});
+      });
     });
   });
   cursor.finish(kReady);
@@ -222,6 +224,11 @@ auto* kernel_for(const LayerParams& params) {
   const bool usual = std::ranges::all_of(params.problems, [](const Problem& problem) {
     return problem.outputs == Outputs::plain || problem.outputs == Outputs::swiglu;
   });
+  if constexpr (kDeep) {
+    if (params.shared_token_tiles > 0 && !params.problems[kSharedUp].deep)
+      return usual ? experts_kernel<MixedConfig<kFormat, Outputs::swiglu>>
+                   : experts_kernel<MixedConfig<kFormat, Outputs::any>>;
+  }
   return usual ? experts_kernel<Config<kFormat, kDeep, Outputs::swiglu>>
                : experts_kernel<Config<kFormat, kDeep, Outputs::any>>;
 }

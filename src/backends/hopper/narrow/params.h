@@ -67,6 +67,7 @@ enum class Outputs : uint8_t {
 struct Problem {
   CUtensorMap map{};
   int units = 0, column_blocks = 0, k_tiles = 0;
+  bool deep = false;
   bool stores_runs = false;  // y is BF16, and aligned for four outputs at once
   Outputs outputs = Outputs::plain;
   gpu::Gemm gemm{};

@@ -38,7 +38,12 @@ Division divide(const Weights& weights, int tokens) {
     const int block_units = ceil_div(units_of(weights), max(sms / token_tiles, 1));
     return Division{tile_tokens, block_units, block_units * ceil_div(token_tiles, sms)};
   };
-  return std::ranges::min({with_tiles_of(16), with_tiles_of(32), with_tiles_of(64)}, {}, &Division::sm_units);
+  // Each tile of tokens expands the weights again. Three or more on most of the SMs gain less than they cost
+  // the next kernels, which start on the free ones.
+  const bool crowds = expands(weights.format) && tokens > 32 &&
+                      weights.experts * ceil_div(tokens, 16) * units_of(weights) > sms / 2;
+  return std::ranges::min({with_tiles_of(crowds ? 32 : 16), with_tiles_of(32), with_tiles_of(64)}, {},
+                          &Division::sm_units);
 }
 
 bool stores_runs(const gpu::Gemm& gemm) {
@@ -60,6 +65,7 @@ Problem problem_of(const gpu::Gemm& gemm, bool deep) {
           units_of(weights),
           column_blocks_of(weights),
           ceil_div(column_blocks_of(weights), stage_blocks(deep)),
+          deep,
           stores_runs(gemm),
           outputs_of(gemm),
           gemm};
@@ -105,9 +111,9 @@ int expanding_units(const LayerParams& params, int units) {
   return waves(most) <= 3 && waves(fewer) * fewer <= waves(most) * most ? fewer : most;
 }
 
-void add_gemm(LayerParams& params, Phase phase, const gpu::Gemm& gemm) {
+void add_gemm(LayerParams& params, Phase phase, const gpu::Gemm& gemm, bool deep) {
   const Weights& weights = gemm.weights;
-  const Problem& problem = params.problems[phase] = problem_of(gemm, params.ring.deep);
+  const Problem& problem = params.problems[phase] = problem_of(gemm, deep);
   int units = params.ring.units;
   if (expands(weights.format) && (phase == kUp || phase == kDown))
     units = expanding_units(params, problem.units);
@@ -193,16 +199,18 @@ void launch(const LayerPlan& plan, std::optional<int> blocks, Stream stream) {
                      .pairs = static_cast<int>(op.pairs()),
                      .experts = op.up.experts,
                      .pairs_per_row = op.weight_on_input ? 1 : op.top_k};
-  if (plan.shared) params.shared_token_tiles = ceil_div(op.tokens, params.ring.tokens);
+  // The shared expert has every token, and each of its tiles expands its weights again.
+  const bool shared_deep = deep && op.tokens <= max_tokens(true);
+  if (plan.shared) params.shared_token_tiles = ceil_div(op.tokens, max_tokens(shared_deep));
   // Where nearly all the guesses are right, they already keep memory busy.
   if (share_touched(op) < 0.98) params.head_start = {op.up, grid, min(params.pairs, kHeadStartPairs)};
-  const auto add_mlp = [&](Phase up, Phase down, const gpu::MlpPlan& mlp) {
-    add_gemm(params, up, mlp.up);
-    add_gemm(params, down, mlp.down);
+  const auto add_mlp = [&](Phase up, Phase down, const gpu::MlpPlan& mlp, bool is_deep) {
+    add_gemm(params, up, mlp.up, is_deep);
+    add_gemm(params, down, mlp.down, is_deep);
     params.requantize[up] = mlp.requantize;
   };
-  add_mlp(kUp, kDown, plan.experts.mlp);
-  if (plan.shared) add_mlp(kSharedUp, kSharedDown, *plan.shared);
+  add_mlp(kUp, kDown, plan.experts.mlp, deep);
+  if (plan.shared) add_mlp(kSharedUp, kSharedDown, *plan.shared, shared_deep);
   guess_tasks(params, op, grid);
   params.ring.pause = pause_of(params.ring, format, grid);
 

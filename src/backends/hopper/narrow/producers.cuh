@@ -20,7 +20,7 @@ class WeightProducer {
     for (; k_tile < tile.problem.k_tiles && wanted(k_tile); ++k_tile, cursor_.advance(ring_.shape.stages)) {
       await_release(ring_.empty(cursor_.stage), cursor_.parity ^ 1);
       Barrier& full = ring_.full(cursor_.stage);
-      if (ptx::elect_one()) load(tile, k_tile, full);
+      if (ptx::elect_one()) with_layout<C>(tile, [&]<class L> { load<L>(tile, k_tile, full); });
       if constexpr (is_fp8(C::kFormat)) {
         const int block =
             ::min(k_tile * C::kBlocks + lane() / (2 * C::kGroups), tile.problem.column_blocks - 1);
@@ -83,18 +83,19 @@ class WeightProducer {
   }
 
   // By one thread.
+  template <class L>
   __device__ __forceinline__ void load(const Tile& tile, int k_tile, Barrier& full) const {
-    constexpr int kBoxes = C::kFourBit ? 1 : C::kBlocks;  // of a unit
+    constexpr int kBoxes = L::kFourBit ? 1 : L::kBlocks;  // of a unit
     const int parts = tile.problem.gemm.weights.parts;
-    const bool by_strips = C::kFourBit || parts > 1;
+    const bool by_strips = L::kFourBit || parts > 1;
     const uint32_t to = ptx::shared_address(ring_.weights(cursor_.stage));
-    full.arrive_expecting(tile.units * C::kUnitBytes);
+    full.arrive_expecting(tile.units * L::kUnitBytes);
 #pragma unroll
-    for (int i = 0; i < C::kGroups * kBoxes; ++i) {
+    for (int i = 0; i < L::kGroups * kBoxes; ++i) {
       if (i > 0 && i / kBoxes >= tile.units) break;
       const int row = (tile.first_unit + i / kBoxes) * kUnitRows;
-      const int column = (k_tile * C::kBlocks + i % kBoxes) * mapped_block_size(C::kFormat);
-      ptx::tma_load_5d(to + i * (C::kUnitBytes / kBoxes), tile.problem.map, column, by_strips ? 0 : row, 0,
+      const int column = (k_tile * L::kBlocks + i % kBoxes) * mapped_block_size(L::kFormat);
+      ptx::tma_load_5d(to + i * (L::kUnitBytes / kBoxes), tile.problem.map, column, by_strips ? 0 : row, 0,
                        by_strips ? row / Atom::kRows >> (parts - 1) : 0, tile.expert,
                        ptx::shared_address(&full), tile.rereads ? ptx::kEvictNormally : ptx::kEvictFirst);
     }
@@ -112,10 +113,10 @@ class TokenProducer {
   __device__ explicit TokenProducer(const Ring<C>& ring) : ring_(ring) {}
 
   // x_row(token) is asked only of the tile's own tokens. It calls wake() before it reads x.
-  template <class Row, class Wake>
+  template <class L = C, class Row, class Wake>
   __device__ __forceinline__ void fetch(const Tile& tile, const Row& x_row, const Wake& wake) {
-    constexpr int kRuns = C::kTokens / 8;
-    constexpr int kElementsIn16 = C::kFp8Tokens ? 16 : 8;
+    constexpr int kRuns = L::kTokens / 8;
+    constexpr int kElementsIn16 = L::kFp8Tokens ? 16 : 8;
     const Problem& problem = tile.problem;
     const gpu::Gemm::Input& x = problem.gemm.x;
     const int thread = static_cast<int>(threadIdx.x) - 32, token = thread / 8, piece = thread % 8;
@@ -127,18 +128,18 @@ class TokenProducer {
     const uint4* from = ptx::opaque(static_cast<const uint4*>(x.data) +
                                     tile.expert * x.expert_stride / kElementsIn16 + piece);
     const float* scales =
-        C::kFp8Tokens ? ptx::opaque(x.scales + row_of(thread) * problem.column_blocks) : nullptr;
+        L::kFp8Tokens ? ptx::opaque(x.scales + row_of(thread) * problem.column_blocks) : nullptr;
     const uint32_t own_runs = ptx::opaque((tile.tokens + 7 - token) / 8);
     const int own_blocks = ptx::opaque((problem.gemm.weights.cols / kElementsIn16 + 7 - piece) / 8);
     const int blocks = ptx::opaque(problem.column_blocks);
     wake();
 #pragma unroll 1
-    for (int block = 0; block < blocks; block += C::kBlocks, cursor_.advance(ring_.shape.stages)) {
+    for (int block = 0; block < blocks; block += L::kBlocks, cursor_.advance(ring_.shape.stages)) {
       ring_.empty(cursor_.stage).wait(cursor_.parity ^ 1);
       const uint32_t to =
           ptx::shared_address(ring_.tokens(cursor_.stage)) + token * kBlockBytes + (piece ^ token) * 16;
 #pragma unroll
-      for (int i = 0; C::kFp8Tokens && i < C::kBlocks && thread < tile.tokens; ++i) {
+      for (int i = 0; L::kFp8Tokens && i < L::kBlocks && thread < tile.tokens; ++i) {
         ptx::cp_async4(ptx::shared_address(ring_.scales(cursor_.stage).of_tokens[i] + scale_index(thread)),
                        scales + ::min(block + i, blocks - 1), block + i < blocks);
       }
@@ -147,8 +148,8 @@ class TokenProducer {
         if ((run == 2 || run == 4) && 8 * run >= tile.tokens) break;
         const uint4* row = ptx::offset_by(from + 8 * block, offsets[run]);
 #pragma unroll
-        for (int i = 0; i < C::kBlocks; ++i)
-          ptx::cp_async16_within(to + run * C::kRunPitch + i * C::kTokenPitch, row + 8 * i, run, own_runs, i,
+        for (int i = 0; i < L::kBlocks; ++i)
+          ptx::cp_async16_within(to + run * L::kRunPitch + i * L::kTokenPitch, row + 8 * i, run, own_runs, i,
                                  own_blocks - block);
       }
       ring_.full(cursor_.stage).arrive_after_copies();

@@ -13,6 +13,7 @@ constexpr int kTokenWarps = 2;  // the next ones
 // The layout of a stage, as multiply.cuh takes it. Each run of 8 tokens has its blocks together.
 template <Format kWeightFormat, bool kDeep, Outputs kStored, bool kTransposes = false>
 struct Config {
+  using OfShared = Config;  // the layout of the shared expert's stages
   static constexpr Format kFormat = kWeightFormat;
   static constexpr Outputs kOutputs = kStored;
   static constexpr bool kTransposed = kTransposes;
@@ -34,6 +35,13 @@ struct Config {
   static_assert(sizeof(Scales) <= kScalesBytes);
 };
 
+// Deep stages for the routed experts, and shallow ones for the shared expert, which has more tokens. Both
+// kinds have the same room for tokens.
+template <Format kFormat, Outputs kOutputs>
+struct MixedConfig : Config<kFormat, true, kOutputs> {
+  using OfShared = Config<kFormat, false, kOutputs>;
+};
+
 // Some tokens of one expert, by a unit for each of the first `units` warpgroups.
 struct Tile {
   const Problem& problem;
@@ -41,6 +49,16 @@ struct Tile {
   int first_unit, units;
   bool rereads;  // another tile has the same weights
 };
+
+// Calls body<Layout>() with the layout of the tile's stages.
+template <class C, class Body>
+__device__ __forceinline__ void with_layout(const Tile& tile, const Body& body) {
+  if constexpr (C::OfShared::kBlocks != C::kBlocks) {
+    if (!tile.problem.deep) [[unlikely]]
+      return body.template operator()<typename C::OfShared>();
+  }
+  body.template operator()<C>();
+}
 
 __device__ __forceinline__ int lane() { return gpu::opaque_lane(); }
 

@@ -108,7 +108,7 @@ class TaskList {
     const int index = static_cast<int>(static_cast<uint32_t>(number) / params_.row_tiles[phase]);
     const bool shared = is_shared(phase);
     const TokenTile tile =
-        shared ? TokenTile{0, static_cast<uint16_t>(index * kTokens)} : token_tiles()[index];
+        shared ? TokenTile{0, static_cast<uint16_t>(index * kSharedTokens)} : token_tiles()[index];
     const int first_unit = (number - index * params_.row_tiles[phase]) * params_.task_units[phase];
     task.phase = phase;
     task.expert = tile.expert;
@@ -124,8 +124,9 @@ class TaskList {
   __device__ __forceinline__ bool count_tokens(Task& task) const {
     const int tokens =
         is_shared(task.phase) ? params_.problems[kSharedUp].gemm.tokens : counts()[task.expert];
-    task.tokens = ::min(tokens - task.skipped, kTokens);
-    task.rereads = tokens > kTokens;
+    const int most = is_shared(task.phase) ? kSharedTokens : kTokens;
+    task.tokens = ::min(tokens - task.skipped, most);
+    task.rereads = tokens > most;
     return uniform(tokens) > 0;
   }
 
@@ -149,7 +150,7 @@ class TaskList {
       __syncwarp();
     }
 #pragma unroll
-    for (int token = lane(); token < kTokens; token += 32) {
+    for (int token = lane(); token < kSharedTokens; token += 32) {
       const int row = is_shared(task.phase) ? task.skipped + token : task.y_rows[token];
       task.y_rows[token] = static_cast<uint16_t>(row);
       task.x_rows[token] =
@@ -159,6 +160,7 @@ class TaskList {
 
  private:
   static constexpr int kTokens = C::kTokens;  // of a tile, at most
+  static constexpr int kSharedTokens = C::OfShared::kTokens;
   static constexpr int kListers = C::kGroups * kGroupThreads;
 
   // A lane compares 16 words of two ids. Bits i and 16 + i are for word i.

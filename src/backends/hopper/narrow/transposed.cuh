@@ -4,6 +4,7 @@
 
 #include "backends/cuda/row_affine.cuh"
 #include "backends/hopper/narrow/ring.cuh"
+#include "backends/hopper/quad_row.cuh"
 #include "backends/ptx/wgmma.cuh"
 
 namespace expertly::hopper::narrow {
@@ -69,7 +70,6 @@ class TransposedConsumer {
     add(1);
   }
 
-  // Neighbouring lanes trade pairs, so that a token's four write whole sectors.
   template <class Row>
   __device__ __forceinline__ void store(const Tile& tile, float (&sums)[kUnitRows / 2],
                                         const Row& y_row) const {
@@ -84,8 +84,7 @@ class TransposedConsumer {
         row.apply(sums[i + 2]);
       }
     }
-    const bool odd = in_quad % 2;
-    const int output = first + (odd ? 8 : 0) + in_quad / 2 * 4;
+    const int output = first + QuadSector::offset(coords_.lane);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       bf16* y = static_cast<bf16*>(gemm.y.data) + y_row(own_token(half)) * gemm.y.stride + output;
@@ -94,9 +93,8 @@ class TransposedConsumer {
       for (int row = 0; row < kUnitRows; row += 16) {
         const float* own = sums + row / 2 + 2 * half;
         const uint32_t low = gpu::pack_bf16(own[0], own[1]), high = gpu::pack_bf16(own[4], own[5]);
-        const uint32_t other = __shfl_xor_sync(gpu::kAllLanes, odd ? low : high, 1);
         ptx::store_if(row < wanted, reinterpret_cast<uint2*>(y + row),
-                      odd ? uint2{other, high} : uint2{low, other});
+                      QuadSector::trade(low, high, coords_.lane));
       }
     }
   }
