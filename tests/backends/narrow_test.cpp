@@ -166,28 +166,22 @@ TEST_P(Narrow, RunsLayersWithAnyIds) {
 }
 
 // One block must take every task after those that it needs. Of very many, most start when the work is done,
-// so others must take over their guesses.
+// so others must take over their guesses. The wide shared expert has more tasks than a card has SMs.
 TEST_P(Narrow, FinishesOnAnyNumberOfBlocks) {
   constexpr int kTokens = 70, kTopK = 3, kExperts = 170, kHidden = 544;
+  const RouteOp route = random_router({kTopK}, kExperts, kHidden);
   for (const Format format : {Format::nvfp4, Format::fp8}) {
     const MlpOp routed = random_mlp(format, kExperts, kHidden, 128, Activation::swiglu());
-    std::vector<int> ids(size_t{kTokens} * kTopK);
-    for (int& id : ids) id = random_int(0, kExperts - 1);
-    const ExpertsOp op{routed.up,
-                       routed.down,
-                       routed.activation,
-                       kTopK,
-                       false,
-                       kTokens,
-                       random_rows(kTokens, kHidden),
-                       upload(ids),
-                       random_floats(ids.size())};
+    const MlpOp shared = random_mlp(format, 1, kHidden, 8960, Activation::swiglu());
     for (const int blocks : {1, 3, 1000}) {
       SCOPED_TRACE(fmt::format("{}, {} blocks", name_of(format), blocks));
       gpu::Kernels kernels = gpu::Kernels::of_hopper();
       kernels.narrow_blocks = blocks;
       const gpu::GpuBackend fixed(kernels);
-      check_experts(op, &fixed);
+      stand_in_ = &fixed;
+      check_layer(kTokens, route, routed);
+      check_layer(kTokens, route, routed, shared);
+      stand_in_ = nullptr;
     }
   }
 }

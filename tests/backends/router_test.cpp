@@ -5,6 +5,7 @@
 #if EX_HAS_CUDA
 #include "backends/hopper/router.h"
 #include "backends/same_bits_test.h"
+#include "core/cuda_api.h"
 #include "ops/route.h"
 
 namespace expertly::testing {
@@ -24,7 +25,7 @@ TEST_P(Router, SumsInOneOrderForAnyNumberOfTokens) {
   const gpu::GpuBackend large(gpu::Kernels::of_hopper(hopper::Form::large));
   for (const auto& [experts, hidden] : kShapes) {
     RouteOp route = random_router({min(experts, Routing::kMaxTopK)}, experts, hidden);
-    for (const int tokens : {1, 5, 16, 64, 300, 4200}) {
+    for (const int tokens : {1, 5, 16, 37, 64, 300, 4200}) {
       SCOPED_TRACE(fmt::format("{} x {}, {} tokens", experts, hidden, tokens));
       const size_t pairs = size_t{1} * tokens * route.rule.top_k;
       route.tokens = tokens;
@@ -64,6 +65,17 @@ TEST_P(Router, FusesTheNormOfAFewTokens) {
     route.x = norm.y;
     Carver scratch(allocate(1 << 20));
     EXPECT_EQ(hopper::router::takes_in(router_product(route, scratch), norm), tokens <= 16);
+  }
+}
+
+// With 63 experts and a shared gate, each 8 tokens take 16 blocks.
+TEST_P(Router, LeavesHalfOfTheSmsFree) {
+  RouteOp route = random_router({8}, 63, 2048);
+  const int most = multiprocessor_count() / 2 / 16 * 8;
+  for (const int tokens : {most, most + 1}) {
+    route.tokens = tokens;
+    Carver scratch(allocate(1 << 20));
+    EXPECT_EQ(hopper::router::suits(router_product(route, scratch)), tokens == most);
   }
 }
 

@@ -16,7 +16,7 @@ class SameBitsTest : public BackendTest {
   template <class Run>
   void expect_the_same_bits(const Run& run_on) {
     const gpu::GpuBackend tiled(gpu::Kernels::of_hopper(hopper::Form::streaming));
-    const Vector own = run_on(backend()), expected = run_on(tiled);
+    const Vector own = run_on(stand_in_ ? *stand_in_ : backend()), expected = run_on(tiled);
     EXPECT_TRUE(own == expected) << "they differ by " << reference::relative_error(own, expected);
   }
 
@@ -30,13 +30,13 @@ class SameBitsTest : public BackendTest {
     });
   }
 
-  // It makes the experts' y too. `own` may stand in for the backend under test.
-  void check_experts(ExpertsOp op, const Backend* own = nullptr) {
+  // It makes the experts' y too.
+  void check_experts(ExpertsOp op) {
     const size_t size = size_t{1} * op.tokens * op.down.rows;
     EXPECT_TRUE(is_under_test({.experts = op}));
     expect_the_same_bits([&](const Backend& used) {
       op.y = unwritten<bf16>(size);
-      run_together({op}, own && &used == &backend() ? own : &used);
+      run_together({op}, &used);
       return read(op.y, size);
     });
   }
@@ -103,7 +103,8 @@ class SameBitsTest : public BackendTest {
       after.x = op.experts.y;
       after.y = before.y;
       after.earlier_residual = before.residual;
-      if (&used != &backend()) after.spare = nullptr;  // the product then rounds its own tokens
+      if (&used != &backend() && &used != stand_in_)
+        after.spare = nullptr;  // the product then rounds its own tokens
       bf16* projected = unwritten<bf16>(size_t{1} * tokens * next.rows);
       run_together({before, op, after, product(next, tokens, after.y, projected)}, &used);
 
@@ -153,6 +154,8 @@ class SameBitsTest : public BackendTest {
     for (float& logit : logits) logit = 1 + 0x1p-23F * static_cast<float>(random_int(0, 40 * experts));
     return logits;
   }
+
+  const Backend* stand_in_ = nullptr;  // if set, it is tested instead of backend()
 };
 
 }  // namespace expertly::testing

@@ -2,7 +2,7 @@
 //
 // Shared memory has room for all of a gated tile's outputs, but for only half of a plain one's. The other
 // half waits in registers, and follows between two stages of the next tile, while the other warpgroup
-// multiplies. Holding activations back in that way gains nothing: they run as much slower beside a product.
+// multiplies. The activation function does not wait likewise: beside a product, it delays that by as long.
 #pragma once
 
 #include "backends/hopper/epilogue.cuh"

@@ -71,15 +71,6 @@ class Staging {
   typename C::Shared& shared_;
 };
 
-// Rounds sums to BF16, and stores them as four 8x8 matrices. The i-th is from sums[i * apart] and the next.
-template <bool kTransposed>
-__device__ __forceinline__ void store_matrices(bf16* row, const float* sums, int apart) {
-  uint32_t words[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = gpu::pack_bf16(sums[i * apart], sums[i * apart + 1]);
-  ptx::stmatrix<kTransposed>(row, words);
-}
-
 // Activates two sums that are 8 weight rows apart: gate and up, whose result replaces the first, or two
 // outputs.
 template <class Activate>

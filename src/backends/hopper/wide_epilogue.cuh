@@ -237,7 +237,10 @@ class PlainEpilogue {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int run = (i / 2 % 2 * 4 + lane / 8) ^ lane % 8;
-      store_matrices<false>(&boxes[i / 4][i % 2 * 8 + lane % 8][8 * run], sums + i / 2 * 16 + i % 2 * 2, 4);
+      const float* own = sums + i / 2 * 16 + i % 2 * 2;
+      const auto pair = [&](int j) { return gpu::pack_bf16(own[4 * j], own[4 * j + 1]); };
+      ptx::stmatrix<false>(&boxes[i / 4][i % 2 * 8 + lane % 8][8 * run],
+                           {pair(0), pair(1), pair(2), pair(3)});
     }
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     __syncwarp();

@@ -8,7 +8,7 @@
 
 namespace expertly::hopper::narrow {
 
-// Instructions' widths are powers of two, and this one for the shared expert of a MixedConfig.
+// An instruction's width is a power of two, but a MixedConfig's shared expert starts with a smaller step.
 constexpr int kLeastSharedWidth = max_tokens(true) + 8;
 constexpr bool is_width(int tokens) {
   return (tokens > 0 && (tokens & (tokens - 1)) == 0) || tokens == kLeastSharedWidth;

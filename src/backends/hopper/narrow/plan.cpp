@@ -38,8 +38,8 @@ Division divide(const Weights& weights, int tokens) {
     const int block_units = ceil_div(units_of(weights), max(sms / token_tiles, 1));
     return Division{tile_tokens, block_units, block_units * ceil_div(token_tiles, sms)};
   };
-  // Each tile of tokens expands the weights again. Three or more on most of the SMs gain less than they cost
-  // the next kernels, which start on the free ones.
+  // Every tile of tokens expands the weights again. Above 32 tokens, tiles of 16 pay only if they leave half
+  // of the SMs free for the next kernels.
   const bool crowds = expands(weights.format) && tokens > 32 &&
                       weights.experts * ceil_div(tokens, 16) * units_of(weights) > sms / 2;
   return std::ranges::min({with_tiles_of(crowds ? 32 : 16), with_tiles_of(32), with_tiles_of(64)}, {},
