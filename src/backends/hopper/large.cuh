@@ -2,7 +2,7 @@
 //
 // Shared memory has room for all of a gated tile's outputs, but for only half of a plain one's. The other
 // half waits in registers, and follows between two stages of the next tile, while the other warpgroup
-// multiplies. The activation function does not wait likewise: beside a product, it delays that by as long.
+// multiplies. The activation function runs at the tile's end, since deferring it saves no time.
 #pragma once
 
 #include "backends/hopper/epilogue.cuh"
@@ -11,9 +11,8 @@
 
 namespace expertly::hopper {
 
-// A warpgroup's TMA box has 32 gated outputs of each token, or 64 plain ones.
-constexpr int kLargeBoxOutputs = 8192;
-constexpr int large_box_tokens(bool gated) { return kLargeBoxOutputs / (gated ? 32 : 64); }
+constexpr int kLargeBoxOutputs = 8192;  // in a warpgroup's TMA box
+constexpr int large_box_tokens(bool gated) { return kLargeBoxOutputs / output_box_columns(gated); }
 
 // What the epilogue adds to the block's shared memory.
 template <class Base>
@@ -56,7 +55,7 @@ class LargeConsumer {
 
  private:
   static constexpr int kBoxRows = large_box_tokens(kGated);
-  static constexpr int kBoxColumns = kLargeBoxOutputs / kBoxRows;
+  static constexpr int kBoxColumns = output_box_columns(kGated);
   static constexpr int kBoxPairs = kLargeBoxOutputs / kGroupThreads / 2;  // of a thread
   static constexpr int kStagesToHold = 3;  // by then, TMA has read the first half
   static_assert(C::kTokens == large_box_tokens(true));

@@ -81,7 +81,8 @@ CUtensorMap map_outputs(const gpu::Gemm& gemm, int box_tokens) {
   return encode<4>(
       static_cast<const bf16*>(y.data) - box_tokens * y.stride, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
       {size(gemm.weights.rows), size(box_tokens), size(gemm.tokens + 1), size(gemm.weights.experts)},
-      {row_bytes, row_bytes, sizeof(bf16) * y.expert_stride}, {gated ? 32U : 64U, size(box_tokens), 1, 1},
+      {row_bytes, row_bytes, sizeof(bf16) * y.expert_stride},
+      {size(output_box_columns(gated)), size(box_tokens), 1, 1},
       gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
 }
 

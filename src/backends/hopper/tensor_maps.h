@@ -22,9 +22,10 @@ constexpr int kBoxTokens = 64;
 // Rows of tokens, in boxes of one block. Sizes are in bytes.
 CUtensorMap map_tokens(const void* data, int tokens, uint64_t row_bytes, uint64_t stride);
 
-// A GEMM's BF16 outputs, in boxes of 64 columns, or 32 if it has a gate, under a swizzle of that width. A box
-// at (column, box_tokens - n, first + n, matrix) stores only its first n rows, from row `first` on: the
-// others fall off the second axis.
+constexpr int output_box_columns(bool gated) { return gated ? 32 : 64; }
+
+// A GEMM's BF16 outputs, under a swizzle as wide as a box. A box at (column, box_tokens - n, first + n,
+// matrix) stores only its first n rows, from row `first` on: the others fall off the second axis.
 CUtensorMap map_outputs(const gpu::Gemm& gemm, int box_tokens);
 
 // Whether they are BF16, and their rows are aligned for TMA.

@@ -74,18 +74,40 @@ struct WideShare {
   }
 };
 
-// Activates gate and up, and rounds the results for the next GEMM. A tile's 128 share a scale.
-template <class Memory, bool kUsual>
-class GatedEpilogue {
+// What both epilogues keep of their tile.
+template <class Memory, bool kGated, bool kUsual>
+class WideEpilogue {
  public:
-  __device__ GatedEpilogue(const gpu::Gemm& gemm, const CUtensorMap& /*output*/, Memory& shared,
-                           ThreadCoords coords)
-      : gemm_(gemm), shared_(shared), coords_(coords) {}
+  __device__ WideEpilogue(const gpu::Gemm& gemm, const CUtensorMap& output, Memory& shared,
+                          ThreadCoords coords)
+      : gemm_(gemm), output_(output), shared_(shared), coords_(coords) {}
 
   __device__ __forceinline__ void begin(const gpu::Tile& tile) {
     share_ = {tile, coords_};
-    if (!kUsual) shared_.experts[4 * coords_.group + coords_.warp] = tile.expert;
+    if (!kUsual) own_expert() = tile.expert;
   }
+
+ protected:
+  __device__ __forceinline__ void apply_affines(int half, HalfSums& sums) const {
+    if (!kUsual && gemm_.has_affines()) share_.apply_affines(gemm_, own_expert(), half, sums);
+  }
+  __device__ int& own_expert() const { return shared_.experts[4 * coords_.group + coords_.warp]; }
+
+  const gpu::Gemm& gemm_;
+  const CUtensorMap& output_;
+  Memory& shared_;
+  ThreadCoords coords_;
+  WideShare<kGated> share_;
+};
+
+// Activates gate and up, and rounds the results for the next GEMM. A tile's 128 share a scale.
+template <class Memory, bool kUsual>
+class GatedEpilogue : public WideEpilogue<Memory, true, kUsual> {
+  using Base = WideEpilogue<Memory, true, kUsual>;
+  using Base::gemm_, Base::shared_, Base::coords_, Base::share_;
+
+ public:
+  using Base::Base;
 
   // No registers are free yet, so the results wait in shared memory.
   __device__ __forceinline__ void take_first(HalfSums& sums) const {
@@ -138,8 +160,7 @@ class GatedEpilogue {
   template <class Keep>
   __device__ __forceinline__ void activate(int half, HalfSums& sums, const Keep& keep) const {
     if (share_.tokens <= 0) return;
-    if (!kUsual && gemm_.has_affines())
-      share_.apply_affines(gemm_, shared_.experts[4 * coords_.group + coords_.warp], half, sums);
+    this->apply_affines(half, sums);
     const auto apply = [&](const auto& activation, int outputs) {
       if constexpr (kTakesGate<decltype(activation)>) {
         const auto pair = [&](int i) {
@@ -170,25 +191,18 @@ class GatedEpilogue {
     amax[1] = fmaxf(amax[1], other.y);
   }
 
-  const gpu::Gemm& gemm_;
-  Memory& shared_;
-  ThreadCoords coords_;
-  Share share_;
   uint4 second_[4];
 };
 
 // Stores the outputs of a GEMM with no gate. TMA takes BF16 from shared memory, a half at a time.
 template <class Memory, bool kUsual>
-class PlainEpilogue {
- public:
-  __device__ PlainEpilogue(const gpu::Gemm& gemm, const CUtensorMap& output, Memory& shared,
-                           ThreadCoords coords)
-      : gemm_(gemm), output_(output), shared_(shared), coords_(coords) {}
+class PlainEpilogue : public WideEpilogue<Memory, false, kUsual> {
+  using Base = WideEpilogue<Memory, false, kUsual>;
+  using Base::gemm_, Base::output_, Base::shared_, Base::coords_, Base::share_;
 
-  __device__ __forceinline__ void begin(const gpu::Tile& tile) {
-    share_ = {tile, coords_};
-    if (!kUsual) shared_.experts[4 * coords_.group + coords_.warp] = tile.expert;
-  }
+ public:
+  using Base::Base;
+
   __device__ __forceinline__ void take_first(HalfSums& sums) const { store(0, sums); }
   __device__ __forceinline__ void take_second(HalfSums& /*sums*/) const {}  // TMA is reading the boxes
   __device__ __forceinline__ void finish(HalfSums& sums) const { store(1, sums); }
@@ -198,8 +212,7 @@ class PlainEpilogue {
 
   __device__ __forceinline__ void store(int half, HalfSums& sums) const {
     if (share_.tokens <= 0) return;
-    if (!kUsual && gemm_.has_affines())
-      share_.apply_affines(gemm_, shared_.experts[4 * coords_.group + coords_.warp], half, sums);
+    this->apply_affines(half, sums);
     if (!kUsual && gemm_.activation.kind != Activation::Kind::identity) {
       with_activation(gemm_.activation, [&](const auto& activation) {
         if constexpr (!kTakesGate<decltype(activation)>) {
@@ -252,12 +265,6 @@ class PlainEpilogue {
                         ptx::shared_address(boxes[box]));
     }
   }
-
-  const gpu::Gemm& gemm_;
-  const CUtensorMap& output_;
-  Memory& shared_;
-  ThreadCoords coords_;
-  Share share_;
 };
 
 }  // namespace expertly::hopper
